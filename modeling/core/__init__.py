@@ -1,0 +1,1 @@
+"""What every family inherits: config, base model, heads, cache, generation and loading."""

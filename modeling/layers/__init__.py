@@ -1,0 +1,1 @@
+"""The mixers, feed-forward blocks and norms that the families are built from."""

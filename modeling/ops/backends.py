@@ -1,0 +1,124 @@
+"""Chooses the back end of each call: `reference`, `torch`, `triton` or `package`."""
+
+import functools
+import importlib
+import importlib.metadata
+import logging
+import os
+from dataclasses import dataclass
+
+import torch
+from packaging.version import InvalidVersion, Version
+from torch import Tensor
+
+BACKENDS = ("reference", "torch", "triton", "package")
+logger = logging.getLogger("hybridlm")
+
+
+@dataclass(frozen=True)
+class Package:
+    """A kernel package, and the versions (from `oldest`, before `unknown`) whose arguments we know."""
+
+    distribution: str
+    module: str
+    oldest: str
+    unknown: str
+
+    @property
+    def install(self) -> str:
+        return f"pip install '{self.distribution}>={self.oldest},<{self.unknown}'"
+
+
+TRITON = Package("triton", "triton", "3.4", "4")
+MAMBA_SSM = Package("mamba-ssm", "mamba_ssm", "2.3", "2.4")
+PACKAGES = {
+    "conv": Package("causal-conv1d", "causal_conv1d", "1.7", "1.8"),
+    "scan": MAMBA_SSM,
+    "ssd": MAMBA_SSM,
+    "kda": Package("fla-core", "fla.ops.kda", "0.6.2", "0.7"),
+    "attention": Package("flash-attn", "flash_attn", "2.8", "2.9"),
+}
+# The accelerated back ends of each operation, fastest first. `torch` follows them all and serves every call.
+PREFERENCE = {
+    "conv": ("triton", "package"),
+    "scan": ("triton", "package"),
+    "ssd": ("triton", "package"),
+    "kda": ("package", "triton"),
+    "attention": ("package",),
+    "norm": ("triton",),
+    "activation": ("triton",),
+    "experts": ("triton",),
+    "loss": ("triton",),
+    "step": ("triton",),
+}
+_MUCH_SLOWER_IN_TORCH = ("scan", "ssd", "kda", "step")
+
+
+@functools.cache
+def say_once(message: str) -> None:
+    logger.warning("hybridlm: %s", message)
+
+
+def forced() -> str | None:
+    """The back end that HYBRIDLM_BACKEND puts first."""
+    name = os.environ.get("HYBRIDLM_BACKEND") or None
+    if name is not None and name not in BACKENDS:
+        raise ValueError(f"HYBRIDLM_BACKEND is {name!r}. Set it to one of {', '.join(BACKENDS)}, or unset it.")
+    return name
+
+
+def interpreting() -> bool:
+    """Whether Triton runs kernels on the CPU, as it does in tests."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@functools.cache
+def obstacle(package: Package) -> str | None:
+    """Why a package cannot be used, or None. A package that is there but unusable is reported once."""
+    try:
+        version = importlib.metadata.version(package.distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return f"{package.distribution} is not installed"
+    try:
+        known = Version(package.oldest) <= Version(Version(version).base_version) < Version(package.unknown)
+    except InvalidVersion:
+        known = False
+    reason = None if known else f"{package.distribution} {version} is not a version that we know"
+    if known:
+        try:
+            module = importlib.import_module(package.module)
+            if package is TRITON and not interpreting():
+                module.runtime.driver.active.get_current_target()  # needs a C compiler and Python's headers
+        except Exception as error:  # a binary built for another torch raises almost anything
+            reason = f"{package.distribution} {version} does not load ({type(error).__name__}: {error})"
+    if reason:
+        say_once(f"{reason}, so it is not used. To use it: {package.install}")
+    return reason
+
+
+@functools.cache
+def has_kernels(device: torch.device) -> bool:
+    """Our kernels and the packages need an NVIDIA GPU with bfloat16."""
+    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def choose(operation: str, like: Tensor, *, triton: bool = True, package: bool = True) -> str:
+    """The back end for a call on tensors such as `like`. The flags say which ones can serve it exactly."""
+    first = forced()
+    if first in ("reference", "torch"):
+        return first
+    if torch.compiler.is_compiling() or like.dtype == torch.float64:
+        return "torch"
+    if not has_kernels(like.device):
+        interpreted = first == "triton" and triton and "triton" in PREFERENCE[operation] and interpreting()
+        return "triton" if interpreted else "torch"
+    remedy = ""
+    for name in sorted(PREFERENCE[operation], key=lambda name: name != first):
+        if triton if name == "triton" else package:
+            needed = TRITON if name == "triton" else PACKAGES[operation]
+            if (reason := obstacle(needed)) is None:
+                return name
+            remedy = remedy or f"{reason}. For full speed: {needed.install}"
+    if remedy and operation in _MUCH_SLOWER_IN_TORCH:
+        say_once(f"the {operation} operation runs in plain torch, which is much slower: {remedy}")
+    return "torch"

@@ -1,0 +1,63 @@
+"""Launches our Triton kernels: on the tensors' device, and overlapped with the kernel before where the GPU can."""
+
+import functools
+from typing import Any
+
+import torch
+
+try:
+    import triton
+    import triton.language as tl
+    from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+except ImportError as error:  # transformers refuses remote code with an unguarded import of an absent package
+    raise ImportError("The triton back end needs Triton.") from error
+
+
+@functools.cache
+def processors(device: torch.device) -> int:
+    """The number of multiprocessors, for sizing grids."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
+
+
+@functools.cache
+def can_overlap(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, overlap: bool = False, **options: Any) -> None:
+    """Runs `kernel` on the device of its first argument.
+
+    With `overlap`, the kernel gets the constant OVERLAP, true from Hopper on, and may then start while the kernel
+    before it still runs. It calls `let_next_start` first, may load weights, and calls `await_inputs` before it
+    reads an activation or writes anything.
+    """
+    device = args[0].device
+    if overlap:
+        options["OVERLAP"] = can_overlap(device)
+        if options["OVERLAP"]:
+            options["launch_pdl"] = True
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            kernel[grid](*args, **options)
+    else:
+        kernel[grid](*args, **options)
+
+
+@triton.jit
+def let_next_start(OVERLAP: tl.constexpr) -> None:
+    if OVERLAP:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def await_inputs(OVERLAP: tl.constexpr) -> None:
+    if OVERLAP:
+        gdc_wait()
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    """log(1 + exp(x)) in float32, with full relative precision for the tiny time steps of slow channels."""
+    e = tl.exp(-tl.abs(x))
+    series = e * (1 - e * (1 / 2 - e * (1 / 3 - e * (1 / 4 - e / 5))))
+    return tl.maximum(x, 0.0) + tl.where(e < 0.05, series, tl.log(1 + e))

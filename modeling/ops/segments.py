@@ -1,0 +1,66 @@
+"""Where the real tokens and the documents of a batch lie."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+
+@dataclass(eq=False)
+class Segments:
+    """The padding and packing of a (rows, time) batch, in the one form that every operation takes.
+
+    The model moves each row's real tokens to its front, so padding only ever follows them. A causal operation
+    therefore needs `lengths` for its final state alone. Its outputs at padding must be finite and are never read.
+
+    lengths: (rows,) int32, the real tokens of each row, 0 included. None when nothing is padded.
+    documents: (rows, time) int32, counting from 0 in each row; padding belongs to the row's last document.
+        An initial state feeds document 0, the others start from zero, and the final state is the last one's.
+        None when each row is one document.
+    """
+
+    rows: int
+    time: int
+    lengths: Tensor | None = None
+    documents: Tensor | None = None
+
+    def to(self, device: torch.device) -> "Segments":
+        if all(t is None or t.device == torch.device(device) for t in (self.lengths, self.documents)):
+            return self
+        lengths, documents = (None if t is None else t.to(device) for t in (self.lengths, self.documents))
+        return Segments(self.rows, self.time, lengths, documents)
+
+    @property
+    def real(self) -> Tensor | None:
+        """(rows, time) bool, false at padding."""
+        if self.lengths is None:
+            return None
+        return torch.arange(self.time, device=self.lengths.device) < self.lengths[:, None]
+
+    @cached_property
+    def starts(self) -> Tensor:
+        """(rows, time) bool, true at the first token of every document but a row's first. For packed batches."""
+        assert self.documents is not None
+        return self.documents.diff(dim=1, prepend=self.documents[:, :1]) != 0
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """(rows, time) int32, each token's index in its document. For packed batches."""
+        index = torch.arange(self.time, device=self.starts.device, dtype=torch.int32)
+        return index - (index * self.starts).cummax(dim=1).values
+
+    @cached_property
+    def cu_seqlens(self) -> Tensor:
+        """int32 offsets of the documents in the flattened batch, then rows * time. For packed batches."""
+        offsets = (self.positions == 0).flatten().nonzero().flatten()
+        return torch.nn.functional.pad(offsets, (0, 1), value=self.rows * self.time).int()
+
+    @cached_property
+    def cu_seqlens_cpu(self) -> Tensor:
+        return self.cu_seqlens.cpu()
+
+    @cached_property
+    def longest(self) -> int:
+        """The length of the longest document."""
+        return self.time if self.documents is None else int(self.cu_seqlens_cpu.diff().max())
