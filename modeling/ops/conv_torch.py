@@ -1,0 +1,43 @@
+"""The causal convolution in plain torch: a sum of shifted inputs."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .recurrence import wide_dtype
+from .segments import Segments
+
+
+def conv_torch(
+    x: Tensor, weight: Tensor, bias: Tensor | None, segments: Segments, state: Tensor | None, silu: bool
+) -> Tensor:
+    wide, time, past = wide_dtype(x), x.shape[1], weight.shape[1] - 1
+    taps = weight.to(wide).T.contiguous().unbind()
+    inputs = F.pad(x, (0, 0, past, 0)) if state is None else torch.cat([state, x], dim=1)
+    documents = None if segments.documents is None else F.pad(segments.documents, (past, 0))
+    y = x * taps[past] if bias is None else torch.addcmul(bias.to(wide), x, taps[past])
+    for k in range(past):
+        shifted = inputs[:, k : k + time]
+        if documents is not None:
+            shifted = torch.where((documents[:, k : k + time] == segments.documents)[..., None], shifted, 0)
+        y = torch.addcmul(y, shifted, taps[k])
+    return (F.silu(y) if silu else y).to(x.dtype).contiguous()
+
+
+def last_inputs(x: Tensor, segments: Segments, state: Tensor | None, count: int) -> Tensor:
+    """The last `count` real inputs of each row's last document. The initial state precedes document 0."""
+    rows, time, channels = x.shape
+    ends = segments.lengths[:, None] if segments.lengths is not None else time
+    index = (torch.arange(-count, 0, device=x.device) + ends).expand(rows, count)
+    inside = index.clamp(min=0)
+
+    def pick(source: Tensor, at: Tensor) -> Tensor:
+        return source.gather(1, at[..., None].expand(rows, count, channels))
+
+    older = 0 if state is None else pick(state, (index + count).clamp(max=count - 1))
+    last = torch.where(index[..., None] >= 0, pick(x, inside), older)
+    if segments.documents is not None:
+        # A row's first token is of document 0, as the initial state is.
+        same = segments.documents.gather(1, inside) == segments.documents[:, -1:]
+        last = torch.where(same[..., None], last, 0)
+    return last.contiguous()
