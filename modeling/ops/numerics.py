@@ -1,0 +1,41 @@
+"""The rules on dtypes and gradients that the operations share."""
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+
+def widened(x: Tensor) -> Tensor:
+    """x in float32, or unchanged in float64."""
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def autocasting(like: Tensor) -> bool:
+    kind = like.device.type
+    return kind != "meta" and torch.is_autocast_enabled(kind)
+
+
+def matmul_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which a linear layer would multiply x."""
+    return torch.get_autocast_dtype(x.device.type) if x.dtype != torch.float64 and autocasting(x) else x.dtype
+
+
+def without_autocast(like: Tensor) -> contextlib.AbstractContextManager:
+    return torch.autocast(like.device.type, enabled=False) if autocasting(like) else contextlib.nullcontext()
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """x as (rows, last axis) with a last stride of 1: a view wherever one exists."""
+    if x.dim() != 2:
+        x = x.reshape(-1, x.shape[-1])
+    return x if x.stride(1) == 1 else x.contiguous()
+
+
+def power_of_two(n: int) -> int:
+    """The least power of two that is at least n."""
+    return 1 << max(n - 1, 0).bit_length()
