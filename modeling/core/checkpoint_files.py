@@ -1,0 +1,90 @@
+"""Reads a checkpoint's index and safetensors headers, and says what is wrong with a damaged file."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+Shapes = dict[str, tuple[int, ...]]
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is damaged, or does not fit its config."""
+
+
+def check_present(path: Path) -> None:
+    if not path.is_file():
+        raise CheckpointError(f"{path} is missing. Download or copy the whole checkpoint again.")
+    with path.open("rb") as file:
+        if file.read(24) == b"version https://git-lfs.":
+            raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
+
+
+def read_text(path: Path) -> str:
+    check_present(path)
+    data = path.read_bytes()
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}. Mend it, or download it again.") from None
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} must hold one JSON object. Mend it, or download it again.")
+    return content
+
+
+def shard_names(weight_map: Any, index: str | Path) -> list[str]:
+    """The files that an index names. Symbolic links may lead out of its folder, as the hub cache's do; names not."""
+    if not isinstance(weight_map, dict) or not weight_map or not all(isinstance(v, str) for v in weight_map.values()):
+        raise CheckpointError(f"{index} has no `weight_map` from tensor names to file names. Download it again.")
+    names = sorted(set(weight_map.values()))
+    for name in names:
+        path = PureWindowsPath(name)  # knows both separators, and drives
+        if path.anchor or ".." in path.parts:
+            raise CheckpointError(f"{index} names {name!r}, a file outside its folder. Keep the shards beside it.")
+    return names
+
+
+def weight_files(folder: Path) -> tuple[list[Path], dict[str, str]]:
+    """The safetensors files that transformers would load from a folder, if any, and the index's weight map."""
+    if os.path.lexists(folder / WEIGHTS):
+        return [folder / WEIGHTS], {}
+    if not os.path.lexists(folder / INDEX):
+        return [], {}
+    weight_map = read_json(folder / INDEX).get("weight_map", {})
+    return [folder / name for name in shard_names(weight_map, folder / INDEX)], weight_map
+
+
+def read_shapes(files: Iterable[str | Path], weight_map: dict[str, str]) -> Shapes:
+    """Every tensor's shape, from the headers alone."""
+    shapes: Shapes = {}
+    homes: dict[str, Path] = {}
+    for path in map(Path, files):
+        check_present(path)
+        try:
+            with safe_open(path, framework="numpy") as file:
+                found = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+        except SafetensorError as error:
+            raise CheckpointError(
+                f"{path} ({path.stat().st_size:,} bytes) is cut short, or is not a safetensors file: {error}. "
+                "Download or copy it again."
+            ) from None
+        if twice := found.keys() & shapes.keys():
+            raise CheckpointError(
+                f"{min(twice)} is in both {homes[min(twice)]} and {path.name}. "
+                "These shards come from different saves; download or save the checkpoint again."
+            )
+        shapes.update(found)
+        homes.update(dict.fromkeys(found, path))
+    return shapes
