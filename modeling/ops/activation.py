@@ -21,7 +21,7 @@ class Activation:
     name: str
     beta: float = 1.0
     linear_beta: float | None = None
-    function: Callable[[Tensor], Tensor] = field(init=False, repr=False, compare=False, default=F.silu)
+    function: Callable[[Tensor], Tensor] | None = field(init=False, repr=False, compare=False, default=None)
 
     def __post_init__(self) -> None:
         if self.name in KERNEL_ACTIVATIONS:
@@ -74,7 +74,7 @@ def activate_reference(x: Tensor, up: Tensor | None, activation: Activation) -> 
         h = x.relu()
         h = h * h
     else:
-        h = activation.function(x)
+        h = F.silu(x) if activation.function is None else activation.function(x)
     return (h if up is None else h * up).to(dtype)
 
 

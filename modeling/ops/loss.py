@@ -1,12 +1,13 @@
 """The cross-entropy of a linear head, without ever holding all the logits."""
 
+import functools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backends import choose, has_kernels
+from .backends import choose, has_kernels, say_once
 from .numerics import matmul_dtype, needs_grad, widened, without_autocast
 
 # Logits in one chunk. Each chunk reads and writes the head's whole float32 gradient, so it should not be small.
@@ -57,9 +58,23 @@ def _cross_entropy(logits: Tensor, labels: Tensor, losses: Tensor, scale: float,
         logits.copy_(log_p.exp_().scatter_(1, target, picked.expm1()).mul_(counted * boost))
 
 
+@functools.cache
+def _sums_in_float32(device: torch.device) -> bool:
+    """Whether torch can add a half-precision product to a float32 matrix here. Older versions refuse."""
+    if not has_kernels(device):
+        return False
+    out, half = torch.zeros(8, 8, device=device).float(), torch.zeros(8, 8, device=device).half()
+    try:
+        torch.addmm(out, half, half, out_dtype=torch.float32, out=out)
+    except (RuntimeError, TypeError) as error:
+        say_once(f"the loss multiplies in float32, which is much slower. A newer torch avoids that. ({error})")
+        return False
+    return True
+
+
 def _multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
     """out = a @ b or out += a @ b, with no rounding to the half precision of a and b."""
-    if a.dtype != out.dtype and has_kernels(a.device):
+    if a.dtype != out.dtype and _sums_in_float32(a.device):
         torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(add), out=out)
     else:
         out.addmm_(a.to(out.dtype), b.to(out.dtype), beta=int(add))
