@@ -63,6 +63,14 @@ def activated_linear(
     return F.linear(activate(x, up, activation).to(dtype), weight, bias)
 
 
+def halves(h: Tensor, gated: bool) -> tuple[Tensor, Tensor | None]:
+    """The x and up of a product with stacked gate and up weights."""
+    if not gated:
+        return h, None
+    gate, up = h.chunk(2, dim=-1)
+    return gate, up
+
+
 def activate_reference(x: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
     dtype = x.dtype if up is None else torch.promote_types(x.dtype, up.dtype)
     if activation.name == "situ":

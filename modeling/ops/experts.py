@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .activation import Activation, activate, activate_reference, activated_linear
+from .activation import Activation, activate, activate_reference, activated_linear, halves
 from .backends import choose
 from .numerics import matmul_dtype, needs_grad, widened, without_autocast
 
@@ -40,20 +40,13 @@ def experts(
         return form(h, chosen, weights, up, down, activation, gated).to(x.dtype)
 
 
-def _halves(h: Tensor, gated: bool) -> tuple[Tensor, Tensor | None]:
-    if not gated:
-        return h, None
-    gate, up = h.chunk(2, dim=-1)
-    return gate, up
-
-
 def _reference(
     x: Tensor, chosen: Tensor, weights: Tensor, up: Tensor, down: Tensor, activation: Activation, gated: bool
 ) -> Tensor:
     total = widened(torch.zeros_like(x))
     for expert, (up_e, down_e) in enumerate(zip(up.unbind(), down.unbind())):
         token, slot = torch.where(chosen == expert)
-        h = activate_reference(*_halves(F.linear(x[token], up_e.to(x.dtype)), gated), activation)
+        h = activate_reference(*halves(F.linear(x[token], up_e.to(x.dtype)), gated), activation)
         total = total.index_add(0, token, widened(F.linear(h, down_e.to(x.dtype))) * weights[token, slot, None])
     return total
 
@@ -63,7 +56,7 @@ def _indexed(
 ) -> Tensor:
     """No shape depends on the choice, and the compiler fuses each lookup into its sum instead of copying weights."""
     h = (widened(up[chosen]) * x[:, None, None]).sum(-1).to(x.dtype)
-    h = activate(*_halves(h, gated), activation)
+    h = activate(*halves(h, gated), activation)
     return ((widened(down[chosen]) * h[:, :, None]).sum(-1) * weights[..., None]).sum(1)
 
 
@@ -81,6 +74,6 @@ def _sorted(
     parts = (t.split(counts) for t in (tokens, x.index_select(0, tokens), weights.flatten()[order, None]))
     for expert, token, rows, weight in zip(used, *parts):
         h = F.linear(rows, ups[expert].to(x.dtype))
-        out = activated_linear(*_halves(h, gated), activation, downs[expert], None)
+        out = activated_linear(*halves(h, gated), activation, downs[expert], None)
         total.index_add_(0, token, (out * weight).to(total.dtype))
     return total

@@ -1,0 +1,90 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from modeling.ops import norm as op
+
+from .compare import DEVICE, compare, using
+
+CASES = {
+    "rms": {},
+    "layer": {"center": True, "bias": True},
+    "offset": {"offset": 1.0},
+    "gate first": {"groups": 4, "gate": True, "gate_first": True},
+    "gate after": {"gate": True},
+    "everything": {"groups": 2, "gate": True, "center": True, "bias": True, "offset": 0.2},
+}
+
+
+def check_norm(backend, shape, dtype, groups=1, gate=False, bias=False, **options):
+    x, z = torch.randn(*shape[:-1], 2 * shape[-1], device=DEVICE).add(0.5).to(dtype).chunk(2, -1)
+    weight, b = torch.randn(2, shape[-1], device=DEVICE)
+    inputs = {"x": x, "weight": weight, "gate": z if gate else None, "bias": b if bias else None}
+    y = compare(op, backend, lambda **t: op.norm(**t, eps=1e-2, group=shape[-1] // groups, **options), inputs)
+    assert y.dtype == dtype
+
+
+def check_add_norm(backend, shape, stream, dtype, center):
+    x, branch = torch.randn(2, *shape, device=DEVICE)
+    weight, bias = torch.randn(2, shape[-1], device=DEVICE).to(dtype)
+    inputs = {"x": x.to(stream), "branch": branch.to(dtype), "weight": weight, "bias": bias if center else None}
+    y, total = compare(
+        op, backend, lambda **t: op.add_norm(**t, eps=1e-5, center=center, dtype=t["weight"].dtype), inputs
+    )
+    assert (y.dtype, total.dtype) == (dtype, stream)
+
+
+def test_reference_is_torchs_norms():
+    x, z = torch.randn(2, 3, 12, dtype=torch.float64)
+    w, b = torch.randn(2, 12, dtype=torch.float64)
+    torch.testing.assert_close(op.norm(x, w, 0.1, bias=b, center=True), F.layer_norm(x, (12,), w, b, 0.1))
+    torch.testing.assert_close(op.norm(x, w, 0.1, offset=1.0, gate=z), F.rms_norm(x, (12,), 1 + w, 0.1) * z.sigmoid())
+    grouped = F.rms_norm((x * F.silu(z)).view(3, 3, 4), (4,), eps=0.1).view(3, 12) * w
+    torch.testing.assert_close(op.norm(x, w, 0.1, group=4, gate=z, gate_first=True), grouped)
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "backend, dtype", [("torch", torch.bfloat16), ("triton", torch.float32), ("triton", torch.float16)]
+)
+def test_norm(backend, dtype, case):
+    check_norm(backend, (3, 37, 200) if dtype == torch.float32 else (2, 3, 5, 24), dtype, **CASES[case])
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize(
+    "stream, dtype, center", [(torch.float32, torch.float16, True), (torch.float16, torch.float16, False)]
+)
+def test_add_norm(backend, stream, dtype, center):
+    check_add_norm(backend, (2, 7, 600), stream, dtype, center)
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_add_norm_norms_the_rounded_sum(backend):
+    x, branch = torch.randn(2, 3, 40, device=DEVICE).half()
+    weight = torch.randn(40, device=DEVICE)
+    with using(op, backend):
+        y, total = op.add_norm(x, branch, weight, 1e-5, dtype=torch.float32)
+        alone, same = op.add_norm(total, None, weight, 1e-5, dtype=torch.float32)
+    assert same is total and torch.equal(total, x + branch)
+    torch.testing.assert_close(y, alone)
+
+
+@pytest.mark.parametrize("output", [0, 1])
+def test_one_output_unused_and_the_weight_frozen(output):
+    x, branch = torch.randn(2, 5, 24, device=DEVICE)
+    weight = torch.randn(24, device=DEVICE)
+    compare(op, "triton", lambda **t: op.add_norm(**t, weight=weight, eps=1e-5)[output], {"x": x, "branch": branch})
+
+
+def test_traces_whole():
+    x, weight = torch.randn(2, 1, 8), torch.randn(8)
+    traced = torch.compile(op.add_norm, fullgraph=True, backend="eager")
+    torch.testing.assert_close(traced(x, x, weight, 1e-5), op.add_norm(x, x, weight, 1e-5))
+
+
+def test_refuses_wrong_shapes():
+    with pytest.raises(ValueError, match="divides"):
+        op.norm(torch.ones(2, 8), torch.ones(8), 1e-5, group=3)
+    with pytest.raises(ValueError, match="x's shape"):
+        op.norm(torch.ones(2, 8), torch.ones(8), 1e-5, gate=torch.ones(1, 8))
