@@ -23,8 +23,7 @@ TILES = {"few": (16, 64, 128, 4, 4), "many": (128, 128, 64, 8, 3), "float32": (3
 @triton.jit
 def _grouped_product(
     X: tl.tensor, W: tl.tensor, OUT: tl.tensor, ENDS: tl.tensor, experts: int, columns: int, depth: int,
-    expert_stride: int, depth_stride: int, column_stride: int, EXPERTS: tl.constexpr, M: tl.constexpr,
-    N: tl.constexpr, K: tl.constexpr,
+    TRANSPOSED: tl.constexpr, EXPERTS: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ) -> None:  # fmt: skip
     # The programs take the experts in turn. Rows vary fastest, so that a block of weights leaves memory once.
     e = tl.arange(0, EXPERTS)
@@ -40,14 +39,15 @@ def _grouped_product(
         column = tile // row_tiles * N + tl.arange(0, N)[None, :]
         term = tl.arange(0, K)
         x = X + row * depth + term[None, :]
-        w = W + expert.to(tl.int64) * expert_stride + term[:, None] * depth_stride + column.to(tl.int64) * column_stride
+        w = W + expert.to(tl.int64) * depth * columns
+        w += column.to(tl.int64) * depth + term[:, None] if TRANSPOSED else term[:, None] * columns + column
         total = tl.zeros((M, N), tl.float32)
         for first in range(0, depth, K):
             a = tl.load(x, (row < end) & (term[None, :] < depth - first), 0.0)
             b = tl.load(w, (column < columns) & (term[:, None] < depth - first), 0.0)
             total = tl.dot(a, b, total, input_precision="ieee")
             x += K
-            w += K * depth_stride
+            w += K if TRANSPOSED else K * columns
         tl.store(OUT + row * columns + column, total, (row < end) & (column < columns))
 
 
@@ -95,7 +95,7 @@ def grouped_product(x: Tensor, w: Tensor, ends: Tensor) -> Tensor:
     out = x.new_empty(rows, columns)
     most_tiles = min(rows, rows // M + experts) * -(-columns // N)
     launch(
-        _grouped_product, (most_tiles,), x, w, out, ends, experts, columns, depth, *w.stride(),
+        _grouped_product, (most_tiles,), x, w, out, ends, experts, columns, depth, TRANSPOSED=w.mT.is_contiguous(),
         EXPERTS=power_of_two(experts), M=M, N=N, K=K, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return out

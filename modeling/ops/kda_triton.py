@@ -14,7 +14,7 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-VALUE_BLOCK, WARPS = 8, 1
+VALUE_BLOCK, WARPS, STAGES = 8, 1, 3
 
 
 @triton.jit(do_not_specialize=["time", "beta_stride", "has_state", "has_lengths", "has_documents", "keep_state"])
@@ -23,21 +23,23 @@ def _kda_recurrent(
     LENGTHS: tl.tensor, DOCUMENTS: tl.tensor, STATE: tl.tensor, FINAL: tl.tensor, OUT: tl.tensor, q_stride: int,
     k_stride: int, v_stride: int, gate_stride: int, beta_stride: int, time: int, heads: int, size: int, scale: float,
     lower_bound: float, has_state: int, has_lengths: int, has_documents: int, keep_state: int, BOUNDED: tl.constexpr,
-    KEYS: tl.constexpr, VALUES: tl.constexpr,
+    KEYS: tl.constexpr, VALUES: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(size, VALUES)
     row, head = (tl.program_id(0) // blocks // heads).to(tl.int64), tl.program_id(0) // blocks % heads
-    key = tl.arange(0, KEYS)[None, :]
-    value = tl.program_id(0) % blocks * VALUES + tl.arange(0, VALUES)[:, None]
+    key = tl.arange(0, KEYS)
+    value = tl.program_id(0) % blocks * VALUES + tl.arange(0, VALUES)
     is_key, is_value = key < size, value < size
-    cell = ((row * heads + head) * size + key) * size + value
-    state = tl.load(STATE + cell, is_key & is_value & (has_state != 0), 0.0)
+    # Hiding that values are adjacent keeps the keys across the warp's threads, where their decays are computed once.
+    cell = tl.max_contiguous(((row * heads + head) * size + key[None, :]) * size + value[:, None], [1, 1])
+    is_cell = is_key[None, :] & is_value[:, None]
+    state = tl.load(STATE + cell, is_cell & (has_state != 0), 0.0)
     key, value = key + head * size, value + head * size
     A = tl.exp(tl.load(A_LOG + head).to(tl.float32))
     dt_bias = tl.load(DT_BIAS + key, is_key, 0.0).to(tl.float32)
     length = tl.load(LENGTHS + row, has_lengths != 0, time)
     document = 0
-    for t in range(time):
+    for t in tl.range(time, num_stages=STAGES):
         token = row * time + t
         q = tl.load(Q + token * q_stride + key, is_key, 0.0).to(tl.float32)
         k = tl.load(K + token * k_stride + key, is_key, 0.0).to(tl.float32)
@@ -46,13 +48,13 @@ def _kda_recurrent(
         beta = sigmoid(tl.load(BETA + token * beta_stride + head).to(tl.float32))
         previous, document = document, tl.load(DOCUMENTS + token, has_documents != 0, 0)
         decay = tl.exp(lower_bound * sigmoid(A * a) if BOUNDED else -A * softplus(a))
-        k *= tl.rsqrt(tl.sum(k * k, 1)[:, None] + 1e-6)
-        decayed = state * tl.where(document == previous, decay, 0.0)
-        written = beta * (v - tl.sum(decayed * k, 1)[:, None])
-        state = tl.where(t < length, decayed + written * k, state)
-        o = tl.sum(state * q, 1)[:, None] * (tl.rsqrt(tl.sum(q * q, 1)[:, None] + 1e-6) * scale)
+        k = (k * tl.rsqrt(tl.sum(k * k) + 1e-6))[None, :]
+        decayed = state * tl.where(document == previous, decay, 0.0)[None, :]
+        written = beta * (v - tl.sum(decayed * k, 1))
+        state = tl.where(t < length, decayed + written[:, None] * k, state)
+        o = tl.sum(state * q[None, :], 1) * (tl.rsqrt(tl.sum(q * q) + 1e-6) * scale)
         tl.store(OUT + token * heads * size + value, o, is_value)
-    tl.store(FINAL + cell, state, is_key & is_value & (keep_state != 0))
+    tl.store(FINAL + cell, state, is_cell & (keep_state != 0))
 
 
 def kda_triton(
@@ -80,6 +82,6 @@ def kda_triton(
         _kda_recurrent, (rows * heads * -(-size // VALUE_BLOCK),), *inputs, A_log.contiguous(), dt_bias.contiguous(),
         *marks, final if state is None else state.float().contiguous(), final, out, *(t.stride(0) for t in inputs),
         time, heads, size, size**-0.5, float(lower_bound or 0.0), *flags, int(keep_state),
-        BOUNDED=lower_bound is not None, KEYS=power_of_two(size), VALUES=VALUE_BLOCK, num_warps=WARPS,
+        BOUNDED=lower_bound is not None, KEYS=power_of_two(size), VALUES=VALUE_BLOCK, STAGES=STAGES, num_warps=WARPS,
     )  # fmt: skip
     return out, final if keep_state else None

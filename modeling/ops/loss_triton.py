@@ -10,7 +10,7 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-BLOCK, WARPS = 8192, 16
+BLOCK, WARPS = 4096, 16
 
 
 @triton.jit(do_not_specialize_on_alignment=["LABELS", "LOSSES"])

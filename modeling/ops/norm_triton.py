@@ -31,6 +31,17 @@ class Settings(NamedTuple):
 
 
 @triton.jit
+def _columns(X: tl.tensor, group: int, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The indices within this program's group and within the row, as (1, BLOCK)."""
+    lane = tl.arange(0, BLOCK)
+    column = tl.program_id(1) * group + lane
+    if X.dtype.element_ty == tl.float32 and BLOCK > 4:
+        # Half-precision tensors then load 4 values a thread as well, and need no exchange between threads.
+        column = tl.max_contiguous(column, 4)
+    return lane[None, :], column[None, :]
+
+
+@triton.jit
 def _normalised(
     x: tl.tensor, inside: tl.tensor, group: int, eps: float, CENTER: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -49,8 +60,7 @@ def _norm_forward(
 ) -> None:  # fmt: skip
     let_next_start(OVERLAP)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    lane = tl.arange(0, BLOCK)[None, :]
-    column = tl.program_id(1) * group + lane
+    lane, column = _columns(X, group, BLOCK)
     inside = (row < rows) & (lane < group)
     weight = tl.load(WEIGHT + column, lane < group, 0.0)
     if BIAS is not None:
@@ -82,8 +92,7 @@ def _norm_backward(
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """SUMS is (programs, weight or bias, width): each program's share of the parameters' gradients."""
-    lane = tl.arange(0, BLOCK)[None, :]
-    column = tl.program_id(1) * group + lane
+    lane, column = _columns(X, group, BLOCK)
     weight = tl.load(WEIGHT + column, lane < group, 0.0).to(tl.float32) + offset
     dweight = tl.zeros((ROWS, BLOCK), tl.float32)
     dbias = tl.zeros((ROWS, BLOCK), tl.float32)

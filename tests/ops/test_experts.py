@@ -11,7 +11,7 @@ from .compare import DEVICE, assert_close, compare, using
 
 def experts_inputs(tokens, count, k, width, inner, gated, dtype=torch.float32):
     scores = torch.randn(tokens, count, device=DEVICE)
-    scores[:, 1] += 2
+    scores[:, 1] += 9
     scores[:, [0, 3, -1]] -= 99  # experts without a token
     return {
         "x": torch.randn(tokens, width, device=DEVICE).to(dtype),
@@ -40,14 +40,17 @@ def test_reference_is_the_definition():
 @pytest.mark.parametrize(
     "activation, gated, tokens, dtype",
     [
-        (Activation("silu"), True, 150, torch.float32),
+        (Activation("silu"), True, 40, torch.float32),
         (Activation("relu2"), False, 9, torch.float16),
         (Activation("situ", 4.0, 25.0), True, 1, torch.float32),
         (Activation("gelu"), True, 5, torch.float32),
     ],
 )
-def test_experts(backend, activation, gated, tokens, dtype):
-    width, inner = (70, 38) if tokens > 100 else (20, 12)
+def test_experts(backend, activation, gated, tokens, dtype, monkeypatch):
+    if backend == "triton":
+        monkeypatch.setattr("modeling.ops.experts_triton.SORT_BLOCK", 64)
+        monkeypatch.setattr("modeling.ops.experts_triton.BLOCK", 16 if tokens == 1 else 128)
+    width, inner = (70, 20) if tokens > 30 else (20, 18)
     check_experts(backend, experts_inputs(tokens, 7, 3, width, inner, gated, dtype), activation, gated)
 
 

@@ -106,3 +106,31 @@ def test_one_token_traces_whole_and_an_empty_row_keeps_its_state():
 def test_refuses_wrong_shapes():
     with pytest.raises(ValueError, match="A_log must be"):
         op.kda(**kda_inputs(1, 2, 2, 4) | {"A_log": torch.ones(4)}, segments=Segments(1, 2))
+
+
+@pytest.mark.parametrize("layout, lower_bound", [("padded", None), ("packed", None), ("both", -5.0)])
+def test_what_fla_is_given(layout, lower_bound, monkeypatch):
+    """fla's kernels need a GPU, so the reference takes their place, one sequence at a time."""
+    pytest.importorskip("fla")
+    from modeling.ops import kda_package
+
+    def chunk_kda(*inputs, A_log, dt_bias, lower_bound, initial_state, cu_seqlens=None, **flags):
+        sizes = [inputs[0].shape[1]] * len(inputs[0]) if cu_seqlens is None else cu_seqlens.diff().tolist()
+        sequences = zip(initial_state[:, None], *(t.flatten(0, 1)[None].split(sizes, 1) for t in inputs), strict=True)
+        results = [
+            op.kda_reference(*t, A_log, dt_bias, Segments(*t[0].shape[:2]), s, lower_bound) for s, *t in sequences
+        ]
+        return torch.cat([o for o, _ in results], 1).view(inputs[0].shape), torch.cat([s for _, s in results])
+
+    monkeypatch.setattr(kda_package, "chunk_kda", chunk_kda)
+    monkeypatch.setattr(
+        op, "choose", lambda _, like, **flags: "reference" if like.dtype == torch.float64 else "package"
+    )
+    check_kda("package", kda_inputs(3, 9, 2, 4), layout, lower_bound)
+
+
+def test_every_setting_names_a_tuned_kernel_of_fla():
+    pytest.importorskip("fla")
+    from modeling.ops import kda_package
+
+    assert {name for name, _ in kda_package.tuned_kernels()} == set(kda_package.SETTINGS)
