@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .backends import choose
-from .numerics import matmul_dtype, needs_grad, widened, without_autocast
+from .numerics import at_least_float32, matmul_dtype, needs_grad, without_autocast
 
 KERNEL_ACTIVATIONS = ("silu", "relu2", "situ")
 
@@ -74,10 +74,10 @@ def halves(h: Tensor, gated: bool) -> tuple[Tensor, Tensor | None]:
 def activate_reference(x: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
     dtype = x.dtype if up is None else torch.promote_types(x.dtype, up.dtype)
     if activation.name == "situ":
-        x = widened(x)
+        x = at_least_float32(x)
         h = activation.beta * torch.tanh(x / activation.beta) * x.sigmoid()
         if up is not None and activation.linear_beta:
-            up = activation.linear_beta * torch.tanh(widened(up) / activation.linear_beta)
+            up = activation.linear_beta * torch.tanh(at_least_float32(up) / activation.linear_beta)
     elif activation.name == "relu2":
         h = x.relu()
         h = h * h

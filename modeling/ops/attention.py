@@ -7,7 +7,7 @@ from torch import Tensor
 from .attention_flash import attention_flash, flash_serves
 from .attention_torch import attention_torch, visible
 from .backends import PACKAGES, choose, forced, has_kernels, obstacle, say_once
-from .numerics import matmul_dtype, widened, without_autocast
+from .numerics import at_least_float32, matmul_dtype, without_autocast
 from .segments import Segments
 
 IMPLEMENTATIONS = ("eager", "sdpa", "flash_attention_2")
@@ -66,7 +66,9 @@ def attention_weights(
     if segments.documents is not None:
         seen = seen & (segments.documents[:, None, :, None] == segments.documents[:, None, None, :])
     with without_autocast(q):
-        scores = torch.einsum("btngd,bsnd->bngts", widened(q).unflatten(2, (k.shape[2], -1)), widened(k))
+        scores = torch.einsum(
+            "btngd,bsnd->bngts", at_least_float32(q).unflatten(2, (k.shape[2], -1)), at_least_float32(k)
+        )
         return (scores.flatten(1, 2) * scale).masked_fill(~seen, -torch.inf).softmax(-1).to(q.dtype)
 
 

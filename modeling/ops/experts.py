@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .activation import Activation, activate, activate_reference, activated_linear, halves
 from .backends import choose
-from .numerics import matmul_dtype, needs_grad, widened, without_autocast
+from .numerics import at_least_float32, matmul_dtype, needs_grad, without_autocast
 
 _TRACED_UP_TO = 64  # tokens for which a compiled call reads each token's experts by index
 
@@ -43,11 +43,13 @@ def experts(
 def _reference(
     x: Tensor, chosen: Tensor, weights: Tensor, up: Tensor, down: Tensor, activation: Activation, gated: bool
 ) -> Tensor:
-    total = widened(torch.zeros_like(x))
+    total = at_least_float32(torch.zeros_like(x))
     for expert, (up_e, down_e) in enumerate(zip(up.unbind(), down.unbind())):
         token, slot = torch.where(chosen == expert)
         h = activate_reference(*halves(F.linear(x[token], up_e.to(x.dtype)), gated), activation)
-        total = total.index_add(0, token, widened(F.linear(h, down_e.to(x.dtype))) * weights[token, slot, None])
+        total = total.index_add(
+            0, token, at_least_float32(F.linear(h, down_e.to(x.dtype))) * weights[token, slot, None]
+        )
     return total
 
 
@@ -55,9 +57,9 @@ def _indexed(
     x: Tensor, chosen: Tensor, weights: Tensor, up: Tensor, down: Tensor, activation: Activation, gated: bool
 ) -> Tensor:
     """No shape depends on the choice, and the compiler fuses each lookup into its sum instead of copying weights."""
-    h = (widened(up[chosen]) * x[:, None, None]).sum(-1).to(x.dtype)
+    h = (at_least_float32(up[chosen]) * x[:, None, None]).sum(-1).to(x.dtype)
     h = activate(*halves(h, gated), activation)
-    return ((widened(down[chosen]) * h[:, :, None]).sum(-1) * weights[..., None]).sum(1)
+    return ((at_least_float32(down[chosen]) * h[:, :, None]).sum(-1) * weights[..., None]).sum(1)
 
 
 @torch.compiler.disable
@@ -70,7 +72,7 @@ def _sorted(
     tokens = order // chosen.shape[1]
     # Indexing a trained weight would make a gradient of all the experts' size for each one.
     ups, downs = (w.unbind() if needs_grad(w) else w for w in (up, down))
-    total = widened(torch.zeros_like(x))
+    total = at_least_float32(torch.zeros_like(x))
     parts = (t.split(counts) for t in (tokens, x.index_select(0, tokens), weights.flatten()[order, None]))
     for expert, token, rows, weight in zip(used, *parts):
         h = F.linear(rows, ups[expert].to(x.dtype))

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from .numerics import needs_grad, power_of_two, widened, without_autocast
+from .numerics import at_least_float32, needs_grad, power_of_two, without_autocast
 from .segments import Segments
 
 CHUNK = 32
@@ -29,10 +29,10 @@ def kda_inputs(
     lower_bound: float | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The recurrence's q, k, v, decay and beta. Padding leaves the state alone, and a document's start wipes it."""
-    q, k, v, gate, beta = (widened(t) for t in (q, k, v, gate, beta))
+    q, k, v, gate, beta = (at_least_float32(t) for t in (q, k, v, gate, beta))
     q = q * (torch.rsqrt((q * q).sum(-1, keepdim=True) + 1e-6) * q.shape[-1] ** -0.5)
     k = k * torch.rsqrt((k * k).sum(-1, keepdim=True) + 1e-6)
-    a, A = gate + dt_bias.view(q.shape[-2:]), widened(A_log).exp()[:, None]
+    a, A = gate + dt_bias.view(q.shape[-2:]), at_least_float32(A_log).exp()[:, None]
     decay = (-A * F.softplus(a) if lower_bound is None else lower_bound * torch.sigmoid(A * a)).exp()
     beta = beta.sigmoid()
     if starts is not None:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .backends import choose, has_kernels, say_once
-from .numerics import matmul_dtype, needs_grad, widened, without_autocast
+from .numerics import at_least_float32, matmul_dtype, needs_grad, without_autocast
 
 # Logits in one chunk. Each chunk reads and writes the head's whole float32 gradient, so it should not be small.
 KERNEL_CHUNK, TORCH_CHUNK = 2**28, 2**25
@@ -27,7 +27,7 @@ def linear_cross_entropy(
     dtype, backend = matmul_dtype(hidden), choose("loss", hidden)
     with without_autocast(hidden):
         if backend == "reference":
-            logits = widened(F.linear(hidden.to(dtype), weight.to(dtype))) * logit_scale
+            logits = at_least_float32(F.linear(hidden.to(dtype), weight.to(dtype))) * logit_scale
             return F.cross_entropy(logits, labels, ignore_index=-1, reduction="sum")
         trained = needs_grad(hidden), needs_grad(weight)
         return _chunked(hidden, weight, labels, float(logit_scale), dtype, backend == "triton", trained)
@@ -51,7 +51,7 @@ def _checked(labels: Tensor, vocabulary: int, ignore_index: int) -> Tensor:
 def _cross_entropy(logits: Tensor, labels: Tensor, losses: Tensor, scale: float, boost: float) -> None:
     """Fills `losses`. Unless boost is 0, the logits become boost * (softmax - one-hot), and 0 in ignored rows."""
     counted, target = labels[:, None] >= 0, labels.clamp(min=0)[:, None]
-    log_p = widened(logits).mul_(scale).log_softmax(-1)
+    log_p = at_least_float32(logits).mul_(scale).log_softmax(-1)
     picked = log_p.gather(1, target)
     losses.copy_(torch.where(counted, -picked, 0.0).squeeze(1))
     if boost:

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .backends import choose
-from .numerics import widened
+from .numerics import at_least_float32
 
 _WIDEST_KERNEL_GROUP = 16384  # a group must fit into one block's registers
 
@@ -34,18 +34,18 @@ def norm(
         from .norm_triton import Settings, norm_triton
 
         return norm_triton(x, None, gate, weight, bias, Settings(eps, center, offset, group, gate_first, dtype))[0]
-    h = widened(x)
+    h = at_least_float32(x)
     if gate is not None and gate_first:
-        h = h * F.silu(widened(gate))
+        h = h * F.silu(at_least_float32(gate))
     h = h.unflatten(-1, (x.shape[-1] // group, group))
     if center:
         h = h - h.mean(-1, keepdim=True)
     h = (h * torch.rsqrt((h * h).mean(-1, keepdim=True) + eps)).flatten(-2)
-    h = h * (widened(weight) + offset if offset else weight)
+    h = h * (at_least_float32(weight) + offset if offset else weight)
     if bias is not None:
         h = h + bias
     if gate is not None and not gate_first:
-        h = h * widened(gate).sigmoid()
+        h = h * at_least_float32(gate).sigmoid()
     return h.to(dtype)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-def widened(x: Tensor) -> Tensor:
+def at_least_float32(x: Tensor) -> Tensor:
     """x in float32, or unchanged in float64."""
     return x if x.dtype == torch.float64 else x.float()
 
