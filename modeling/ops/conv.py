@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .backends import choose
+from .conv_package import conv_package, serves
 from .conv_torch import conv_torch, last_inputs
 from .recurrence import check_shapes, fresh, wide_dtype
 from .segments import Segments
@@ -36,11 +37,16 @@ def causal_conv(
         state=(state, (rows, width - 1, channels)),
     )
     state = None if state is None else state.to(x.dtype)
-    backend = choose("conv", x, triton=False, package=False)
+    backend = choose("conv", x, package=not torch.compiler.is_compiling() and serves(x, weight, segments, state))
     if backend == "reference" or (backend == "torch" and time == 1):
         y, state = conv_reference(x, weight, bias, segments, state, silu)
         return y, fresh(state) if keep_state else None
-    y = conv_torch(x, weight, bias, segments, state, silu)
+    run = conv_package if backend == "package" else conv_torch
+    if backend == "triton":
+        from .conv_triton import conv_triton
+
+        run = conv_triton
+    y = run(x, weight, bias, segments, state, silu)
     return y, last_inputs(x, segments, state, width - 1) if keep_state else None
 
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .recurrence import wide_dtype
+from .recurrence import fresh, wide_dtype
 from .segments import Segments
 
 
@@ -19,7 +19,7 @@ def conv_torch(
     for k in range(past):
         shifted = inputs[:, k : k + time]
         if documents is not None:
-            shifted = torch.where((documents[:, k : k + time] == segments.documents)[..., None], shifted, 0)
+            shifted = torch.where(documents[:, k : k + time, None] == documents[:, past:, None], shifted, 0)
         y = torch.addcmul(y, shifted, taps[k])
     return (F.silu(y) if silu else y).to(x.dtype).contiguous()
 
@@ -27,6 +27,8 @@ def conv_torch(
 def last_inputs(x: Tensor, segments: Segments, state: Tensor | None, count: int) -> Tensor:
     """The last `count` real inputs of each row's last document. The initial state precedes document 0."""
     rows, time, channels = x.shape
+    if segments.lengths is None and segments.documents is None and time >= count:
+        return fresh(x[:, time - count :])
     ends = segments.lengths[:, None] if segments.lengths is not None else time
     index = (torch.arange(-count, 0, device=x.device) + ends).expand(rows, count)
     inside = index.clamp(min=0)

@@ -5,8 +5,11 @@ from torch import Tensor
 
 from .backends import choose
 from .recurrence import check_shapes, skip_and_gate, time_steps, wide_dtype
+from .scan_package import scan_package, serves
 from .scan_torch import scan_torch
 from .segments import Segments
+
+LARGEST_TRITON_STATE = 64  # a thread holds a channel's states in registers
 
 
 def selective_scan(
@@ -32,6 +35,8 @@ def selective_scan(
     state: (rows, channels, N) in float32. None means zeros.
     """
     rows, time, channels = x.shape
+    if torch.compiler.is_compiling() and time > 1:
+        return _outside_graph(x, dt, A_log, B, C, D, segments, state, dt_bias=dt_bias, z=z, keep_state=keep_state)
     size = A_log.shape[-1]
     check_shapes(
         "selective_scan",
@@ -46,10 +51,23 @@ def selective_scan(
         dt_bias=(dt_bias, (channels,)),
         z=(z, x.shape),
     )
-    backend = choose("scan", x, triton=False, package=False)
-    run = scan_reference if backend == "reference" or time == 1 else scan_torch
+    learns = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, dt, A_log, B, dt_bias))
+    package = serves(x, B, segments, state, state_needs_gradient=keep_state and learns)
+    backend = choose("scan", x, triton=size <= LARGEST_TRITON_STATE, package=package)
+    if backend == "triton":
+        from .scan_triton import scan_triton
+
+        run = scan_triton
+    elif backend == "package":
+        run = scan_package
+    else:
+        run = scan_reference if backend == "reference" or time == 1 else scan_torch
     y, state = run(x, dt, A_log, B, C, D, dt_bias, z, state, segments)
     return y, state if keep_state else None
+
+
+# Tracing would unroll the loop over the chunks, and hide the kernels from the choice of back end.
+_outside_graph = torch.compiler.disable(selective_scan)
 
 
 def scan_reference(

@@ -11,7 +11,6 @@ from .segments import Segments
 CHUNK = 32
 
 
-@torch.compiler.disable
 def scan_torch(
     x: Tensor,
     dt: Tensor,

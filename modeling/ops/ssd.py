@@ -8,6 +8,7 @@ from torch import Tensor
 from .backends import choose
 from .recurrence import check_shapes, skip_and_gate, time_steps, wide_dtype
 from .segments import Segments
+from .ssd_package import serves, ssd_package
 from .ssd_torch import ssd_torch
 
 
@@ -36,6 +37,10 @@ def ssd(
     state: (rows, heads, P, N) in float32. None means zeros.
     """
     rows, time, heads, head_dim = x.shape
+    if torch.compiler.is_compiling() and time > 1:
+        return _outside_graph(
+            x, dt, A_log, B, C, D, dt_bias, segments, state, dt_limit=dt_limit, z=z, keep_state=keep_state
+        )
     groups, size = B.shape[-2:]
     if heads % groups:
         raise ValueError(f"ssd: the {groups} groups of B and C must divide the {heads} heads.")
@@ -52,10 +57,21 @@ def ssd(
         state=(state, (rows, heads, head_dim, size)),
         z=(z, x.shape),
     )
-    backend = choose("ssd", x, triton=False, package=False)
-    run = ssd_reference if backend == "reference" or time == 1 else ssd_torch
+    backend = choose("ssd", x, package=not torch.compiler.is_compiling() and serves(x, B, segments, state))
+    if backend == "triton":
+        from .ssd_triton import ssd_triton
+
+        run = ssd_triton
+    elif backend == "package":
+        run = ssd_package
+    else:
+        run = ssd_reference if backend == "reference" or time == 1 else ssd_torch
     y, state = run(x, dt, A_log, B, C, D, dt_bias, z, state, segments, (float(dt_limit[0]), float(dt_limit[1])))
     return y, state if keep_state else None
+
+
+# Tracing would unroll the loop over the chunks, and hide the kernels from the choice of back end.
+_outside_graph = torch.compiler.disable(ssd)
 
 
 def ssd_reference(

@@ -12,7 +12,6 @@ from .segments import Segments
 CHUNK = 64
 
 
-@torch.compiler.disable
 def ssd_torch(
     x: Tensor,
     dt: Tensor,

@@ -1,13 +1,19 @@
 """Random inputs for the conv and the two scans, as strided views like those that the layers pass."""
 
+from functools import partial
+
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from modeling.ops import conv, scan, ssd
+from modeling.ops.segments import Segments
 
-from .compare import DEVICE, compare, make_segments
+from .compare import DEVICE, compare, make_segments, using
 
 # The mean and spread of the raw time step. "mixed" puts very slow tokens right after very strong ones.
 DECAYS = {"usual": (-2.0, 1.0), "slow": (-12.0, 1.0), "strong": (6.0, 4.0), "mixed": (-4.0, 30.0)}
+BACKENDS = ("torch", "triton")
+WRAPPERS = ("autocast", "reentrant", "non-reentrant")
 
 
 def randn(*shape, dtype=torch.float32):
@@ -77,3 +83,37 @@ def check(module, backend, inputs, layout="plain", tolerance=None, keep_state=Tr
     if keep_state:
         assert state.dtype == (x.dtype if module is conv else torch.float32) and state.is_contiguous()
         assert state.untyped_storage().nbytes() == state.nbytes
+
+
+def check_compiles(module, inputs):
+    """A one-token call traces as one graph, and a row of length 0 keeps its state."""
+    segments = Segments(2, 1, torch.tensor([1, 0], dtype=torch.int32, device=DEVICE))
+
+    def call():
+        return FUNCTIONS[module](**inputs, segments=segments, keep_state=True)
+
+    y, state = torch.compile(call, fullgraph=True, backend="eager")()
+    torch.testing.assert_close((y[0], state), (call()[0][0], call()[1]), atol=1e-4, rtol=1e-4)
+    assert torch.equal(state[1], inputs["state"][1]) and not torch.equal(state[0], inputs["state"][0])
+
+
+def check_wrapped(module, backend, inputs, wrapper):
+    """The gradients under autocast or checkpointing are those of a plain call."""
+    segments = make_segments("plain", *inputs["x"].shape[:2])
+    leaves = [t.requires_grad_() for t in inputs.values()]
+
+    def call(*tensors):
+        return FUNCTIONS[module](**dict(zip(inputs, tensors)), segments=segments, keep_state=True)
+
+    def gradients(run):
+        with using(module, backend):
+            sum(t.float().square().sum() for t in run(*leaves)).backward()
+        found = [t.grad for t in leaves]
+        for t in leaves:
+            t.grad = None
+        return found
+
+    want = gradients(call)
+    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=wrapper == "autocast"):
+        run = call if wrapper == "autocast" else partial(checkpoint, call, use_reentrant=wrapper == "reentrant")
+        torch.testing.assert_close(gradients(run), want)

@@ -1,0 +1,48 @@
+"""The causal convolution through causal-conv1d."""
+
+import torch
+from torch import Tensor
+
+from .segments import Segments
+
+MOST_ELEMENTS = 2**31 - 1  # its offsets have 32 bits
+
+
+def serves(x: Tensor, weight: Tensor, segments: Segments, state: Tensor | None) -> bool:
+    """Whether the package's channel-last kernels take this call."""
+    rows, time, channels = x.shape
+    aligned = x.stride(2) == 1 and all(n % 8 == 0 for n in (channels, *x.stride()[:2], x.storage_offset()))
+    extent = max(rows * x.stride(0), time * x.stride(1), x.numel())
+    packed_with_state = segments.documents is not None and state is not None
+    return aligned and time > 1 and 2 <= weight.shape[1] <= 4 and extent <= MOST_ELEMENTS and not packed_with_state
+
+
+class _ContiguousGradient(torch.autograd.Function):
+    """The package's backward asks of the output's gradient what it asks of x."""
+
+    @staticmethod
+    def forward(ctx: object, y: Tensor) -> Tensor:
+        return y.view_as(y)
+
+    @staticmethod
+    def backward(ctx: object, dy: Tensor) -> Tensor:
+        return dy.contiguous()
+
+
+def conv_package(
+    x: Tensor, weight: Tensor, bias: Tensor | None, segments: Segments, state: Tensor | None, silu: bool
+) -> Tensor:
+    try:
+        from causal_conv1d import causal_conv1d_fn
+    except ImportError as error:
+        raise ImportError("The package back end of the conv needs causal-conv1d.") from error
+
+    y = causal_conv1d_fn(
+        x.mT,
+        weight.float().contiguous(),
+        None if bias is None else bias.float(),
+        seq_idx=segments.documents,
+        initial_states=None if state is None else state.clone(memory_format=torch.contiguous_format).mT,
+        activation="silu" if silu else None,
+    )
+    return _ContiguousGradient.apply(y.mT.contiguous())

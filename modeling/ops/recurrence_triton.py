@@ -1,0 +1,65 @@
+"""What the Triton kernels of the conv and the two scans share."""
+
+import weakref
+
+import torch
+from torch import Tensor
+
+from .segments import Segments
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError as error:
+    raise ImportError("The triton back end needs Triton.") from error
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+_REACH: "weakref.WeakKeyDictionary[Segments, Tensor]" = weakref.WeakKeyDictionary()
+
+
+def reach_of(segments: Segments, device: torch.device) -> Tensor:
+    """(rows, time) int32: how many tokens back each token sees, so 0 where a document starts, and -1 at padding.
+
+    Document 0 sees into the initial state without limit. Every layout takes this one form, so that a kernel is
+    compiled once for all of them, and the layers of a forward share it.
+    """
+    reach = _REACH.get(segments)
+    if reach is None or reach.device != device:
+        reach = torch.full((segments.rows, segments.time), 2**30, dtype=torch.int32, device=device)
+        if segments.documents is not None:
+            reach = torch.where(segments.documents == 0, reach, segments.positions)
+        if (real := segments.real) is not None:
+            reach = torch.where(real, reach, -1)
+        reach = reach.contiguous()
+        if segments.time > 1:  # a replayed decode step may change its lengths in place
+            _REACH[segments] = reach
+    return reach
+
+
+def unit_stride(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def ceil_div(a: int, b: int) -> int:
+    """triton.cdiv, without its microseconds of host time."""
+    return -(-a // b)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp2(tl.minimum(-LOG2_E * x, 126.0)))
+
+
+@triton.jit
+def silu_slope(x: tl.tensor) -> tl.tensor:
+    gate = sigmoid(x)
+    return gate * (1 + x * (1 - gate))
+
+
+@triton.jit
+def step_size(x: tl.tensor) -> tl.tensor:
+    """softplus(x). A least-squares fit of log(1 + e) / e on [0, 1], good to 1e-7, is cheaper than a logarithm."""
+    e = tl.exp2(-LOG2_E * tl.abs(x))
+    fit = -0.136717274 + e * (0.0782420064 + e * (-0.0294781083 + e * 0.00521900364))
+    fit = -0.499995963 + e * (0.333201132 + e * (-0.248473046 + e * (0.191149449 + e * fit)))
+    return tl.where(x < 0, 0.0, x) + e * (1 + e * fit)

@@ -1,0 +1,62 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from modeling.ops import conv, conv_package
+from modeling.ops.segments import Segments
+
+from .compare import LAYOUTS, make_segments, using
+from .scan_cases import BACKENDS, WRAPPERS, check, check_compiles, check_wrapped, conv_inputs
+
+
+def test_reference_is_a_depthwise_convolution():
+    inputs = conv_inputs()
+    with using(conv, "reference"):
+        y, state = conv.causal_conv(**inputs, segments=Segments(3, 37), keep_state=True)
+    joined = torch.cat([inputs["state"], inputs["x"]], dim=1)
+    want = F.silu(F.conv1d(joined.mT, inputs["weight"][:, None], inputs["bias"], groups=24)).mT
+    torch.testing.assert_close((y, state), (want, joined[:, -3:]))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_layouts(backend, layout):
+    check(conv, backend, conv_inputs(rows=2, time=67 if layout == "packed" else 7), layout)
+
+
+@pytest.mark.parametrize(("width", "time"), [(1, 5), (2, 1), (4, 2), (6, 9)])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_widths_and_rows_shorter_than_them(backend, width, time):
+    check(conv, backend, conv_inputs(time=time, width=width), "both")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_half_precision_without_bias_state_or_silu(backend):
+    check(conv, backend, conv_inputs(1, 5, 260, dtype=torch.float16, full=False), silu=False, keep_state=False)
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_autocast_and_checkpointing(backend, wrapper):
+    check_wrapped(conv, backend, conv_inputs(rows=1, time=3), wrapper)
+
+
+def test_one_token_compiles():
+    check_compiles(conv, conv_inputs(rows=2, time=1))
+
+
+def test_wrong_state_is_refused():
+    inputs = conv_inputs()
+    with pytest.raises(ValueError, match="state has shape"):
+        conv.causal_conv(**inputs | {"state": inputs["state"][:1]}, segments=Segments(3, 37))
+
+
+def test_package_declines_what_it_cannot_address():
+    def serves(time, width=18560, layout="plain", state=None):
+        x = torch.empty(1, time, width, device="meta")[..., :10240]
+        return conv_package.serves(x, torch.empty(10240, 4), make_segments(layout, 1, 8), state)
+
+    assert serves(100_000)
+    assert not serves(120_000)  # the slice is under 2**31 elements, but its strides reach beyond
+    assert not serves(8, width=18561)
+    assert not serves(8, layout="packed", state=torch.empty(1, 3, 10240))
