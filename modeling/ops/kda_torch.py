@@ -1,12 +1,11 @@
 """KDA in chunks, on any device. Decays are only ever multiplied, so none overflows or cancels, however strong."""
 
-import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from .numerics import at_least_float32, needs_grad, power_of_two, without_autocast
 from .segments import Segments
@@ -57,21 +56,60 @@ def kda_torch(
 ) -> tuple[Tensor, Tensor]:
     rows, time, heads, size = q.shape
     dtype = torch.promote_types(q.dtype, torch.float32)
-    recompute = needs_grad(q, k, v, gate, beta, A_log, dt_bias, state)
+    training = needs_grad(q, k, v, gate, beta, A_log, dt_bias, state)
     state = q.new_zeros(rows, heads, size, size, dtype=dtype) if state is None else state.to(dtype)
     # At least half as many tokens as channels, or the states kept for backward would outweigh the inputs.
     span = max((CPU_SLAB if q.is_cpu else GPU_SLAB) // (rows * heads * size), size // 2)
     span = max(span // CHUNK, 1) * CHUNK
-    run = _slab
-    if recompute and time > span:
-        run = functools.partial(checkpoint, _slab, use_reentrant=False, preserve_rng_state=False)
     masks = segments.real, None if segments.documents is None else segments.starts
-    outputs = []
-    for i, inputs in enumerate(zip(*(t.split(span, dim=1) for t in (q, k, v, gate, beta)))):
-        real, starts = (None if t is None else t[:, i * span : (i + 1) * span] for t in masks)
-        o, state = run(state, *inputs, A_log, dt_bias, real, starts, lower_bound)
-        outputs.append(o)
-    return torch.cat(outputs, dim=1), state
+    if time <= span:
+        return _slab(state, q, k, v, gate, beta, A_log, dt_bias, *masks, lower_bound)
+    return _Slabs.apply(span, lower_bound, training, *masks, state, A_log, dt_bias, q, k, v, gate, beta)
+
+
+def _cut(tensors: Sequence[Tensor | None], start: int, span: int) -> list[Any]:
+    return [None if t is None else t[:, start : start + span] for t in tensors]
+
+
+class _Slabs(torch.autograd.Function):
+    """Keeps only the state that enters each slab. Backward runs the slabs again, last first."""
+
+    @staticmethod
+    def forward(ctx: Any, span: int, lower_bound: float | None, training: bool, *tensors: Any) -> tuple[Tensor, Tensor]:
+        real, starts, state, A_log, dt_bias, *inputs = tensors
+        out, slabs = inputs[2].new_empty(inputs[2].shape), range(0, inputs[2].shape[1], span)
+        entering = state.new_empty(len(slabs) * training, *state.shape)
+        for i, start in enumerate(slabs):
+            if training:
+                entering[i] = state
+            out[:, start : start + span], state = _slab(
+                state, *_cut(inputs, start, span), A_log, dt_bias, *_cut((real, starts), start, span), lower_bound
+            )
+        ctx.save_for_backward(real, starts, entering, A_log, dt_bias, *inputs)
+        ctx.span, ctx.lower_bound = span, lower_bound
+        return out, state.clone()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dout: Tensor, dstate: Tensor) -> tuple[Tensor | None, ...]:
+        real, starts, entering, A_log, dt_bias, *inputs = ctx.saved_tensors
+        A_log, dt_bias, span = at_least_float32(A_log), at_least_float32(dt_bias), ctx.span
+        dinputs, dA_log, ddt_bias = (
+            [t.new_empty(t.shape) for t in inputs],
+            torch.zeros_like(A_log),
+            torch.zeros_like(dt_bias),
+        )
+        for i in reversed(range(len(entering))):
+            leaves = [t.detach().requires_grad_() for t in (entering[i], *_cut(inputs, i * span, span), A_log, dt_bias)]
+            with torch.enable_grad(), without_autocast(dout):
+                outputs = _slab(leaves[0], *leaves[1:], *_cut((real, starts), i * span, span), ctx.lower_bound)
+                dstate, *parts, dA, dbias = torch.autograd.grad(
+                    outputs, leaves, (*_cut([dout], i * span, span), dstate)
+                )
+            dA_log, ddt_bias = dA_log + dA, ddt_bias + dbias
+            for target, part in zip(_cut(dinputs, i * span, span), parts):
+                target.copy_(part)
+        return None, None, None, None, None, dstate, dA_log, ddt_bias, *dinputs
 
 
 def _slab(state: Tensor, *inputs: Any) -> tuple[Tensor, Tensor]:

@@ -65,6 +65,7 @@ def test_reference_is_the_recurrence(lower_bound):
 @pytest.mark.parametrize("decay, lower_bound", [("slow", None), ("usual", None), ("strong", None), ("strong", -5.0)])
 def test_torch(layout, decay, lower_bound, monkeypatch):
     monkeypatch.setattr(kda_torch, "CPU_SLAB", 64 * 3 * 2 * 8)
+    monkeypatch.setattr(kda_torch, "GPU_SLAB", 64 * 3 * 2 * 8)
     check_kda("torch", kda_inputs(3, 77, 2, 8, decay=decay), layout, lower_bound)
 
 
