@@ -56,17 +56,23 @@ def shard_names(weight_map: Any, index: str | Path) -> list[str]:
     return names
 
 
-def weight_files(folder: Path) -> tuple[list[Path], dict[str, str]]:
-    """The safetensors files that transformers would load from a folder, if any, and the index's weight map."""
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that transformers would load from a folder, if any."""
     if os.path.lexists(folder / WEIGHTS):
-        return [folder / WEIGHTS], {}
+        return [folder / WEIGHTS]
     if not os.path.lexists(folder / INDEX):
-        return [], {}
+        return []
     weight_map = read_json(folder / INDEX).get("weight_map", {})
-    return [folder / name for name in shard_names(weight_map, folder / INDEX)], weight_map
+    return [folder / name for name in shard_names(weight_map, folder / INDEX)]
 
 
-def read_shapes(files: Iterable[str | Path], weight_map: dict[str, str]) -> Shapes:
+def describe(source: str | Path, files: Iterable[str | Path]) -> str:
+    """The checkpoint's name for a message about its tensors, with the likeliest cause of missing ones."""
+    unlisted = sorted({path.name for path in Path(source).glob("*-of-*.safetensors")} - {Path(f).name for f in files})
+    return f"{source} (whose index leaves out {unlisted[0]})" if unlisted else str(source)
+
+
+def read_shapes(files: Iterable[str | Path]) -> Shapes:
     """Every tensor's shape, from the headers alone."""
     shapes: Shapes = {}
     homes: dict[str, Path] = {}
@@ -88,3 +94,16 @@ def read_shapes(files: Iterable[str | Path], weight_map: dict[str, str]) -> Shap
         shapes.update(found)
         homes.update(dict.fromkeys(found, path))
     return shapes
+
+
+def check_folder(folder: Path) -> None:
+    """Finds damaged files before transformers does, whose errors for them name no file."""
+    files = weight_files(folder)
+    if files and files != [folder / WEIGHTS]:
+        has_mark = not (folder / INDEX).read_bytes().lstrip().startswith(b"{")
+        if has_mark or not isinstance(read_json(folder / INDEX).get("metadata"), dict):
+            raise CheckpointError(
+                f"transformers needs {folder / INDEX} to have `metadata` and no byte-order mark. "
+                "`hybridlm export` writes a mended copy."
+            )
+    read_shapes(files[:1])  # transformers may open this one for its dtype, before our check of them all

@@ -1,0 +1,82 @@
+"""from_pretrained's reading of the weights, with checks before and after it."""
+
+import logging
+import re
+import tempfile
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from transformers import PreTrainedModel
+from transformers.integrations import is_deepspeed_zero3_enabled
+from transformers.modeling_utils import load_state_dict
+
+from .checkpoint_files import INDEX, Shapes, describe, read_shapes, shard_names
+from .checkpoint_tensors import compare, refuse_misshapen, refuse_missing, refuse_packed
+from .loading import adopt_shapes
+
+allow_missing: ContextVar[bool] = ContextVar("allow_missing_weights", default=False)
+_EXPERT = re.compile(r"(.+\.experts)\.\d+\.")
+
+
+def stored_shapes(state_dict: Any, files: list[str]) -> Shapes:
+    if state_dict is None and all(str(file).endswith(".safetensors") for file in files):
+        return read_shapes(files)
+    parts = [state_dict] if state_dict is not None else [load_state_dict(file, "meta") for file in files]
+    return {name: tuple(tensor.shape) for part in parts for name, tensor in part.items()}
+
+
+def without_new_head(model: Any, missing: Any) -> list[str]:
+    """A language-model head is new only on a checkpoint that was saved from another kind of model."""
+    saved_as = model.config.architectures or ["ForCausalLM"]
+    had_head = any(name.endswith(("ForCausalLM", "ForConditionalGeneration")) for name in saved_as)
+    if model.base_model is model or (model.can_generate() and had_head):
+        return list(missing)
+    head = {name for name, _ in model.named_parameters() if not name.startswith(f"{model.base_model_prefix}.")}
+    return [name for name in missing if name not in head]
+
+
+def fresh_experts(model: Any, missing: Shapes, stored: Shapes) -> dict[str, torch.Tensor]:
+    """transformers initialises whole parameters only, so the gaps in a layer's stack of experts are filled first."""
+    started = {match[1] for match in map(_EXPERT.match, stored) if match}
+    gaps = [name for name in missing if (match := _EXPERT.match(name)) and match[1] in started]
+    if gaps:
+        logging.getLogger("hybridlm").warning("hybridlm: initialised afresh: %s", ", ".join(gaps))
+    return {name: torch.randn(missing[name], device="cpu") * model.config.initializer_range for name in gaps}
+
+
+def checked_load(model: Any, state_dict: Any, files: list[str] | None, load_config: Any) -> Any:
+    files, source = files or [], load_config.pretrained_model_name_or_path
+    if load_config.sharded_metadata:
+        shard_names(load_config.sharded_metadata["weight_map"], f"{source}/{INDEX}")
+    where = describe(source, files) if files else "The state dict"
+    stored, fresh = stored_shapes(state_dict, files), {}
+    # A quantiser has its own names and shapes, and ZeRO-3 hides the model's. Those loads are checked only afterwards.
+    if getattr(load_config.hf_quantizer, "pre_quantized", False) or is_deepspeed_zero3_enabled():
+        adopt_shapes(model, stored)
+    else:
+        found = compare(model, stored, load_config.weight_mapping)
+        refuse_packed(found, where)
+        if not load_config.ignore_mismatched_sizes:
+            refuse_misshapen(found, where)
+        if not allow_missing.get():
+            refuse_missing(without_new_head(model, found.missing), where)
+        fresh = fresh_experts(model, found.missing, stored)
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        if fresh and state_dict is None:
+            files = [*files, str(Path(scratch, "fresh.safetensors"))]
+            save_file(fresh, files[-1])
+        elif fresh:
+            state_dict = {**state_dict, **fresh}
+        report, offloaded = PreTrainedModel._load_pretrained_model(model, state_dict, files or None, load_config)
+
+    if not allow_missing.get():
+        tied = [set(pair) for pair in model.all_tied_weights_keys.items()]
+        missing = set(report.missing_keys).difference(*(pair for pair in tied if not pair <= set(report.missing_keys)))
+        excused = model._keys_to_ignore_on_load_missing or ()
+        missing = {name for name in missing if not any(re.search(pattern, name) for pattern in excused)}
+        refuse_missing(without_new_head(model, sorted(missing)), where)
+    return report, offloaded

@@ -1,0 +1,119 @@
+"""Compares a checkpoint's names and shapes with a model's, so that nothing is left random without a word."""
+
+import copy
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
+
+from .checkpoint_files import CheckpointError, Shapes
+from .loading import adopt_shapes, checkpoint_shapes
+
+_PACKED_PART = re.compile(r"(.+)\.(?:weight[._].+|\w+_scale\w*|qweight|qzeros|scales|g_idx|SCB)")
+
+
+def packed_module(name: str) -> str | None:
+    """The module that a tensor of a quantised format belongs to. A new format's tensor names are added here."""
+    match = _PACKED_PART.fullmatch(name)
+    return match and match[1]  # type: ignore[return-value]
+
+
+@dataclass
+class Comparison:
+    """Tensors go by their names in the checkpoint, or by those that they would have there."""
+
+    missing: Shapes
+    misshapen: dict[str, tuple[tuple[int, ...], tuple[int, ...]]]  # as stored, and as the config has it
+    unknown: list[str]
+    packed: list[str]  # parts of quantised weights for which the model has no place. Those weights are not judged.
+
+
+def compare(model: Any, stored: Shapes, conversions: Iterable[Any] | None = None) -> Comparison:
+    """As from_pretrained would match them: renamed, with or without the inner model's prefix, stacked or not."""
+    prefix = f"{model.base_model_prefix}."
+    rules = get_model_conversion_mapping(model) if conversions is None else conversions
+    renamings = [copy.deepcopy(rule) for rule in rules if isinstance(rule, WeightRenaming)]
+    names = {}  # without the prefix -> as stored
+    for name in stored:
+        renamed = name
+        for rule in renamings:
+            renamed = rule.rename_source_key(renamed)[0]
+        names[renamed.removeprefix(prefix)] = name
+    adopt_shapes(model, {short: stored[name] for short, name in names.items()})
+    wanted = checkpoint_shapes(model, stacked=lambda name: name.removeprefix(prefix) in names)
+    for head, embedding in model.all_tied_weights_keys.items():  # either may be stored, or both
+        if head.removeprefix(prefix) in names:
+            wanted[head] = tuple(model.get_parameter(head).shape)
+            if embedding.removeprefix(prefix) not in names:
+                del wanted[embedding]
+
+    inner_only = model.base_model is model
+    stored_prefix = prefix if any(name.startswith(prefix) for name in stored) else ""
+    found = Comparison({}, {}, [], [])
+    wanted_short = {name.removeprefix(prefix) for name in wanted}
+    ignored = [re.compile(pattern) for pattern in model._keys_to_ignore_on_load_unexpected or ()]
+    packed_weights = set()
+    for short, name in names.items():
+        if short in wanted_short:
+            continue
+        if (module := packed_module(short)) and f"{module}.weight" in wanted_short:
+            packed_weights.add(f"{module}.weight")
+            found.packed.append(name)
+        elif not any(pattern.search(name) for pattern in ignored):
+            found.unknown.append(name)
+    for name, shape in wanted.items():
+        short = name.removeprefix(prefix)
+        if short in packed_weights:
+            continue
+        if short not in names:
+            found.missing[stored_prefix + short if inner_only or name != short else name] = shape
+        elif stored[names[short]] != shape:
+            found.misshapen[names[short]] = (stored[names[short]], shape)
+    return found
+
+
+def _listed(names: Collection[str]) -> str:
+    first = next(iter(names))
+    return first if len(names) == 1 else f"{first} and {len(names) - 1:,} more"
+
+
+def refuse_missing(names: Collection[str], where: str) -> None:
+    if names:
+        raise CheckpointError(
+            f"{where} lacks {_listed(names)}. Check that config.json and all the shards come from one checkpoint. "
+            "To initialise what is missing afresh, pass allow_missing_weights=True to from_pretrained."
+        )
+
+
+def refuse_misshapen(found: Comparison, where: str) -> None:
+    for name, (stored, wanted) in found.misshapen.items():
+        raise CheckpointError(
+            f"In {where}, {name} has shape {stored}, but the config gives {wanted} ({len(found.misshapen):,} "
+            "misshapen in all). Check that config.json belongs to these weights. "
+            "To initialise such tensors afresh, pass ignore_mismatched_sizes=True to from_pretrained."
+        )
+
+
+def refuse_packed(found: Comparison, where: str) -> None:
+    if found.packed:
+        raise CheckpointError(
+            f"{where} holds quantised weights ({_listed(found.packed)}), but config.json has no `quantization_config` "
+            "that can be loaded here. Restore that entry, or use the checkpoint that is not quantised."
+        )
+
+
+def check_tensors(model: Any, stored: Shapes, where: str) -> None:
+    """Raises unless the checkpoint is this model's, whole and with nothing to spare."""
+    found = compare(model, stored)
+    if not hasattr(model.config, "quantization_config"):
+        refuse_packed(found, where)
+    refuse_misshapen(found, where)
+    refuse_missing(found.missing, where)
+    if found.unknown:
+        raise CheckpointError(
+            f"{where} holds {_listed(found.unknown)}, for which {type(model).__name__} has no place. "
+            "Check `architectures` and the layers in config.json."
+        )

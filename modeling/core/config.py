@@ -1,0 +1,133 @@
+"""The base of the families' configs: other spellings of keys, and checks that name the key."""
+
+import copy
+import inspect
+import math
+from typing import Any, ClassVar
+
+from transformers import PreTrainedConfig
+
+# Far above any published model, and low enough that a mistyped size fails at once.
+MAX_LAYERS, MAX_HEADS, MAX_EXPERTS, MAX_WIDTH, MAX_VOCABULARY, MAX_WINDOW = 2**10, 2**12, 2**14, 2**20, 2**23, 2**31 - 1
+MAX_CONV_WIDTH, MAX_STATE = 2**6, 2**12
+
+
+class HybridConfig(PreTrainedConfig):
+    """A family's config declares its keys as annotated class attributes, and derives everything else on demand.
+
+    Keys that it does not know are kept, and a key is saved under the spelling that it came by.
+    """
+
+    keys_to_ignore_at_inference: ClassVar[list[str]] = ["past_key_values", "cache", "aux_loss", "router_logits"]
+    spellings: ClassVar[dict[str, str]] = {}  # another spelling of a key -> the key
+
+    vocab_size: int = 32000
+    hidden_size: int = 4096
+    num_hidden_layers: int = 32
+    initializer_range: float = 0.02
+    tie_word_embeddings: bool = False
+    use_cache: bool = True
+    pad_token_id: int | None = 0
+    bos_token_id: int | None = 1
+    eos_token_id: int | list[int] | None = 2
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        if "__init__" not in vars(cls):  # transformers would generate one
+            cls.__init__ = cls.__init__  # type: ignore[method-assign]
+        cls.attribute_map = dict(cls.spellings)
+        super().__init_subclass__(**options)
+
+    def __init__(self, **keys: Any) -> None:
+        # A file's own choice of attention must not stop it from loading where that is not installed.
+        keys.pop("_attn_implementation", None)
+        spelled = {other: key in keys for other, key in self.spellings.items() if other in keys}
+        for other in spelled:
+            value = keys.pop(other)
+            if keys.get(self.spellings[other]) is None:
+                keys[self.spellings[other]] = value
+        self._spelled = spelled  # whether the key itself stood beside its other spelling
+        self._given = sorted(keys)
+        for owner in reversed(type(self).__mro__):
+            if issubclass(owner, HybridConfig):
+                for name, annotation in inspect.get_annotations(owner).items():
+                    if "ClassVar" not in str(annotation):
+                        vars(self)[name] = copy.deepcopy(keys.get(name, vars(owner)[name]))
+        super().__init__(**{name: value for name, value in keys.items() if name not in vars(self)})
+        self.complete()
+        self.check()
+
+    def complete(self) -> None:
+        """Fills in the keys that follow from others."""
+
+    @property
+    def layer_types(self) -> list[str]:
+        """transformers' names for the kinds of layer, which TRL reads to see that samples cannot share a mask."""
+        return self.standard_layer_types()
+
+    @layer_types.setter
+    def layer_types(self, value: list[str]) -> None:
+        vars(self)["layer_types"] = value
+
+    def standard_layer_types(self) -> list[str]:
+        raise NotImplementedError
+
+    def to_dict(self) -> dict[str, Any]:
+        keys = super().to_dict()
+        del keys["_given"]
+        spelled = keys.pop("_spelled")
+        keys.update({other: keys[self.spellings[other]] for other in spelled})
+        for other, beside in spelled.items():
+            if not beside:
+                keys.pop(self.spellings[other], None)
+        return keys
+
+    def check(self) -> None:
+        """Raises a ValueError for a config that describes no model. It runs again when a model is built."""
+        self.need_sizes(MAX_VOCABULARY, "vocab_size")
+        self.need_sizes(MAX_WIDTH, "hidden_size")
+        self.need_sizes(MAX_LAYERS, "num_hidden_layers")
+        pad = self.pad_token_id
+        self.need(pad is None or type(pad) is int, "pad_token_id", "a whole number or null")
+
+    def need(self, holds: bool, key: str, wanted: str, value: Any = ...) -> None:
+        if not holds:
+            shown = repr(getattr(self, key) if value is ... else value)
+            shown = shown if len(shown) <= 120 else shown[:117] + "..."
+            raise ValueError(f"In this {self.model_type} config.json, `{key}` is {shown}. It must be {wanted}.")
+
+    def need_size(self, limit: int, key: str, value: Any, least: int = 1) -> None:
+        self.need(type(value) is int and least <= value <= limit, key, f"a whole number from {least} to {limit}", value)
+
+    def need_sizes(self, limit: int, *keys: str, optional: bool = False) -> None:
+        for key in keys:
+            if not (optional and getattr(self, key) is None):
+                self.need_size(limit, key, getattr(self, key))
+
+    def need_positive(self, *keys: str) -> None:
+        for key in keys:
+            value = getattr(self, key)
+            self.need(type(value) in (int, float) and 0 < value < math.inf, key, "a number above 0")
+
+    def need_divisor(self, key: str, whole: str) -> None:
+        self.need(
+            getattr(self, whole) % getattr(self, key) == 0, key, f"a divisor of `{whole}` ({getattr(self, whole)})"
+        )
+
+    def need_activations(self, *keys: str, also: tuple[str, ...] = ()) -> None:
+        from transformers.activations import ACT2CLS
+
+        for key in keys:
+            known = [*ACT2CLS, *also]
+            self.need(getattr(self, key) in known, key, f"one of {', '.join(known)}")
+
+    def need_routing(self, experts: str, top_k: str, groups: str | None = None, kept_groups: str | None = None) -> None:
+        self.need_sizes(MAX_EXPERTS, experts, top_k)
+        eligible = getattr(self, experts)
+        self.need(getattr(self, top_k) <= eligible, top_k, f"at most `{experts}` ({eligible})")
+        if groups is not None and kept_groups is not None:
+            self.need_sizes(MAX_EXPERTS, groups, kept_groups)
+            self.need_divisor(groups, experts)
+            eligible = eligible // getattr(self, groups) * getattr(self, kept_groups)
+            self.need(
+                getattr(self, top_k) <= eligible, top_k, f"at most the {eligible} experts in `{kept_groups}` groups"
+            )

@@ -1,0 +1,55 @@
+"""The base of every model class: initialisation, loading and saving."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers import initialization as init
+
+from .config import HybridConfig
+from .loading import adopt_shapes, stored_shapes
+
+
+class HybridPreTrainedModel(PreTrainedModel):
+    config: Any
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
+    _supports_sdpa = True
+    _supports_flash_attn = True
+    _skip_keys_device_placement = ["past_key_values", "cache"]
+
+    def __init__(self, config: HybridConfig) -> None:
+        config.check()  # from_pretrained sets its overrides after the config was built
+        super().__init__(config)
+        if config._attn_implementation not in ("eager", "sdpa", "flash_attention_2"):
+            raise ValueError(
+                f"attn_implementation={config._attn_implementation!r} is not supported. "
+                "Use 'sdpa' (the default), 'flash_attention_2' or 'eager'."
+            )
+
+    @torch.no_grad()
+    def _init_weights(self, module: Any) -> None:
+        """Our modules have `initialise`. transformers visits no parent on a Linear's behalf, so it carries a rule."""
+        std = self.config.initializer_range
+        if hasattr(module, "initialise"):
+            module.initialise(std)
+        elif hasattr(module, "initialiser"):
+            module.initialiser(module)
+        elif isinstance(module, (nn.Linear, nn.Embedding)) and module.weight.is_floating_point():
+            loaded = getattr(module.weight, "_is_hf_initialized", False)
+            init.normal_(module.weight, std=std)
+            if getattr(module, "bias", None) is not None:
+                init.zeros_(module.bias)
+            if getattr(module, "padding_idx", None) is not None and not loaded:
+                module.weight[module.padding_idx].zero_()
+
+    @staticmethod
+    def _load_pretrained_model(model: Any, state_dict: Any, checkpoint_files: Any, *args: Any, **kwargs: Any) -> Any:
+        adopt_shapes(model, stored_shapes(state_dict, checkpoint_files))
+        return PreTrainedModel._load_pretrained_model(model, state_dict, checkpoint_files, *args, **kwargs)
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_remote_code():  # no code is copied, so a source checkpoint's auto_map would name absent files
+            vars(self.config).pop("auto_map", None)
+        return super().save_pretrained(*args, **kwargs)

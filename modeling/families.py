@@ -1,0 +1,54 @@
+"""The classes of each model type."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from .jamba.modeling_jamba import JambaForCausalLM, JambaForSequenceClassification, JambaForTokenClassification
+from .kimi_linear.modeling_kimi_linear import (
+    KimiK3ForConditionalGeneration,
+    KimiK3ForSequenceClassification,
+    KimiK3ForTokenClassification,
+    KimiLinearForCausalLM,
+    KimiLinearForSequenceClassification,
+    KimiLinearForTokenClassification,
+)
+from .nemotron_h.modeling_nemotron_h import (
+    NemotronHForCausalLM,
+    NemotronHForSequenceClassification,
+    NemotronHForTokenClassification,
+)
+from .phi4flash.modeling_phi4flash import (
+    Phi4FlashForCausalLM,
+    Phi4FlashForSequenceClassification,
+    Phi4FlashForTokenClassification,
+)
+from .plamo2.modeling_plamo2 import Plamo2ForCausalLM, Plamo2ForSequenceClassification, Plamo2ForTokenClassification
+
+
+@dataclass(frozen=True)
+class Family:
+    """`models` maps the name of an Auto class to ours."""
+
+    config: Any
+    models: dict[str, Any]
+
+
+def _family(causal: Any, sequence: Any, token: Any) -> Family:
+    models = {
+        "AutoModel": causal.inner_class,
+        "AutoModelForCausalLM": causal,
+        "AutoModelForSequenceClassification": sequence,
+        "AutoModelForTokenClassification": token,
+    }
+    return Family(causal.config_class, models)
+
+
+_HEADS = (
+    (Phi4FlashForCausalLM, Phi4FlashForSequenceClassification, Phi4FlashForTokenClassification),
+    (JambaForCausalLM, JambaForSequenceClassification, JambaForTokenClassification),
+    (NemotronHForCausalLM, NemotronHForSequenceClassification, NemotronHForTokenClassification),
+    (KimiLinearForCausalLM, KimiLinearForSequenceClassification, KimiLinearForTokenClassification),
+    (Plamo2ForCausalLM, Plamo2ForSequenceClassification, Plamo2ForTokenClassification),
+    (KimiK3ForConditionalGeneration, KimiK3ForSequenceClassification, KimiK3ForTokenClassification),
+)
+FAMILIES = {heads[0].config_class.model_type: _family(*heads) for heads in _HEADS}

@@ -1,0 +1,166 @@
+"""The configs of Kimi-Linear and of Kimi-K3's text model."""
+
+from typing import Any
+
+from ..core.config import MAX_CONV_WIDTH, MAX_HEADS, MAX_LAYERS, MAX_STATE, MAX_WIDTH, HybridConfig
+
+# linear_attn_config's sizes, with the keys under which transformers' own class holds them, and its defaults.
+_KDA_SIZES = {
+    "num_heads": ("linear_num_heads", 32, MAX_HEADS),
+    "head_dim": ("linear_head_dim", 128, MAX_STATE),
+    "short_conv_kernel_size": ("linear_conv_kernel_dim", 4, MAX_CONV_WIDTH),
+}
+
+
+class KimiLinearConfig(HybridConfig):
+    """The layer lists in `linear_attn_config` count from 1; every other key counts layers from 0."""
+
+    model_type = "kimi_linear"
+    spellings = {
+        "num_local_experts": "num_experts",
+        "num_experts_per_tok": "num_experts_per_token",
+        "n_shared_experts": "num_shared_experts",
+        "norm_topk_prob": "moe_renormalize",
+        "n_group": "num_expert_group",
+    }
+
+    vocab_size: int = 163840
+    intermediate_size: int = 11008
+    hidden_act: str = "silu"
+    activation_situ_beta: float | None = None
+    activation_situ_linear_beta: float | None = None
+    rms_norm_eps: float = 1e-6
+    linear_attn_config: dict[str, Any] | None = None
+    num_attention_heads: int = 32
+    q_lora_rank: int | None = None
+    kv_lora_rank: int = 512
+    qk_nope_head_dim: int = 128
+    qk_rope_head_dim: int = 64
+    v_head_dim: int = 128
+    mla_use_nope: bool = True
+    mla_use_output_gate: bool = False
+    num_experts: int | None = None
+    num_experts_per_token: int | None = None
+    moe_intermediate_size: int | None = None
+    num_shared_experts: int | None = 0
+    first_k_dense_replace: int = 0
+    moe_layer_freq: int = 1
+    moe_router_activation_func: str = "sigmoid"
+    moe_renormalize: bool = True
+    routed_scaling_factor: float = 1.0
+    num_expert_group: int = 1
+    topk_group: int = 1
+    routed_expert_hidden_size: int | None = None
+    latent_moe_use_norm: bool = False
+    attn_res_block_size: int | None = None
+    num_nextn_predict_layers: int = 0
+    logit_scale: float = 1.0
+    output_router_logits: bool = False
+    router_aux_loss_coef: float = 0.0
+
+    def complete(self) -> None:
+        if self.logit_scale is None:
+            self.logit_scale = 1.0
+
+    def kda_size(self, key: str) -> int:
+        other, default, _ = _KDA_SIZES[key]
+        return (self.linear_attn_config or {}).get(key, getattr(self, other, default))
+
+    def is_kda(self, layer: int) -> bool:
+        if self.linear_attn_config is not None:
+            return layer + 1 in self.linear_attn_config["kda_layers"]
+        kinds = vars(self).get("layer_types")
+        return kinds is not None and kinds[layer] == "linear_attention"
+
+    def has_experts(self, layer: int) -> bool:
+        if (kinds := getattr(self, "mlp_layer_types", None)) is not None:
+            return kinds[layer] == "sparse"
+        return self.num_experts is not None and layer >= self.first_k_dense_replace and layer % self.moe_layer_freq == 0
+
+    def standard_layer_types(self) -> list[str]:
+        return ["linear_attention" if self.is_kda(i) else "full_attention" for i in range(self.num_hidden_layers)]
+
+    def check(self) -> None:
+        super().check()
+        self._check_layout()
+        for key, (_, _, limit) in _KDA_SIZES.items():
+            self.need_size(limit, f"linear_attn_config.{key}", self.kda_size(key))
+        self.need_sizes(MAX_WIDTH, "intermediate_size", "kv_lora_rank")
+        self.need_sizes(MAX_WIDTH, "q_lora_rank", "routed_expert_hidden_size", optional=True)
+        self.need_sizes(MAX_HEADS, "num_attention_heads")
+        self.need_sizes(MAX_STATE, "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+        self.need_sizes(MAX_LAYERS, "attn_res_block_size", optional=True)
+        self.need_size(MAX_LAYERS, "num_nextn_predict_layers", self.num_nextn_predict_layers or 0, least=0)
+        self.need(self.mla_use_nope, "mla_use_nope", "true: no published model rotates its keys")
+        self.need_positive("rms_norm_eps", "logit_scale")
+        self.need_activations("hidden_act", also=("situ",))
+        if any(map(self.has_experts, range(self.num_hidden_layers))):
+            self.need_routing("num_experts", "num_experts_per_token", "num_expert_group", "topk_group")
+            self.need_sizes(MAX_WIDTH, "moe_intermediate_size")
+            self.need_size(MAX_CONV_WIDTH, "num_shared_experts", self.num_shared_experts or 0, least=0)
+            known = self.moe_router_activation_func in ("sigmoid", "softmax")
+            self.need(known, "moe_router_activation_func", "sigmoid or softmax")
+
+    def _check_layout(self) -> None:
+        count, lists = self.num_hidden_layers, self.linear_attn_config
+        self.need_sizes(MAX_LAYERS, "moe_layer_freq")
+        self.need_size(MAX_LAYERS, "first_k_dense_replace", self.first_k_dense_replace, least=0)
+        for key, known in (
+            ("layer_types", ("linear_attention", "full_attention")),
+            ("mlp_layer_types", ("dense", "sparse")),
+        ):
+            if (kinds := vars(self).get(key)) is not None:
+                fits = isinstance(kinds, list) and len(kinds) == count and all(kind in known for kind in kinds)
+                self.need(fits, key, f"{' or '.join(known)} for each of the {count} layers", kinds)
+        if lists is None:
+            return
+        self.need(isinstance(lists, dict), "linear_attn_config", "a mapping or null")
+        for key in ("kda_layers", "full_attn_layers"):
+            layers = lists.get(key)
+            fits = isinstance(layers, list) and all(type(layer) is int and 1 <= layer <= count for layer in layers)
+            self.need(fits, f"linear_attn_config.{key}", f"a list of layers, counted from 1 to {count}", layers)
+        kda, full = set(lists["kda_layers"]), set(lists["full_attn_layers"])
+        key, absent = "linear_attn_config.kda_layers", sorted(set(range(1, count + 1)) - kda - full)
+        self.need(not kda & full, key, f"without {sorted(kda & full)}, which `full_attn_layers` has", sorted(kda))
+        self.need(
+            not absent, key, f"with `full_attn_layers` all {count} layers, but {absent[:8]} are in neither", sorted(kda)
+        )
+        bound = lists.get("gate_lower_bound")
+        negative = bound is None or (type(bound) in (int, float) and bound < 0)
+        self.need(negative, "linear_attn_config.gate_lower_bound", "below 0, or null", bound)
+
+
+class KimiK3Config(KimiLinearConfig):
+    """Flat in memory. In the file the text model's keys stand under `text_config`, beside the vision tower's."""
+
+    model_type = "kimi_k3"
+    # Keys that transformers itself reads or writes, and looks for at the top level.
+    _ON_TOP = ("architectures", "auto_map", "dtype", "torch_dtype", "transformers_version", "id2label", "label2id")
+    _RUN_TIME = ("attn_implementation", "experts_implementation", "name_or_path", "num_labels", "output_attentions")
+
+    def __init__(self, text_config: dict[str, Any] | None = None, **keys: Any) -> None:
+        self.need(text_config is None or isinstance(text_config, dict), "text_config", "a mapping", text_config)
+        text = dict(keys if text_config is None else text_config)
+        outer = {} if text_config is None else keys
+        own = {key: text.pop(key) for key in ("architectures", "auto_map") if text_config is not None and key in text}
+        text.pop("model_type", None)
+        if "num_labels" in outer:
+            text.pop("id2label", None)
+        text.update({key: outer.pop(key) for key in (*self._ON_TOP, *self._RUN_TIME) if key in outer})
+        if "quantization_config" in outer:
+            text["quantization_config"] = outer.pop("quantization_config")
+        super().__init__(**text)
+        self._outer, self._text_only = outer, own
+
+    def to_dict(self) -> dict[str, Any]:
+        """Flat, since transformers reads settings from it. `to_diff_dict`, which is what gets saved, nests it."""
+        return {key: value for key, value in super().to_dict().items() if key not in ("_outer", "_text_only")}
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        text = super().to_diff_dict()
+        outer = {key: text.get(key, value) for key, value in self._outer.items() if not key.startswith("_")}
+        outer.update({key: text.pop(key) for key in self._ON_TOP if key in text}, model_type=self.model_type)
+        own = {
+            key: value for key, value in self._text_only.items() if key != "auto_map"
+        }  # it names the publisher's files
+        return {**outer, "text_config": {**text, **own, "model_type": KimiLinearConfig.model_type}}

@@ -1,0 +1,210 @@
+"""Kimi-Linear and Kimi-K3's text model: KDA or latent attention, then a dense or expert block, in every layer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import initialization as init
+
+from ..core.heads import HybridForCausalLM, HybridForSequenceClassification, HybridForTokenClassification
+from ..core.loading import stack_experts_on_load
+from ..core.model import HybridModel
+from ..layers.context import Context
+from ..layers.experts import Experts
+from ..layers.kda import KDA
+from ..layers.layer import Layer
+from ..layers.linear import project
+from ..layers.mla import MLA
+from ..layers.mlp import MLP
+from ..layers.norm import Norm, StreamNorm
+from ..layers.router import Router
+from ..ops.activation import Activation
+from ..ops.numerics import at_least_float32
+from .configuration_kimi_linear import KimiK3Config, KimiLinearConfig
+
+_EXPERT_NAMES = ("w1", "w3", "w2")  # gate, up, down
+
+
+def _activation(config: KimiLinearConfig) -> Activation:
+    if config.hidden_act != "situ":
+        return Activation(config.hidden_act)
+    return Activation("situ", config.activation_situ_beta or 1.0, config.activation_situ_linear_beta)
+
+
+class KimiMoE(nn.Module):
+    """Routed experts, in a narrower latent width if there is one, plus a shared MLP at full width."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        hidden, latent, inner = config.hidden_size, config.routed_expert_hidden_size, config.moe_intermediate_size
+        self.gate = Router(
+            hidden,
+            config.num_experts,
+            config.num_experts_per_token,
+            sigmoid=config.moe_router_activation_func == "sigmoid",
+            corrected=True,
+            groups=config.num_expert_group,
+            kept_groups=config.topk_group,
+            renormalise=config.moe_renormalize and config.num_experts_per_token > 1,
+            scale=config.routed_scaling_factor,
+        )
+        self.experts = Experts(config.num_experts, latent or hidden, inner, _activation(config), _EXPERT_NAMES)
+        shared = inner * (config.num_shared_experts or 0)
+        self.shared_experts = MLP(hidden, shared, _activation(config)) if shared else None
+        self.latent = latent is not None
+        if self.latent:
+            self.routed_expert_down_proj = nn.Linear(hidden, latent, bias=False)
+            self.routed_expert_norm = Norm(latent, config.rms_norm_eps) if config.latent_moe_use_norm else nn.Identity()
+            self.routed_expert_up_proj = nn.Linear(latent, hidden, bias=False)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        y = self.experts(project(x, self.routed_expert_down_proj) if self.latent else x, *self.gate(x, context))
+        if self.latent:
+            y = project(self.routed_expert_norm(y), self.routed_expert_up_proj)
+        return y if self.shared_experts is None else y + self.shared_experts(x)
+
+
+class DepthQuery(nn.Module):
+    """The score of each normed row of an attention residual, in float32."""
+
+    def __init__(self, hidden: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(1, hidden))
+
+    def initialise(self, std: float) -> None:
+        init.normal_(self.weight, std=std)
+
+    def forward(self, normed: Tensor) -> Tensor:
+        return (normed * self.weight).sum(-1, keepdim=True)
+
+
+def _mix_depths(bank: tuple[Tensor, ...], hidden: Tensor, norm: nn.Module, query: nn.Module) -> Tensor:
+    """An attention residual: each token's softmax mixture of the finished blocks' outputs and the open block's."""
+    rows = at_least_float32(torch.stack([*bank, hidden]))
+    return (query(norm(rows)).softmax(0) * rows).sum(0).to(hidden.dtype)
+
+
+def _mixer(config: KimiLinearConfig, index: int) -> nn.Module:
+    if config.is_kda(index):
+        options = config.linear_attn_config or {}
+        return KDA(
+            index,
+            config.hidden_size,
+            config.kda_size("num_heads"),
+            config.kda_size("head_dim"),
+            config.kda_size("short_conv_kernel_size"),
+            eps=config.rms_norm_eps,
+            full_rank_gate=bool(options.get("use_full_rank_gate")),
+            lower_bound=options.get("gate_lower_bound"),
+        )
+    return MLA(
+        index,
+        config,
+        config.num_attention_heads,
+        q_rank=config.q_lora_rank,
+        rank=config.kv_lora_rank,
+        own=config.qk_nope_head_dim,
+        common=config.qk_rope_head_dim,
+        value=config.v_head_dim,
+        gated=config.mla_use_output_gate,
+    )
+
+
+class KimiLayer(Layer):
+    """With attention residuals, the layers share the bank of finished blocks."""
+
+    def __init__(self, config: KimiLinearConfig, index: int) -> None:
+        super().__init__()
+        hidden, eps, block = config.hidden_size, config.rms_norm_eps, config.attn_res_block_size
+        self.routed, self.banked = config.has_experts(index), block is not None
+        self.input_layernorm = StreamNorm(hidden, eps)
+        self.self_attn = _mixer(config, index)
+        self.post_attention_layernorm = StreamNorm(hidden, eps)
+        if self.routed:
+            self.block_sparse_moe = KimiMoE(config)
+        else:
+            self.mlp = MLP(hidden, config.intermediate_size, _activation(config))
+        if block is not None:
+            self.opens_block = index % block == 0
+            self.self_attention_res_norm, self.self_attention_res_proj = Norm(hidden, eps), DepthQuery(hidden)
+            self.mlp_res_norm, self.mlp_res_proj = Norm(hidden, eps), DepthQuery(hidden)
+
+    def run(self, hidden: Tensor, branch: Tensor | None, context: Context, *bank: Tensor) -> tuple[Tensor, ...]:
+        if self.banked:
+            hidden = hidden if branch is None else hidden + branch
+            # An empty bank still goes through the mixture, so that distributed training sees every weight used.
+            x = _mix_depths(bank, hidden, self.self_attention_res_norm, self.self_attention_res_proj)
+            y = self.self_attn(self.input_layernorm(x)[0], context)
+            bank, hidden = ((*bank, hidden), y.to(hidden.dtype)) if self.opens_block else (bank, hidden + y)
+            x, _ = self.post_attention_layernorm(_mix_depths(bank, hidden, self.mlp_res_norm, self.mlp_res_proj))
+        else:
+            x, hidden = self.input_layernorm(hidden, branch)
+            x, hidden = self.post_attention_layernorm(hidden, self.self_attn(x, context))
+        return hidden, self.block_sparse_moe(x, context) if self.routed else self.mlp(x), *bank
+
+
+class HybridKimiLinearModel(HybridModel):
+    config_class = KimiLinearConfig
+
+    def __init__(self, config: KimiLinearConfig) -> None:
+        super().__init__(config)
+        hidden, count = config.hidden_size, config.num_hidden_layers
+        self.embed_tokens = self.new_embedding()
+        self.layers = nn.ModuleList(KimiLayer(config, index) for index in range(count))
+        if config.attn_res_block_size is not None:
+            self.output_attn_res_norm, self.output_attn_res_proj = Norm(hidden, config.rms_norm_eps), DepthQuery(hidden)
+        self.norm = StreamNorm(hidden, config.rms_norm_eps)
+        drafting = [rf"(^|\.)layers\.{count + j}\." for j in range(config.num_nextn_predict_layers or 0)]
+        self._keys_to_ignore_on_load_unexpected = [r"^vision_tower\.", r"^mm_projector\.", *drafting]
+        self.post_init()
+
+    def final_modules(self) -> list[nn.Module]:
+        banked = self.config.attn_res_block_size is not None
+        return [self.output_attn_res_norm, self.output_attn_res_proj] if banked else []
+
+    def finish(self, hidden: Tensor, branch: Tensor | None, context: Context, *bank: Tensor) -> Tensor:
+        if bank:
+            total = hidden if branch is None else hidden + branch
+            bank = tuple(block.to(total.device) for block in bank)
+            hidden, branch = _mix_depths(bank, total, *self.final_modules()), None
+        return super().finish(hidden, branch, context)
+
+
+class KimiLinearForCausalLM(HybridForCausalLM):
+    config_class, inner_class = KimiLinearConfig, HybridKimiLinearModel
+
+
+class KimiLinearForSequenceClassification(HybridForSequenceClassification):
+    config_class, inner_class = KimiLinearConfig, HybridKimiLinearModel
+
+
+class KimiLinearForTokenClassification(HybridForTokenClassification):
+    config_class, inner_class = KimiLinearConfig, HybridKimiLinearModel
+
+
+class _KimiK3:
+    """Kimi-K3's text model, under the names that it has beside the vision tower."""
+
+    config_class = KimiK3Config
+    base_model_prefix = "language_model.model"
+
+
+class HybridKimiK3Model(_KimiK3, HybridKimiLinearModel):
+    pass
+
+
+class KimiK3ForConditionalGeneration(_KimiK3, HybridForCausalLM):
+    inner_class, head_path = HybridKimiK3Model, "language_model.lm_head"
+
+
+class KimiK3ForSequenceClassification(_KimiK3, HybridForSequenceClassification):
+    inner_class = HybridKimiK3Model
+
+
+class KimiK3ForTokenClassification(_KimiK3, HybridForTokenClassification):
+    inner_class = HybridKimiK3Model
+
+
+KimiLinearModel = HybridKimiLinearModel
+for _model_class in (HybridKimiLinearModel, HybridKimiK3Model):
+    stack_experts_on_load(_model_class, "block_sparse_moe.experts", _EXPERT_NAMES)

@@ -1,0 +1,95 @@
+"""What one pass through the layers shares: the batch's layout, the cached states and the extra outputs."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from ..ops.segments import Segments
+from .state import KeyValueState, RecurrentState, State, take
+
+
+@dataclass(eq=False)
+class Context:
+    """Travels through the layers beside the hidden states.
+
+    dtype: the model's, which a float32 residual stream is cast back to.
+    states: by layer; None without a cache.
+    seen: the positions that the states hold, padding included.
+    lengths: (rows,) int64, the real tokens among them; None without a cache.
+    past: the same on the host; None when there are none, and in a step, which must not wait for the device.
+    table: set in a fused step, whose kernels find each layer's state by the addresses in its row.
+    """
+
+    segments: Segments
+    dtype: torch.dtype
+    states: dict[int, State] | None = None
+    seen: int = 0
+    lengths: Tensor | None = None
+    past: tuple[int, ...] | None = None
+    table: Tensor | None = None
+    router_logits: list[Tensor] | None = None
+    attentions: list[tuple[Tensor, int | None]] | None = None
+    rotations: dict[float, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def to(self, device: torch.device) -> "Context":
+        """accelerate calls this when it moves a layer's arguments to the layer's device."""
+        segments = self.segments.to(device)
+        lengths = None if self.lengths is None else self.lengths.to(device)
+        if segments is self.segments and lengths is self.lengths:
+            return self
+        return replace(self, segments=segments, lengths=lengths)
+
+    @property
+    def caching(self) -> bool:
+        return self.states is not None
+
+    @property
+    def stepping(self) -> bool:
+        """Whether this is one token on a filled cache, which attends on the stored entries as they lie."""
+        return self.seen > 0 and self.past is None
+
+    def recurrent(self, layer: int) -> RecurrentState:
+        if self.states is None:
+            return RecurrentState()
+        state = self.states.setdefault(layer, RecurrentState())
+        return state  # type: ignore[return-value]
+
+    def positions(self, device: torch.device) -> Tensor:
+        """(rows or 1, time): the number of real tokens before each token in its document."""
+        if self.segments.documents is not None:
+            return self.segments.positions.to(device)
+        index = torch.arange(self.segments.time, device=device)[None]
+        return index if self.lengths is None else index + self.lengths.to(device)[:, None]
+
+    def counts(self) -> Tensor | int:
+        """The real tokens of each row's last document, which is what a cache keeps."""
+        segments = self.segments
+        counts = segments.time if segments.lengths is None else segments.lengths
+        return counts if segments.documents is None else counts - self._last_start()
+
+    def remember(self, layer: int, window: int | None, new: Tensor) -> Tensor:
+        """Stores the entries (rows, time, width) of an attention layer. Returns all that its queries attend on."""
+        assert self.states is not None and self.lengths is not None
+        store: KeyValueState = self.states.setdefault(layer, KeyValueState(window))  # type: ignore[assignment]
+        past, time = self.lengths.to(new.device), new.shape[1]
+        counts = torch.as_tensor(self.counts(), device=new.device) if time > 1 else past
+        if not self.seen:
+            kept = new
+            if self.segments.documents is not None:
+                index = self._last_start()[:, None].to(new.device) + torch.arange(time, device=new.device)
+                kept = take(new, index.clamp(max=time - 1))
+            store.write(kept, past, counts, 0)
+            return new
+        if self.past is None:
+            entries = store.write(new, past, counts, self.seen)
+            return (entries if torch.compiler.is_compiling() else entries[:, : self.seen + 1]).to(new.dtype)
+        longest = max(self.past)
+        if window is None or longest + time <= window:
+            return store.write(new, past, counts, longest)[:, : longest + time].to(new.dtype)
+        visible = store.unroll(new, past)
+        store.write(new, past, counts, longest)
+        return visible
+
+    def _last_start(self) -> Tensor:
+        return self.segments.time - 1 - self.segments.positions[:, -1]

@@ -1,0 +1,34 @@
+"""The short causal convolution in front of every recurrence."""
+
+import torch
+from torch import Tensor, nn
+from transformers import initialization as init
+
+from ..ops.activation import Activation, activate
+from ..ops.conv import causal_conv
+from .context import Context
+
+
+class CausalConv(nn.Module):
+    """A depthwise convolution over time and its activation, with nn.Conv1d's weights."""
+
+    def __init__(
+        self, channels: int, width: int, bias: bool, activation: str = "silu", dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__()
+        self.activation = None if activation in ("silu", "swish") else Activation(activation)  # SiLU is built in
+        self.weight = nn.Parameter(torch.empty(channels, 1, width, dtype=dtype))
+        self.bias = nn.Parameter(torch.empty(channels, dtype=dtype)) if bias else None
+
+    def initialise(self, std: float) -> None:
+        bound = self.weight.shape[-1] ** -0.5
+        init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            init.zeros_(self.bias)
+
+    def forward(self, x: Tensor, state: Tensor | None, context: Context) -> tuple[Tensor, Tensor | None]:
+        silu = self.activation is None
+        y, state = causal_conv(
+            x, self.weight.squeeze(1), self.bias, context.segments, state, keep_state=context.caching, silu=silu
+        )
+        return y if self.activation is None else activate(y, None, self.activation), state

@@ -1,0 +1,108 @@
+"""The routed experts of a layer, held stacked and stored one by one."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import initialization as init
+
+from ..ops.activation import KERNEL_ACTIVATIONS, Activation
+from ..ops.experts import experts
+from ..ops.step import is_step
+from .mlp import MLP
+
+_FEW_ROWS = 8  # beyond this, a step gains by sorting its tokens so that each expert is read once
+
+
+class Experts(nn.Module):
+    """`gate_up_proj` (experts, 2 inner, hidden), or `up_proj` without a gate, and `down_proj` (experts, hidden, inner).
+
+    `names` are an expert's projections in a checkpoint, as for MLP.
+    """
+
+    def __init__(self, count: int, hidden: int, inner: int, activation: Activation, names: tuple[str, ...]) -> None:
+        super().__init__()
+        self.count, self.inner, self.activation, self.names = count, inner, activation, names
+        self.gated = len(names) == 3
+        self.up_name = stacked_up_name(names)
+        self.register_parameter(self.up_name, nn.Parameter(torch.empty(count, (len(names) - 1) * inner, hidden)))
+        self.down_proj = nn.Parameter(torch.empty(count, hidden, inner))
+
+    def initialise(self, std: float) -> None:
+        init.normal_(getattr(self, self.up_name), std=std)
+        init.normal_(self.down_proj, std=std)
+
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        up, down = getattr(self, self.up_name), self.down_proj
+        if len(x) <= _FEW_ROWS and self.activation.name in KERNEL_ACTIVATIONS and is_step(x):
+            from ..ops.step_experts import experts_step
+
+            return experts_step(x, chosen, weights, up, down, self.activation, self.gated)
+        tokens, chosen, weights = (t.flatten(0, -2) for t in (x, chosen, weights))
+        return experts(tokens, chosen, weights, up, down, self.activation, gated=self.gated).view(x.shape)
+
+    def slices(self) -> Iterator[tuple[str, str, tuple[int, slice]]]:
+        """Each tensor's name in a checkpoint, the stacked parameter that holds it, and where."""
+        for expert in range(self.count):
+            for part, name in enumerate(self.names[:-1]):
+                rows = slice(part * self.inner, (part + 1) * self.inner)
+                yield f"{expert}.{name}.weight", self.up_name, (expert, rows)
+            yield f"{expert}.{self.names[-1]}.weight", "down_proj", (expert, slice(None))
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self,
+        state_dict: dict[str, Tensor],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        """Also takes the per-expert names, one at a time: Trainer resumes this way, and a layer can span shards."""
+        absent, found = [], set()
+        for name, stacked, where in self.slices():
+            value = state_dict.pop(prefix + name, None)
+            if value is None:
+                absent.append((prefix + name, prefix + stacked))
+                continue
+            found.add(prefix + stacked)
+            target = getattr(self, stacked)
+            if target.is_meta and metadata.get("assign_to_params_buffers"):
+                target = nn.Parameter(value.new_empty(target.shape), requires_grad=target.requires_grad)
+                setattr(self, stacked, target)
+            target = target.detach()[where]
+            if value.shape == target.shape:
+                target.copy_(value.detach())
+            else:
+                errors.append(f"{prefix}{name} has shape {tuple(value.shape)}; the model needs {tuple(target.shape)}.")
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, unexpected, errors)
+        missing[:] = [name for name in missing if name not in found]
+        missing.extend(name for name, stacked in absent if stacked in found)
+
+
+class ExpertList(nn.ModuleList):
+    """Experts as separate MLPs, for those that cannot be stacked. It waits for the device, so it is slower."""
+
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        tokens, slots, weights = x.flatten(0, -2), chosen.flatten(), weights.flatten()
+        total = torch.zeros_like(tokens, dtype=torch.float32)
+        counts = slots.bincount(minlength=len(self)).tolist()
+        for expert, picks in zip(self, slots.argsort(stable=True).split(counts)):
+            if len(picks) or torch.is_grad_enabled():  # distributed training expects a gradient for every weight
+                rows = picks // chosen.shape[-1]
+                total.index_add_(0, rows, expert(tokens[rows]) * weights[picks, None])
+        return total.to(x.dtype).view(x.shape)
+
+
+def stacked_up_name(names: tuple[str, ...]) -> str:
+    return "gate_up_proj" if len(names) == 3 else "up_proj"
+
+
+def routed_experts(
+    count: int, hidden: int, inner: int, activation: Activation, names: tuple[str, ...], bias: bool = False
+) -> nn.Module:
+    if bias:
+        return ExpertList(MLP(hidden, inner, activation, names, bias=True) for _ in range(count))
+    return Experts(count, hidden, inner, activation, names)

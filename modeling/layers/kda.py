@@ -1,0 +1,105 @@
+"""Kimi Delta Attention."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import initialization as init
+
+from ..ops.kda import kda
+from .context import Context
+from .conv import CausalConv
+from .layer import Mixer
+from .linear import project, project_all
+from .norm import Norm
+from .time_step import draw_time_steps, float32
+
+
+class KDA(Mixer):
+    """S = exp(g) S, then S += k (beta (v - S^T k))^T and o = S^T q, with a decay g for each key channel."""
+
+    read_by_step = ("q_conv1d", "k_conv1d", "v_conv1d", "o_norm")
+
+    def __init__(
+        self,
+        index: int,
+        hidden: int,
+        heads: int,
+        head_dim: int,
+        width: int,
+        *,
+        eps: float,
+        full_rank_gate: bool,
+        lower_bound: float | None,
+    ) -> None:
+        super().__init__(index, (heads, head_dim, width))
+        self.heads, self.head_dim, self.lower_bound, self.full_rank_gate = heads, head_dim, lower_bound, full_rank_gate
+        inner = heads * head_dim
+        self.q_proj, self.k_proj, self.v_proj = (nn.Linear(hidden, inner, bias=False) for _ in range(3))
+        self.q_conv1d, self.k_conv1d, self.v_conv1d = (
+            CausalConv(inner, width, bias=False, dtype=torch.float32) for _ in range(3)
+        )
+        self.f_a_proj = nn.Linear(hidden, head_dim, bias=False)
+        self.f_b_proj = nn.Linear(head_dim, inner, bias=False)
+        self.b_proj = nn.Linear(hidden, heads, bias=False)
+        if full_rank_gate:
+            self.g_proj = nn.Linear(hidden, inner, bias=False)
+        else:
+            self.g_a_proj = nn.Linear(hidden, head_dim, bias=False)
+            self.g_b_proj = nn.Linear(head_dim, inner, bias=False)
+        # One number a head. Kimi-Linear stores them as (1, 1, heads, 1) and Kimi-K3 padded to head_dim.
+        self.A_log = float32(max(heads, head_dim)) if full_rank_gate else float32(1, 1, heads, 1)
+        self.dt_bias = float32(inner)
+        self.o_norm = Norm(head_dim, eps, dtype=torch.float32)
+        self.o_proj = nn.Linear(inner, hidden, bias=False)
+
+    def initialise(self, std: float) -> None:
+        draw_time_steps(self.dt_bias)
+        A_log = torch.zeros(self.A_log.numel(), dtype=torch.float32, device=self.A_log.device)
+        if self.lower_bound is None:
+            A_log[: self.heads].uniform_(1, 16).log_()
+        init.copy_(self.A_log, A_log.view(self.A_log.shape))
+
+    def adopt_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        """Takes on the form in which a checkpoint holds A_log, so that it loads and saves unchanged."""
+        if name == "A_log" and shape != self.A_log.shape and math.prod(shape) in (self.heads, self.head_dim):
+            if math.prod(shape) >= self.heads:
+                self.A_log.data = self.A_log.new_zeros(shape)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:  # type: ignore[override]
+        if prefix + "A_log" in state_dict:
+            self.adopt_shape("A_log", tuple(state_dict[prefix + "A_log"].shape))
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def forward(self, hidden: Tensor, context: Context) -> Tensor:
+        first_gate = self.g_proj if self.full_rank_gate else self.g_a_proj
+        projections = (self.q_proj, self.k_proj, self.v_proj, self.f_a_proj, first_gate, self.b_proj)
+        *qkv, decay, gate, beta = project_all(hidden, *projections)
+        decay = project(decay, self.f_b_proj)
+        gate = gate if self.full_rank_gate else project(gate, self.g_b_proj)
+        mix = self._scan if context.table is None else self._step
+        return project(mix(qkv, decay, beta, gate, context), self.o_proj)
+
+    def _scan(self, qkv: list[Tensor], decay: Tensor, beta: Tensor, gate: Tensor, context: Context) -> Tensor:
+        cached, by_head = context.recurrent(self.index), (self.heads, self.head_dim)
+        before = (None,) * 3 if cached.conv is None else cached.conv.chunk(3, dim=-1)
+        convs = (self.q_conv1d, self.k_conv1d, self.v_conv1d)
+        convolved, after = zip(*(conv(x, state, context) for conv, x, state in zip(convs, qkv, before)))
+        cached.conv = torch.cat(after, dim=-1) if context.caching else None
+        q, k, v, decay, gate = (x.unflatten(-1, by_head) for x in (*convolved, decay, gate))
+        o, cached.state = kda(
+            q, k, v, decay, beta, self.A_log.flatten()[: self.heads], self.dt_bias, context.segments, cached.state,
+            lower_bound=self.lower_bound, keep_state=context.caching,
+        )  # fmt: skip
+        return self.o_norm(o, gate).flatten(-2)
+
+    def _step(self, qkv: list[Tensor], decay: Tensor, beta: Tensor, gate: Tensor, context: Context) -> Tensor:
+        from ..ops.step_recurrent import kda_step
+
+        assert context.table is not None
+        taps = [conv.weight for conv in (self.q_conv1d, self.k_conv1d, self.v_conv1d)]
+        return kda_step(
+            qkv, taps, decay, beta, gate, self.A_log, self.dt_bias, self.lower_bound,
+            self.o_norm.weight, self.o_norm.eps, context.table[self.index],
+        )  # fmt: skip

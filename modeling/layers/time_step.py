@@ -1,0 +1,31 @@
+"""The starting values of time steps and decay rates."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from transformers import initialization as init
+
+
+def float32(*shape: int) -> nn.Parameter:
+    """A parameter that stays float32 in a half-precision model, since its rounding compounds over every token."""
+    return nn.Parameter(torch.empty(shape, dtype=torch.float32))
+
+
+def draw_time_steps(bias: Tensor, low: float = 1e-3, high: float = 0.1, floor: float = 1e-4) -> None:
+    """Sets `bias` so that softplus(bias) is log-uniform in [low, high]."""
+    dt = torch.empty(bias.shape, dtype=torch.float32, device=bias.device).uniform_(math.log(low), math.log(high))
+    dt = dt.exp().clamp(min=floor)
+    init.copy_(bias, dt + torch.log(-torch.expm1(-dt)))
+
+
+def count_decay_rates(A_log: Tensor) -> None:
+    """Sets the decay rates exp(A_log) to 1, 2, 3, ... along the last axis."""
+    rates = torch.arange(1, A_log.shape[-1] + 1, dtype=torch.float32, device=A_log.device)
+    init.copy_(A_log, rates.log().expand(A_log.shape))
+
+
+def initialise_time_step_projection(linear: nn.Linear) -> None:
+    bound = linear.in_features**-0.5
+    init.uniform_(linear.weight, -bound, bound)
+    draw_time_steps(linear.bias)

@@ -1,0 +1,154 @@
+"""Nemotron-H's config, in every published spelling."""
+
+import math
+from typing import Any
+
+import torch
+
+from ..core.config import MAX_CONV_WIDTH, MAX_HEADS, MAX_LAYERS, MAX_STATE, MAX_WIDTH, HybridConfig
+
+_LETTERS = {"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*", "mlp": "-", "moe": "E"}
+_PATTERN_OF_8B = "M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M-"
+
+
+class NemotronHConfig(HybridConfig):
+    """A layer is one of Mamba-2 (M), attention (*), an MLP (-) and experts (E)."""
+
+    model_type = "nemotron_h"
+    spellings = {
+        "attention_head_dim": "head_dim",
+        "rms_norm_eps": "layer_norm_epsilon",
+        "norm_eps": "layer_norm_epsilon",
+        "mamba_n_groups": "n_groups",
+        "mamba_d_conv": "conv_kernel",
+        "mamba_dt_min": "time_step_min",
+        "mamba_dt_max": "time_step_max",
+        "mamba_dt_limit": "time_step_limit",
+        "mamba_dt_init_floor": "time_step_floor",
+        "mamba_conv_bias": "use_conv_bias",
+        "num_local_experts": "n_routed_experts",
+    }
+
+    vocab_size: int = 131072
+    hybrid_override_pattern: str | None = None
+    layers_block_type: list[str] | None = None
+    num_attention_heads: int = 32
+    num_key_value_heads: int = 8
+    head_dim: int = 128
+    intermediate_size: int | list[int] = 21504
+    mlp_hidden_act: str = "relu2"
+    mamba_hidden_act: str = "silu"
+    mamba_num_heads: int = 128
+    mamba_head_dim: int = 64
+    n_groups: int = 8
+    ssm_state_size: int = 128
+    conv_kernel: int = 4
+    time_step_limit: list[float] | None = None
+    time_step_min: float = 0.001
+    time_step_max: float = 0.1
+    time_step_floor: float = 0.0001
+    use_conv_bias: bool = True
+    use_bias: bool = False
+    mlp_bias: bool = False
+    attention_bias: bool = False
+    attention_dropout: float = 0.0
+    layer_norm_epsilon: float = 1e-5
+    residual_in_fp32: bool = False
+    rescale_prenorm_residual: bool = True
+    n_routed_experts: int = 8
+    num_experts_per_tok: int = 2
+    moe_intermediate_size: int = 7688
+    moe_shared_expert_intermediate_size: int = 7688
+    moe_latent_size: int | None = None
+    n_group: int = 1
+    topk_group: int = 1
+    norm_topk_prob: bool = True
+    routed_scaling_factor: float = 1.0
+    output_router_logits: bool = False
+    router_aux_loss_coef: float = 0.0
+
+    def complete(self) -> None:
+        if self.hybrid_override_pattern is None and self.layers_block_type is None:
+            self.hybrid_override_pattern = _PATTERN_OF_8B
+        layout = self.layers_block_type if self.hybrid_override_pattern is None else self.hybrid_override_pattern
+        if ("num_hidden_layers" not in self._given or self.num_hidden_layers is None) and isinstance(
+            layout, str | list
+        ):
+            self.num_hidden_layers = len(layout)
+        if self.num_key_value_heads is None:
+            self.num_key_value_heads = self.num_attention_heads
+        if self.head_dim is None:
+            self.head_dim = 128
+
+    def to_dict(self) -> dict[str, Any]:
+        unused = ("hybrid_override_pattern", "layers_block_type", "time_step_limit")
+        return {k: v for k, v in super().to_dict().items() if v is not None or k not in unused or k in self._given}
+
+    @property
+    def pattern(self) -> str:
+        if self.hybrid_override_pattern is not None:
+            return self.hybrid_override_pattern
+        return "".join(_LETTERS[kind] for kind in self.layers_block_type or ())
+
+    @property
+    def dt_limit(self) -> tuple[float, float]:
+        """One published file says 1e308 for "no limit", which float32 cannot hold."""
+        low, high = (float(x["__float__"] if isinstance(x, dict) else x) for x in self.time_step_limit or (0, math.inf))
+        return low, high if high < torch.finfo(torch.float32).max else math.inf
+
+    def mlp_width(self, layer: int) -> int:
+        """A list holds one width, one for each MLP layer, or one for each layer."""
+        widths = self.intermediate_size
+        if isinstance(widths, int):
+            return widths
+        if len(widths) == self.pattern.count("-"):
+            return widths[self.pattern[:layer].count("-")]
+        return widths[0 if len(widths) == 1 else layer]
+
+    def standard_layer_types(self) -> list[str]:
+        """transformers has one name for a layer that keeps no state, "moe", so MLP layers take it too."""
+        return [{"M": "linear_attention", "*": "full_attention"}.get(letter, "moe") for letter in self.pattern]
+
+    def check(self) -> None:
+        self._check_layout()
+        super().check()
+        self.need_sizes(MAX_HEADS, "num_attention_heads", "num_key_value_heads", "mamba_num_heads", "n_groups")
+        self.need_sizes(MAX_STATE, "head_dim", "mamba_head_dim", "ssm_state_size")
+        self.need_sizes(MAX_CONV_WIDTH, "conv_kernel")
+        self.need_divisor("num_key_value_heads", "num_attention_heads")
+        self.need_divisor("n_groups", "mamba_num_heads")
+        self.need_positive("layer_norm_epsilon", "time_step_min", "time_step_max")
+        self.need_activations("mlp_hidden_act", "mamba_hidden_act")
+        try:
+            low, high = self.dt_limit
+        except (TypeError, ValueError, KeyError):
+            low = high = math.nan
+        self.need(0 <= low <= high, "time_step_limit", "a lower and an upper bound, such as [0.0, Infinity]")
+        mlps = [layer for layer, letter in enumerate(self.pattern) if letter == "-"]
+        if mlps and not isinstance(self.intermediate_size, int):
+            lengths = (1, len(mlps), len(self.pattern))
+            fits = isinstance(self.intermediate_size, list) and len(self.intermediate_size) in lengths
+            self.need(fits, "intermediate_size", f"a number, or a list with one for each of the {len(mlps)} MLP layers")
+        for layer in mlps:
+            self.need_size(MAX_WIDTH, "intermediate_size", self.mlp_width(layer))
+        if "E" in self.pattern:
+            self.need_routing("n_routed_experts", "num_experts_per_tok", "n_group", "topk_group")
+            self.need_sizes(MAX_WIDTH, "moe_intermediate_size", "moe_shared_expert_intermediate_size")
+            self.need_sizes(MAX_WIDTH, "moe_latent_size", optional=True)
+
+    def _check_layout(self) -> None:
+        letters, kinds = self.hybrid_override_pattern, self.layers_block_type
+        if kinds is not None:
+            known = isinstance(kinds, list) and all(isinstance(kind, str) and kind in _LETTERS for kind in kinds)
+            self.need(known, "layers_block_type", f"a list of {', '.join(_LETTERS)}")
+            same = letters is None or letters == "".join(_LETTERS[kind] for kind in kinds)
+            self.need(same, "hybrid_override_pattern", "the layers of `layers_block_type`, or one of them left out")
+        if letters is not None:
+            self.need(isinstance(letters, str), "hybrid_override_pattern", "a string")
+            strange = "".join(sorted(set(letters) - set("M*-E")))
+            self.need(not strange, "hybrid_override_pattern", f"made of M, *, - and E, without {strange!r}")
+        key = "layers_block_type" if letters is None else "hybrid_override_pattern"
+        self.need(0 < len(self.pattern) <= MAX_LAYERS, key, f"1 to {MAX_LAYERS} layers long")
+        self.need(
+            self.num_hidden_layers == len(self.pattern), "num_hidden_layers", f"{len(self.pattern)}, as in `{key}`"
+        )

@@ -1,0 +1,138 @@
+"""Nemotron-H: each layer is one block, of Mamba-2, attention, an MLP or experts."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from transformers import initialization as init
+
+from ..core.heads import HybridForCausalLM, HybridForSequenceClassification, HybridForTokenClassification
+from ..core.loading import stack_experts_on_load
+from ..core.model import HybridModel
+from ..layers.attention import GroupedAttention
+from ..layers.context import Context
+from ..layers.experts import routed_experts
+from ..layers.layer import Layer
+from ..layers.linear import project
+from ..layers.mamba2 import Mamba2
+from ..layers.mlp import MLP, UNGATED
+from ..layers.norm import StreamNorm
+from ..layers.router import Router
+from ..ops.activation import Activation
+from ..ops.numerics import at_least_float32
+from .configuration_nemotron_h import NemotronHConfig
+
+
+class NemotronHMoE(nn.Module):
+    """Routed experts, in a narrower latent width if there is one, plus a shared MLP at full width."""
+
+    def __init__(self, config: NemotronHConfig) -> None:
+        super().__init__()
+        hidden, latent, bias = config.hidden_size, config.moe_latent_size, config.mlp_bias
+        count, activation = config.n_routed_experts, Activation(config.mlp_hidden_act)
+        self.gate = Router(
+            hidden,
+            count,
+            config.num_experts_per_tok,
+            sigmoid=True,
+            corrected=True,
+            groups=config.n_group,
+            kept_groups=config.topk_group,
+            renormalise=config.norm_topk_prob,
+            scale=config.routed_scaling_factor,
+            dtype=torch.float32,  # as some checkpoints store it
+        )
+        self.experts = routed_experts(count, latent or hidden, config.moe_intermediate_size, activation, UNGATED, bias)
+        self.shared_experts = MLP(hidden, config.moe_shared_expert_intermediate_size, activation, UNGATED, bias=bias)
+        self.latent = latent is not None
+        if latent is not None:
+            self.fc1_latent_proj = nn.Linear(hidden, latent, bias=bias)
+            self.fc2_latent_proj = nn.Linear(latent, hidden, bias=bias)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        y = self.experts(project(x, self.fc1_latent_proj) if self.latent else x, *self.gate(x, context))
+        return (project(y, self.fc2_latent_proj) if self.latent else y) + self.shared_experts(x)
+
+
+def _initialise_rescaled(linear: nn.Linear, layers: int) -> None:
+    bound = (linear.in_features * layers) ** -0.5
+    init.uniform_(linear.weight, -bound, bound)
+    if linear.bias is not None:
+        init.zeros_(linear.bias)
+
+
+def _mixer(config: NemotronHConfig, index: int) -> nn.Module:
+    letter, hidden = config.pattern[index], config.hidden_size
+    if letter == "E":
+        return NemotronHMoE(config)
+    if letter == "-":
+        return MLP(hidden, config.mlp_width(index), Activation(config.mlp_hidden_act), UNGATED, bias=config.mlp_bias)
+    if letter == "*":
+        heads = (config.num_attention_heads, config.num_key_value_heads, config.head_dim)
+        return GroupedAttention(index, config, *heads, bias=config.attention_bias)
+    mamba = Mamba2(
+        index,
+        hidden,
+        config.mamba_num_heads,
+        config.mamba_head_dim,
+        config.n_groups,
+        config.ssm_state_size,
+        config.conv_kernel,
+        conv_bias=config.use_conv_bias,
+        bias=config.use_bias,
+        activation=config.mamba_hidden_act,
+        eps=config.layer_norm_epsilon,
+        dt_limit=config.dt_limit,
+        dt_init=(config.time_step_min, config.time_step_max, config.time_step_floor),
+    )
+    if config.rescale_prenorm_residual:
+        mamba.out_proj.initialiser = partial(_initialise_rescaled, layers=config.num_hidden_layers)  # type: ignore[assignment]
+    return mamba
+
+
+class NemotronHLayer(Layer):
+    def __init__(self, config: NemotronHConfig, index: int) -> None:
+        super().__init__()
+        self.dense = config.pattern[index] == "-"
+        self.norm = StreamNorm(config.hidden_size, config.layer_norm_epsilon)
+        self.mixer = _mixer(config, index)
+
+    def run(self, hidden: Tensor, branch: Tensor | None, context: Context, *shared: Tensor) -> tuple[Tensor, ...]:
+        x, hidden = self.norm(hidden, branch, context.dtype)
+        return hidden, self.mixer(x) if self.dense else self.mixer(x, context)
+
+
+class _NemotronH:
+    config_class = NemotronHConfig
+    base_model_prefix = "backbone"
+    _keys_to_ignore_on_load_unexpected = [r"^mtp\."]  # the drafting head
+
+
+class HybridNemotronHModel(_NemotronH, HybridModel):
+    embedding_name, norm_name = "embeddings", "norm_f"
+
+    def __init__(self, config: NemotronHConfig) -> None:
+        super().__init__(config)
+        self.embeddings = nn.Embedding(config.vocab_size, config.hidden_size)  # the pad id is also <unk>, and trains
+        self.layers = nn.ModuleList(NemotronHLayer(config, index) for index in range(config.num_hidden_layers))
+        self.norm_f = StreamNorm(config.hidden_size, config.layer_norm_epsilon)
+        self.post_init()
+
+    def begin(self, embeddings: Tensor) -> Tensor:
+        return at_least_float32(embeddings) if self.config.residual_in_fp32 else embeddings
+
+
+class NemotronHForCausalLM(_NemotronH, HybridForCausalLM):
+    inner_class = HybridNemotronHModel
+
+
+class NemotronHForSequenceClassification(_NemotronH, HybridForSequenceClassification):
+    inner_class = HybridNemotronHModel
+
+
+class NemotronHForTokenClassification(_NemotronH, HybridForTokenClassification):
+    inner_class = HybridNemotronHModel
+
+
+NemotronHModel = HybridNemotronHModel
+stack_experts_on_load(HybridNemotronHModel, "mixer.experts", UNGATED)

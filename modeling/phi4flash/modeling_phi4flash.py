@@ -1,0 +1,185 @@
+"""Phi-4-mini-flash (SambaY): a decoder of Mamba and windowed attention, then a cross-decoder that reads its middle.
+
+Layers share the middle Mamba layer's output (the memory), then also the keys and values of the layer after it.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import initialization as init
+
+from ..core.heads import HybridForCausalLM, HybridForSequenceClassification, HybridForTokenClassification
+from ..core.model import HybridModel
+from ..layers.attention import Attention
+from ..layers.context import Context
+from ..layers.layer import Layer
+from ..layers.linear import project, project_activated
+from ..layers.mamba1 import Mamba1
+from ..layers.mlp import MLP
+from ..layers.norm import Norm, StreamNorm
+from ..layers.time_step import float32
+from ..ops.activation import Activation
+from ..ops.numerics import at_least_float32
+from .configuration_phi4flash import Phi4FlashConfig
+
+_SILU = Activation("silu")
+_SUBLN_EPS = 1e-5  # whatever the config's eps is
+
+
+class MemoryMamba(Mamba1):
+    """Also returns its output before the gate."""
+
+    def forward(self, hidden: Tensor, context: Context) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        x, z = project(hidden, self.in_proj).chunk(2, dim=-1)
+        memory = self.scan(x, None, context)
+        return project_activated(z, memory, _SILU, self.out_proj), memory
+
+
+class GatedMemoryUnit(nn.Module):
+    def __init__(self, hidden: int, inner: int) -> None:
+        super().__init__()
+        self.in_proj = nn.Linear(hidden, inner, bias=False)
+        self.out_proj = nn.Linear(inner, hidden, bias=False)
+
+    def forward(self, hidden: Tensor, memory: Tensor) -> Tensor:
+        return project_activated(project(hidden, self.in_proj), memory, _SILU, self.out_proj)
+
+
+class Difference(nn.Module):
+    """subln(first - lambda * second) * (1 - lambda_init) for each pair of neighbouring heads."""
+
+    def __init__(self, index: int, head_dim: int) -> None:
+        super().__init__()
+        self.lambda_init = 0.8 - 0.6 * math.exp(-0.3 * index)
+        self.lambda_q1, self.lambda_k1, self.lambda_q2, self.lambda_k2 = (float32(head_dim) for _ in range(4))
+        self.subln = Norm(2 * head_dim, _SUBLN_EPS)
+
+    @property
+    def lambdas(self) -> tuple[Tensor, ...]:
+        return self.lambda_q1, self.lambda_k1, self.lambda_q2, self.lambda_k2
+
+    def initialise(self, std: float) -> None:
+        for vector in self.lambdas:
+            init.normal_(vector, std=0.1)
+
+    def forward(self, heads: Tensor) -> Tensor:
+        q1, k1, q2, k2 = map(at_least_float32, self.lambdas)
+        weight = (q1 * k1).sum().exp() - (q2 * k2).sum().exp() + self.lambda_init
+        first, second = heads.unflatten(2, (-1, 2)).unbind(3)
+        difference = torch.addcmul(first, second, weight[None], value=-1)  # with an axis, weight makes it float32
+        return (self.subln(difference) * (1 - self.lambda_init)).to(heads.dtype)
+
+
+class DifferentialAttention(Attention):
+    """Heads 2p and 2p + 1 score against the two halves of one double-width key, and read one double-width value.
+
+    Padding their queries to [q, 0] and [0, q] makes that ordinary attention, which reads the cache once.
+    """
+
+    read_by_step = ("inner_cross_attn.subln",)
+
+    def __init__(self, config: Phi4FlashConfig, index: int) -> None:
+        hidden, head_dim = config.hidden_size, config.hidden_size // config.num_attention_heads
+        cross, kv = index > config.middle + 1, config.num_key_value_heads * head_dim
+        super().__init__(index, config, 0 if cross else 2 * kv, head_dim**-0.5, config.window(index))
+        self.head_dim, self.pairs = head_dim, config.num_key_value_heads // 2
+        self.sizes = (hidden,) if cross else (hidden, kv, kv)
+        self.source = config.middle + 1 if cross else index
+        self.Wqkv = nn.Linear(hidden, sum(self.sizes))
+        self.inner_cross_attn = Difference(index, head_dim)
+        self.out_proj = nn.Linear(hidden, hidden)
+
+    def forward(self, hidden: Tensor, context: Context, *shared: Tensor) -> tuple[Tensor, ...]:
+        """Returns the output, and the keys and values that it attended on. A cross layer is given them."""
+        q, *own = project(hidden, self.Wqkv).split(self.sizes, dim=-1)
+        q = q.unflatten(-1, (-1, self.head_dim))
+        if context.table is not None:
+            return (project(self._step(q, own, context), self.out_proj),)
+        if own:
+            k, v = (x.unflatten(-1, (self.pairs, -1)) for x in own)
+            shared = self.remember(k, v, context)
+        first, second = q.unflatten(2, (-1, 2)).unbind(3)
+        q = torch.cat([F.pad(first, (0, 2 * self.head_dim)), second], dim=-1).view(*q.shape[:3], -1)
+        o = self.inner_cross_attn(self.attend(q, shared[0], shared[1], context))
+        return self.out_proj(o.flatten(2)), *shared
+
+    def _step(self, q: Tensor, own: list[Tensor], context: Context) -> Tensor:
+        from ..ops.step_attention import differential_step, store_step
+
+        stored, inner = self.stored(context, self.source), self.inner_cross_attn
+        if own:
+            store_step(own[0], own[1], stored)
+        norm = (inner.subln.weight, inner.subln.eps)
+        return differential_step(q, self.pairs, stored, self.scale, inner.lambdas, inner.lambda_init, *norm)
+
+
+class Phi4FlashLayer(Layer):
+    def __init__(self, config: Phi4FlashConfig, index: int) -> None:
+        super().__init__()
+        hidden, inner = config.hidden_size, config.mamba_expand * config.hidden_size
+        self.after_middle, self.attends = index - config.middle, index % 2 == 1
+        self.input_layernorm = StreamNorm(hidden, config.layer_norm_eps, center=True)
+        self.attn: nn.Module
+        if self.attends:
+            self.attn = DifferentialAttention(config, index)
+        elif index > config.middle:
+            self.attn = GatedMemoryUnit(hidden, inner)
+        else:
+            mamba = MemoryMamba if index == config.middle else Mamba1
+            self.attn = mamba(index, hidden, inner, config.mamba_d_state, math.ceil(hidden / 16), config.mamba_d_conv)
+        self.post_attention_layernorm = StreamNorm(hidden, config.layer_norm_eps, center=True)
+        self.mlp = MLP(hidden, config.intermediate_size, Activation(config.hidden_act), ("fc1", "fc2"), merged=True)
+        self.dropout = nn.Dropout(config.resid_pdrop)
+
+    def run(self, hidden: Tensor, branch: Tensor | None, context: Context, *shared: Tensor) -> tuple[Tensor, ...]:
+        x, hidden = self.input_layernorm(hidden, branch, context.dtype)
+        if self.attends:
+            y, *keys_and_values = self.attn(x, context, *shared[1:])
+            shared = (*shared, *keys_and_values) if self.after_middle == 1 else shared
+        elif self.after_middle > 0:
+            y = self.attn(x, shared[0])
+        elif self.after_middle == 0:
+            y, memory = self.attn(x, context)
+            shared = (memory,)
+        else:
+            y = self.attn(x, context)
+        x, hidden = self.post_attention_layernorm(hidden, self.dropout(y), context.dtype)
+        return hidden, self.dropout(self.mlp(x)), *shared
+
+
+class HybridPhi4FlashModel(HybridModel):
+    config_class = Phi4FlashConfig
+    norm_name = "final_layernorm"
+
+    def __init__(self, config: Phi4FlashConfig) -> None:
+        super().__init__(config)
+        self.positionwise_from = config.middle + 2
+        self.embed_tokens = self.new_embedding()
+        self.layers = nn.ModuleList(Phi4FlashLayer(config, index) for index in range(config.num_hidden_layers))
+        self.final_layernorm = StreamNorm(config.hidden_size, config.layer_norm_eps, center=True)
+        self.post_init()
+
+    def begin(self, embeddings: Tensor) -> Tensor:
+        return at_least_float32(embeddings)
+
+    def cut_shared(self, shared: list[Tensor], cut: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        memory, *keys_and_values = shared
+        return [cut(memory), *keys_and_values]
+
+
+class Phi4FlashForCausalLM(HybridForCausalLM):
+    config_class, inner_class = Phi4FlashConfig, HybridPhi4FlashModel
+
+
+class Phi4FlashForSequenceClassification(HybridForSequenceClassification):
+    config_class, inner_class = Phi4FlashConfig, HybridPhi4FlashModel
+
+
+class Phi4FlashForTokenClassification(HybridForTokenClassification):
+    config_class, inner_class = Phi4FlashConfig, HybridPhi4FlashModel
+
+
+Phi4FlashModel = HybridPhi4FlashModel
