@@ -9,6 +9,7 @@ from typing import Any
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
+from ..layers.experts import Experts
 from .checkpoint_files import CheckpointError, Shapes
 from .loading import adopt_shapes, checkpoint_shapes
 
@@ -18,7 +19,7 @@ _PACKED_PART = re.compile(r"(.+)\.(?:weight[._].+|\w+_scale\w*|qweight|qzeros|sc
 def packed_module(name: str) -> str | None:
     """The module that a tensor of a quantised format belongs to. A new format's tensor names are added here."""
     match = _PACKED_PART.fullmatch(name)
-    return match and match[1]  # type: ignore[return-value]
+    return match[1] if match else None
 
 
 @dataclass
@@ -43,7 +44,12 @@ def compare(model: Any, stored: Shapes, conversions: Iterable[Any] | None = None
             renamed = rule.rename_source_key(renamed)[0]
         names[renamed.removeprefix(prefix)] = name
     adopt_shapes(model, {short: stored[name] for short, name in names.items()})
-    wanted = checkpoint_shapes(model, stacked=lambda name: name.removeprefix(prefix) in names)
+    wanted = checkpoint_shapes(model)
+    for path, module in model.named_modules():
+        if isinstance(module, Experts) and f"{path}.down_proj".removeprefix(prefix) in names:  # saved stacked
+            for name, stacked, _ in module.slices():
+                del wanted[f"{path}.{name}"]
+                wanted[f"{path}.{stacked}"] = tuple(getattr(module, stacked).shape)
     for head, embedding in model.all_tied_weights_keys.items():  # either may be stored, or both
         if head.removeprefix(prefix) in names:
             wanted[head] = tuple(model.get_parameter(head).shape)

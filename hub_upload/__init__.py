@@ -1,0 +1,1 @@
+"""The `hybridlm` command: export, verify and upload remote-code repos."""

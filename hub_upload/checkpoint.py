@@ -1,0 +1,100 @@
+"""What a checkpoint folder holds, and the remote code that it needs."""
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from modeling.core.checkpoint_files import CheckpointError, Shapes, describe, read_json, read_shapes, weight_files
+from modeling.core.checkpoint_tensors import check_tensors
+from modeling.families import FAMILIES
+from modeling.tokenization import TOKENIZERS
+
+from .flatten import flatten, reference
+
+CONFIG = "config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+
+
+def family_name(model_type: str) -> str:
+    """The folder in modeling/, which several model types may share."""
+    return FAMILIES[model_type].config.__module__.split(".")[1]
+
+
+def auto_classes(model_type: str) -> dict[str, type]:
+    return {"AutoConfig": FAMILIES[model_type].config, **FAMILIES[model_type].models}
+
+
+def family_code(name: str) -> dict[str, str]:
+    """All the flat files of a family, as its code repo holds them."""
+    model_types = [model_type for model_type in FAMILIES if family_name(model_type) == name]
+    classes = [cls for model_type in model_types for cls in auto_classes(model_type).values()]
+    return flatten(classes + [TOKENIZERS[model_type] for model_type in model_types if model_type in TOKENIZERS])
+
+
+@dataclass
+class Checkpoint:
+    folder: Path
+    settings: dict[str, Any]  # config.json as it stands
+    config: Any
+    tokenizer_settings: dict[str, Any]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Checkpoint":
+        if not folder.is_dir():
+            raise CheckpointError(f"{folder} is not a folder. Name the folder that holds {CONFIG}.")
+        if (folder / "adapter_config.json").exists() and not (folder / CONFIG).exists():
+            raise CheckpointError(f"{folder} holds an adapter, not a model. Save `model.merge_and_unload()` first.")
+        settings = read_json(folder / CONFIG)
+        model_type = settings.get("model_type")
+        if not isinstance(model_type, str) or model_type not in FAMILIES:
+            raise CheckpointError(f"{folder / CONFIG} has model_type {model_type!r}. Ours are {', '.join(FAMILIES)}.")
+        config_class = FAMILIES[model_type].config
+        try:
+            config = config_class.from_dict(config_class._decode_special_floats(copy.deepcopy(settings)))
+        except Exception as error:  # transformers' own validators raise many kinds
+            raise CheckpointError(f"{folder / CONFIG}: {error}") from error
+        has_tokenizer = (folder / TOKENIZER_CONFIG).exists()
+        return cls(folder, settings, config, read_json(folder / TOKENIZER_CONFIG) if has_tokenizer else {})
+
+    @property
+    def model_type(self) -> str:
+        return self.settings["model_type"]
+
+    @property
+    def auto_class(self) -> str:
+        """The Auto class whose model wrote the weights."""
+        models, saved_as = FAMILIES[self.model_type].models, self.settings.get("architectures") or []
+        return next((auto for auto, cls in models.items() if cls.__name__ in saved_as), "AutoModelForCausalLM")
+
+    @property
+    def own_tokenizer(self) -> Any:
+        """Our tokenizer class, unless the family has none or the checkpoint was trained with another."""
+        cls = TOKENIZERS.get(self.model_type)
+        declared = self.tokenizer_settings.get("tokenizer_class")
+        uses_it = cls and (declared == cls.__name__ or (self.folder / cls.vocab_files_names["vocab_file"]).exists())
+        return cls if uses_it else None
+
+    def auto_map(self, code_repo: str | None = None) -> dict[str, str]:
+        return {auto: reference(cls, code_repo) for auto, cls in auto_classes(self.model_type).items()}
+
+    def tokenizer_auto_map(self, code_repo: str | None = None) -> dict[str, list[str | None]] | None:
+        return self.own_tokenizer and {"AutoTokenizer": [reference(self.own_tokenizer, code_repo), None]}
+
+    def code(self) -> dict[str, str]:
+        return flatten(filter(None, [*auto_classes(self.model_type).values(), self.own_tokenizer]))
+
+    def checked_weights(self) -> tuple[list[Path], Shapes]:
+        """The weight files and their tensors, once every name and shape is known to fit the config."""
+        files = weight_files(self.folder)
+        if not files:
+            pickled = any(self.folder.glob("pytorch_model*.bin"))
+            way_out = "Load its .bin files with from_pretrained and save again" if pickled else "Pass --code-only"
+            raise CheckpointError(f"{self.folder} has no model.safetensors and no index of shards. {way_out}.")
+        shapes = read_shapes(files)
+        with torch.device("meta"):
+            model = FAMILIES[self.model_type].models[self.auto_class](copy.deepcopy(self.config))
+        check_tensors(model, shapes, describe(self.folder, files))
+        return files, shapes

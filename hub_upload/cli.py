@@ -1,0 +1,81 @@
+"""The command line. Each command imports its module when it runs, so that --help need not wait for torch."""
+
+import argparse
+import signal
+import sys
+from pathlib import Path
+
+
+def parser() -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser("hybridlm", description="Publishes hybrid language models as remote-code repos.")
+    commands = root.add_subparsers(dest="command", required=True)
+
+    export = commands.add_parser("export", help="write a checkpoint and its code as one repo")
+    export.add_argument("source", metavar="SRC", nargs="?", help="a checkpoint's folder or hub id")
+    export.add_argument("destination", metavar="DST", nargs="?", type=Path, help="the folder to write")
+    export.add_argument("--all", metavar="DIR", type=Path, help="write each family's code repo into DIR instead")
+    export.add_argument("--revision", help="the branch, tag or commit of a hub id")
+    export.add_argument("--code-only", action="store_true", help="leave the weights out")
+    export.add_argument("--code-repo", metavar="ORG/NAME", help="leave the code out, and point at this code repo")
+    export.add_argument("--force", action="store_true", help="replace an earlier export")
+
+    verify = commands.add_parser("verify", help="check a checkpoint's tensors, then run it in a clean process")
+    upload = commands.add_parser("upload", help="verify an export, then publish it")
+    for command in (verify, upload):
+        command.add_argument("folder", metavar="DIR", type=Path)
+        command.add_argument("--headers-only", action="store_true", help="check names and shapes, but do not run")
+        command.add_argument("--code-only", action="store_true", help="leave the weights out")
+        command.add_argument("--device", default="cpu", help="where to run: cpu (the default), cuda or auto")
+    upload.add_argument("repo", metavar="REPO", help="ORG/NAME, created if need be")
+    upload.add_argument("--private", action="store_true", help="create a private repo, and refuse a public one")
+    upload.add_argument("--revision", help="the branch, created if need be")
+    upload.add_argument("--pull-request", action="store_true", help="open a pull request")
+    upload.add_argument("--dry-run", action="store_true", help="verify and list the files, but send nothing")
+
+    commands.add_parser("doctor", help="show the versions, the device and each operation's back end")
+    return root
+
+
+def run(arguments: list[str] | None) -> None:
+    options = vars(parser().parse_args(arguments))
+    command = options.pop("command")
+    if command == "export":
+        parent = options.pop("all")
+        if any(options[key] for key in ("source", "revision", "code_repo")) if parent else not options["destination"]:
+            parser().error("export takes SRC DST, or --all DIR")
+        from .export import export, export_all
+
+        if parent:
+            written = export_all(parent, options["force"])
+        else:
+            export(**options)
+            written = [options["destination"]]
+        print("\n".join(f"wrote {folder}" for folder in written))
+    elif command == "verify":
+        from .verify import verify
+
+        reason = verify(**options)
+        print(f"ok, but run `hybridlm export` before publishing it: {reason}" if reason else "ok")
+    elif command == "upload":
+        from .upload import upload
+
+        upload(**options)
+    else:
+        from .doctor import doctor
+
+        doctor()
+
+
+def main(arguments: list[str] | None = None) -> None:
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a half-written folder is removed
+    try:
+        run(arguments)
+    except KeyboardInterrupt:
+        sys.exit("hybridlm: interrupted")
+    except (ValueError, OSError) as error:
+        from huggingface_hub import get_token
+
+        message, token = f"hybridlm: {error}", get_token()
+        sys.exit(message.replace(token, "<token>") if token else message)  # a server may quote the request
+    finally:
+        signal.signal(signal.SIGTERM, before)
