@@ -1,16 +1,13 @@
 """Between a checkpoint's names and shapes and the model's."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
-from safetensors import safe_open
-from torch import Tensor, nn
+from torch import nn
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
 
 from ..layers.experts import Experts, stacked_up_name
-
-Shapes = dict[str, tuple[int, ...]]
+from .checkpoint_files import Shapes
 
 
 def stack_experts_on_load(model_class: type, path: str, names: tuple[str, ...]) -> None:
@@ -38,16 +35,6 @@ def checkpoint_shapes(model: nn.Module) -> Shapes:
             for name, stacked, (_, rows) in module.slices():
                 _, height, width = stacks[stacked]
                 shapes[f"{path}.{name}"] = (len(range(height)[rows]), width)
-    return shapes
-
-
-def stored_shapes(state_dict: Mapping[str, Tensor] | None, files: Sequence[str] | None) -> Shapes:
-    """What from_pretrained is about to load, from the headers alone."""
-    shapes = {name: tuple(tensor.shape) for name, tensor in (state_dict or {}).items()}
-    for file in files or ():
-        if str(file).endswith(".safetensors"):
-            with safe_open(file, framework="pt") as tensors:
-                shapes.update({name: tuple(tensors.get_slice(name).get_shape()) for name in tensors.keys()})  # noqa: SIM118
     return shapes
 
 

@@ -1,5 +1,6 @@
 """The base of every model class: initialisation, loading and saving."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -7,8 +8,9 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers import initialization as init
 
+from .checked_load import allow_missing, checked_load
+from .checkpoint_files import check_folder
 from .config import HybridConfig
-from .loading import adopt_shapes, stored_shapes
 
 
 class HybridPreTrainedModel(PreTrainedModel):
@@ -44,10 +46,27 @@ class HybridPreTrainedModel(PreTrainedModel):
             if getattr(module, "padding_idx", None) is not None and not loaded:
                 module.weight[module.padding_idx].zero_()
 
+    @classmethod
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: Any, *args: Any, allow_missing_weights: bool = False, **kwargs: Any
+    ) -> Any:
+        """As in transformers, but a tensor that the checkpoint lacks is an error, unless `allow_missing_weights`."""
+        other_files = kwargs.get("variant") or kwargs.get("gguf_file") or kwargs.get("use_safetensors") is False
+        if pretrained_model_name_or_path is not None and not other_files:
+            check_folder(Path(pretrained_model_name_or_path, kwargs.get("subfolder") or ""))
+        before = allow_missing.set(allow_missing_weights)
+        try:
+            return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+        finally:
+            allow_missing.reset(before)
+
     @staticmethod
-    def _load_pretrained_model(model: Any, state_dict: Any, checkpoint_files: Any, *args: Any, **kwargs: Any) -> Any:
-        adopt_shapes(model, stored_shapes(state_dict, checkpoint_files))
-        return PreTrainedModel._load_pretrained_model(model, state_dict, checkpoint_files, *args, **kwargs)
+    def _load_pretrained_model(
+        model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, expected_keys: Any = None
+    ) -> Any:
+        if expected_keys is None:  # they are given for an adapter
+            return checked_load(model, state_dict, checkpoint_files, load_config)
+        return PreTrainedModel._load_pretrained_model(model, state_dict, checkpoint_files, load_config, expected_keys)
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
         if not self.is_remote_code():  # no code is copied, so a source checkpoint's auto_map would name absent files
