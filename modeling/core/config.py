@@ -52,6 +52,7 @@ class HybridConfig(PreTrainedConfig):
                 for name, annotation in inspect.get_annotations(owner).items():
                     if "ClassVar" not in str(annotation):
                         vars(self)[name] = copy.deepcopy(keys.get(name, vars(owner)[name]))
+        self.complete()  # transformers compares the layer count with layer_types; again below, with all keys set
         super().__init__(**{name: value for name, value in keys.items() if name not in vars(self)})
         self.complete()
         self.check()
