@@ -14,7 +14,6 @@ from transformers.modeling_outputs import (
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ..layers.linear import plain
-from ..layers.router import Router
 from ..ops.loss import linear_cross_entropy
 from .balancing import balancing_loss
 from .cache import CACHE_KEY
@@ -133,9 +132,8 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
                 loss = self.loss_function(logits=logits, labels=labels, vocab_size=config.vocab_size, **options)
                 logits = logits[:, wanted]
         if inner.router_logits:
-            routers = [module for module in self.modules() if isinstance(module, Router)]
             real = None if attention_mask is None else attention_mask[:, -hidden.shape[1] :] != 0
-            aux_loss = balancing_loss(routers, inner.router_logits, real)
+            aux_loss = balancing_loss(self.base_model.blocks, inner.router_logits, real)
             if loss is not None and targets is not None:
                 weight = config.router_aux_loss_coef * _share_of_step(targets, extra)
                 loss = loss + (weight * aux_loss.to(targets.device)).to(loss.device)

@@ -11,6 +11,7 @@ from transformers import initialization as init
 from .checked_load import allow_missing, checked_load
 from .checkpoint_files import check_folder
 from .config import HybridConfig
+from .parallel import divide, plan_division
 
 
 class HybridPreTrainedModel(PreTrainedModel):
@@ -67,6 +68,16 @@ class HybridPreTrainedModel(PreTrainedModel):
         if expected_keys is None:  # they are given for an adapter
             return checked_load(model, state_dict, checkpoint_files, load_config)
         return PreTrainedModel._load_pretrained_model(model, state_dict, checkpoint_files, load_config, expected_keys)
+
+    @classmethod
+    def maybe_distribute_model(cls, model: Any, distributed_config: Any, *args: Any, **kwargs: Any) -> Any:
+        """The plan depends on the number of processes, so it is made here. A caller's own plan replaces it."""
+        size = getattr(distributed_config, "tp_size", None) or 1
+        blocks = plan_division(model, size) if size > 1 and not isinstance(distributed_config.tp_plan, dict) else []
+        model = super().maybe_distribute_model(model, distributed_config, *args, **kwargs)
+        if blocks:
+            divide(blocks, model._device_mesh)
+        return model
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
         if not self.is_remote_code():  # no code is copied, so a source checkpoint's auto_map would name absent files

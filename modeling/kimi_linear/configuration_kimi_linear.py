@@ -57,6 +57,7 @@ class KimiLinearConfig(HybridConfig):
     logit_scale: float = 1.0
     output_router_logits: bool = False
     router_aux_loss_coef: float = 0.0
+    router_bias_update_rate: float = 0.0
 
     def complete(self) -> None:
         if self.logit_scale is None:
@@ -97,6 +98,8 @@ class KimiLinearConfig(HybridConfig):
         if any(map(self.has_experts, range(self.num_hidden_layers))):
             self.need_routing("num_experts", "num_experts_per_token", "num_expert_group", "topk_group")
             self.need_sizes(MAX_WIDTH, "moe_intermediate_size")
+            if self.router_bias_update_rate:
+                self.need_positive("router_bias_update_rate")
             self.need_size(MAX_CONV_WIDTH, "num_shared_experts", self.num_shared_experts or 0, least=0)
             known = self.moe_router_activation_func in ("sigmoid", "softmax")
             self.need(known, "moe_router_activation_func", "sigmoid or softmax")

@@ -47,6 +47,7 @@ class KimiMoE(nn.Module):
             kept_groups=config.topk_group,
             renormalise=config.moe_renormalize and config.num_experts_per_token > 1,
             scale=config.routed_scaling_factor,
+            config=config,
         )
         self.experts = Experts(config.num_experts, latent or hidden, inner, _activation(config), _EXPERT_NAMES)
         shared = inner * (config.num_shared_experts or 0)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ..ops.attention import attention, attention_weights
 from ..ops.step import Stored, attend_stored
 from .context import Context
+from .division import Division
 from .layer import Mixer
 from .linear import project, project_all
 
@@ -58,6 +59,12 @@ class GroupedAttention(Attention):
         self.k_proj = nn.Linear(config.hidden_size, kv_heads * head_dim, bias=bias)
         self.v_proj = nn.Linear(config.hidden_size, kv_heads * head_dim, bias=bias)
         self.o_proj = nn.Linear(heads * head_dim, config.hidden_size, bias=bias)
+
+    def division(self) -> Division:
+        heads, kv_heads = (m.out_features // self.head_dim for m in (self.q_proj, self.k_proj))
+        if kv_heads == 1:  # every process computes it
+            return Division(heads, "o_proj", ("q_proj",))
+        return Division(kv_heads, "o_proj", ("q_proj", "k_proj", "v_proj"))
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         qkv = project_all(hidden, self.q_proj, self.k_proj, self.v_proj)

@@ -10,6 +10,7 @@ from transformers import initialization as init
 from ..ops.activation import KERNEL_ACTIVATIONS, Activation
 from ..ops.experts import experts
 from ..ops.step import is_step
+from .division import Division
 from .mlp import MLP
 
 _FEW_ROWS = 8  # beyond this, a step gains by sorting its tokens so that each expert is read once
@@ -41,6 +42,11 @@ class Experts(nn.Module):
             return experts_step(x, chosen, weights, up, down, self.activation, self.gated)
         tokens, chosen, weights = (t.flatten(0, -2) for t in (x, chosen, weights))
         return experts(tokens, chosen, weights, up, down, self.activation, gated=self.gated).view(x.shape)
+
+    def division(self) -> Division:
+        if self.gated:
+            return Division(self.inner, "down_proj", paired=(self.up_name,), inputs=(0, 2))
+        return Division(self.inner, "down_proj", (self.up_name,), inputs=(0, 2))
 
     def slices(self) -> Iterator[tuple[str, str, tuple[int, slice]]]:
         """Each tensor's name in a checkpoint, the stacked parameter that holds it, and where."""

@@ -10,6 +10,7 @@ from transformers import initialization as init
 from ..ops.kda import kda
 from .context import Context
 from .conv import CausalConv
+from .division import Division
 from .layer import Mixer
 from .linear import project, project_all
 from .norm import Norm
@@ -71,6 +72,11 @@ class KDA(Mixer):
         if prefix + "A_log" in state_dict:
             self.adopt_shape("A_log", tuple(state_dict[prefix + "A_log"].shape))
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def division(self) -> Division:
+        columns = ("q_proj", "k_proj", "v_proj", "f_b_proj", "b_proj", "g_proj" if self.full_rank_gate else "g_b_proj")
+        small = dict.fromkeys(("q_conv1d.weight", "k_conv1d.weight", "v_conv1d.weight", "dt_bias"), ())
+        return Division(self.heads, "o_proj", columns, small={**small, "A_log": (self.heads,)}, counts=("heads",))
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         first_gate = self.g_proj if self.full_rank_gate else self.g_a_proj

@@ -7,6 +7,7 @@ from transformers import initialization as init
 from ..ops.scan import selective_scan
 from .context import Context
 from .conv import CausalConv
+from .division import Division
 from .layer import Mixer
 from .linear import plain, project
 from .norm import Norm
@@ -48,6 +49,11 @@ class Mamba1(Mixer):
     def initialise(self, std: float) -> None:
         count_decay_rates(self.A_log)
         init.ones_(self.D)
+
+    def division(self) -> Division:
+        inner, small = len(self.D), dict.fromkeys(("conv1d.weight", "conv1d.bias", "A_log", "D"), ())
+        fused = {"in_proj": (inner, inner)}
+        return Division(inner, "out_proj", ("dt_proj",), fused=fused, inner=("x_proj",), small={**small})
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         x, z = project(hidden, self.in_proj).chunk(2, dim=-1)

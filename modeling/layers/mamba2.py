@@ -6,6 +6,7 @@ from transformers import initialization as init
 from ..ops.ssd import ssd
 from .context import Context
 from .conv import CausalConv
+from .division import Division
 from .layer import Mixer
 from .linear import project
 from .norm import Norm
@@ -49,6 +50,13 @@ class Mamba2(Mixer):
         draw_time_steps(self.dt_bias, *self.dt_init)
         count_decay_rates(self.A_log)
         init.ones_(self.D)
+
+    def division(self) -> Division:
+        small: dict[str, tuple[int, ...]] = dict.fromkeys(("dt_bias", "A_log", "D", "norm.weight"), ())
+        small["conv1d.weight"] = small["conv1d.bias"] = self.xBC_sizes
+        fused = {"in_proj": (self.sizes[0], *self.xBC_sizes, self.heads)}
+        counts = ("heads", "groups", "xBC_sizes", "sizes")
+        return Division(self.groups, "out_proj", fused=fused, small=small, counts=counts)
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         z, xBC, dt = project(hidden, self.in_proj).split(self.sizes, dim=-1)

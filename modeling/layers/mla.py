@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from .attention import Attention
 from .context import Context
+from .division import Division
 from .linear import hooked, plain, project, project_all
 from .norm import Norm
 
@@ -46,6 +47,10 @@ class MLA(Attention):
         if gated:
             self.g_proj = nn.Linear(hidden, heads * value, bias=False)
         self.o_proj = nn.Linear(heads * value, hidden, bias=False)
+
+    def division(self) -> Division:
+        columns = ("q_b_proj" if self.low_rank_query else "q_proj", "kv_b_proj", *["g_proj"] * self.gated)
+        return Division(self.o_proj.in_features // self.value, "o_proj", columns)
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         q, kv = project_all(hidden, self.q_a_proj if self.low_rank_query else self.q_proj, self.kv_a_proj_with_mqa)

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from ..ops.activation import Activation
+from .division import Division
 from .linear import feed_forward
 
 GATED = ("gate_proj", "up_proj", "down_proj")
@@ -30,6 +31,11 @@ class MLP(nn.Module):
         for name in names[:-1]:
             self.add_module(name, nn.Linear(hidden, 2 * inner if merged else inner, bias=bias))
         self.add_module(names[-1], nn.Linear(inner, hidden, bias=bias))
+
+    def division(self) -> Division:
+        *ups, down = self.names
+        kind = "paired" if self.gated and len(ups) == 1 else "columns"
+        return Division(getattr(self, down).in_features, down, **{kind: tuple(ups)})  # type: ignore[arg-type]
 
     def forward(self, x: Tensor) -> Tensor:
         *ups, down = (getattr(self, name) for name in self.names)

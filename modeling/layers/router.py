@@ -11,6 +11,7 @@ from transformers import initialization as init
 from ..ops.numerics import without_autocast
 from ..ops.step import is_step
 from .context import Context
+from .router_bias import count_load
 
 
 class Router(nn.Module):
@@ -35,8 +36,11 @@ class Router(nn.Module):
         renormalise: bool = False,
         scale: float = 1.0,
         dtype: torch.dtype | None = None,
+        config: Any = None,
     ) -> None:
+        """`config` holds `router_bias_update_rate`, which may change after the model is built."""
         super().__init__()
+        self.config = config
         self.top_k, self.sigmoid, self.renormalise, self.scale = top_k, sigmoid, renormalise, scale
         self.groups, self.kept_groups, self.corrected = groups, kept_groups, corrected
         self.weight = nn.Parameter(torch.empty(experts, hidden, dtype=dtype))
@@ -72,6 +76,8 @@ class Router(nn.Module):
         if context.router_logits is not None:
             context.router_logits.append(logits)
         scores, chosen = self.choose(logits)
+        if self.training and getattr(self.config, "router_bias_update_rate", 0) and torch.is_grad_enabled():
+            count_load(self, chosen, context.segments.real)
         weights = scores.gather(-1, chosen)
         if self.renormalise:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)

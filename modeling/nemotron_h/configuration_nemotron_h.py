@@ -66,6 +66,7 @@ class NemotronHConfig(HybridConfig):
     routed_scaling_factor: float = 1.0
     output_router_logits: bool = False
     router_aux_loss_coef: float = 0.0
+    router_bias_update_rate: float = 0.0
 
     def complete(self) -> None:
         if self.hybrid_override_pattern is None and self.layers_block_type is None:
@@ -135,6 +136,8 @@ class NemotronHConfig(HybridConfig):
             self.need_routing("n_routed_experts", "num_experts_per_tok", "n_group", "topk_group")
             self.need_sizes(MAX_WIDTH, "moe_intermediate_size", "moe_shared_expert_intermediate_size")
             self.need_sizes(MAX_WIDTH, "moe_latent_size", optional=True)
+            if self.router_bias_update_rate:
+                self.need_positive("router_bias_update_rate")
 
     def _check_layout(self) -> None:
         letters, kinds = self.hybrid_override_pattern, self.layers_block_type

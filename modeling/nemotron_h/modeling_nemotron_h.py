@@ -41,6 +41,7 @@ class NemotronHMoE(nn.Module):
             renormalise=config.norm_topk_prob,
             scale=config.routed_scaling_factor,
             dtype=torch.float32,  # as some checkpoints store it
+            config=config,
         )
         self.experts = routed_experts(count, latent or hidden, config.moe_intermediate_size, activation, UNGATED, bias)
         self.shared_experts = MLP(hidden, config.moe_shared_expert_intermediate_size, activation, UNGATED, bias=bias)

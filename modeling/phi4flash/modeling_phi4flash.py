@@ -15,6 +15,7 @@ from ..core.heads import HybridForCausalLM, HybridForSequenceClassification, Hyb
 from ..core.model import HybridModel
 from ..layers.attention import Attention
 from ..layers.context import Context
+from ..layers.division import Division
 from ..layers.layer import Layer
 from ..layers.linear import project, project_activated
 from ..layers.mamba1 import Mamba1
@@ -43,6 +44,9 @@ class GatedMemoryUnit(nn.Module):
         super().__init__()
         self.in_proj = nn.Linear(hidden, inner, bias=False)
         self.out_proj = nn.Linear(inner, hidden, bias=False)
+
+    def division(self) -> Division:
+        return Division(self.in_proj.out_features, "out_proj", ("in_proj",))
 
     def forward(self, hidden: Tensor, memory: Tensor) -> Tensor:
         return project_activated(project(hidden, self.in_proj), memory, _SILU, self.out_proj)
@@ -91,6 +95,9 @@ class DifferentialAttention(Attention):
         self.Wqkv = nn.Linear(hidden, sum(self.sizes))
         self.inner_cross_attn = Difference(index, head_dim)
         self.out_proj = nn.Linear(hidden, hidden)
+
+    def division(self) -> Division:
+        return Division(self.pairs, "out_proj", fused={"Wqkv": self.sizes}, counts=("pairs", "sizes"))
 
     def forward(self, hidden: Tensor, context: Context, *shared: Tensor) -> tuple[Tensor, ...]:
         """Returns the output, and the keys and values that it attended on. A cross layer is given them."""

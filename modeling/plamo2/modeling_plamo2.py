@@ -12,6 +12,7 @@ from ..core.model import HybridModel
 from ..layers.attention import Attention
 from ..layers.context import Context
 from ..layers.conv import CausalConv
+from ..layers.division import Division
 from ..layers.layer import Layer, Mixer
 from ..layers.linear import plain, project
 from ..layers.mlp import MLP
@@ -53,6 +54,11 @@ class Plamo2Mamba(Mixer):
         count_decay_rates(self.A_log)
         for weight in (self.D, *self.norm_weights):
             init.ones_(weight)
+
+    def division(self) -> Division:
+        small = dict.fromkeys(("conv1d.weight", "dt_bias", "A_log", "D"), ())
+        columns = ("in_proj", "dt_proj")
+        return Division(self.heads, "out_proj", columns, inner=("bcdt_proj",), small={**small}, counts=("heads",))
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         z, x = project(hidden, self.in_proj).unflatten(-1, (self.heads, 2, -1)).unbind(3)  # they alternate by head
@@ -100,6 +106,10 @@ class Plamo2Attention(Attention):
     def initialise(self, std: float) -> None:
         init.ones_(self.q_weight)
         init.ones_(self.k_weight)
+
+    def division(self) -> Division:
+        fused = {"qkv_proj": tuple(heads * self.head_dim for heads in self.sizes)}
+        return Division(self.sizes[1], "o_proj", fused=fused, small={"q_weight": (), "k_weight": ()}, counts=("sizes",))
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         qkv = project(hidden, self.qkv_proj).unflatten(-1, (-1, self.head_dim))

@@ -1,0 +1,152 @@
+"""Tensor parallelism: each process runs a block's ordinary forward on its share of the heads or channels.
+
+transformers places, loads and gathers the shards by the plan. The traffic is ours, since its styles cannot describe a
+recurrent mixer: one sum of a block's output, and in the backward pass one of its input's gradient. In between, the
+gradient of anything whole is only this process's part, so those of whole weights are summed too.
+"""
+
+import re
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..layers.division import Division
+from ..ops.backends import say_once
+
+
+class _Sum(torch.autograd.Function):
+    """Sums over the processes in the forward pass, the backward pass or both."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Any, value: bool, gradient: bool) -> Tensor:
+        ctx.group, ctx.gradient = group, gradient
+        return _summed(x, group) if value else x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _summed(grad, ctx.group) if ctx.gradient else grad, None, None, None
+
+
+def _summed(x: Tensor, group: Any) -> Tensor:
+    x = x.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(x, group=group)
+    return x
+
+
+class _Gather(torch.autograd.Function):
+    """Joins the processes' last axes."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
+        ctx.group, pieces = group, [x.new_empty(x.shape) for _ in range(group.size())]
+        dist.all_gather(pieces, x.contiguous(), group=group)
+        return torch.cat(pieces, dim=-1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _summed(grad, ctx.group).chunk(ctx.group.size(), dim=-1)[ctx.group.rank()], None
+
+
+class _Share:
+    """Stands in for a block's forward."""
+
+    def __init__(self, block: Any, division: Division, group: Any) -> None:
+        self.block, self.division, self.group, self.size = block, division, group, group.size()
+        self.forward, self.modules = block.forward, dict(block.named_modules())
+        for name in division.counts:
+            count = getattr(block, name)
+            setattr(block, name, count // self.size if isinstance(count, int) else tuple(n // self.size for n in count))
+        for name, parts in division.fused.items():
+            self.modules[name].register_forward_hook(partial(self._regroup, parts))
+        for name in division.inner:
+            self.modules[name].register_forward_hook(lambda _, __, y: _Sum.apply(y, group, True, True))
+
+    def _own(self, x: Tensor, axis: int, parts: tuple[int, ...]) -> Tensor:
+        pieces = x.narrow(axis, 0, sum(parts)).split(parts, axis) if parts else (x,)
+        return torch.cat([piece.chunk(self.size, axis)[self.group.rank()] for piece in pieces], axis)
+
+    def _regroup(self, parts: tuple[int, ...], module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        """A shard is a run of rows as stored, which is not this process's share of each part."""
+        return self._own(_Gather.apply(output, self.group), -1, parts)
+
+    def _local(self, name: str, weight: Any) -> Tensor:
+        if hasattr(weight, "to_local"):
+            return weight.to_local()
+        weight = _Sum.apply(weight, self.group, False, True)
+        if name in self.division.small:
+            axis = next(axis for axis, length in enumerate(weight.shape) if length > 1)
+            return self._own(weight, axis, self.division.small[name])
+        return weight / self.size if name == f"{self.division.last}.bias" else weight
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        if dict(self.block.named_modules()) != self.modules or hasattr(self.block, "parametrizations"):
+            raise ValueError(
+                "A model that is split by tp_plan cannot take adapters. Merge them into the checkpoint first, or "
+                "train them under FSDP2."
+            )
+        whole = self.division.inputs
+        inputs = tuple(_Sum.apply(x, self.group, False, True) if i in whole else x for i, x in enumerate(inputs))
+        stored = [(path, module, dict(module._parameters)) for path, module in self.modules.items()]
+        try:
+            for path, module, weights in stored:
+                for name, weight in weights.items():
+                    if weight is not None:
+                        module._parameters[name] = self._local(f"{path}.{name}".lstrip("."), weight)
+            result = self.forward(*inputs, **options)
+        finally:
+            for _, module, weights in stored:
+                module._parameters.update(weights)
+        if isinstance(result, tuple):  # what Phi-4-mini-flash's layers hand on stays divided
+            return _Sum.apply(result[0], self.group, True, False), *result[1:]
+        return _Sum.apply(result, self.group, True, False)
+
+
+def _styles(block: nn.Module, division: Division) -> dict[str, str]:
+    """transformers' style for each weight that is sharded. Naming weights, not modules, keeps its hooks away."""
+    styles = dict.fromkeys((*division.columns, *division.fused), "colwise")
+    styles.update(dict.fromkeys(division.paired, "packed_colwise"))
+    styles.update(dict.fromkeys((division.last, *division.inner), "rowwise"))
+    plan = {}
+    for name, style in styles.items():
+        part = getattr(block, name)
+        if type(part) is nn.Parameter:
+            plan[name] = style
+        elif type(part) is nn.Linear:
+            plan[f"{name}.weight"] = style
+            if part.bias is not None and style != "rowwise":
+                plan[f"{name}.bias"] = style
+        else:
+            raise ValueError(f"tp_plan cannot split a {type(part).__name__}. Load a quantised model with device_map.")
+    return plan
+
+
+def plan_division(model: Any, size: int) -> list[Any]:
+    """Sets the model's plan for `size` processes, and returns the blocks that it divides."""
+    places = defaultdict(list)  # a plan cannot tell layers apart, so blocks in the same place divide all or none
+    for path, module in model.named_modules():
+        if hasattr(module, "division"):
+            places[re.sub(r"\.\d+(?=\.|$)", ".*", path)].append(module)
+    divided, model._tp_plan = [], {}
+    for place, blocks in places.items():
+        uneven = sorted({block.division().units for block in blocks if block.division().units % size})
+        if uneven:
+            say_once(
+                f"each process holds all of {place}, since {size} does not divide its {uneven[0]} heads or groups."
+            )
+            continue
+        divided += blocks
+        for block in blocks:
+            model._tp_plan.update({f"{place}.{k}": style for k, style in _styles(block, block.division()).items()})
+    if not divided:
+        raise ValueError(f"No part of this model divides between {size} processes. Use a power of two, or FSDP2.")
+    return divided
+
+
+def divide(blocks: list[Any], mesh: Any) -> None:
+    group = mesh.get_group("tp" if mesh.ndim > 1 else None)
+    for block in blocks:
+        block.forward = _Share(block, block.division(), group)

@@ -1,0 +1,45 @@
+"""Balances experts without a loss: after each optimiser step, a router's bias moves towards its idle experts.
+
+Waiting for the step keeps the choice the same when checkpointing repeats a layer, and across accumulated batches.
+"""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+# Ordered, so that all processes sum their routers' loads in the same order.
+_LOADS: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
+
+
+@torch.compiler.disable
+def count_load(router: Any, chosen: Tensor, real: Tensor | None) -> None:
+    """Adds the real tokens' choices (rows, time, top_k). A repeated layer counts twice, which changes no sign."""
+    if not router.weight.requires_grad:
+        raise ValueError(
+            "router_bias_update_rate changes the routers, but they are frozen, and an adapter would be saved without "
+            'them. Add modules_to_save=["gate"] to the adapter\'s config, or set the rate to 0.'
+        )
+    _follow_optimisers()
+    if router not in _LOADS:
+        _LOADS[router] = chosen.new_zeros(len(router.e_score_correction_bias))
+    counted = torch.ones_like(chosen) if real is None else real[..., None].to(chosen).expand_as(chosen)
+    _LOADS[router].index_add_(0, chosen.flatten(), counted.flatten())
+
+
+@functools.cache
+def _follow_optimisers() -> None:
+    register_optimizer_step_post_hook(_move_biases)
+
+
+def _move_biases(*_: Any) -> None:
+    while _LOADS:
+        router, load = _LOADS.popitem()
+        if dist.is_available() and dist.is_initialized():
+            dist.all_reduce(load)
+        bias = router.e_score_correction_bias
+        bias += router.config.router_bias_update_rate * (load.sum() - load * len(load)).sign().to(bias)
