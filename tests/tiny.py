@@ -1,6 +1,8 @@
 """Tiny random models that cover every kind of layer and option."""
 
 import copy
+import os
+from unittest import mock
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -78,3 +80,7 @@ def tiny_model(name, auto=AutoModelForCausalLM, **changes):
 
 def random_ids(rows, time, seed=0):
     return torch.randint(3, _COMMON["vocab_size"], (rows, time), generator=torch.Generator().manual_seed(seed))
+
+
+def using(backend):
+    return mock.patch.dict(os.environ, HYBRIDLM_BACKEND=backend)

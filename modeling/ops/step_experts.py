@@ -6,9 +6,10 @@ from torch import Tensor
 
 from .activation import Activation
 from .activation_triton import sigmoid
+from .backends import interpreting
 from .launch import await_inputs, launch, let_next_start
 from .numerics import as_rows, power_of_two
-from .step_linear import linear_step, paired_rows, row_products, store_activated, tile_for
+from .step_linear import linear_step, paired_rows, row_products, store_activated, sum_by_eight, tile_for
 
 try:
     import triton
@@ -16,7 +17,7 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-DOWN_TILE = 8192  # weights that a program of the down projection loads at a time
+DOWN_TILE = 4096  # weights that a program of the down projection loads at a time
 
 
 @triton.jit
@@ -89,24 +90,22 @@ def _experts_down(
     X: tl.tensor, CHOSEN: tl.tensor, WEIGHTS: tl.tensor, DOWN: tl.tensor, Y: tl.tensor, depth: int, width: int,
     TOP_K: tl.constexpr, SLOTS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Sums over a token's experts as well. The axes are output, slot, and depth in runs of 8."""
+    """Sums over a token's experts as well. A tile has a row for each output and slot."""
     let_next_start(OVERLAP)
     await_inputs(OVERLAP)
-    row, output = tl.program_id(1), tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
-    slot = tl.arange(0, SLOTS)[None, :, None, None]
-    lane = (tl.arange(0, DEPTH // 8)[:, None] * 8 + tl.arange(0, 8)[None, :])[None, None]
-    pick = row * TOP_K + tl.minimum(slot, TOP_K - 1)
-    weights = (
-        DOWN + (tl.load(CHOSEN + pick) * width + tl.minimum(output, width - 1)[:, None, None, None]) * depth + lane
-    )
+    row, first = tl.program_id(1), tl.program_id(0) * OUTPUTS
+    index, lane = tl.arange(0, OUTPUTS * SLOTS)[:, None], tl.arange(0, DEPTH)[None, :]
+    pick = row * TOP_K + tl.minimum(index % SLOTS, TOP_K - 1)
+    weights = DOWN + (tl.load(CHOSEN + pick) * width + tl.minimum(first + index // SLOTS, width - 1)) * depth + lane
     share = tl.load(WEIGHTS + pick)
-    total = tl.zeros((OUTPUTS, SLOTS, DEPTH // 8), tl.float32)
+    total = tl.zeros((OUTPUTS * SLOTS, DEPTH // 8), tl.float32)
     for start in range(0, depth, DEPTH):
-        inside = (slot < TOP_K) & (lane < depth - start)
+        inside = (index % SLOTS < TOP_K) & (lane < depth - start)
         tile = tl.load(weights + start, inside, 0.0, eviction_policy="evict_first")
-        x = tl.load(X + pick * depth + start + lane, inside, 0.0).to(tl.float32) * share
-        total += tl.sum(tile.to(tl.float32) * x, 3)
-    tl.store(Y + row * width + output, tl.sum(tl.sum(total, 2), 1), output < width)
+        x = tl.load(X + pick * depth + start + lane, inside, 0.0)
+        total += sum_by_eight(tile.to(tl.float32) * x.to(tl.float32))
+    y, output = tl.reshape(tl.sum(total, 1)[:, None] * share, (OUTPUTS, SLOTS)), first + tl.arange(0, OUTPUTS)
+    tl.store(Y + row * width + output, tl.sum(y, 1), output < width)
 
 
 def experts_step(
@@ -123,7 +122,7 @@ def experts_step(
         **activation.kernel_arguments, GATED=gated, TOP_K=top_k, OUTPUTS=tile.outputs, DEPTH=max(8, tile.depth),
         num_warps=tile.warps, num_stages=1, overlap=True,
     )  # fmt: skip
-    slots, outputs = power_of_two(top_k), 2 if x.is_cuda else 64
+    slots, outputs = power_of_two(top_k), 64 if interpreting() else 1
     launch(
         _experts_down, (-(-hidden // outputs), rows), middle, chosen, weights, down, y, inner, hidden, TOP_K=top_k,
         SLOTS=slots, OUTPUTS=outputs, DEPTH=max(8, DOWN_TILE // outputs // slots), num_stages=1, overlap=True,

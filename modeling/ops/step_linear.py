@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .activation import Activation, activate
 from .activation_triton import activated
+from .backends import interpreting
 from .launch import await_inputs, launch, let_next_start
 from .numerics import as_rows, power_of_two
 
@@ -36,14 +37,22 @@ class Tile(NamedTuple):
 
 def tile_for(rows: int, outputs: int, depth: int, like: Tensor) -> Tile | None:
     """None leaves the product to cuBLAS."""
-    if not like.is_cuda:
+    if interpreting():
         return Tile(64, 32, 4)  # the interpreter runs programs one by one
+    if rows == 1 and outputs <= 1024:  # too few rows to hide latency, so a program loads its one row at once
+        return Tile(1, min(power_of_two(depth), 8192), 4)
     if rows == 1:
         span = min(power_of_two(depth), 1024)
         return Tile(4096 // span, span, 4)
     if rows > MOST_ROWS or like.dtype == torch.float32 or outputs < 8192:
         return None
     return Tile(64, 128, 4, 4)
+
+
+@triton.jit
+def sum_by_eight(x: tl.tensor) -> tl.tensor:
+    """A thread holds 8 neighbouring values, so this shrinks an accumulator without any exchange."""
+    return tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 8, 8)), 2)
 
 
 @triton.jit
@@ -54,15 +63,15 @@ def row_products(
 
     The first tile is requested before that, and each further one before the last is used.
     """
-    lane = tl.arange(0, DEPTH // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]  # a thread sums its own 8 at once
-    weights = weight_rows[:, None, None] + lane[None]
-    tile = tl.load(weights, lane[None] < depth, 0.0, eviction_policy="evict_first")
+    lane = tl.arange(0, DEPTH)[None, :]
+    weights = weight_rows[:, None] + lane
+    tile = tl.load(weights, lane < depth, 0.0, eviction_policy="evict_first")
     await_inputs(OVERLAP)
     total = tl.zeros((weight_rows.shape[0], DEPTH // 8), tl.float32)
     for start in range(0, depth, DEPTH):
-        x = tl.load(X + start + lane[None], lane[None] < depth - start, 0.0)
-        ahead = tl.load(weights + start + DEPTH, lane[None] < depth - start - DEPTH, 0.0, eviction_policy="evict_first")
-        total += tl.sum(tile.to(tl.float32) * x.to(tl.float32), 2)
+        x = tl.load(X + start + lane, lane < depth - start, 0.0)
+        ahead = tl.load(weights + start + DEPTH, lane < depth - start - DEPTH, 0.0, eviction_policy="evict_first")
+        total += sum_by_eight(tile.to(tl.float32) * x.to(tl.float32))
         tile = ahead
     return tl.sum(total, 1)
 

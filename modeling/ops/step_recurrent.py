@@ -273,6 +273,6 @@ def kda_step(
     launch(
         _kda_step, (heads, rows), *qkv, tuple(taps), decay, beta, gate, A_log, dt_bias, norm_weight, table, y, strides,
         float(lower_bound or 0), float(eps), heads=heads, size=size, BOUNDED=lower_bound is not None, WIDTH=width,
-        TAPS=power_of_two(width), SIZE=power_of_two(size), num_warps=8, overlap=True,
+        TAPS=power_of_two(width), SIZE=power_of_two(size), num_warps=16, overlap=True,
     )  # fmt: skip
     return y

@@ -1,0 +1,1 @@
+"""Speed and memory at the published shapes, with random weights."""

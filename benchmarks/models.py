@@ -1,0 +1,53 @@
+"""Builds our model or the peer at a published shape."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+SHAPES: dict[str, dict[str, Any]] = json.loads(Path(__file__).with_name("shapes.json").read_text())
+NATIVE = ("jamba", "nemotron_h", "kimi_linear")  # the model types that transformers has a class for
+
+
+def config_keys(name: str) -> dict[str, Any]:
+    """`name` is a key of SHAPES; `name:12` keeps its first 12 layers."""
+    name, _, cut = name.partition(":")
+    keys = json.loads(json.dumps(SHAPES[name]))
+    if cut:
+        layers = keys["num_hidden_layers"] = int(cut)
+        if "hybrid_override_pattern" in keys:
+            keys["hybrid_override_pattern"] = keys["hybrid_override_pattern"][:layers]
+        for key in ("kda_layers", "full_attn_layers") if "linear_attn_config" in keys else ():
+            keys["linear_attn_config"][key] = [layer for layer in keys["linear_attn_config"][key] if layer <= layers]
+    return keys
+
+
+def build(name: str, device: str, native: bool = False, **options: Any) -> Any:
+    """In bfloat16, never stopping at an end token. A process that has built ours can build no native model."""
+    if not native:
+        import modeling  # noqa: F401
+    torch.manual_seed(0)
+    with torch.device(device):
+        config = AutoConfig.for_model(**config_keys(name))
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, **options)
+    assert type(model).__module__.startswith("transformers." if native else "modeling."), type(model)
+    model.generation_config.eos_token_id = None
+    return model.eval()
+
+
+def weight_bytes(model: Any) -> int:
+    return sum(weight.nbytes for weight in model.parameters())
+
+
+def active_bytes(model: Any, keys: dict[str, Any]) -> int:
+    """The weights that one token's step reads: no embedding table unless it is the head, and the chosen experts."""
+    top_k = keys.get("num_experts_per_tok") or keys.get("num_experts_per_token") or 0
+    total = sum(
+        math.ceil(weight.nbytes * (top_k / len(weight) if ".experts." in name else 1))
+        for name, weight in model.named_parameters()
+    )
+    table = model.get_input_embeddings().weight
+    return total if table is model.get_output_embeddings().weight else total - table.nbytes

@@ -1,0 +1,119 @@
+"""Measures our models beside the peer on one GPU.
+
+    python -m benchmarks.run                                  # everything; see PLAN
+    python -m benchmarks.run ours/Jamba-Reasoning-3B/decode,prefill peer/Jamba-Reasoning-3B/decode_compiled
+
+A job is WHO/MODEL/WORK,WORK. `ours` runs with the compiled packages hidden, and `packages` with them preferred.
+`peer` is transformers' own class or, where it has none, our `package` back end without graphs. Jobs warm up side by
+side, in waves that fit the card, and are then timed one at a time. A lone `+` starts a new wave.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from .job import MARK
+
+_DENSE = ("Jamba-Reasoning-3B", "Phi-4-mini-flash", "Nemotron-H-4B", "Nemotron-Nano-9B-v2", "plamo-2-translate")
+_EXPERTS = ("Nemotron-3-Nano-30B-A3B", "Kimi-Linear-48B-A3B")
+_TRAINED = (*_DENSE[:3], "plamo-2-8b", f"{_EXPERTS[0]}:12", f"{_EXPERTS[1]}:8")
+_DECODE = "first_generate,decode,decode_sampled"
+_READ_AND_TRAIN = "train,train_packed,train_padded,prefill,prefill_packed,prefill_padded"
+
+
+def _peer_decode(name: str) -> str:
+    return f"peer/{name}/decode" + ("" if name.startswith(("Phi", "plamo")) else ",decode_compiled")
+
+
+PLAN = [  # the waves fit an H200
+    [f"ours/{name}/first_generate" for name in (*_DENSE, _EXPERTS[0])],
+    [f"ours/{_EXPERTS[1]}/first_generate"],
+    [*(f"ours/{name}/{_DECODE},decode_batch_32,decode_after_32k" for name in _DENSE)],
+    [*map(_peer_decode, _DENSE), _peer_decode(_EXPERTS[0])],
+    [f"ours/{_EXPERTS[0]}/{_DECODE}", "ours/Nemotron-H-8B/prefill_256k"],
+    [f"ours/{_EXPERTS[1]}/{_DECODE}", "ours/Phi-4-mini-flash/prefill_32k,prefill_32k_every_position"],
+    [_peer_decode(_EXPERTS[1])],
+    *([f"ours/{name}/{_READ_AND_TRAIN}", f"peer/{name}/train,prefill"] for name in _TRAINED),
+]
+
+
+class Job:
+    def __init__(self, text: str, caches: Path) -> None:
+        self.who, self.model, works = text.split("/")
+        if self.who not in ("ours", "packages", "peer"):
+            raise SystemExit(f"{text}: a job begins with ours, packages or peer.")
+        # Ours gets a Triton cache for each model and kind of work, so that a first call finds nothing of another's.
+        cache = caches / (f"ours-{self.model}-{works.startswith('train')}" if self.who == "ours" else self.who)
+        self.cold = not cache.exists()
+        env = {**os.environ, "TRITON_CACHE_DIR": str(cache), "TRITON_CACHE_AUTOTUNING": "1"}
+        if self.who != "ours":
+            env.update(HYBRIDLM_BACKEND="package", HYBRIDLM_CUDA_GRAPHS="0" if self.who == "peer" else "1")
+        command = [sys.executable, "-m", "benchmarks.job", self.who, self.model, works]
+        self.process = subprocess.Popen(command, env=env, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """Until the job is ready or has ended."""
+        assert self.process.stdout is not None
+        for line in self.process.stdout:
+            if line.startswith(MARK):
+                row = json.loads(line.removeprefix(MARK))
+                if row.get("ready"):
+                    return
+                yield {"who": self.who, "model": self.model, **row, "cold": self.cold}
+        if self.process.wait():
+            yield {"who": self.who, "model": self.model, "work": "job", "error": f"exit {self.process.returncode}"}
+
+    def measure(self) -> Iterator[dict[str, Any]]:
+        assert self.process.stdin is not None
+        if self.process.poll() is None:
+            self.process.stdin.close()
+            yield from self.rows()
+
+
+def run_wave(texts: list[str], caches: Path) -> Iterator[dict[str, Any]]:
+    jobs = [Job(text, caches) for text in texts]
+    try:
+        with ThreadPoolExecutor(len(jobs)) as pool:
+            for rows in pool.map(lambda job: list(job.rows()), jobs):
+                yield from rows
+        for job in jobs:
+            yield from job.measure()
+    finally:
+        for job in jobs:
+            job.process.kill()
+
+
+def describe(row: dict[str, Any]) -> str:
+    hidden = ("who", "model", "work", "card", "torch", "transformers", "bandwidth", "active_bytes", "cache_bytes", "cold")
+    figures = {key: value for key, value in row.items() if key not in hidden}
+    if "cache_bytes" in row:
+        figures["share"] = (row["active_bytes"] + row["cache_bytes"]) / (row["step_ms"] / 1e3) / row["bandwidth"]
+    shown = (f"{key} {value:.5g}" if isinstance(value, float) else f"{key} {value}" for key, value in figures.items())
+    return f"{row['who']} {row['model']} {row['work']}: {', '.join(shown)}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("jobs", nargs="*")
+    parser.add_argument("--out", type=Path, help="a JSON Lines file to add the figures to")
+    parser.add_argument("--caches", type=Path, help="keeps the Triton caches here; by default they start empty")
+    args = parser.parse_args()
+    waves = [wave.split() for wave in " ".join(args.jobs).split("+")] if args.jobs else PLAN
+    with tempfile.TemporaryDirectory() as scratch:
+        for wave in waves:
+            for row in run_wave(wave, args.caches or Path(scratch)):
+                print(describe(row), flush=True)
+                if args.out:
+                    with args.out.open("a") as file:
+                        file.write(json.dumps(row) + "\n")
+
+
+if __name__ == "__main__":
+    main()

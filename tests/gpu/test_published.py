@@ -1,0 +1,70 @@
+"""Each family at a published width, in bfloat16: through pipeline and Trainer, and on the kernel packages."""
+
+import importlib
+from unittest import mock
+
+import pytest
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast, Trainer, TrainingArguments, pipeline
+
+from benchmarks.models import build
+
+from ..tiny import using
+
+pytestmark = pytest.mark.gpu
+CONV, FLASH = "causal_conv1d.causal_conv1d_fn", "flash_attn.flash_attn_func"
+SCAN = "mamba_ssm.ops.selective_scan_interface.selective_scan_fn"
+SSD = "mamba_ssm.ops.triton.ssd_combined.mamba_chunk_scan_combined"
+PACKAGE_CALLS = {
+    "Jamba-Reasoning-3B:8": (CONV, SCAN, FLASH),
+    "Phi-4-mini-flash:8": (CONV, SCAN, FLASH),
+    "Nemotron-3-Nano-30B-A3B:7": (CONV, SSD, FLASH),
+    "Kimi-Linear-48B-A3B:4": (CONV, "fla.ops.kda.chunk_kda", FLASH),
+    "plamo-2-8b:4": (CONV, SSD, FLASH),
+}
+
+
+@pytest.mark.parametrize("name", PACKAGE_CALLS)
+def test_pipeline_and_trainer(name, tmp_path):
+    model = build(name, "cuda")
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(model.config.vocab_size)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    generator = pipeline("text-generation", model, tokenizer=PreTrainedTokenizerFast(tokenizer_object=words))
+    text = generator("w5 w6 w7", max_new_tokens=8, do_sample=False)[0]["generated_text"]
+    assert text.startswith("w5 w6 w7") and len(text.split()) == 11
+
+    ids = torch.randint(1000, 60000, (640,))
+    options = TrainingArguments(
+        tmp_path, max_steps=6, per_device_train_batch_size=1, bf16=True, learning_rate=1e-4, logging_steps=1,
+        save_strategy="no", report_to=[], optim="adafactor", disable_tqdm=True,
+    )  # fmt: skip
+    trainer = Trainer(model, options, train_dataset=[{"input_ids": ids, "labels": ids}] * 6)
+    trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    assert losses[-1] < losses[0] - 1, losses
+
+
+@pytest.mark.parametrize("name", PACKAGE_CALLS)
+def test_the_packages_are_called_and_agree_with_the_torch_back_end(name, request):
+    spies = []
+    for path in PACKAGE_CALLS[name]:
+        module, _, function = path.rpartition(".")
+        pytest.importorskip(module)
+        patch = mock.patch(path, wraps=getattr(importlib.import_module(module), function))
+        spies.append(patch.start())
+        request.addfinalizer(patch.stop)
+    model, ids = build(name, "cuda", attn_implementation="flash_attention_2"), torch.randint(1000, 60000, (2, 300))
+
+    def logits_and_gradient(backend):
+        model.zero_grad()
+        with using(backend):
+            out = model(ids.cuda(), labels=ids.cuda(), use_cache=False)
+            out.loss.backward()
+        return out.logits.detach().float(), model.get_input_embeddings().weight.grad[ids].float()
+
+    want = logits_and_gradient("torch")
+    assert not any(spy.called for spy in spies)
+    for got, expected in zip(logits_and_gradient("package"), want):
+        assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.1
+    assert [spy.called for spy in spies] == [True] * len(spies)
