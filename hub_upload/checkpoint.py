@@ -9,6 +9,9 @@ import torch
 
 from modeling.core.checkpoint_files import CheckpointError, Shapes, describe, read_json, read_shapes, weight_files
 from modeling.core.checkpoint_tensors import check_tensors
+from modeling.core.quant_settings import check_modelopt, for_transformers
+from modeling.core.quant_tensors import find_packings, stored_types, unpacked_shapes
+from modeling.core.quantised import MODELOPT_FILE
 from modeling.families import FAMILIES
 from modeling.tokenization import TOKENIZERS
 
@@ -96,5 +99,10 @@ class Checkpoint:
         shapes = read_shapes(files)
         with torch.device("meta"):
             model = FAMILIES[self.model_type].models[self.auto_class](copy.deepcopy(self.config))
-        check_tensors(model, shapes, describe(self.folder, files))
+        where, unpacked = describe(self.folder, files), shapes
+        if not for_transformers(getattr(self.config, "quantization_config", None)):
+            if (self.folder / MODELOPT_FILE).exists():
+                check_modelopt(read_json(self.folder / MODELOPT_FILE))
+            unpacked = unpacked_shapes(shapes, find_packings(shapes, stored_types(None, files), where))
+        check_tensors(model, unpacked, where)
         return files, shapes

@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from transformers import PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.modeling_utils import load_state_dict
 
 from .checkpoint_files import INDEX, Shapes, describe, read_shapes, shard_names
 from .checkpoint_tensors import compare, refuse_misshapen, refuse_missing, refuse_packed
 from .loading import adopt_shapes
+from .quant_tensors import stored_types
+from .quantised import fit_to_checkpoint
+from .reading import read_weights
 
 allow_missing: ContextVar[bool] = ContextVar("allow_missing_weights", default=False)
 _EXPERT = re.compile(r"(.+\.experts)\.\d+\.")
@@ -53,6 +55,8 @@ def checked_load(model: Any, state_dict: Any, files: list[str] | None, load_conf
         shard_names(load_config.sharded_metadata["weight_map"], f"{source}/{INDEX}")
     where = describe(source, files) if files else "The state dict"
     stored, fresh = stored_shapes(state_dict, files), {}
+    types = stored_types(state_dict, files)
+    fit_to_checkpoint(model, stored, types, load_config, where)
     # A quantiser has its own names and shapes, and ZeRO-3 hides the model's. Those loads are checked only afterwards.
     if getattr(load_config.hf_quantizer, "pre_quantized", False) or is_deepspeed_zero3_enabled():
         adopt_shapes(model, stored)
@@ -71,7 +75,7 @@ def checked_load(model: Any, state_dict: Any, files: list[str] | None, load_conf
             save_file(fresh, files[-1])
         elif fresh:
             state_dict = {**state_dict, **fresh}
-        report, offloaded = PreTrainedModel._load_pretrained_model(model, state_dict, files or None, load_config)
+        report, offloaded = read_weights(model, state_dict, files, stored, types, load_config)
 
     if not allow_missing.get():
         tied = [set(pair) for pair in model.all_tied_weights_keys.items()]

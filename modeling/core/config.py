@@ -3,9 +3,12 @@
 import copy
 import inspect
 import math
+from contextvars import ContextVar
 from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
+
+from .quant_settings import Loading, QuantizationEntry
 
 # Far above any published model, and low enough that a mistyped size fails at once.
 MAX_LAYERS, MAX_HEADS, MAX_EXPERTS, MAX_WIDTH, MAX_VOCABULARY, MAX_WINDOW = 2**10, 2**12, 2**14, 2**20, 2**23, 2**31 - 1
@@ -20,6 +23,9 @@ class HybridConfig(PreTrainedConfig):
 
     keys_to_ignore_at_inference: ClassVar[list[str]] = ["past_key_values", "cache", "aux_loss", "router_logits"]
     spellings: ClassVar[dict[str, str]] = {}  # another spelling of a key -> the key
+    quantization_config = QuantizationEntry()
+    # Here and not in a module, since remote code can load a config and its model from two copies of these files.
+    _loading: ClassVar[ContextVar[Loading | None]] = ContextVar("loading", default=None)
 
     vocab_size: int = 32000
     hidden_size: int = 4096

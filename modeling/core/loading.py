@@ -1,13 +1,58 @@
 """Between a checkpoint's names and shapes and the model's."""
 
+from dataclasses import replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
-from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
+from transformers.core_model_loading import Chunk, Concatenate, MergeModulelist, WeightConverter
 
 from ..layers.experts import Experts, stacked_up_name
 from .checkpoint_files import Shapes
+
+
+class _Part(Chunk):
+    """Gives views. transformers' own would copy all the gate and up weights before it writes the first shard."""
+
+    def convert(self, tensors: Any, source_patterns: Any, target_patterns: Any, **_: Any) -> dict[str, Tensor]:
+        (stack,) = tensors.values()
+        stack = stack[0] if isinstance(stack, list) else stack
+        return dict(zip(target_patterns, stack.chunk(len(target_patterns), self.dim)))
+
+
+class _Join(Concatenate):
+    @property
+    def reverse_op(self) -> Chunk:
+        return _Part(self.dim)
+
+
+class _Stacking(WeightConverter):
+    """PEFT derives its rules for adapters from these, by class. They must leave separate experts' adapters alone."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.sources: list[tuple[str, str]] = []
+
+    def add_tensor(self, target_key: str, source_key: str, source_pattern: str, future: Any) -> None:
+        self.sources.append((source_key, source_pattern))
+        super().add_tensor(target_key, source_key, source_pattern, future)
+
+    def convert(self, layer_name: str, model: Any = None, **kwargs: Any) -> Any:
+        if ".lora_" not in layer_name or any(isinstance(module, Experts) for module in model.modules()):
+            return super().convert(layer_name, model=model, **kwargs)
+        tensors = self.materialize_tensors()
+        return {name: tensors[pattern].pop(0) for name, pattern in self.sources}
+
+
+def without_idle_rules(model: nn.Module, load_config: Any) -> Any:
+    """`load_config` without the stacking rules if the model's experts are separate."""
+    if any(isinstance(module, Experts) for module in model.modules()):
+        return load_config
+    return replace(load_config, weight_mapping=[r for r in load_config.weight_mapping or () if not stacks_experts(r)])
+
+
+def stacks_experts(rule: Any) -> bool:
+    return isinstance(rule, WeightConverter) and ".experts." in rule.target_patterns[0]
 
 
 def stack_experts_on_load(model_class: type, path: str, names: tuple[str, ...]) -> None:
@@ -17,10 +62,10 @@ def stack_experts_on_load(model_class: type, path: str, names: tuple[str, ...]) 
     transformers also has, they would break its own class.
     """
     *ups, down = (f"{path}.*.{name}.weight" for name in names)
-    joining = [Concatenate(dim=1)] if len(ups) > 1 else []
+    joining = [_Join(dim=1)] if len(ups) > 1 else []
     rules = [
-        WeightConverter(ups, f"{path}.{stacked_up_name(names)}", operations=[MergeModulelist(dim=0), *joining]),
-        WeightConverter(down, f"{path}.down_proj", operations=[MergeModulelist(dim=0)]),
+        _Stacking(ups, f"{path}.{stacked_up_name(names)}", operations=[MergeModulelist(dim=0), *joining]),
+        _Stacking(down, f"{path}.down_proj", operations=[MergeModulelist(dim=0)]),
     ]
     register_checkpoint_conversion_mapping(model_class.__name__, rules, overwrite=True)
 

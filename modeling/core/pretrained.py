@@ -1,5 +1,6 @@
 """The base of every model class: initialisation, loading and saving."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,14 @@ from transformers import initialization as init
 from .checked_load import allow_missing, checked_load
 from .checkpoint_files import check_folder
 from .config import HybridConfig
+from .loading import without_idle_rules
 from .parallel import divide, plan_division
+from .quant_settings import Loading, requested, unsupported
+from .quantised import MODELOPT_FILE, dequantise_model, unstack_experts
+
+
+def _is_unquantised(weight: torch.Tensor | None) -> bool:
+    return weight is not None and weight.is_floating_point() and weight.itemsize > 1
 
 
 class HybridPreTrainedModel(PreTrainedModel):
@@ -31,6 +39,14 @@ class HybridPreTrainedModel(PreTrainedModel):
                 "Use 'sdpa' (the default), 'flash_attention_2' or 'eager'."
             )
 
+    def post_init(self) -> None:
+        loading, quantised = self.config._loading.get(), getattr(self.config, "quantization_config", None) is not None
+        if loading and (quantised or not loading.stack_experts):
+            unstack_experts(self)
+        super().post_init()
+        for key in ("_no_split_modules", "_keys_to_ignore_on_load_unexpected"):  # it gathers them from children only
+            getattr(self, key).update(getattr(self.base_model, key))
+
     @torch.no_grad()
     def _init_weights(self, module: Any) -> None:
         """Our modules have `initialise`. transformers visits no parent on a Linear's behalf, so it carries a rule."""
@@ -39,7 +55,7 @@ class HybridPreTrainedModel(PreTrainedModel):
             module.initialise(std)
         elif hasattr(module, "initialiser"):
             module.initialiser(module)
-        elif isinstance(module, (nn.Linear, nn.Embedding)) and module.weight.is_floating_point():
+        elif isinstance(module, (nn.Linear, nn.Embedding)) and _is_unquantised(getattr(module, "weight", None)):
             loaded = getattr(module.weight, "_is_hf_initialized", False)
             init.normal_(module.weight, std=std)
             if getattr(module, "bias", None) is not None:
@@ -49,17 +65,32 @@ class HybridPreTrainedModel(PreTrainedModel):
 
     @classmethod
     def from_pretrained(
-        cls, pretrained_model_name_or_path: Any, *args: Any, allow_missing_weights: bool = False, **kwargs: Any
+        cls,
+        pretrained_model_name_or_path: Any,
+        *args: Any,
+        allow_missing_weights: bool = False,
+        stack_experts: bool = True,
+        **kwargs: Any,
     ) -> Any:
-        """As in transformers, but a tensor that the checkpoint lacks is an error, unless `allow_missing_weights`."""
-        other_files = kwargs.get("variant") or kwargs.get("gguf_file") or kwargs.get("use_safetensors") is False
+        """As in transformers, but a tensor that the checkpoint lacks is an error, unless `allow_missing_weights`.
+
+        Without `stack_experts` each expert is a module, as in a quantised model, so that a QLoRA adapter fits.
+        """
+        other_files = kwargs.get("variant") or kwargs.get("use_safetensors") is False
         if pretrained_model_name_or_path is not None and not other_files:
             check_folder(Path(pretrained_model_name_or_path, kwargs.get("subfolder") or ""))
+        if kwargs.get("gguf_file"):
+            raise unsupported("GGUF")
+        if kwargs.get("quantization_config") is not None:
+            kwargs["quantization_config"] = requested(kwargs["quantization_config"])
         before = allow_missing.set(allow_missing_weights)
+        loading = getattr(kwargs.get("config"), "_loading", HybridConfig._loading)
+        outer = loading.set(Loading(kwargs.get("device_map"), kwargs.get("max_memory"), stack_experts))
         try:
             return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
         finally:
             allow_missing.reset(before)
+            loading.reset(outer)
 
     @staticmethod
     def _load_pretrained_model(
@@ -67,6 +98,7 @@ class HybridPreTrainedModel(PreTrainedModel):
     ) -> Any:
         if expected_keys is None:  # they are given for an adapter
             return checked_load(model, state_dict, checkpoint_files, load_config)
+        load_config = without_idle_rules(model, load_config)
         return PreTrainedModel._load_pretrained_model(model, state_dict, checkpoint_files, load_config, expected_keys)
 
     @classmethod
@@ -79,7 +111,17 @@ class HybridPreTrainedModel(PreTrainedModel):
             divide(blocks, model._device_mesh)
         return model
 
-    def save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
+    def dequantize(self, dtype: torch.dtype | None = None) -> Any:
+        """As in transformers, and for packed weights too."""
+        if not hasattr(self, "_modelopt_settings"):
+            return super().dequantize(dtype)
+        dequantise_model(self if dtype is None else self.to(dtype))
+        return self
+
+    def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
         if not self.is_remote_code():  # no code is copied, so a source checkpoint's auto_map would name absent files
             vars(self.config).pop("auto_map", None)
-        return super().save_pretrained(*args, **kwargs)
+        if (settings := getattr(self, "_modelopt_settings", None)) and not Path(save_directory).is_file():
+            Path(save_directory).mkdir(parents=True, exist_ok=True)  # other engines read the formats from this file
+            Path(save_directory, MODELOPT_FILE).write_text(json.dumps(settings, indent=2))
+        return super().save_pretrained(save_directory, *args, **kwargs)

@@ -48,6 +48,12 @@ class Experts(nn.Module):
             return Division(self.inner, "down_proj", paired=(self.up_name,), inputs=(0, 2))
         return Division(self.inner, "down_proj", (self.up_name,), inputs=(0, 2))
 
+    def separate(self) -> "ExpertList":
+        """The same experts as separate MLPs on the meta device, for a checkpoint to fill."""
+        with torch.device("meta"):
+            mlps = (MLP(self.down_proj.shape[1], self.inner, self.activation, self.names) for _ in range(self.count))
+            return ExpertList(mlps).to(self.down_proj.dtype)
+
     def slices(self) -> Iterator[tuple[str, str, tuple[int, slice]]]:
         """Each tensor's name in a checkpoint, the stacked parameter that holds it, and where."""
         for expert in range(self.count):
@@ -67,6 +73,10 @@ class Experts(nn.Module):
         errors: list[str],
     ) -> None:
         """Also takes the per-expert names, one at a time: Trainer resumes this way, and a layer can span shards."""
+        if any(name.startswith(prefix) and ".lora_" in name for name in state_dict):  # PEFT would drop them silently
+            errors.append(
+                f"This adapter is for separate experts at {prefix[:-1]}. Load the model with stack_experts=False."
+            )
         absent, found = [], set()
         for name, stacked, where in self.slices():
             value = state_dict.pop(prefix + name, None)
@@ -96,7 +106,8 @@ class ExpertList(nn.ModuleList):
         total = torch.zeros_like(tokens, dtype=torch.float32)
         counts = slots.bincount(minlength=len(self)).tolist()
         for expert, picks in zip(self, slots.argsort(stable=True).split(counts)):
-            if len(picks) or torch.is_grad_enabled():  # distributed training expects a gradient for every weight
+            # Distributed training expects a gradient for every weight that trains.
+            if len(picks) or (torch.is_grad_enabled() and any(p.requires_grad for p in expert.parameters())):
                 rows = picks // chosen.shape[-1]
                 total.index_add_(0, rows, expert(tokens[rows]) * weights[picks, None])
         return total.to(x.dtype).view(x.shape)

@@ -1,0 +1,91 @@
+"""Decides from a `quantization_config` who loads the weights: our packed layers, transformers, or nobody."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+from .checkpoint_files import CheckpointError
+
+_SUPPORTED = "bitsandbytes, compressed-tensors (MXFP4 too), GPTQ, and ModelOpt's FP8 and NVFP4"
+_MODELOPT_ALGORITHMS = (None, "FP8", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION")
+# An error in a time step or a decay compounds over every later token, and these projections are small.
+_UNQUANTISED = ["lm_head", "score", "classifier", "dt_proj", "f_b_proj"]
+
+
+@dataclass(frozen=True)
+class Loading:
+    """The arguments of a running from_pretrained, as the caller gave them."""
+
+    device_map: Any
+    max_memory: Any
+    stack_experts: bool
+
+
+def unsupported(name: Any) -> CheckpointError:
+    return CheckpointError(
+        f"The quantisation format {name!r} is not supported. These are: {_SUPPORTED}. "
+        "Load the checkpoint that is not quantised, with a BitsAndBytesConfig if it must be smaller."
+    )
+
+
+def check_modelopt(settings: Any) -> None:
+    """`settings` is hf_quant_config.json, or its copy in config.json."""
+    if isinstance(settings, dict):
+        if settings.get("quant_algo") not in _MODELOPT_ALGORITHMS:
+            raise unsupported(f"ModelOpt {settings['quant_algo']}")
+        layers = settings.get("quantized_layers")
+        for inner in (settings.get("quantization"), *(layers.values() if isinstance(layers, dict) else ())):
+            check_modelopt(inner)
+
+
+def for_transformers(settings: Any) -> bool:
+    """Whether a quantiser of transformers loads such weights. Raises if we do not either."""
+    if settings is None:
+        return False
+    keys = settings.to_dict() if hasattr(settings, "to_dict") else settings
+    if not isinstance(keys, dict):
+        raise CheckpointError(f"`quantization_config` is {settings!r}. It must be a mapping.")
+    method = keys.get("quant_method")
+    method = getattr(method, "value", method)
+    if method in ("bitsandbytes", "gptq") or keys.get("load_in_4bit") or keys.get("load_in_8bit"):
+        return True
+    if method == "compressed-tensors":
+        plain_mxfp4 = keys.get("format") == "mxfp4-pack-quantized" and not keys.get("transform_config")
+        return keys is not settings or not plain_mxfp4
+    if method in ("modelopt", "modelopt_fp4", "modelopt_mixed") or (method is None and "quant_algo" in keys):
+        check_modelopt(keys)
+        return False
+    raise unsupported(method or keys)
+
+
+def requested(settings: Any) -> Any:
+    """from_pretrained's `quantization_config`, with our choice of what bitsandbytes leaves out if it names none."""
+    if not for_transformers(settings):
+        raise ValueError("These weights need no `quantization_config` argument. Leave it out.")
+    if getattr(settings, "llm_int8_skip_modules", ()) is None:
+        settings = copy.copy(settings)
+        settings.llm_int8_skip_modules = list(_UNQUANTISED)
+    return settings
+
+
+class QuantizationEntry:
+    """A config's `quantization_config`, which from_pretrained sees only if one of transformers' quantisers is to act.
+
+    Otherwise transformers would ask for a library that our packed layers do not need, or skip an unknown format.
+    """
+
+    def __get__(self, config: Any, owner: type | None = None) -> Any:
+        keys = {} if config is None else vars(config)
+        settings = keys.get("quantization_config", self)
+        if settings is self or (
+            config._loading.get() and isinstance(settings, dict) and not for_transformers(settings)
+        ):
+            raise AttributeError("quantization_config")
+        return settings
+
+    def __set__(self, config: Any, settings: Any) -> None:
+        vars(config)["quantization_config"] = settings
+
+    def __delete__(self, config: Any) -> None:
+        if vars(config).pop("quantization_config", self) is self:
+            raise AttributeError("quantization_config")

@@ -1,0 +1,101 @@
+"""Tells from a checkpoint's headers which weights are packed, and how. One file can mix formats."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from ..layers.packed import FORMATS, Format
+from .checkpoint_files import CheckpointError, Shapes
+from .checkpoint_tensors import packed_module
+from .quant_settings import unsupported
+
+Types = dict[str, str]  # as safetensors spells them
+SPARE = ("input_scale", "k_scale", "v_scale")  # for activations and the cache, which we do not quantise
+FULL_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_SPELLING = {torch.float8_e4m3fn: "F8_E4M3", torch.uint8: "U8", **{dtype: name for name, dtype in FULL_TYPES.items()}}
+
+
+@dataclass
+class Packing:
+    form: Format
+    shape: tuple[int, int]  # of the weight that it stands for
+    parts: Shapes
+
+
+def stored_types(state_dict: Any, files: Iterable[str | Path]) -> Types:
+    if state_dict is not None:
+        return {name: _SPELLING.get(tensor.dtype, str(tensor.dtype)) for name, tensor in state_dict.items()}
+    types = {}
+    for path in files:
+        if str(path).endswith(".safetensors"):
+            with safe_open(path, framework="numpy") as file:
+                types.update({name: file.get_slice(name).get_dtype() for name in file.keys()})  # noqa: SIM118
+        else:
+            types.update(stored_types(torch.load(path, map_location="meta", weights_only=True), ()))
+    return types
+
+
+def is_spare(name: str) -> bool:
+    return name.rpartition(".")[2] in SPARE
+
+
+def quantised_parts(types: Types) -> dict[str, Types]:
+    """For each module whose weight is not stored plainly, the tensors that stand for it."""
+    modules: dict[str, Types] = defaultdict(dict)
+    for name, kind in types.items():
+        narrow = name.endswith(".weight") and kind not in FULL_TYPES
+        module = name.removesuffix(".weight") if narrow else packed_module(name)
+        if module and not is_spare(name):
+            modules[module][name[len(module) + 1 :]] = kind
+    for module, parts in modules.items():
+        if f"{module}.weight" in types:
+            parts["weight"] = types[f"{module}.weight"]
+    return modules
+
+
+def find_packings(shapes: Shapes, types: Types, where: str) -> dict[str, Packing]:
+    """By module. Raises for tensors of any other format, and for a weight whose scales are missing or misshapen."""
+    packings = {}
+    for module, kinds in quantised_parts(types).items():
+        parts = {part: shapes[f"{module}.{part}"] for part in kinds}
+        packing = next(filter(None, (_as_format(form, parts, kinds) for form in FORMATS)), None)
+        if packing is None:
+            listed = ", ".join(f"{part} ({kinds[part]} {list(shape)})" for part, shape in parts.items())
+            raise CheckpointError(
+                f"{where} holds quantised weights that cannot be read: {module} has {listed}. If it has lost a "
+                f"scale or the `quantization_config` of its config.json, restore that. {unsupported(_guess(kinds))}"
+            )
+        packings[module] = packing
+    return packings
+
+
+def _as_format(form: Format, parts: Shapes, kinds: Types) -> Packing | None:
+    if set(parts) != set(filter(None, form.parts)) or kinds[form.codes] != _SPELLING[form.code_type]:
+        return None
+    if len(parts[form.codes]) != 2:
+        return None
+    rows, columns = parts[form.codes][0], parts[form.codes][1] * form.per_byte
+    if form.blocks and form.block_type:
+        if (kinds[form.blocks], parts[form.blocks]) != (_SPELLING[form.block_type], (rows, columns / form.block)):
+            return None
+    if form.scale and (kinds[form.scale] not in FULL_TYPES or math.prod(parts[form.scale]) != 1):
+        return None
+    return Packing(form, (rows, columns), parts)
+
+
+def _guess(kinds: Types) -> str:
+    marks = {"qweight": "GPTQ or AWQ without its config", "weight_scale_inv": "block-scaled FP8", "biases": "MLX"}
+    return next((name for part, name in marks.items() if part in kinds), " + ".join(kinds))
+
+
+def unpacked_shapes(shapes: Shapes, packings: dict[str, Packing]) -> Shapes:
+    """The names and shapes that the checkpoint had before it was packed."""
+    packed = {f"{module}.{part}" for module, packing in packings.items() for part in packing.parts}
+    plain = {name: shape for name, shape in shapes.items() if name not in packed and not is_spare(name)}
+    return {**plain, **{f"{module}.weight": packing.shape for module, packing in packings.items()}}

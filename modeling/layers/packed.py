@@ -1,0 +1,90 @@
+"""A projection whose weight stays in a checkpoint's 8-bit or 4-bit format."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..ops.dequantise import dequantise, packed_linear
+
+
+@dataclass(frozen=True)
+class Format:
+    """The names and types of the tensors that stand for one weight."""
+
+    name: str
+    codes: str
+    code_type: torch.dtype
+    blocks: str | None = None  # a scale for every `block` columns of a row
+    block_type: torch.dtype | None = None
+    block: int = 1
+    scale: str | None = None  # one for the whole matrix
+
+    @property
+    def per_byte(self) -> int:
+        return 2 if self.code_type == torch.uint8 else 1
+
+    @property
+    def parts(self) -> tuple[str | None, ...]:
+        return self.codes, self.blocks, self.scale
+
+
+FORMATS = (
+    Format("FP8", "weight", torch.float8_e4m3fn, scale="weight_scale"),
+    Format("NVFP4", "weight", torch.uint8, "weight_scale", torch.float8_e4m3fn, 16, "weight_scale_2"),
+    Format("MXFP4", "weight_packed", torch.uint8, "weight_scale", torch.uint8, 32),
+)
+
+
+class PackedLinear(nn.Linear):
+    """Its tensors are frozen parameters, since buffers are not offloaded. It is a Linear so that PEFT adapts it."""
+
+    def __init__(self, linear: nn.Linear, form: Format, tensors: dict[str, Tensor]) -> None:
+        nn.Module.__init__(self)
+        self.form, self.in_features, self.out_features = form, linear.in_features, linear.out_features
+        self.compute_dtype = linear.weight.dtype  # PEFT gives it to the adapters
+        for name, tensor in tensors.items():
+            self.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
+        self.register_parameter("bias", linear.bias)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if param is not None and name != "bias":  # from_pretrained would have every float tensor train
+            param.requires_grad_(False)
+        super().register_parameter(name, param)
+
+    def __getattr__(self, name: str) -> Any:
+        """`weight` is the codes in every format, since PEFT asks it for the layer's device."""
+        return super().__getattr__(self.form.codes if name == "weight" else name)
+
+    def initialise(self, std: float) -> None:
+        """A packed weight only ever comes from a checkpoint."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> "PackedLinear":
+        """`model.to(dtype)` moves the packed tensors and leaves their types."""
+
+        def keeping_type(tensor: Tensor) -> Tensor:
+            if any(tensor is part for part in self.stored()):
+                probe = fn(tensor.new_empty(0))
+                if probe.dtype != tensor.dtype:
+                    return tensor.to(probe.device)
+            return fn(tensor)
+
+        return super()._apply(keeping_type, *args, **kwargs)
+
+    def stored(self) -> tuple[Any, Any, Any]:
+        codes, blocks, scale = (name and self._parameters[name] for name in self.form.parts)
+        return codes, blocks, scale
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = packed_linear(x, *self.stored())
+        return y if self.bias is None else y + self.bias.to(y.dtype)
+
+    def unpacked(self, dtype: torch.dtype) -> nn.Linear:
+        linear = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
+        linear.weight, linear.bias = nn.Parameter(dequantise(*self.stored(), dtype)), self.bias
+        return linear
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, {self.form.name}"

@@ -1,0 +1,149 @@
+"""Writes tiny checkpoints in the publishers' quantised layouts, with the plain model that each stands for."""
+
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from ..tiny import random_ids, tiny_model
+
+FLOAT4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+FLOAT8 = torch.float8_e4m3fn
+K3_SETTINGS = {
+    "quant_method": "compressed-tensors",
+    "format": "mxfp4-pack-quantized",
+    "quantization_status": "compressed",
+    "ignore": ["re:.*self_attn.*", "re:.*shared_experts.*", "re:.*lm_head.*"],
+    "config_groups": {
+        "group_0": {
+            "targets": ["Linear"],
+            "weights": {"group_size": 32, "num_bits": 4, "strategy": "group", "symmetric": True, "type": "float"},
+        }
+    },
+}
+WIDE_EXPERTS = {"moe_intermediate_size": 64, "routed_expert_hidden_size": 32}
+WIDE_NEMOTRON = {"moe_shared_expert_intermediate_size": 32}
+
+
+def four_bits(weight, scales):
+    scales = scales.repeat_interleave(weight.shape[1] // scales.shape[1], dim=1)
+    codes = ((weight / scales)[..., None] - FLOAT4).abs().argmin(-1)
+    return (codes[:, ::2] + 16 * codes[:, 1::2]).to(torch.uint8), FLOAT4[codes] * scales
+
+
+def mxfp4(weight):
+    exponents = (weight.unflatten(1, (-1, 32)).abs().amax(-1) / 6).log2().ceil()
+    codes, values = four_bits(weight, 2**exponents)
+    return {"weight_packed": codes, "weight_scale": (exponents + 127).to(torch.uint8)}, values
+
+
+def nvfp4(weight):
+    scale = weight.abs().max() / (6 * 448)
+    blocks = (weight.unflatten(1, (-1, 16)).abs().amax(-1) / (6 * scale)).to(FLOAT8)
+    codes, values = four_bits(weight, blocks.float() * scale)
+    return {"weight": codes, "weight_scale": blocks, "weight_scale_2": scale, "input_scale": torch.rand(())}, values
+
+
+def fp8(weight):
+    scale = weight.abs().max() / 448
+    codes = (weight / scale).to(FLOAT8)
+    return {"weight": codes, "weight_scale": scale, "input_scale": torch.rand(1)}, codes.float() * scale
+
+
+def edit_config(folder, **changes):
+    keys = json.loads((folder / "config.json").read_text())
+    keys.get("text_config", keys).update(changes)
+    (folder / "config.json").write_text(json.dumps(keys))
+
+
+def read(folder):
+    return {name: t.clone() for file in folder.glob("*.safetensors") for name, t in load_file(file).items()}
+
+
+def write(folder, tensors):
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def load(folder, **options):
+    return AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+def quantise(model, folder, format_of, settings=None):
+    """Saves `model` with each weight in the format `format_of(module)`, if any. Returns it dequantised."""
+    model.save_pretrained(folder)
+    plain, packed = read(folder), {}
+    for name in list(plain):
+        module = name.removesuffix(".weight")
+        if plain[name].ndim == 2 and name != module and (pack := format_of(module)):
+            parts, plain[name] = pack(plain[name])
+            packed.update({f"{module}.{part}": tensor for part, tensor in parts.items()})
+        else:
+            packed[name] = plain[name]
+    write(folder, packed)
+    if settings:
+        edit_config(folder, quantization_config=settings)
+    assert not model.load_state_dict(plain, strict=False).unexpected_keys
+    return model
+
+
+def k3_mxfp4(folder):
+    model = tiny_model("kimi_k3", **WIDE_EXPERTS)
+    return quantise(model, folder, lambda module: ".experts." in module and mxfp4, K3_SETTINGS)
+
+
+def nemotron_fp8(folder):
+    """Only hf_quant_config.json and the tensors say so."""
+    model = quantise(tiny_model("nemotron_h"), folder, lambda module: module.endswith(("n_proj", "p_proj")) and fp8)
+    scales = {f"backbone.layers.2.mixer.{x}_proj.{x}_scale": torch.rand(()) for x in "kv"}
+    write(folder, {**read(folder), **scales})
+    settings = {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head"]}
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+    return model
+
+
+def nemotron_nvfp4(folder):
+    """Only the tensors say so."""
+    model = tiny_model("nemotron_h-moe", **WIDE_NEMOTRON)
+    return quantise(model, folder, lambda module: module.endswith("_proj") and nvfp4)
+
+
+def nemotron_mixed(folder):
+    def format_of(module):
+        if module.endswith((".in_proj", ".out_proj")):
+            return fp8
+        return ("experts." in module or module == "lm_head") and nvfp4
+
+    settings = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
+    model = quantise(tiny_model("nemotron_h-moe", **WIDE_NEMOTRON), folder, format_of, settings)
+    write(folder, {**read(folder), "mtp.layers.0.enorm.weight": torch.ones(32)})
+    return model
+
+
+PACKED = {writer.__name__: writer for writer in (k3_mxfp4, nemotron_fp8, nemotron_nvfp4, nemotron_mixed)}
+
+
+def generated(model, tokens=5):
+    """Greedy tokens and their logits, for a batch with a padded row."""
+    ids = random_ids(2, 9).to(model.device if model.device.type != "meta" else "cpu")
+    mask = torch.ones_like(ids)
+    mask[1, :3] = 0
+    options = {"do_sample": False, "return_dict_in_generate": True, "output_logits": True, "eos_token_id": None}
+    out = model.generate(ids, attention_mask=mask, max_new_tokens=tokens, **options)
+    return out.sequences.cpu(), torch.stack(out.logits).cpu()
+
+
+def assert_same(model, expected, tolerance=1e-4):
+    torch.testing.assert_close(generated(model), generated(expected), atol=tolerance, rtol=tolerance)
+
+
+def placed(model, even, odd):
+    """A device map that alternates from the embedding through the layers to the head. Tied weights stay together."""
+    blocks = set(model.base_model.blocks)
+    device_map = {}
+    for path, module in model.named_modules():
+        if not path.startswith(tuple(f"{done}." for done in device_map)):
+            if module in blocks or list(module.parameters(recurse=False)):
+                tied = model.config.tie_word_embeddings and module is model.get_output_embeddings()
+                device_map[path] = even if tied or len(device_map) % 2 == 0 else odd
+    return device_map

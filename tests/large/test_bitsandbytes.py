@@ -1,0 +1,135 @@
+"""bitsandbytes in 8 and 4 bits, and QLoRA."""
+
+import bitsandbytes as bnb
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
+from transformers import BitsAndBytesConfig
+
+from hub_upload.verify import verify
+
+from ..tiny import TINY, random_ids, tiny_model
+from .checkpoints import assert_same, load, read, write
+
+SETTINGS = {
+    4: {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
+    8: {"load_in_8bit": True},
+}
+WITH_EXPERTS = ["jamba", "nemotron_h-moe", "kimi_linear", "kimi_k3"]
+
+
+def in_bits(folder, bits, **options):
+    return load(folder, quantization_config=BitsAndBytesConfig(**SETTINGS[bits]), device_map="cpu", **options)
+
+
+def quantised_layers(model):
+    return {name: m for name, m in model.named_modules() if isinstance(m, (bnb.nn.Linear4bit, bnb.nn.Linear8bitLt))}
+
+
+def dequantised(model, name):
+    """A plain model, with stacked experts, of the weights that `model` stands for."""
+    weights = {
+        f"{path}.weight": bnb.functional.dequantize_4bit(m.weight.data, m.weight.quant_state)
+        if isinstance(m, bnb.nn.Linear4bit)
+        else m.weight.data * m.weight.SCB[:, None] / 127
+        for path, m in quantised_layers(model).items()
+    }
+    plain = tiny_model(name)
+    assert not plain.load_state_dict(weights, strict=False).unexpected_keys
+    return plain
+
+
+@pytest.mark.parametrize("bits", SETTINGS)
+@pytest.mark.parametrize("name", TINY)
+def test_runs_as_dequantised_and_reloads(tmp_path, name, bits):
+    tiny_model(name).save_pretrained(tmp_path / "plain")
+    model = in_bits(tmp_path / "plain", bits)
+    plain, layers = dequantised(model, name), quantised_layers(model)
+    assert any(".experts.3." in path for path in layers) == (name in WITH_EXPERTS)
+    assert not any(path.endswith(("dt_proj", "lm_head")) for path in layers)
+    model.save_pretrained(tmp_path / "saved")
+    verify(tmp_path / "saved", headers_only=True)
+    again = load(tmp_path / "saved", device_map="cpu")
+    assert quantised_layers(again).keys() == layers.keys()
+    assert_same(again, model, 1e-6)
+    if bits == 8:
+        for layer in layers.values():  # every activation then counts as an outlier, and is not rounded to 8 bits
+            layer.state.threshold = 1e-6
+    assert_same(model, plain, 1e-4 if bits == 4 else 3e-2)
+
+
+@pytest.mark.parametrize(("name", "bits"), [*((name, 4) for name in TINY), ("jamba", 8)])
+def test_qlora(tmp_path, name, bits):
+    tiny_model(name).save_pretrained(tmp_path / "plain")
+    base, ids = prepare_model_for_kbit_training(in_bits(tmp_path / "plain", bits)), random_ids(4, 16)
+    refused_by_peft = {"out_proj"} if name.startswith("nemotron") else set()
+    targets = {path.rpartition(".")[2] for path in quantised_layers(base)} - refused_by_peft
+    model = get_peft_model(base, LoraConfig(target_modules=sorted(targets), lora_alpha=16)).train()
+    adapters = {path: p for path, p in model.named_parameters() if p.requires_grad}
+    assert any(".experts.3." in path for path in adapters) == (name in WITH_EXPERTS)
+    optimiser, losses = torch.optim.Adam(adapters.values(), 3e-3), []
+    for _ in range(2):
+        optimiser.zero_grad()
+        losses.append(model(ids, labels=ids).loss)
+        losses[-1].backward()
+        optimiser.step()
+    assert losses[1] < losses[0]
+    assert not [path for path, p in adapters.items() if p.grad is None or not (p.grad.any() or ".experts." in path)]
+    assert any(p.grad.any() for path, p in adapters.items() if ".experts." in path) == (name in WITH_EXPERTS)
+
+    model.eval().save_pretrained(tmp_path / "adapter")
+    expected = model(ids).logits
+    again = PeftModel.from_pretrained(in_bits(tmp_path / "plain", bits), tmp_path / "adapter")
+    torch.testing.assert_close(again(ids).logits, expected)
+    if bits == 4 and name in WITH_EXPERTS:
+        attached = in_bits(tmp_path / "plain", bits)
+        dequantised(attached, name).save_pretrained(tmp_path / "full")
+        attached.load_adapter(tmp_path / "adapter")
+        torch.testing.assert_close(attached(ids).logits, expected)
+        separate = PeftModel.from_pretrained(load(tmp_path / "full", stack_experts=False), tmp_path / "adapter")
+        separate.merge_and_unload().save_pretrained(tmp_path / "merged")
+        torch.testing.assert_close(load(tmp_path / "merged")(ids).logits, expected, atol=1e-4, rtol=0)
+        try:  # PEFT can stack the adapters of some families
+            stacked = PeftModel.from_pretrained(load(tmp_path / "full"), tmp_path / "adapter")
+        except RuntimeError as error:
+            assert "stack_experts=False" in str(error)
+        else:
+            torch.testing.assert_close(stacked(ids).logits, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", WITH_EXPERTS)
+def test_four_bits_take_about_a_quarter(tmp_path, name):
+    wide = {"intermediate_size": 2048} if name == "jamba" else {"moe_intermediate_size": 8192}
+    plain = tiny_model(name, **wide).to(torch.bfloat16)
+    plain.save_pretrained(tmp_path)
+    held = sum(t.nbytes for t in in_bits(tmp_path, 4).state_dict().values())  # with all the scales
+    assert held < 0.35 * sum(t.nbytes for t in plain.state_dict().values())
+
+
+def test_tensors_that_the_config_does_not_describe_are_refused(tmp_path):
+    tiny_model("jamba").save_pretrained(tmp_path)
+    plain = read(tmp_path)
+    in_bits(tmp_path, 8).save_pretrained(tmp_path / "saved")
+    saved, router, up = (
+        read(tmp_path / "saved"),
+        *(f"model.layers.{x}" for x in ("0.feed_forward.router", "1.feed_forward.up_proj")),
+    )
+    write(
+        tmp_path / "saved",
+        {**saved, f"{router}.weight": torch.ones(4, 32, dtype=torch.int8), f"{router}.SCB": torch.ones(4)},
+    )
+    with pytest.raises(ValueError, match="router is quantised, but is not among"):
+        load(tmp_path / "saved")
+    write(
+        tmp_path / "saved", {**{k: t for k, t in saved.items() if up not in k}, f"{up}.weight": plain[f"{up}.weight"]}
+    )
+    with pytest.raises(ValueError, match="up_proj is not quantised, but is among"):
+        load(tmp_path / "saved")
+
+
+def test_a_stacked_checkpoint_names_the_way_out(tmp_path):
+    tiny_model("jamba").save_pretrained(tmp_path / "stacked", save_original_format=False)
+    with pytest.raises(ValueError, match="call save_pretrained"):
+        in_bits(tmp_path / "stacked", 4)
+    load(tmp_path / "stacked").save_pretrained(tmp_path / "copy")
+    assert quantised_layers(in_bits(tmp_path / "copy", 4))

@@ -1,0 +1,216 @@
+"""MXFP4, FP8 and NVFP4 checkpoints, which load with no other library."""
+
+import json
+import re
+import sys
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModel, BitsAndBytesConfig, FineGrainedFP8Config
+
+from hub_upload.export import export
+from hub_upload.verify import verify
+from modeling.ops import dequantise as ops
+
+from ..hub.helpers import put_in_cache, run
+from ..tiny import random_ids, tiny_model
+from .checkpoints import PACKED, assert_same, edit_config, fp8, generated, load, mxfp4, nvfp4, quantise, read, write
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    folders = {name: tmp_path_factory.mktemp(name) for name in PACKED}
+    return {name: (folder, PACKED[name](folder)) for name, folder in folders.items()}
+
+
+@pytest.fixture(params=PACKED)
+def case(request, published):
+    return published[request.param]
+
+
+def as_bytes(tensors):
+    kept = {name: t for name, t in tensors.items() if not name.startswith("mtp.")}
+    return {name: (t.dtype, t.shape, t.flatten().view(torch.uint8).tolist()) for name, t in kept.items()}
+
+
+def test_known_bytes():
+    codes, scale = torch.tensor([[0x21, 0xF7, 0x9C, 0x05]], dtype=torch.uint8), torch.tensor([[125]], dtype=torch.uint8)
+    assert ops.dequantise(codes, scale, None, torch.float32).tolist() == [
+        [0.125, 0.25, 1.5, -1.5, -0.5, -0.125, 0.75, 0]
+    ]
+
+
+def test_a_large_weight_is_unpacked_in_parts(monkeypatch):
+    monkeypatch.setattr(ops, "_AT_ONCE", 100)
+    parts, values = nvfp4(torch.randn(7, 64))
+    unpacked = ops.dequantise(parts["weight"], parts["weight_scale"], parts["weight_scale_2"], torch.float32)
+    torch.testing.assert_close(unpacked, values)
+
+
+def test_generates_as_dequantised_and_saves_what_it_read(case, tmp_path):
+    folder, plain = case
+    model, info = load(folder, output_loading_info=True)
+    assert not any(info.values())
+    assert_same(model, plain)
+    assert as_bytes(model.state_dict()) == as_bytes(read(folder))
+    model.save_pretrained(tmp_path, max_shard_size="40KB")
+    assert as_bytes(read(tmp_path)) == as_bytes(read(folder))
+    assert_same(load(tmp_path), plain)
+    for place in (folder, tmp_path):
+        verify(place, headers_only=True)
+
+    def settings(place):
+        config = json.loads((place / "config.json").read_text())
+        beside = [json.loads(file.read_text()) for file in place.glob("hf_quant_config.json")]
+        return config.get("text_config", config).get("quantization_config"), beside
+
+    assert settings(tmp_path) == settings(folder)
+
+
+def test_half_precision_leaves_the_packed_tensors(case):
+    folder, plain = case
+    packed = {name: t for name, t in read(folder).items() if t.itemsize == 1 or "weight_scale" in name}
+    ids = random_ids(2, 9)
+    for model in (load(folder, dtype=torch.bfloat16), load(folder).to(torch.bfloat16)):
+        assert as_bytes({name: model.get_parameter(name).data for name in packed}) == as_bytes(packed)
+        assert (model(ids).logits - plain(ids).logits).abs().median() < 0.05
+
+
+def test_inner_model_and_dequantize(case, tmp_path):
+    folder, plain = case
+    ids = random_ids(2, 9)
+    torch.testing.assert_close(AutoModel.from_pretrained(folder)(ids)[0], plain.base_model(ids)[0], atol=1e-4, rtol=0)
+    load(folder).dequantize().save_pretrained(tmp_path)
+    assert "quantization_config" not in (tmp_path / "config.json").read_text()
+    torch.testing.assert_close(load(tmp_path).state_dict(), plain.state_dict())
+
+
+def test_offloaded(case, tmp_path):
+    folder, plain = case
+    size = sum(t.nbytes for t in read(folder).values())
+    fitting = load(folder, device_map="auto", max_memory={"cpu": int(1.3 * size)})
+    assert not any(p.is_meta for p in fitting.parameters())  # it is placed by its packed size
+    model = load(folder, device_map="auto", max_memory={"cpu": size * 3 // 4}, offload_folder=tmp_path / "disk")
+    assert any(p.is_meta and p.itemsize == 1 for p in model.parameters())
+    assert_same(model, plain)
+    model.save_pretrained(tmp_path / "saved")
+    assert as_bytes(read(tmp_path / "saved")) == as_bytes(read(folder))
+
+
+def test_lora_trains_as_on_the_dequantised_weights(case, tmp_path):
+    folder, _ = case
+    ids, gradients = random_ids(4, 16), []
+    for base in (load(folder).dequantize(), load(folder)):
+        torch.manual_seed(0)
+        config = LoraConfig(target_modules=["in_proj", "up_proj", "down_proj", "w1", "w2"], init_lora_weights=False)
+        model = get_peft_model(base, config).train()
+        model(ids, labels=ids).loss.backward()
+        gradients.append({name: p.grad for name, p in model.named_parameters() if p.requires_grad})
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+    model.save_pretrained(tmp_path)
+    assert_same(PeftModel.from_pretrained(load(folder).dequantize(), tmp_path).merge_and_unload(), model.eval(), 1e-3)
+    with pytest.raises((RuntimeError, AttributeError)):  # a merge must not pass for done
+        model.merge_and_unload()
+
+
+def test_backward_keeps_no_unpacked_weight():
+    parts, values = mxfp4(torch.randn(64, 64))
+    x, saved = torch.randn(3, 64, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        y = ops.packed_linear(x, parts["weight_packed"], parts["weight_scale"], None)
+    y.sum().backward()
+    torch.testing.assert_close(x.grad, values.sum(0).expand(3, -1))
+    assert {t.dtype for t in saved} == {torch.uint8}
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"quant_method": "awq", "bits": 4}, "awq"),
+        ({"quant_method": "fp8"}, "fp8"),
+        ({"quant_method": "something-new"}, "something-new"),
+        ({"quant_method": "modelopt", "quant_algo": "INT4_AWQ"}, "ModelOpt INT4_AWQ"),
+        ({"group_size": 64, "bits": 4}, "group_size"),
+    ],
+)
+def test_other_formats_are_refused_by_name(tmp_path, settings, named):
+    tiny_model("jamba").save_pretrained(tmp_path)
+    edit_config(tmp_path, quantization_config=settings)
+    for reader in (load, verify):
+        with pytest.raises(ValueError, match=f"{named}.* is not supported"):
+            reader(tmp_path)
+
+
+def test_other_requests_are_refused(published, tmp_path):
+    tiny_model("jamba").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="'fp8' is not supported"):
+        load(tmp_path, quantization_config=FineGrainedFP8Config())
+    with pytest.raises(ValueError, match="quantised already"):
+        load(published["nemotron_fp8"][0], quantization_config=BitsAndBytesConfig(load_in_4bit=True))
+
+
+UP = "backbone.layers.1.mixer.up_proj"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: t.pop(f"{UP}.weight_scale"), "has weight (F8_E4M3"),
+        (lambda t: t.update({f"{UP}.weight": t[f"{UP}.weight"].float()}), "weight (F32"),
+        (lambda t: t.update({f"{UP}.pre_quant_scale": torch.ones(32)}), "pre_quant_scale"),
+        (lambda t: t.update({f"{UP}.weight_scale": torch.ones(48, 1)}), "weight_scale (F32 [48, 1])"),
+        (lambda t: t.update({f"{UP}.weight_scale_inv": t.pop(f"{UP}.weight_scale")}), "block-scaled FP8"),
+        (lambda t: t.update({f"{UP}.weight": t[f"{UP}.weight"][:40]}), "(40, 32), but the config gives (48, 32)"),
+    ],
+)
+def test_damaged_tensors_are_refused(tmp_path, change, message):
+    PACKED["nemotron_fp8"](tmp_path)
+    change(tensors := read(tmp_path))
+    write(tmp_path, tensors)
+    for reader in (load, verify):
+        with pytest.raises(ValueError, match=re.escape(message)):
+            reader(tmp_path)
+
+
+def test_the_side_file_names_another_format(tmp_path):
+    PACKED["nemotron_fp8"](tmp_path)
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "W4A8_AWQ"}}))
+    for reader in (load, verify):
+        with pytest.raises(ValueError, match="W4A8_AWQ"):
+            reader(tmp_path)
+
+
+def test_only_projections_can_be_packed(tmp_path):
+    quantise(tiny_model("jamba"), tmp_path, lambda module: module.endswith("router") and fp8)
+    with pytest.raises(ValueError, match="router is in FP8"):
+        load(tmp_path)
+
+
+USER = """
+import sys, torch
+sys.modules["modeling"] = sys.modules["compressed_tensors"] = None
+from transformers import AutoModelForCausalLM
+
+for name in sys.argv[1:]:
+    for source in (f"org/{name}", f"saved-{name}"):
+        model = AutoModelForCausalLM.from_pretrained(source, trust_remote_code=True)
+        assert type(model).__module__.startswith("transformers_modules")
+        assert any(p.itemsize == 1 for p in model.parameters())
+        expected = torch.load(f"{name}.pt")
+        assert torch.equal(model.generate(expected[:, :9], max_new_tokens=5, do_sample=False), expected)
+        if source.startswith("org/"):
+            model.save_pretrained(f"saved-{name}")
+"""
+
+
+@pytest.mark.once
+def test_exports_by_hub_id(published, tmp_path):
+    names = ["k3_mxfp4", "nemotron_fp8", "nemotron_mixed"]
+    for name in names:
+        folder, plain = published[name]
+        export(str(folder), tmp_path / name)
+        put_in_cache(tmp_path / name, tmp_path / "hub", f"org/{name}")
+        torch.save(generated(plain)[0][:1], tmp_path / f"{name}.pt")
+    run(sys.executable, "-c", USER, *names, cwd=tmp_path)
+    assert (tmp_path / "saved-nemotron_fp8" / "hf_quant_config.json").exists()
