@@ -59,6 +59,7 @@ class HybridConfig(PreTrainedConfig):
                     if "ClassVar" not in str(annotation):
                         vars(self)[name] = copy.deepcopy(keys.get(name, vars(owner)[name]))
         self.complete()  # transformers compares the layer count with layer_types; again below, with all keys set
+        self.check()  # before transformers builds layer_types, which has an entry for each of any number of layers
         super().__init__(**{name: value for name, value in keys.items() if name not in vars(self)})
         self.complete()
         self.check()
