@@ -1,0 +1,128 @@
+"""Fresh processes and fresh environments. Each costs seconds, so each does all that it can."""
+
+import json
+import os
+import shlex
+import shutil
+import site
+import subprocess
+import sys
+import venv
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from hub_upload.card import published
+from modeling.ops.backends import PACKAGES, TRITON
+
+from .helpers import ROOT, command, contents, put_in_cache, run, snippets
+
+TEXT, CHAT = "日本語の中文 camelCase'S      😀", [{"role": "user", "content": "aab 中文"}]
+USER = """
+import json, sys
+sys.modules.update(dict.fromkeys(["modeling", "hub_upload", "triton", "fla", "tiktoken", "numba"]))
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+def use(repo):
+    model = AutoModelForCausalLM.from_pretrained(repo, trust_remote_code=True)
+    tokenizer = AutoTokenizer.from_pretrained(repo, trust_remote_code=True)
+    batch = tokenizer([text, "a"], padding=True, padding_side="left", return_tensors="pt")
+    tokens = model.generate(**batch, max_new_tokens=4, do_sample=False).tolist()
+    home = type(model).__module__.split(".")[0]
+    return model, tokenizer, [home, tokens, tokenizer.apply_chat_template(chat).input_ids]
+
+text, chat, repos, snippets = json.loads(sys.argv[1])
+results = {}
+for repo in repos:
+    model, tokenizer, results[repo] = use(repo)
+    if repo in ("org/plamo2", "org/kimi_k3"):
+        model.save_pretrained(f"saved-{repo}")
+        tokenizer.save_pretrained(f"saved-{repo}")
+        results[f"saved-{repo}"] = use(f"saved-{repo}")[2]
+for snippet in snippets:
+    exec(snippet, {})
+kept = AutoModelForCausalLM.from_pretrained("org/jamba", trust_remote_code=True)
+del sys.modules["modeling"]
+import modeling
+results["package"] = use("org/jamba")[2]
+ids = torch.tensor(results["package"][1][:1])
+assert torch.equal(kept.generate(ids[:, :-4], max_new_tokens=4, do_sample=False), ids)
+print(json.dumps(results))
+"""
+
+
+def by_the_package(folder):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    batch = tokenizer([TEXT, "a"], padding=True, padding_side="left", return_tensors="pt")
+    assert tokenizer.decode(batch.input_ids[0], skip_special_tokens=True) == TEXT
+    with torch.no_grad():
+        tokens = AutoModelForCausalLM.from_pretrained(folder).generate(**batch, max_new_tokens=4, do_sample=False)
+    return [tokens.tolist(), tokenizer.apply_chat_template(CHAT).input_ids]
+
+
+def test_exports_load_by_hub_id_without_hybridlm_or_triton(sources, exports, tmp_path, monkeypatch):
+    """Also: a code repo, saving and loading again, the snippets of a card and of the docs, and then the package."""
+    page = (ROOT / "docs" / "publishing.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(sources["jamba"], "my-finetune")
+    for line in "".join(snippets(page, "sh")).splitlines():
+        arguments = shlex.split(line)[1:]
+        command(*arguments, *["--headers-only"] * (arguments[0] != "export"))  # the run has tests of its own
+    repos = {f"org/{name}": folder for name, folder in exports.items()} | {"org/thin": tmp_path / "my-thin-repo"}
+    assert not any(repos["org/thin"].glob("*.py"))
+    for repo, folder in {**repos, "my-org/jamba-code": tmp_path / "code" / "jamba"}.items():
+        put_in_cache(folder, tmp_path / "hub", repo)
+    card = published(
+        (exports["kimi_k3"] / "README.md").read_text() + (exports["plamo2"] / "README.md").read_text(),
+        "org/plamo2",
+        None,
+    )
+    job = json.dumps([TEXT, CHAT, list(repos), snippets(page + card, "python")])
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+    got = json.loads(run(sys.executable, "-c", USER, job, cwd=tmp_path, PYTHONPATH=path).splitlines()[-1])
+
+    want = {f"org/{name}": ["transformers_modules", *by_the_package(folder)] for name, folder in sources.items()}
+    want |= {f"saved-{repo}": want[repo] for repo in ("org/plamo2", "org/kimi_k3")}
+    assert got == want | {"org/thin": want["org/jamba"], "package": ["modeling", *want["org/jamba"][1:]]}
+
+
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    """What a release is built from, as a Git repo."""
+    folder = tmp_path_factory.mktemp("clone")
+    for name in ("modeling", "hub_upload"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.py", "pyproject.toml", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+    for arguments in (["init"], ["add", "."], ["commit", "--no-verify", "-m", "Release"]):
+        subprocess.run(git + arguments, cwd=folder, check=True, capture_output=True)
+    return folder
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_an_install_outside_the_checkout(clone, sources, exports, tmp_path, route):
+    """The new environment borrows torch and the rest from this one, but none of its editable installs."""
+    venv.create(tmp_path / "env", symlinks=True)
+    python, hybridlm = (tmp_path / "env" / "bin" / name for name in ("python", "hybridlm"))
+    packages = next((tmp_path / "env").glob("lib/*/site-packages"))
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    offline, target = ["--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir"], f"git+{clone.as_uri()}"
+    here = {"cwd": tmp_path, "PYTHONPATH": ""}
+    if route == "wheel":
+        run(python, "-m", "pip", "wheel", *offline, clone, **here)
+        (target,) = tmp_path.glob("*.whl")
+    run(python, "-m", "pip", "install", *offline, "--ignore-installed", "--no-compile", target, **here)
+    (metadata,) = packages.glob("hybridlm-*/METADATA")
+    for package in (TRITON, *PACKAGES.values()):
+        assert f"{package.distribution}<{package.unknown},>={package.oldest}" in metadata.read_text()
+
+    run(hybridlm, "export", sources["kimi_linear"], "repo", **here)
+    assert contents(tmp_path / "repo") == contents(exports["kimi_linear"])
+    script = "import hub_upload.cli as cli, transformers; print(cli.__file__); cli.main(['verify', 'repo']);"
+    script += "print(transformers.pipeline('text-generation', 'repo')('aab', max_new_tokens=2))"
+    out = run(python, "-c", script, **here)
+    assert out.startswith(str(packages)) and "logits differ by" in out and "\nok\n[{'generated_text': 'aab" in out
