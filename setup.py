@@ -33,9 +33,11 @@ setup(
             f"triton>=3.4,<4{LINUX}",
             "numpy<2.4",  # for Triton's interpreter
             "bitsandbytes",
+            "compressed-tensors",
             "hypothesis",
             "matplotlib",
             "mypy",
+            "parameterized",
             "peft",
             "pytest",
             "pytest-xdist",
