@@ -1,7 +1,7 @@
 """The inner model: from tokens, padding, packing and a cache to the final hidden states."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -133,7 +133,7 @@ class HybridModel(HybridPreTrainedModel):
         return bool(getattr(self.config, name, False) if value is None else value)
 
     def _cache_for(self, cache: Any, use_cache: bool | None, rows: int) -> HybridCache | None:
-        recomputing = self.training and torch.is_grad_enabled() and self.is_gradient_checkpointing
+        recomputing = self.training and torch.is_grad_enabled() and any(getattr(block, "gradient_checkpointing", False) for block in self.blocks)
         if cache is None:
             wanted = self.config.use_cache and not self.training if use_cache is None else use_cache
             cache = HybridCache() if wanted and not recomputing else None
@@ -295,4 +295,4 @@ def _narrowed(context: Context, layout: Layout, kept: int) -> Context:
     rows, starts = context.segments.rows, layout.tail_starts(kept)
     skipped = [starts] * rows if isinstance(starts, int) else starts.tolist()
     past = tuple(before + more for before, more in zip(context.past or (0,) * rows, skipped))
-    return replace(context, segments=Segments(rows, kept), past=past)
+    return context.changed(Segments(rows, kept), context.lengths, past)

@@ -14,6 +14,7 @@ from .checkpoint_files import check_folder
 from .config import HybridConfig
 from .loading import without_idle_rules
 from .parallel import divide, plan_division
+from .quant_libraries import prepare_gptq_for_saving, unpack_for_inner_model
 from .quant_settings import Loading, requested, unsupported
 from .quantised import MODELOPT_FILE, dequantise_model, unstack_experts
 
@@ -87,10 +88,12 @@ class HybridPreTrainedModel(PreTrainedModel):
         loading = getattr(kwargs.get("config"), "_loading", HybridConfig._loading)
         outer = loading.set(Loading(kwargs.get("device_map"), kwargs.get("max_memory"), stack_experts))
         try:
-            return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+            result = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
         finally:
             allow_missing.reset(before)
             loading.reset(outer)
+        unpack_for_inner_model(result[0] if isinstance(result, tuple) else result)
+        return result
 
     @staticmethod
     def _load_pretrained_model(
@@ -121,6 +124,8 @@ class HybridPreTrainedModel(PreTrainedModel):
     def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
         if not self.is_remote_code():  # no code is copied, so a source checkpoint's auto_map would name absent files
             vars(self.config).pop("auto_map", None)
+        if not getattr(self, "_hf_peft_config_loaded", False):
+            prepare_gptq_for_saving(self)
         if (settings := getattr(self, "_modelopt_settings", None)) and not Path(save_directory).is_file():
             Path(save_directory).mkdir(parents=True, exist_ok=True)  # other engines read the formats from this file
             Path(save_directory, MODELOPT_FILE).write_text(json.dumps(settings, indent=2))

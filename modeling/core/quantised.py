@@ -41,7 +41,7 @@ def fit_to_checkpoint(model: Any, shapes: Shapes, types: Types, load_config: Any
     """Raises unless every quantised weight that the model will read lands in a module that knows its format."""
     quantiser = load_config.hf_quantizer
     if getattr(quantiser, "pre_quantized", False):
-        _check_quantiser(model, shapes, types, load_config, where)
+        _correct_quantiser(model, shapes, types, load_config, where)
         return
     if quantiser is not None and any(name.endswith(".experts.down_proj") for name in shapes):
         raise CheckpointError(
@@ -117,17 +117,22 @@ def _packed(model: Any, path: str, packing: Packing, where: str) -> PackedLinear
     return PackedLinear(linear, form, tensors)
 
 
-def _check_quantiser(model: Any, shapes: Shapes, types: Types, load_config: Any, where: str) -> None:
-    """A quantiser picks modules by its config. If the tensors disagree, it drops scales or reads floats as codes."""
+def _correct_quantiser(model: Any, shapes: Shapes, types: Types, load_config: Any, where: str) -> None:
+    """A quantiser picks modules by its config, and would drop scales or read floats as codes. The tensors decide."""
     settings, locate = load_config.hf_quantizer.quantization_config, _locator(model, load_config)
     stored = set(map(locate, quantised_parts(types)))
-    for path in filter(None, {locate(name.removesuffix(".weight")) for name in shapes} | stored):
+    plain = {locate(name.removesuffix(".weight")): shape for name, shape in shapes.items() if name.endswith(".weight")}
+    for path in sorted(filter(None, stored.union(plain))):
         module = model.get_submodule(path)
         converted = type(module).__module__.startswith(("bitsandbytes.", "gptqmodel.", "transformers.integrations."))
         converted = converted or getattr(getattr(module, "quantization_scheme", None), "weights", None) is not None
         if getattr(settings, "dequantize", False) and path in stored:
             converted = isinstance(module, nn.Linear)
-        if converted != (path in stored):
+        shape = tuple(getattr(module, size, None) for size in ("out_features", "in_features"))
+        if converted and path not in stored and plain[path] == shape:
+            bias = getattr(module, "bias", None) is not None
+            model.set_submodule(path, nn.Linear(*plain[path][::-1], bias, device="meta", dtype=load_config.dtype))
+        elif converted != (path in stored):
             state = "not quantised, but is" if converted else "quantised, but is not"
             raise CheckpointError(
                 f"In {where}, {path} is {state} among the projections that its `quantization_config` converts. "

@@ -82,7 +82,7 @@ class DepthQuery(nn.Module):
 def _mix_depths(bank: tuple[Tensor, ...], hidden: Tensor, norm: nn.Module, query: nn.Module) -> Tensor:
     """An attention residual: each token's softmax mixture of the finished blocks' outputs and the open block's."""
     rows = at_least_float32(torch.stack([*bank, hidden]))
-    return (query(norm(rows)).softmax(0) * rows).sum(0).to(hidden.dtype)
+    return (query(norm(rows)).to(rows.device).softmax(0) * rows).sum(0).to(hidden.dtype)
 
 
 def _mixer(config: KimiLinearConfig, index: int) -> nn.Module:

@@ -1,7 +1,5 @@
 """What one pass through the layers shares: the batch's layout, the cached states and the extra outputs."""
 
-from dataclasses import dataclass, field, replace
-
 import torch
 from torch import Tensor
 
@@ -9,9 +7,10 @@ from ..ops.segments import Segments
 from .state import KeyValueState, RecurrentState, State, take
 
 
-@dataclass(eq=False)
 class Context:
     """Travels through the layers beside the hidden states.
+
+    It is no dataclass, because compressed-tensors hands each module a deep copy of those, and the states would be lost.
 
     dtype: the model's, which a float32 residual stream is cast back to.
     states: by layer; None without a cache.
@@ -21,16 +20,28 @@ class Context:
     table: set in a fused step, whose kernels find each layer's state by the addresses in its row.
     """
 
-    segments: Segments
-    dtype: torch.dtype
-    states: dict[int, State] | None = None
-    seen: int = 0
-    lengths: Tensor | None = None
-    past: tuple[int, ...] | None = None
-    table: Tensor | None = None
-    router_logits: list[Tensor] | None = None
-    attentions: list[tuple[Tensor, int | None]] | None = None
-    rotations: dict[float, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    def __init__(
+        self,
+        segments: Segments,
+        dtype: torch.dtype,
+        states: dict[int, State] | None = None,
+        seen: int = 0,
+        lengths: Tensor | None = None,
+        table: Tensor | None = None,
+    ) -> None:
+        self.segments, self.dtype, self.states, self.seen = segments, dtype, states, seen
+        self.lengths, self.table = lengths, table
+        self.past: tuple[int, ...] | None = None
+        self.router_logits: list[Tensor] | None = None
+        self.attentions: list[tuple[Tensor, int | None]] | None = None
+        self.rotations: dict[float, tuple[Tensor, Tensor]] = {}
+
+    def changed(self, segments: Segments, lengths: Tensor | None, past: tuple[int, ...] | None) -> "Context":
+        """A context that writes to the same states and outputs."""
+        other = Context(segments, self.dtype, self.states, self.seen, lengths, self.table)
+        other.past, other.rotations = past, self.rotations
+        other.router_logits, other.attentions = self.router_logits, self.attentions
+        return other
 
     def to(self, device: torch.device) -> "Context":
         """accelerate calls this when it moves a layer's arguments to the layer's device."""
@@ -38,7 +49,7 @@ class Context:
         lengths = None if self.lengths is None else self.lengths.to(device)
         if segments is self.segments and lengths is self.lengths:
             return self
-        return replace(self, segments=segments, lengths=lengths)
+        return self.changed(segments, lengths, self.past)
 
     @property
     def caching(self) -> bool:

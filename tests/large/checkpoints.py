@@ -22,6 +22,7 @@ K3_SETTINGS = {
         }
     },
 }
+GROUP = 8
 WIDE_EXPERTS = {"moe_intermediate_size": 64, "routed_expert_hidden_size": 32}
 WIDE_NEMOTRON = {"moe_shared_expert_intermediate_size": 32}
 
@@ -89,7 +90,9 @@ def quantise(model, folder, format_of, settings=None):
 
 def k3_mxfp4(folder):
     model = tiny_model("kimi_k3", **WIDE_EXPERTS)
-    return quantise(model, folder, lambda module: ".experts." in module and mxfp4, K3_SETTINGS)
+    quantise(model, folder, lambda module: ".experts." in module and mxfp4, K3_SETTINGS)
+    write(folder, {**read(folder), "vision_tower.encoder.final_layernorm.weight": torch.ones(8)})
+    return model
 
 
 def nemotron_fp8(folder):
@@ -123,18 +126,79 @@ def nemotron_mixed(folder):
 PACKED = {writer.__name__: writer for writer in (k3_mxfp4, nemotron_fp8, nemotron_nvfp4, nemotron_mixed)}
 
 
-def generated(model, tokens=5):
+def nibbles(values):
+    """Eight values from 0 to 15 in each int32 along the last axis, the first one lowest."""
+    return (values.long().unflatten(-1, (-1, 8)) << torch.arange(0, 32, 4)).sum(-1).to(torch.int32)
+
+
+def in_integers(weight, group):
+    scales = (weight.unflatten(1, (-1, group)).abs().amax(-1) / 7).half().float()
+    spread = scales.repeat_interleave(group, dim=1)
+    codes = (weight / spread).round()
+    return nibbles(codes + 8), scales, codes * spread
+
+
+def int4(weight):
+    codes, scales, values = in_integers(weight, GROUP)
+    return {"weight_packed": codes, "weight_scale": scales, "weight_shape": torch.tensor(weight.shape)}, values
+
+
+def fp8_by_row(weight):
+    scales = weight.abs().amax(1, keepdim=True) / 448
+    codes = (weight / scales).to(FLOAT8)
+    return {"weight": codes, "weight_scale": scales}, codes.float() * scales
+
+
+def gptq(weight):
+    codes, scales, values = in_integers(weight, 32)
+    zeros = nibbles(torch.full(scales.T.shape, 7))  # the format stores each zero point less one
+    groups = torch.arange(weight.shape[1], dtype=torch.int32) // 32
+    return {
+        "qweight": codes.T.contiguous(),
+        "qzeros": zeros,
+        "scales": scales.T.half().contiguous(),
+        "g_idx": groups,
+    }, values
+
+
+SCHEMES = {
+    "pack-quantized": (int4, {"num_bits": 4, "type": "int", "strategy": "group", "group_size": GROUP}),
+    "float-quantized": (fp8_by_row, {"num_bits": 8, "type": "float", "strategy": "channel"}),
+}
+
+
+def compressed(folder, name, scheme):
+    model, (pack, weights) = tiny_model(name), SCHEMES[scheme]
+    linears = {path for path, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+    ignored = sorted(path for path in linears if path.endswith(("lm_head", "dt_proj")))
+    settings = {
+        "quant_method": "compressed-tensors",
+        "format": scheme,
+        "quantization_status": "compressed",
+        "ignore": ignored,
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": {**weights, "symmetric": True}}},
+    }
+    return quantise(model, folder, lambda m: (m in linears or ".experts." in m) and m not in ignored and pack, settings)
+
+
+def gptq_plamo(folder, converted):
+    model = tiny_model("plamo2", hidden_size=64, intermediate_size=64, mamba_num_heads=32)
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False}
+    return quantise(model, folder, lambda module: module.endswith(converted) and gptq, settings)
+
+
+def generated(model, **more):
     """Greedy tokens and their logits, for a batch with a padded row."""
     ids = random_ids(2, 9).to(model.device if model.device.type != "meta" else "cpu")
     mask = torch.ones_like(ids)
     mask[1, :3] = 0
     options = {"do_sample": False, "return_dict_in_generate": True, "output_logits": True, "eos_token_id": None}
-    out = model.generate(ids, attention_mask=mask, max_new_tokens=tokens, **options)
+    out = model.generate(ids, attention_mask=mask, max_new_tokens=5, **options, **more)
     return out.sequences.cpu(), torch.stack(out.logits).cpu()
 
 
-def assert_same(model, expected, tolerance=1e-4):
-    torch.testing.assert_close(generated(model), generated(expected), atol=tolerance, rtol=tolerance)
+def assert_same(model, expected, tolerance=1e-4, **more):
+    torch.testing.assert_close(generated(model, **more), generated(expected, **more), atol=tolerance, rtol=tolerance)
 
 
 def placed(model, even, odd):

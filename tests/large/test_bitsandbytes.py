@@ -106,7 +106,7 @@ def test_four_bits_take_about_a_quarter(tmp_path, name):
     assert held < 0.35 * sum(t.nbytes for t in plain.state_dict().values())
 
 
-def test_tensors_that_the_config_does_not_describe_are_refused(tmp_path):
+def test_the_tensors_decide_where_the_config_disagrees(tmp_path):
     tiny_model("jamba").save_pretrained(tmp_path)
     plain = read(tmp_path)
     in_bits(tmp_path, 8).save_pretrained(tmp_path / "saved")
@@ -123,8 +123,7 @@ def test_tensors_that_the_config_does_not_describe_are_refused(tmp_path):
     write(
         tmp_path / "saved", {**{k: t for k, t in saved.items() if up not in k}, f"{up}.weight": plain[f"{up}.weight"]}
     )
-    with pytest.raises(ValueError, match="up_proj is not quantised, but is among"):
-        load(tmp_path / "saved")
+    assert torch.equal(load(tmp_path / "saved").get_submodule(up).weight, plain[f"{up}.weight"])
 
 
 def test_a_stacked_checkpoint_names_the_way_out(tmp_path):

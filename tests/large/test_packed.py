@@ -1,21 +1,21 @@
 """MXFP4, FP8 and NVFP4 checkpoints, which load with no other library."""
 
+import copy
 import json
 import re
-import sys
 
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModel, BitsAndBytesConfig, FineGrainedFP8Config
 
-from hub_upload.export import export
 from hub_upload.verify import verify
+from modeling.core.cache import CACHE_KEY
 from modeling.ops import dequantise as ops
+from modeling.ops.backends import interpreting
 
-from ..hub.helpers import put_in_cache, run
-from ..tiny import random_ids, tiny_model
-from .checkpoints import PACKED, assert_same, edit_config, fp8, generated, load, mxfp4, nvfp4, quantise, read, write
+from ..tiny import random_ids, tiny_model, using
+from .checkpoints import PACKED, assert_same, edit_config, fp8, load, mxfp4, nvfp4, quantise, read, write
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,7 @@ def case(request, published):
 
 
 def as_bytes(tensors):
-    kept = {name: t for name, t in tensors.items() if not name.startswith("mtp.")}
+    kept = {name: t for name, t in tensors.items() if not name.startswith(("mtp.", "vision_tower."))}
     return {name: (t.dtype, t.shape, t.flatten().view(torch.uint8).tolist()) for name, t in kept.items()}
 
 
@@ -72,7 +72,7 @@ def test_half_precision_leaves_the_packed_tensors(case):
     folder, plain = case
     packed = {name: t for name, t in read(folder).items() if t.itemsize == 1 or "weight_scale" in name}
     ids = random_ids(2, 9)
-    for model in (load(folder, dtype=torch.bfloat16), load(folder).to(torch.bfloat16)):
+    for model in (load(folder, dtype=torch.bfloat16), copy.deepcopy(load(folder)).to(torch.bfloat16)):
         assert as_bytes({name: model.get_parameter(name).data for name in packed}) == as_bytes(packed)
         assert (model(ids).logits - plain(ids).logits).abs().median() < 0.05
 
@@ -187,30 +187,14 @@ def test_only_projections_can_be_packed(tmp_path):
         load(tmp_path)
 
 
-USER = """
-import sys, torch
-sys.modules["modeling"] = sys.modules["compressed_tensors"] = None
-from transformers import AutoModelForCausalLM
-
-for name in sys.argv[1:]:
-    for source in (f"org/{name}", f"saved-{name}"):
-        model = AutoModelForCausalLM.from_pretrained(source, trust_remote_code=True)
-        assert type(model).__module__.startswith("transformers_modules")
-        assert any(p.itemsize == 1 for p in model.parameters())
-        expected = torch.load(f"{name}.pt")
-        assert torch.equal(model.generate(expected[:, :9], max_new_tokens=5, do_sample=False), expected)
-        if source.startswith("org/"):
-            model.save_pretrained(f"saved-{name}")
-"""
-
-
 @pytest.mark.once
-def test_exports_by_hub_id(published, tmp_path):
-    names = ["k3_mxfp4", "nemotron_fp8", "nemotron_mixed"]
-    for name in names:
-        folder, plain = published[name]
-        export(str(folder), tmp_path / name)
-        put_in_cache(tmp_path / name, tmp_path / "hub", f"org/{name}")
-        torch.save(generated(plain)[0][:1], tmp_path / f"{name}.pt")
-    run(sys.executable, "-c", USER, *names, cwd=tmp_path)
-    assert (tmp_path / "saved-nemotron_fp8" / "hf_quant_config.json").exists()
+@pytest.mark.parametrize("name", ["k3_mxfp4", "nemotron_mixed"])
+def test_the_fused_step(published, name):
+    folder, plain = published[name]
+    model, ids = load(folder), random_ids(1, 5)
+    with torch.no_grad():
+        cache = model(ids[:, :4])[CACHE_KEY]
+        with using("triton"):
+            logits = model(ids[:, 4:], cache=cache).logits
+    assert cache._table is not None or not interpreting()
+    torch.testing.assert_close(logits, plain(ids).logits[:, 4:], atol=1e-4, rtol=0)

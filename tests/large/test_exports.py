@@ -1,0 +1,60 @@
+"""Quantised checkpoints as remote code, by hub id, in a process without the package."""
+
+import sys
+
+import pytest
+import torch
+from transformers import BitsAndBytesConfig
+
+from hub_upload.export import export
+
+from ..hub.helpers import put_in_cache, run
+from ..tiny import tiny_model
+from .checkpoints import PACKED, compressed, generated, gptq_plamo, load
+
+USER = """
+import sys, torch
+sys.modules["modeling"] = None
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+for name in sys.argv[1:]:
+    options = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True)} if name == "bitsandbytes" else {}
+    for source in (f"org/{name}", f"saved-{name}"):
+        model = AutoModelForCausalLM.from_pretrained(source, trust_remote_code=True, **options)
+        assert type(model).__module__.startswith("transformers_modules")
+        assert any(t.itemsize == 1 or t.dtype == torch.int32 for t in model.state_dict().values())
+        if source.startswith("org/"):
+            model.save_pretrained(f"saved-{name}")
+        expected, options = torch.load(f"{name}.pt"), {}
+        assert torch.equal(model.generate(expected[:, :9], max_new_tokens=5, do_sample=False), expected), source
+    assert name != "k3_mxfp4" or "compressed_tensors" not in sys.modules
+"""
+
+
+def to_quantise_on_load(folder):
+    tiny_model("jamba").save_pretrained(folder)
+    return load(folder, quantization_config=BitsAndBytesConfig(load_in_4bit=True), device_map="cpu")
+
+
+def check(writers, tmp_path):
+    for name, write in writers.items():
+        torch.save(generated(write(tmp_path / f"source-{name}"))[0][:1], tmp_path / f"{name}.pt")
+        export(str(tmp_path / f"source-{name}"), tmp_path / name)
+        put_in_cache(tmp_path / name, tmp_path / "hub", f"org/{name}")
+    run(sys.executable, "-c", USER, *writers, cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.mark.once
+def test_quantised_exports(tmp_path):
+    others = {
+        "bitsandbytes": to_quantise_on_load,
+        "int4": lambda folder: compressed(folder, "plamo2", "pack-quantized"),
+    }
+    check({**{name: PACKED[name] for name in ("k3_mxfp4", "nemotron_fp8", "nemotron_mixed")}, **others}, tmp_path)
+    assert (tmp_path / "saved-nemotron_fp8" / "hf_quant_config.json").exists()
+
+
+@pytest.mark.once
+def test_a_gptq_export(tmp_path):
+    pytest.importorskip("gptqmodel")
+    check({"gptq": lambda folder: gptq_plamo(folder, "_proj")}, tmp_path)
