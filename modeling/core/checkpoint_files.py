@@ -13,8 +13,8 @@ INDEX = "model.safetensors.index.json"
 Shapes = dict[str, tuple[int, ...]]
 
 
-class CheckpointError(ValueError):
-    """A checkpoint is damaged, or does not fit its config."""
+class CheckpointError(ValueError, RuntimeError):
+    """A checkpoint is damaged, or does not fit its config. Code written for transformers expects a RuntimeError."""
 
 
 def check_present(path: Path) -> None:
