@@ -91,7 +91,18 @@ def run_wave(texts: list[str], caches: Path) -> Iterator[dict[str, Any]]:
 
 
 def describe(row: dict[str, Any]) -> str:
-    hidden = ("who", "model", "work", "card", "torch", "transformers", "bandwidth", "active_bytes", "cache_bytes", "cold")
+    hidden = (
+        "who",
+        "model",
+        "work",
+        "card",
+        "torch",
+        "transformers",
+        "bandwidth",
+        "active_bytes",
+        "cache_bytes",
+        "cold",
+    )
     figures = {key: value for key, value in row.items() if key not in hidden}
     if "cache_bytes" in row:
         figures["share"] = (row["active_bytes"] + row["cache_bytes"]) / (row["step_ms"] / 1e3) / row["bandwidth"]

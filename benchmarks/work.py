@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .models import weight_bytes
+
 Figures = dict[str, float]
 PROMPT, LONG_PROMPT, PREFILL_TOKENS, TRAIN_TOKENS, LONGEST_PROMPT = 128, 32768, 8192, 4096, 262144
 GIB = 2**30
@@ -107,10 +109,11 @@ def prefill_longest(model: Any, warming: bool) -> Figures:
 
 
 def train(model: Any, warming: bool, batch: Any = _plain) -> Figures:
-    """Forward and backward. The gradients of the pass before stay allocated, as in gradient accumulation."""
+    """Forward and backward. `extra_gib` is the peak memory less the weights and their gradients."""
     inputs = batch(model, 1024 if warming else TRAIN_TOKENS)
 
     def step() -> None:
+        model.zero_grad()
         model(**inputs, labels=inputs["input_ids"], use_cache=False).loss.backward()
 
     model.train()
@@ -118,10 +121,13 @@ def train(model: Any, warming: bool, batch: Any = _plain) -> Figures:
         first = seconds(step)
         if warming:
             return {"first_seconds": first}
-        resident = torch.cuda.memory_allocated()
+        resident = 2 * weight_bytes(model)
         torch.cuda.reset_peak_memory_stats()
         took = seconds(step, 3)
-        return {"tokens_a_second": TRAIN_TOKENS / took, "extra_gib": (torch.cuda.max_memory_allocated() - resident) / GIB}
+        return {
+            "tokens_a_second": TRAIN_TOKENS / took,
+            "extra_gib": (torch.cuda.max_memory_allocated() - resident) / GIB,
+        }
     finally:
         model.eval().zero_grad()
 

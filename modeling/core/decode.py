@@ -5,9 +5,7 @@ batch size serves every cache at every length, and neither a new cache nor a gro
 """
 
 import functools
-import threading
 import weakref
-from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,14 +19,11 @@ from ..layers.layer import Mixer
 from ..layers.linear import hooked
 from ..layers.norm import Norm
 from ..ops.backends import forced, say_once
-from ..ops.graphs import TURNSTILE, Graph, graphs_enabled
+from ..ops.graphs import Graphs
 from ..ops.numerics import without_autocast
 from ..ops.segments import Segments
 from ..ops.step import has_step_kernels
 from .cache import HybridCache
-
-MAX_GRAPHS, MAX_GRAPH_ROWS = 8, 512
-_RETRY_AFTER = 64  # steps, when other threads did not let a capture begin
 
 
 @dataclass
@@ -47,10 +42,10 @@ class Plan:
         self.fingerprint = fingerprint
         self.adapters = [weakref.ref(module) for module in modules if hasattr(module, "_active_adapter")]
         self.settings = self._settings()
-        self.graphs: OrderedDict[tuple[int, torch.dtype], Graph] = OrderedDict()
-        self.lock, self.delay = threading.Lock(), 0
         self.obstacle = _obstacle(model, modules)
-        self.capturable = not any(isinstance(module, ExpertList) for module in modules)
+        # These wait for the device: to count each expert's tokens, and to find LLM.int8's outliers.
+        syncing = any(isinstance(m, ExpertList) or type(m).__name__ == "Linear8bitLt" for m in modules)
+        self.graphs = Graphs(enabled=not syncing)
 
     def _settings(self) -> list[Any]:
         adapters = [vars(adapter()) for adapter in self.adapters if adapter() is not None]
@@ -61,38 +56,7 @@ class Plan:
         return self._settings() == self.settings
 
     def run(self, model: Any, *inputs: Tensor) -> Tensor:
-        rows, device = len(inputs[0]), inputs[0].device
-        key = (rows, inputs[0].dtype)
-        if not (self.capturable and rows <= MAX_GRAPH_ROWS and graphs_enabled(device)):
-            return _step(model, *inputs)
-        TURNSTILE.between_steps()
-        with self.lock:
-            graph = self.graphs.get(key)
-            if graph is not None:
-                self.graphs.move_to_end(key)
-        if graph is not None:
-            return graph(*inputs)
-        output = _step(model, *inputs)  # a real step, which also compiles the kernels before the capture
-        self.delay -= 1
-        if self.delay <= 0:
-            self._capture(model, key, inputs)
-        return output
-
-    def _capture(self, model: Any, key: tuple[int, torch.dtype], inputs: tuple[Tensor, ...]) -> None:
-        with TURNSTILE.alone() as alone:
-            self.delay = 0 if alone else _RETRY_AFTER
-            if not alone or key in self.graphs:
-                return
-            try:
-                graph = Graph(functools.partial(_step, model), inputs)
-            except RuntimeError as error:
-                self.capturable = False
-                say_once(f"decoding runs without a CUDA graph, which is much slower. The capture failed: {error}")
-                return
-            with self.lock:
-                self.graphs[key] = graph
-                while len(self.graphs) > MAX_GRAPHS:
-                    self.graphs.popitem(last=False)
+        return self.graphs.run((len(inputs[0]), inputs[0].dtype), functools.partial(_step, model), *inputs)
 
 
 # Beside the models and not in them, so that a model can be copied and pickled.

@@ -12,6 +12,7 @@ from ..ops.backends import say_once
 from ..ops.graphs import TURNSTILE, Readback
 from ..ops.step import has_step_kernels
 from .cache import CACHE_KEY, HybridCache, as_hybrid
+from .sampling import token_chooser
 
 _OUR_CACHES = (None, "dynamic", "dynamic_full", "static", "hybrid", "sliding_window")
 _PROMPT_ARGUMENTS = {CACHE_KEY, "attention_mask", "inputs_embeds", "logits_to_keep", "use_cache"}
@@ -90,7 +91,8 @@ class HybridGenerationMixin(GenerationMixin):
             if is_first_iteration and attention_mask is not None and attention_mask.shape[1] == length:
                 next_sequence_length = _unread(cache, attention_mask)  # type: ignore[arg-type]
             elif not is_first_iteration and next_sequence_length == 1:
-                attention_mask = None  # a generated token is real, and looking would wait for the device
+                if not kwargs.get("output_attentions"):  # their columns follow the mask
+                    attention_mask = None  # a generated token is real, and looking would wait for the device
                 kwargs["in_generate"] = getattr(cache, "_stepping_in_generate", False)
             cache._stepping_in_generate = not is_first_iteration and next_sequence_length == 1  # type: ignore[union-attr]
         return super().prepare_inputs_for_generation(
@@ -127,12 +129,12 @@ class HybridGenerationMixin(GenerationMixin):
         fills = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
         done = torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
         finished, chosen = Readback(done), Readback(input_ids.new_empty(len(done)))
+        choose = token_chooser(logits_processor, generation_config.do_sample)
         last_length, steps = stopping_criteria.max_length, 0
         outputs = self._prefill(input_ids, generation_config, model_kwargs, is_first_iteration=True)
         while True:
             logits = outputs.logits[:, -1].to(input_ids.device, torch.float32, copy=True)
-            scores = logits_processor(input_ids, logits)
-            tokens = scores.softmax(-1).multinomial(1)[:, 0] if generation_config.do_sample else scores.argmax(-1)
+            tokens = choose(input_ids, logits)
             if fills and len(tokens) > 1:
                 tokens = torch.where(done, generation_config._pad_token_tensor, tokens)
             input_ids = torch.cat([input_ids, tokens[:, None]], dim=1)

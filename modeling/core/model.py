@@ -133,7 +133,11 @@ class HybridModel(HybridPreTrainedModel):
         return bool(getattr(self.config, name, False) if value is None else value)
 
     def _cache_for(self, cache: Any, use_cache: bool | None, rows: int) -> HybridCache | None:
-        recomputing = self.training and torch.is_grad_enabled() and any(getattr(block, "gradient_checkpointing", False) for block in self.blocks)
+        recomputing = (
+            self.training
+            and torch.is_grad_enabled()
+            and any(getattr(block, "gradient_checkpointing", False) for block in self.blocks)
+        )
         if cache is None:
             wanted = self.config.use_cache and not self.training if use_cache is None else use_cache
             cache = HybridCache() if wanted and not recomputing else None

@@ -2,12 +2,18 @@
 
 import os
 import threading
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from .backends import say_once
+
+MOST_GRAPHS, MOST_ROWS = 8, 512
+_RETRY_AFTER = 64  # calls, when other threads did not let a capture begin
 
 
 def graphs_enabled(device: torch.device) -> bool:
@@ -89,14 +95,27 @@ class Graph:
             self._stream.synchronize()
             with torch.cuda.stream(_CAPTURE_STREAMS[self.device]):
                 # Not torch.cuda.graph, which collects garbage and empties the allocator's cache first.
-                self._graph.capture_begin(capture_error_mode="thread_local")
+                pool = torch.cuda.graph_pool_handle()
+                self._graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
                     self._output = function(*self._inputs)
                 except BaseException:
-                    with suppress(RuntimeError):
-                        self._graph.capture_end()
+                    self._abandon(pool)
                     raise
                 self._graph.capture_end()
+
+    def _abandon(self, pool: Any) -> None:
+        """Ends a capture that failed. torch would leave its allocator and random generator believing it goes on."""
+        try:
+            self._graph.capture_end()
+        except RuntimeError:
+            with suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(self.device.index, pool)
+                torch._C._cuda_releasePool(self.device.index, pool)
+            trivial = torch.cuda.CUDAGraph()
+            trivial.capture_begin(capture_error_mode="thread_local")
+            self._inputs[0].zero_()
+            trivial.capture_end()
 
     def __call__(self, *arguments: Tensor) -> Tensor:
         stream = torch.cuda.current_stream(self.device)
@@ -108,6 +127,47 @@ class Graph:
                 buffer.copy_(argument)
             self._graph.replay()
             return self._output.clone()
+
+
+class Graphs:
+    """The most recently used graphs of some functions. A key stands for a function and its arguments' shapes."""
+
+    def __init__(self, enabled: bool = True) -> None:
+        self.enabled = enabled
+        self.kept: OrderedDict[Hashable, Graph] = OrderedDict()
+        self._lock, self._delay = threading.Lock(), 0
+
+    def run(self, key: Hashable, function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
+        if not (self.enabled and len(arguments[0]) <= MOST_ROWS and graphs_enabled(arguments[0].device)):
+            return function(*arguments)
+        TURNSTILE.between_steps()
+        with self._lock:
+            graph = self.kept.get(key)
+            if graph is not None:
+                self.kept.move_to_end(key)
+        if graph is not None:
+            return graph(*arguments)
+        output = function(*arguments)  # the real call, which also compiles the kernels before the capture
+        self._delay -= 1
+        if self._delay <= 0:
+            self._capture(key, function, arguments)
+        return output
+
+    def _capture(self, key: Hashable, function: Callable[..., Tensor], arguments: Sequence[Tensor]) -> None:
+        with TURNSTILE.alone() as alone:
+            self._delay = 0 if alone else _RETRY_AFTER
+            if not alone or key in self.kept:
+                return
+            try:
+                graph = Graph(function, arguments)
+            except RuntimeError as error:
+                self.enabled = False
+                say_once(f"decoding runs without a CUDA graph, which is much slower. The capture failed: {error}")
+                return
+            with self._lock:
+                self.kept[key] = graph
+                while len(self.kept) > MOST_GRAPHS:
+                    self.kept.popitem(last=False)
 
 
 class Readback:

@@ -115,7 +115,7 @@ def experts_step(
     (rows, _, top_k), (_, hidden, inner) = chosen.shape, down.shape
     chosen, weights, up, down = (tensor.contiguous() for tensor in (chosen, weights, up, down))
     middle, y, x = x.new_empty(rows, top_k, inner), x.new_empty(x.shape), as_rows(x)
-    tile = tile_for(1, top_k * up.shape[1], hidden, x)
+    tile = tile_for(1, top_k * up.shape[1], hidden, x, least=2)
     assert tile is not None
     launch(
         _experts_up, (-(-up.shape[1] // tile.outputs), rows * top_k), x, chosen, up, middle, x.stride(0), hidden, inner,

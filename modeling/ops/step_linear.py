@@ -14,7 +14,7 @@ from torch import Tensor
 from .activation import Activation, activate
 from .activation_triton import activated
 from .backends import interpreting
-from .launch import await_inputs, launch, let_next_start
+from .launch import await_inputs, launch, let_next_start, processors
 from .numerics import as_rows, power_of_two
 
 try:
@@ -35,18 +35,20 @@ class Tile(NamedTuple):
     stages: int = 1
 
 
-def tile_for(rows: int, outputs: int, depth: int, like: Tensor) -> Tile | None:
-    """None leaves the product to cuBLAS."""
+def tile_for(rows: int, outputs: int, depth: int, like: Tensor, least: int = 1) -> Tile | None:
+    """By measurements on an H200, with at least `least` outputs. None leaves the product to cuBLAS."""
     if interpreting():
         return Tile(64, 32, 4)  # the interpreter runs programs one by one
-    if rows == 1 and outputs <= 1024:  # too few rows to hide latency, so a program loads its one row at once
-        return Tile(1, min(power_of_two(depth), 8192), 4)
-    if rows == 1:
-        span = min(power_of_two(depth), 1024)
-        return Tile(4096 // span, span, 4)
-    if rows > MOST_ROWS or like.dtype == torch.float32 or outputs < 8192:
-        return None
-    return Tile(64, 128, 4, 4)
+    if rows > 1:  # cuBLAS splits the depth, and so wins on all but the widest
+        return Tile(64, 128, 4, 4) if rows <= MOST_ROWS and like.itemsize == 2 and outputs >= 16000 else None
+    span = power_of_two(depth)
+    if outputs <= 1024:  # too few rows to hide latency, so a program loads its row at once
+        return Tile(least, min(span, 8192), 4)
+    if outputs <= 2816 and depth >= 4096:
+        return Tile(least, 2048, 2)
+    if 1 < outputs / (32 * processors(like.device)) < 2 and depth >= 8192:  # 4 rows would leave a thin second wave
+        return Tile(2, 2048, 4)
+    return Tile(4096 // min(span, 1024), min(span, 1024), 4)
 
 
 @triton.jit
@@ -200,7 +202,7 @@ def linear_step(
 def activated_step(x: Tensor, weights: Sequence[Tensor], activation: Activation) -> Tensor:
     """activation(x gate^T) * (x up^T) for the weights (gate, up), or the activation of one product."""
     rows, (width, depth), gated = len(x), weights[0].shape, len(weights) == 2
-    tile = tile_for(rows, len(weights) * width, depth, x)
+    tile = tile_for(rows, len(weights) * width, depth, x, least=2)
     if tile is None:
         return activate(F.linear(x, weights[0]), F.linear(x, weights[1]) if gated else None, activation)
     y, x = x.new_empty(rows, 1, width), as_rows(x)

@@ -12,6 +12,7 @@ from peft import LoraConfig, get_peft_model
 
 from benchmarks.models import build
 from modeling.core import decode
+from modeling.ops.graphs import MOST_GRAPHS
 
 from ..tiny import TINY, random_ids, tiny_model, using
 
@@ -25,7 +26,7 @@ PUBLISHED = {
 
 def graphs(model):
     plan = decode._PLANS.get(model.get_decoder())
-    return {} if plan is None else plan.graphs
+    return {} if plan is None else plan.graphs.kept
 
 
 def without_graphs():
@@ -79,13 +80,13 @@ def test_graphs_are_bounded_in_number_and_memory():
     model = tiny_model("nemotron_h").cuda()
 
     def memory_after_a_round():
-        for rows in range(1, decode.MAX_GRAPHS + 4):
+        for rows in range(1, MOST_GRAPHS + 4):
             greedy(model, random_ids(rows, 4).cuda(), 3)
         gc.collect()
         return torch.cuda.memory_allocated()
 
     assert memory_after_a_round() >= memory_after_a_round()
-    assert len(graphs(model)) == decode.MAX_GRAPHS
+    assert len(graphs(model)) == MOST_GRAPHS
 
 
 def test_threads_share_a_model_while_one_samples_and_others_capture():
@@ -107,6 +108,17 @@ def test_threads_share_a_model_while_one_samples_and_others_capture():
         assert list(pool.map(on_a_stream_of_its_own, prompts)) == want
         assert sampled.result() == 1506
     assert len(graphs(model)) == 3
+
+
+def test_sampling_by_graph_draws_the_tokens_of_the_stock_loop():
+    model, ids = tiny_model("nemotron_h").cuda(), random_ids(2, 6).cuda()
+    drawn = []
+    for options in ({"temperature": 0.7, "top_p": 0.9}, {"temperature": 1.5, "top_k": 20, "repetition_penalty": 1.3}):
+        for stock in (False, False, True):
+            torch.manual_seed(5)
+            out = model.generate(ids, max_new_tokens=20, do_sample=True, return_dict_in_generate=stock, **options)
+            drawn.append((out.sequences if stock else out).tolist())
+    assert drawn[0] == drawn[1] == drawn[2] != drawn[3] == drawn[4] == drawn[5]
 
 
 def test_graphs_follow_the_weights():

@@ -32,7 +32,7 @@ def test_pipeline_and_trainer(name, tmp_path):
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     generator = pipeline("text-generation", model, tokenizer=PreTrainedTokenizerFast(tokenizer_object=words))
     text = generator("w5 w6 w7", max_new_tokens=8, do_sample=False)[0]["generated_text"]
-    assert text.startswith("w5 w6 w7") and len(text.split()) == 11
+    assert text.startswith("w5 w6 w7") and text.count("w") == 11
 
     ids = torch.randint(1000, 60000, (640,))
     options = TrainingArguments(

@@ -1,0 +1,47 @@
+"""From logits to tokens. Sampling is some sixty tiny kernels, which take the host longer than the model's step."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from transformers import (
+    LogitsProcessorList,
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from ..ops.graphs import Graphs
+
+_OF_SCORES_ALONE = (TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, MinPLogitsWarper)
+_GRAPHS = Graphs()
+_MOST_SCORES = 2**22  # sorting more would tie up too much memory in a graph, and is no longer bound by the host
+
+
+def token_chooser(processors: list[Any], sample: bool) -> Callable[[Tensor, Tensor], Tensor]:
+    """Maps the ids so far and the logits to the next tokens, as generate() does and with the same random numbers.
+
+    The final processors that read nothing but the scores are replayed as one graph with the draw.
+    """
+    cut = len(processors)
+    while sample and cut and type(processors[cut - 1]) in _OF_SCORES_ALONE:
+        cut -= 1
+    first = processors if type(processors) is not LogitsProcessorList else LogitsProcessorList(processors[:cut])
+    warpers = processors[len(first) :]
+    settings = repr([(type(warper), vars(warper)) for warper in warpers])
+
+    def draw(scores: Tensor) -> Tensor:
+        for warper in warpers:
+            scores = warper(None, scores)
+        return scores.softmax(-1).multinomial(1)[:, 0]
+
+    def choose(ids: Tensor, logits: Tensor) -> Tensor:
+        scores = first(ids, logits)  # type: ignore[operator]
+        if not sample:
+            return scores.argmax(-1)
+        if scores.numel() > _MOST_SCORES:
+            return draw(scores)
+        return _GRAPHS.run((settings, scores.shape, scores.dtype, scores.device), draw, scores)
+
+    return choose

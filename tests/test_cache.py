@@ -1,0 +1,160 @@
+"""HybridCache against an uncached forward."""
+
+import copy
+import pickle
+import random
+
+import pytest
+import torch
+from transformers import DynamicCache, StaticCache
+
+from modeling import HybridCache
+from modeling.core import model as inner
+from modeling.core.cache import CACHE_KEY
+
+from .tiny import TINY, random_ids, tiny_model
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def close(got, want):
+    torch.testing.assert_close(got, want, atol=3e-4, rtol=0)
+
+
+def alone(model, ids, mask):
+    """The logits of a row's real tokens, with no padding and no cache."""
+    return model(ids[mask.bool()][None], use_cache=False).logits[0]
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("name", TINY)
+@torch.no_grad()
+def test_random_cuts_padding_reordering_and_rollback(name, seed):
+    model, rng = tiny_model(name).to(DEVICE), random.Random(f"{name}{seed}")
+    ids = mask = torch.zeros(2, 0, dtype=torch.long, device=DEVICE)
+    cache, floor, checked = HybridCache(), None, 0
+    for turn in range(36):
+        action = rng.choice(["read", "read", "read", "crop", "crop", "rows", "copy"])
+        if turn == 4 * seed:
+            cache.activate_past_recording()
+            floor = ids.shape[1]
+        if action == "read" or not ids.shape[1]:
+            time = rng.choice([1, 1, 1, 2, 5, 23, 55])
+            new = random_ids(len(ids), time, rng.randrange(1000)).to(DEVICE)
+            odds = [rng.choice([1, 1, 1, 0.6, 0]) for _ in ids]
+            real = torch.tensor([[int(rng.random() < p) for _ in range(time)] for p in odds], device=DEVICE)
+            ids, mask = torch.cat([ids, new], 1), torch.cat([mask, real], 1)
+            tokens = {"input_ids": new} if rng.random() < 0.7 else {"inputs_embeds": model.get_input_embeddings()(new)}
+            kept = rng.choice([0, 0, 1, 3])
+            got = model(**tokens, attention_mask=mask, past_key_values=cache, logits_to_keep=kept).logits
+            assert got.shape[1] == min(kept or time, time) and got.isfinite().all()
+            for row, shown in enumerate(real[:, -got.shape[1] :].bool()):
+                if shown.any():
+                    close(got[row, shown], alone(model, ids[row], mask[row])[-int(shown.sum()) :])
+                    checked += 1
+        elif action == "crop" and floor is not None:
+            count = min(rng.choice([0, 1, 2, 4, 9, 70]), ids.shape[1] - floor)
+            cache.crop(-count)
+            ids, mask = ids[:, : ids.shape[1] - count], mask[:, : ids.shape[1] - count]
+        elif action == "rows":
+            rows = torch.tensor([rng.randrange(2 * len(ids)) for _ in range(rng.randint(1, 3))], device=DEVICE)
+            cache.batch_repeat_interleave(2)
+            rng.choice([cache.reorder_cache, cache.batch_select_indices])(rows)
+            ids, mask = ids[rows // 2], mask[rows // 2]
+        elif action == "copy":
+            cache, old = rng.choice([copy.deepcopy, lambda c: pickle.loads(pickle.dumps(c))])(cache), cache
+            model(random_ids(len(ids), 1).to(DEVICE), past_key_values=old)  # must not reach the copy
+        assert cache.get_seq_length() == ids.shape[1]
+    assert checked > 5
+
+
+@pytest.mark.parametrize("name", TINY)
+@torch.no_grad()
+def test_a_long_prompt_in_pieces_equals_one_pass(name, monkeypatch):
+    model, ids = tiny_model(name), random_ids(3, 50)
+    mask = torch.ones_like(ids)
+    mask[0, :20], mask[1, 30:], mask[2, 10:35] = 0, 0, 0
+    options = {"attention_mask": mask, "use_cache": False}
+    want = model(ids, **options, output_hidden_states=True)
+    close(want.logits[1, -1], want.logits[1, 29])
+    monkeypatch.setattr(inner, "PIECE_TOKENS", 3 * 16)
+    monkeypatch.setattr(inner, "_LEAST_PIECE", 1)
+    lengths = []
+    model.base_model.blocks[0].register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
+    got = model(ids, **options, output_hidden_states=True)
+    assert lengths == [16, 16, 16, 2]
+    close(got.hidden_states, want.hidden_states)
+    close(model(ids, **options, logits_to_keep=4).logits, want.logits[:, -4:])
+
+
+@pytest.mark.parametrize("name", TINY)
+@torch.no_grad()
+def test_a_packed_row_leaves_its_last_sample_in_the_cache(name):
+    model, ids = tiny_model(name), random_ids(2, 25)
+    positions = torch.tensor([[*range(10), *range(14)], [*range(21), *range(3)]])
+    cache = model(ids[:, :24], position_ids=positions, use_cache=True)[CACHE_KEY]
+    got = model(ids[:, 24:], past_key_values=cache).logits[:, 0]
+    close(got, torch.cat([model(ids[:1, 10:]).logits[:, -1], model(ids[1:, 21:]).logits[:, -1]]))
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_gradients_flow_through_a_kept_cache(name):
+    model, ids, cache = tiny_model(name), random_ids(2, 20), HybridCache()
+    weights = list(model.parameters())
+    pieces = torch.cat([model(piece, past_key_values=cache).logits for piece in ids.split([5, 1, 10, 1, 3], 1)], 1)
+    got, want = (torch.autograd.grad(x[:, 6:].sin().mean(), weights) for x in (pieces, model(ids).logits))
+    close(got, want)
+
+
+@pytest.mark.parametrize(
+    "name, numbers_a_token", [("phi4flash", 2 * 4 * 8), ("kimi_linear", 24 + 8), ("plamo2", 2 * 2 * 16)]
+)
+@torch.no_grad()
+def test_only_one_shared_kv_the_latent_and_full_layers_grow(name, numbers_a_token):
+    model = tiny_model(name)
+    short, long = (model(random_ids(1, time), use_cache=True)[CACHE_KEY].nbytes for time in (60, 1024))
+    assert long - short == 4 * numbers_a_token * (1024 + 64 - 64)  # a sixteenth spare, against the first 64 entries
+
+
+@torch.no_grad()
+def test_rollback_keeps_no_state_for_each_position():
+    model, cache = tiny_model("nemotron_h"), HybridCache()
+    cache.activate_past_recording()
+    for time in (500, *[5] * 40):
+        model(random_ids(1, time), past_key_values=cache, logits_to_keep=5)
+        cache.crop(-3)
+        assert len(cache._journal.snapshots) <= 3 and cache._journal.owed < 40
+
+
+@torch.no_grad()
+def test_a_foreign_empty_cache_is_filled_in_place():
+    model, ids = tiny_model("nemotron_h"), random_ids(1, 9)
+    for cache in (DynamicCache(), DynamicCache(config=model.config), StaticCache(config=model.config, max_cache_len=4)):
+        model(ids[:, :6], past_key_values=cache)
+        close(model(ids[:, 6:], cache=cache).logits, model(ids).logits[:, 6:])
+        assert cache.get_seq_length() == 9
+
+
+@torch.no_grad()
+def test_misuse_is_refused_and_loses_nothing():
+    model, ids = tiny_model("jamba"), random_ids(2, 9)
+    cache, foreign = model(ids[:, :6], use_cache=True)[CACHE_KEY], DynamicCache()
+    foreign.update(torch.ones(2, 2, 3, 8), torch.ones(2, 2, 3, 8), 0)
+    rest, late_padding = ids[:, 6:], torch.tensor([[0] + [1] * 8] * 2)
+    for message, call in {
+        "DynamicCache is filled": lambda: model(rest, past_key_values=foreign),
+        "A tuple is not supported": lambda: model(rest, past_key_values=((), ())),
+        "activate_past_recording": lambda: cache.crop(-1),
+        "another shape": lambda: tiny_model("nemotron_h")(rest, cache=cache),
+        "2 rows and the input 1": lambda: model(rest[:1], cache=cache),
+        r"Pass a mask of \(2, 9\)": lambda: model(rest, torch.ones(2, 7), cache=cache),
+        "cannot forget a token": lambda: model(rest, late_padding, cache=cache),
+        "pairs of tokens": lambda: model(rest, torch.ones(2, 1, 3, 9), cache=cache),
+        "Packed samples": lambda: model(rest, position_ids=torch.tensor([[6, 0, 1]]), cache=cache),
+        "at least one token": lambda: model(ids[:, :0], cache=cache),
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            call()
+    with pytest.raises(IndexError):
+        model(rest + 1000, cache=cache)
+    close(model(rest, cache=cache).logits, model(ids).logits[:, 6:])

@@ -1,0 +1,192 @@
+"""The families against transformers' own classes, their configs, their heads and their starting weights."""
+
+import json
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+from modeling.families import FAMILIES
+
+from .tiny import TINY, random_ids, tiny_config, tiny_model, using
+
+
+def close(got, want):
+    torch.testing.assert_close(got, want, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "name, changes",
+    [
+        ("jamba", {"output_router_logits": True}),
+        ("jamba", {"num_experts": 1, "num_experts_per_tok": 1, "mamba_proj_bias": True, "tie_word_embeddings": True}),
+        ("nemotron_h", {"use_bias": True, "mlp_bias": True, "chunk_size": 16}),
+        ("nemotron_h-moe", {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "chunk_size": 16}),
+        ("kimi_linear", {}),
+        ("kimi_linear", {"q_lora_rank": 16, "num_experts": 8, "num_expert_group": 4, "topk_group": 2}),
+    ],
+)
+def test_equals_the_class_in_transformers_and_reads_what_it_saves(name, changes, tmp_path):
+    model, ids = tiny_model(name, **changes), random_ids(2, 45)
+    model.save_pretrained(tmp_path / "ours")
+    native = getattr(transformers, type(model).__name__).from_pretrained(tmp_path / "ours")
+    assert type(native).__module__.startswith("transformers.")
+    got, want = (m(ids, labels=ids, use_cache=False) for m in (model, native))
+    close((got.logits, got.loss, got.get("aux_loss")), (want.logits, want.loss, want.get("aux_loss")))
+    close(*(torch.autograd.grad(o.loss, m.get_input_embeddings().weight) for o, m in ((got, model), (want, native))))
+    native.save_pretrained(tmp_path / "native")
+    close(AutoModelForCausalLM.from_pretrained(tmp_path / "native")(ids).logits, got.logits)
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_the_plain_loops_and_eager_attention_agree(name):
+    ids = random_ids(2, 21)
+    with using("reference"):
+        want = tiny_model(name).double()(ids).logits.float()
+    model = tiny_model(name)
+    close(model(ids).logits, want)
+    model.set_attn_implementation("eager")
+    assert model.config._attn_implementation == "eager"
+    close(model(ids).logits, want)
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_every_head_loads_from_a_causal_checkpoint(name, tmp_path):
+    model, ids = tiny_model(name), random_ids(2, 12)
+    model.save_pretrained(tmp_path)
+    hidden = model.base_model(ids).last_hidden_state
+    close(AutoModel.from_pretrained(tmp_path)(ids).last_hidden_state, hidden)
+
+    tagger = transformers.AutoModelForTokenClassification.from_pretrained(tmp_path, num_labels=3)
+    out = tagger(ids, labels=ids % 3)
+    close((out.logits, out.loss), (tagger.score(hidden), F.cross_entropy(tagger.score(hidden).mT, ids % 3)))
+
+    judge = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path, num_labels=3)
+    padded = torch.stack([F.pad(ids[0, :8], (4, 0)), F.pad(ids[1, :5], (0, 7))])
+    want, labels = judge.score(hidden[[0, 1], [7, 4]]), torch.tensor([2, 0])
+    out = judge(padded, attention_mask=padded != 0, labels=labels)
+    close((out.logits, out.loss), (want, F.cross_entropy(want, labels)))
+    close(judge(inputs_embeds=judge.get_input_embeddings()(padded), attention_mask=padded != 0).logits, want)
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_a_fresh_model_starts_from_the_published_recipe(name):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(tiny_config(name))
+    for tensor in model.to_empty(device="cpu").state_dict().values():
+        tensor.fill_(torch.nan)
+    model.apply(model._init_weights)
+    fresh = AutoModelForCausalLM.from_config(tiny_config(name))
+    for weights in (model.state_dict(), fresh.state_dict()):
+        for key, tensor in weights.items():
+            assert tensor.isfinite().all(), key
+            if key.endswith(("dt_bias", "dt_proj.bias")):
+                assert 0.00099 < F.softplus(tensor).min() < F.softplus(tensor).max() < 0.101, key
+            elif key.endswith("A_log") and "kimi" not in name:
+                close(tensor.exp(), torch.arange(1.0, tensor.shape[-1] + 1).expand_as(tensor))
+            elif key.endswith(("norm.weight", ".D")):
+                assert (tensor == int(name != "plamo2" or key.endswith("D"))).all(), key
+            elif key.endswith(("down_proj", "down_proj.weight", "fc2.weight")):
+                assert 0.015 < tensor.std() < 0.025, key
+    ids = random_ids(2, 30)
+    assert abs(fresh(ids, labels=ids).loss.item() - torch.tensor(96.0).log()) < 0.2
+
+
+@pytest.mark.parametrize("name, shape", [("kimi_linear", (2,)), ("kimi_linear", (16,)), ("kimi_k3", (1, 1, 2, 1))])
+def test_a_log_keeps_whichever_published_shape_it_came_in(name, shape, tmp_path):
+    model, ids, file = tiny_model(name), random_ids(1, 9), tmp_path / "model.safetensors"
+    model.save_pretrained(tmp_path)
+    weights = load_file(file)
+    for key in (key for key in weights if key.endswith("A_log")):
+        weights[key] = F.pad(weights[key].flatten()[:2], (0, torch.Size(shape).numel() - 2)).view(shape)
+    save_file(weights, file, {"format": "pt"})
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    close(loaded(ids).logits, model(ids).logits)
+    loaded.save_pretrained(tmp_path / "again")
+    close(load_file(tmp_path / "again" / file.name), weights)
+
+
+def reloaded(keys, folder):
+    (folder / "config.json").write_text(json.dumps(keys))
+    AutoConfig.from_pretrained(folder).save_pretrained(folder)
+    return AutoConfig.from_pretrained(folder), json.loads((folder / "config.json").read_text())
+
+
+@pytest.mark.parametrize("limit", [[0.0, float("inf")], [0.0, 1e308], [0.0, {"__float__": "Infinity"}], None])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"hybrid_override_pattern": "M-*-E", "num_hidden_layers": 5},
+        {"layers_block_type": ["mamba", "mlp", "attention", "mlp", "moe"]},
+        {"layers_block_type": ["linear_attention", "mlp", "full_attention", "mlp", "moe"]},
+    ],
+)
+def test_every_spelling_of_nemotron_h_is_read_and_kept(layout, limit, tmp_path):
+    older = {"attention_head_dim": 24, "mamba_n_groups": 2, "mamba_d_conv": 3, "rms_norm_eps": 1e-3}
+    keys = {"model_type": "nemotron_h", **layout, **older, "intermediate_size": [40, 56], "mamba_dt_limit": limit}
+    config, saved = reloaded(keys, tmp_path)
+    assert (config.pattern, config.num_hidden_layers, config.dt_limit) == ("M-*-E", 5, (0, float("inf")))
+    assert (config.head_dim, config.n_groups, config.conv_kernel, config.layer_norm_epsilon) == (24, 2, 3, 1e-3)
+    assert [config.mlp_width(layer) for layer in (1, 3)] == [40, 56]
+    assert {**layout, **older}.items() <= saved.items() and "head_dim" not in saved
+    assert len({"hybrid_override_pattern", "layers_block_type"} & set(saved)) == 1
+
+
+@pytest.mark.parametrize("window", [7, [None, 7, None, None], [None, [None, 7, None, None], None, None]])
+def test_phi4flash_takes_the_publishers_window_lists_and_choice_of_attention(window, tmp_path):
+    keys = {**TINY["phi4flash"], "sliding_window": window, "_attn_implementation": "flash_attention_2"}
+    config, saved = reloaded(keys, tmp_path)
+    assert saved["sliding_window"] == 7
+    assert AutoModelForCausalLM.from_config(config).config._attn_implementation == "sdpa"
+
+
+def test_kimi_k3_saves_its_nested_config(tmp_path):
+    config, saved = reloaded(TINY["kimi_k3"], tmp_path)
+    assert config.attn_res_block_size == 2 and saved["vision_config"] == {"patch_size": 14}
+    assert TINY["kimi_k3"]["text_config"].items() <= saved["text_config"].items()
+    assert FAMILIES["kimi_k3"].config.from_dict(config.to_dict()).attn_res_block_size == 2
+
+
+def test_plamo2_cuts_the_logits_of_a_rounded_head():
+    model, ids = tiny_model("plamo2", vocab_size=100, tie_word_embeddings=False), random_ids(1, 9)
+    out = model(ids, labels=ids)
+    assert len(model.lm_head.weight) == 112 and out.logits.shape[-1] == 100
+    close(model.train()(ids, labels=ids).loss, out.loss)
+
+
+_KDA = TINY["kimi_linear"]["linear_attn_config"]
+
+
+@pytest.mark.parametrize(
+    "name, changes, message",
+    [
+        ("nemotron_h", {"hybrid_override_pattern": "M-X"}, "hybrid_override_pattern.*without 'X'"),
+        ("nemotron_h", {"num_hidden_layers": 4}, "num_hidden_layers.*must be 5"),
+        ("nemotron_h", {"n_groups": 3}, "n_groups.*divisor of `mamba_num_heads`"),
+        ("nemotron_h", {"intermediate_size": [1, 2, 3]}, "intermediate_size.*2 MLP layers"),
+        ("nemotron_h", {"time_step_limit": "none"}, "time_step_limit"),
+        ("nemotron_h-moe", {"num_experts_per_tok": 5}, "num_experts_per_tok.*at most `n_routed_experts`"),
+        ("jamba", {"num_hidden_layers": 10**9}, "num_hidden_layers.*1 to 1024"),
+        ("jamba", {"attn_layer_period": 0}, "attn_layer_period"),
+        ("jamba", {"attn_layer_offset": -1}, "attn_layer_offset"),
+        ("jamba", {"hidden_size": "32"}, "hidden_size.*whole number"),
+        ("jamba", {"num_key_value_heads": 3}, "num_key_value_heads.*divisor"),
+        ("kimi_linear", {"linear_attn_config": {**_KDA, "kda_layers": [0, 2]}}, "kda_layers.*counted from 1"),
+        ("kimi_linear", {"linear_attn_config": {**_KDA, "kda_layers": [1, 2, 3]}}, r"without \[2\]"),
+        ("kimi_linear", {"num_hidden_layers": 4}, r"\[4\] are in neither"),
+        ("kimi_k3", {"num_experts_per_token": 5}, "at most the 4 experts"),
+        ("phi4flash", {"num_hidden_layers": 6}, "multiple of 4"),
+        ("phi4flash", {"sliding_window": [3, 4]}, "sliding_window"),
+        ("plamo2", {"full_attention_idx": [4]}, "full_attention_idx"),
+        ("plamo2", {"n_expert": 4}, "n_expert"),
+    ],
+)
+def test_a_bad_config_is_refused_at_once_by_its_key(name, changes, message):
+    start = time.process_time()
+    with pytest.raises(ValueError, match=message):
+        tiny_config(name, **changes)
+    assert time.process_time() - start < 1

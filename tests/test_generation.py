@@ -1,0 +1,175 @@
+"""Every mode of generate() against the same call without a cache."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast, TextIteratorStreamer, pipeline
+
+from modeling.core.cache import CACHE_KEY
+
+from .tiny import TINY, random_ids, tiny_model
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(scope="module", params=TINY)
+def model(request):
+    return tiny_model(request.param).to(DEVICE)
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    letters = Tokenizer(models.BPE({chr(32 + i): i for i in range(96)}, []))
+    letters.decoder = decoders.Fuse()
+    return PreTrainedTokenizerFast(tokenizer_object=letters, pad_token=" ", padding_side="left")
+
+
+def prompt(rows=2, time=11, seed=0):
+    """Row 1 is padded on the left and in the middle."""
+    ids = random_ids(rows, time, seed).to(DEVICE)
+    mask = torch.ones_like(ids)
+    mask[1:, [0, 1, 5]] = 0
+    return ids, mask
+
+
+def run(model, ids, mask, new=8, **options):
+    torch.manual_seed(7)
+    return model.generate(ids, attention_mask=mask, max_new_tokens=new, **options)
+
+
+def same(got, want):
+    assert got.tolist() == want.tolist()
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [
+        {},
+        {"do_sample": True, "temperature": 0.8, "top_p": 0.9, "num_return_sequences": 2},
+        {"num_beams": 3, "num_return_sequences": 2},
+        {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "suppress_tokens": [4, 5]},
+    ],
+    ids=["greedy", "sampling", "beams", "processors"],
+)
+def test_modes(model, mode):
+    want = run(model, *prompt(), use_cache=False, **mode)
+    for options in ({}, {"prefill_chunk_size": 4}, {"cache_implementation": "static"}):
+        same(run(model, *prompt(), **mode, **options), want)
+
+
+def test_inputs_embeds(model):
+    ids, mask = prompt()
+    embeddings = model.get_input_embeddings()(ids).detach().masked_fill(mask[..., None] == 0, torch.nan)
+    for options in ({}, {"prefill_chunk_size": 4}):
+        same(run(model, None, mask, inputs_embeds=embeddings, **options), run(model, ids, mask)[:, 11:])
+
+
+def test_streamer_stop_strings_and_pipeline(model, tokenizer):
+    ids, mask = prompt(rows=1)
+    text = tokenizer.decode(run(model, ids, mask, use_cache=False)[0, 11:])
+    streamer = TextIteratorStreamer(tokenizer, skip_prompt=True, timeout=60)
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(run, model, ids, mask, streamer=streamer, stop_strings=[text[3:5]], tokenizer=tokenizer)
+        assert "".join(streamer) == text[: text.index(text[3:5]) + 2]
+        job.result()
+    generator = pipeline(
+        "text-generation", model, tokenizer=tokenizer, max_new_tokens=5, do_sample=False, device=DEVICE
+    )
+    assert generator(["Hello", "Hi"], batch_size=2) == [generator("Hello"), generator("Hi")]
+
+
+@pytest.mark.parametrize("mode", [{}, {"num_beams": 2}, {"prefill_chunk_size": 3}], ids=str)
+def test_a_second_turn_in_a_batch_with_padding_between(model, mode):
+    ids, mask = prompt()
+    first = run(model, ids, mask, 4, return_dict_in_generate=True)
+    more, more_mask = prompt(time=9, seed=1)
+    talk = torch.cat([first.sequences, more], 1)
+    talk_mask = torch.cat([mask, torch.ones_like(mask[:, :4]), more_mask], 1)
+    want = run(model, talk, talk_mask, use_cache=False, num_beams=mode.get("num_beams", 1))
+    lengths = []
+    with model.get_input_embeddings().register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1])):
+        same(run(model, talk, talk_mask, past_key_values=copy.deepcopy(first[CACHE_KEY]), **mode), want)
+    assert sum(lengths) == 1 + 9 + 7, "the cached tokens were read again"
+    same(run(model, talk[:, 14:], talk_mask, cache=first[CACHE_KEY], **mode), want[:, 14:])
+
+
+def test_a_cache_that_the_input_contradicts_is_read_again(model):
+    ids, mask = prompt()
+    with torch.no_grad():
+        whole, unpadded = (model(x, m, use_cache=True)[CACHE_KEY] for x, m in ((ids, mask), (ids[:, :8], None)))
+    for cache in (whole, unpadded):
+        same(run(model, ids, mask, past_key_values=cache), run(model, ids, mask, use_cache=False))
+    with pytest.raises(ValueError, match="Pass the whole conversation"):
+        run(model, ids, mask, past_key_values=whole)
+
+
+def test_prompt_lookup_and_assisted_decoding(model):
+    ids = torch.arange(3, 96, device=DEVICE)[None]  # every token has a continuation to propose
+    mask, draft = torch.ones_like(ids), copy.deepcopy(model)
+    with torch.no_grad():
+        for weight in draft.parameters():
+            weight.mul_(1 + 0.15 * torch.randn_like(weight))
+        head = model(ids[:, :50], use_cache=True)[CACHE_KEY]
+    draft.generation_config.update(assistant_confidence_threshold=0.0, num_assistant_tokens=3)
+    want = run(model, ids, mask, 22, use_cache=False)
+    for options in ({"prompt_lookup_num_tokens": 4}, {"assistant_model": draft}):
+        same(run(model, ids, mask, 18, **options), want[:, :-4])
+        out = run(model, ids, mask, 18, past_key_values=copy.deepcopy(head), return_dict_in_generate=True, **options)
+        same(run(model, out.sequences, torch.ones_like(out.sequences), 4, past_key_values=out[CACHE_KEY]), want)
+        assert not out[CACHE_KEY].is_recording_past()
+
+
+def test_hidden_states_and_attentions(model):
+    ids, mask = prompt()
+    options = {"output_hidden_states": True, "output_attentions": True}
+    out = run(model, ids, mask, 4, return_dict_in_generate=True, **options)
+    mask = torch.cat([mask, torch.ones_like(mask[:, :3])], 1)
+    with torch.no_grad():
+        want = model(out.sequences[:, :-1], mask, use_cache=False, **options)
+        bare = model(out.sequences[1:, :-1][:, mask[1].bool()], **options)
+    assert len(want.hidden_states) == model.config.num_hidden_layers + 1
+    for layer, states in enumerate(want.hidden_states):
+        torch.testing.assert_close(torch.cat([step[layer] for step in out.hidden_states], 1), states, atol=3e-4, rtol=0)
+    for layer, weights in enumerate(want.attentions):
+        real = mask[1].bool()
+        torch.testing.assert_close(out.attentions[-1][layer], weights[:, :, -1:], atol=1e-4, rtol=0)
+        torch.testing.assert_close(weights[1][:, real][:, :, real], bare.attentions[layer][0], atol=1e-4, rtol=0)
+        assert not weights[1][:, :, ~real].any()
+
+
+@torch.no_grad()
+def test_a_decode_step_compiles_whole(model):
+    """With a mask, one of the steps is padding in one row."""
+    (ids, mask), masked = prompt(time=70), model.config.model_type not in ("jamba", "kimi_k3")
+    mask[1, 61] = int(not masked)
+    want, graphs = model(ids, mask, use_cache=False).logits, []
+    cache = model(ids[:, :58], mask[:, :58], use_cache=True)[CACHE_KEY]
+    torch.compiler.reset()
+    step = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    for t in range(58, 63):
+        got = step(ids[:, t : t + 1].clone(), mask[:, : t + 1].clone() if masked else None, **{CACHE_KEY: cache}).logits
+        real = mask[:, t].bool()
+        torch.testing.assert_close(got[real, 0], want[real, t], atol=3e-4, rtol=0)
+    assert 1 <= len(graphs) <= 2
+
+
+def test_phi4flash_sends_only_the_kept_positions_through_its_cross_decoder():
+    model, lengths = tiny_model("phi4flash").to(DEVICE), []
+    for layer in model.model.layers:
+        layer.register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
+    run(model, *prompt(), new=1)
+    assert lengths == [11] * 6 + [1] * 2
+
+
+def test_a_checkpoint_that_says_use_cache_false_still_generates_with_one():
+    model = tiny_model("plamo2", use_cache=False).to(DEVICE)
+    assert run(model, *prompt(), return_dict_in_generate=True)[CACHE_KEY].get_seq_length() == 18
+
+
+@pytest.mark.parametrize("kind", ["paged", "offloaded", "offloaded_static", "quantized"])
+def test_other_caches_are_refused_by_name(kind):
+    with pytest.raises(ValueError, match=f"{kind}.*is not supported"):
+        run(tiny_model("jamba").to(DEVICE), *prompt(), cache_implementation=kind)
