@@ -95,6 +95,7 @@ class KimiLinearConfig(HybridConfig):
         self.need(self.mla_use_nope, "mla_use_nope", "true: no published model rotates its keys")
         self.need_positive("rms_norm_eps", "logit_scale")
         self.need_activations("hidden_act", also=("situ",))
+        self.need_positive(*filter(vars(self).get, ("activation_situ_beta", "activation_situ_linear_beta")))
         if any(map(self.has_experts, range(self.num_hidden_layers))):
             self.need_routing("num_experts", "num_experts_per_token", "num_expert_group", "topk_group")
             self.need_sizes(MAX_WIDTH, "moe_intermediate_size")
