@@ -70,7 +70,8 @@ FAMILIES: dict[str, dict[str, Any]] = {
 }
 # All that a user of an export writes. The process never imports hybridlm.
 GENERATE = """
-import sys, transformers
+import sys, torch, transformers
+torch.set_num_threads(1)
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 prompt, *folders = sys.argv[1:]
@@ -127,6 +128,7 @@ def main(model: str | None = None) -> None:
         print(run("The lighthouse keeper", max_new_tokens=48, do_sample=False)[0]["generated_text"])
         return
     transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)  # at this size more threads only wait for each other, and on a busy machine for long
     print(f"The text to learn:\n{TEXT}\n", flush=True)
     tokenizer = train_tokenizer()
     with tempfile.TemporaryDirectory() as scratch:
@@ -135,8 +137,11 @@ def main(model: str | None = None) -> None:
             train(folder.name, tokenizer, folder.with_suffix(".trained"))
             export(str(folder.with_suffix(".trained")), folder)
         print(f"\nA fresh process loads each export as remote code, and continues {PROMPT!r}:", flush=True)
-        subprocess.run([sys.executable, "-c", GENERATE, PROMPT, *exports], check=True, cwd=scratch)
+        subprocess.run([sys.executable, "-W", "ignore", "-c", GENERATE, PROMPT, *exports], check=True, cwd=scratch)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    try:
+        main(*sys.argv[1:])
+    except (OSError, ValueError) as error:
+        sys.exit(f"demo: {error}")

@@ -10,6 +10,7 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
+from tokenizers import Tokenizer
 from transformers import GenerationConfig
 
 from modeling.core.checkpoint_files import INDEX, WEIGHTS, check_present, read_json, read_text, weight_files
@@ -68,15 +69,19 @@ def download(repo: str, revision: str | None, code_only: bool) -> Path:
     except HFValidationError:
         raise FileNotFoundError(f"{repo} is neither a folder nor a hub id (ORG/NAME).") from None
     patterns = [CONFIG, INDEX, "adapter_config.json", "README.md", card.SOURCE_CARD, *TEXT_FILES, *COPIED_FILES]
-    try:
-        folder = Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, ignore_patterns="*.py"))
-    except OSError as error:
-        raise OSError(f"{repo} is not a folder, and the hub did not deliver it: {error}") from error
+
+    def fetch(*weights: str) -> Path:
+        wanted = [*patterns, *weights]
+        try:
+            return Path(snapshot_download(repo, revision=revision, allow_patterns=wanted, ignore_patterns="*.py"))
+        except OSError as error:
+            raise OSError(f"{repo} is not a folder, and the hub did not deliver it: {error}") from error
+
+    folder = fetch()
     Checkpoint.read(folder)
-    if not code_only:
-        shards = [path.relative_to(folder).as_posix() for path in weight_files(folder)]
-        snapshot_download(repo, revision=folder.name, allow_patterns=[WEIGHTS, *shards])
-    return folder
+    if code_only:
+        return folder
+    return fetch(WEIGHTS, *(path.relative_to(folder).as_posix() for path in weight_files(folder)))
 
 
 def write_weights(checkpoint: Checkpoint, files: list[Path], target: Path, place: Callable[[Path, Path], None]) -> None:
@@ -95,6 +100,11 @@ def write_settings(checkpoint: Checkpoint, target: Path, code_repo: str | None) 
         if name.endswith(".json"):
             read_json(source / name)
         write_text(target / name, read_text(source / name))
+    if (target / "tokenizer.json").exists():
+        try:
+            Tokenizer.from_file(str(target / "tokenizer.json"))
+        except Exception as error:  # the library raises nothing narrower
+            raise ValueError(f"{source / 'tokenizer.json'} is no tokenizer: {error}. Download it again.") from None
     for name in files_matching(source, COPIED_FILES):
         check_present(source / name)
         shutil.copyfile(source / name, target / name)

@@ -31,9 +31,9 @@ def files_to_send(folder: Path, code_only: bool) -> list[str]:
 
 
 def status_of(error: BaseException | None) -> int | None:
-    while error and not isinstance(error, HfHubHTTPError):
-        error = error.__cause__
-    return error.response.status_code if error else None
+    if isinstance(error, HfHubHTTPError):
+        return error.response.status_code
+    return status_of(error.__cause__) if error else None
 
 
 def with_retries(attempt: Callable[[], str], pauses: tuple[int, ...]) -> str:

@@ -21,7 +21,7 @@ from .helpers import ROOT, command, contents, put_in_cache, run, snippets
 TEXT, CHAT = "日本語の中文 camelCase'S      😀", [{"role": "user", "content": "aab 中文"}]
 USER = """
 import json, sys
-sys.modules.update(dict.fromkeys(["modeling", "hub_upload", "triton", "fla", "tiktoken", "numba"]))
+sys.modules.update(dict.fromkeys(["modeling", "hub_upload", "triton", "fla", "tiktoken", "accelerate"]))
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -74,10 +74,8 @@ def test_exports_load_by_hub_id_without_hybridlm_or_triton(sources, exports, tmp
     assert not any(repos["org/thin"].glob("*.py"))
     for repo, folder in {**repos, "my-org/jamba-code": tmp_path / "code" / "jamba"}.items():
         put_in_cache(folder, tmp_path / "hub", repo)
-    card = published(
-        (exports["kimi_k3"] / "README.md").read_text() + (exports["plamo2"] / "README.md").read_text(),
-        "org/plamo2",
-        None,
+    card = "".join(
+        published((exports[name] / "README.md").read_text(), f"org/{name}", None) for name in ("kimi_k3", "plamo2")
     )
     job = json.dumps([TEXT, CHAT, list(repos), snippets(page + card, "python")])
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))

@@ -167,3 +167,8 @@ def test_a_bad_config_is_named(source, tmp_path, text, message):
     (source / "config.json").write_text(text)
     fails(message, "export", source, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_bad_tokenizer_is_named(source, tmp_path):
+    edit_json(source / "tokenizer.json", model={"type": "BPE", "vocab": {"a": "n/a"}, "merges": []})
+    fails("tokenizer.json is no tokenizer", "export", source, tmp_path / "out")
