@@ -14,7 +14,7 @@ from .checkpoint_files import check_folder
 from .config import HybridConfig
 from .loading import without_idle_rules
 from .parallel import divide, plan_division
-from .quant_libraries import prepare_gptq_for_saving, unpack_for_inner_model
+from .quant_libraries import prepare_gptq_for_saving, unpack_float8_head, unpack_for_inner_model
 from .quant_settings import Loading, requested, unsupported
 from .quantised import MODELOPT_FILE, dequantise_model, unstack_experts
 
@@ -61,7 +61,7 @@ class HybridPreTrainedModel(PreTrainedModel):
             init.normal_(module.weight, std=std)
             if getattr(module, "bias", None) is not None:
                 init.zeros_(module.bias)
-            if getattr(module, "padding_idx", None) is not None and not loaded:
+            if isinstance(module, nn.Embedding) and module.padding_idx is not None and not loaded:
                 module.weight[module.padding_idx].zero_()
 
     @classmethod
@@ -92,7 +92,9 @@ class HybridPreTrainedModel(PreTrainedModel):
         finally:
             allow_missing.reset(before)
             loading.reset(outer)
-        unpack_for_inner_model(result[0] if isinstance(result, tuple) else result)
+        model = result[0] if isinstance(result, tuple) else result
+        unpack_for_inner_model(model)
+        unpack_float8_head(model)
         return result
 
     @staticmethod
@@ -117,7 +119,7 @@ class HybridPreTrainedModel(PreTrainedModel):
     def dequantize(self, dtype: torch.dtype | None = None) -> Any:
         """As in transformers, and for packed weights too."""
         if not hasattr(self, "_modelopt_settings"):
-            return super().dequantize(dtype)
+            return super().dequantize(dtype or self.dtype)
         dequantise_model(self if dtype is None else self.to(dtype))
         return self
 

@@ -130,8 +130,8 @@ def _correct_quantiser(model: Any, shapes: Shapes, types: Types, load_config: An
             converted = isinstance(module, nn.Linear)
         shape = tuple(getattr(module, size, None) for size in ("out_features", "in_features"))
         if converted and path not in stored and plain[path] == shape:
-            bias = getattr(module, "bias", None) is not None
-            model.set_submodule(path, nn.Linear(*plain[path][::-1], bias, device="meta", dtype=load_config.dtype))
+            (rows, columns), bias = plain[path], getattr(module, "bias", None) is not None
+            model.set_submodule(path, nn.Linear(columns, rows, bias, device="meta", dtype=load_config.dtype))
         elif converted != (path in stored):
             state = "not quantised, but is" if converted else "quantised, but is not"
             raise CheckpointError(

@@ -58,7 +58,9 @@ def test_runs_as_dequantised_and_reloads(tmp_path, name, bits):
     assert_same(model, plain, 1e-4 if bits == 4 else 3e-2)
 
 
-@pytest.mark.parametrize(("name", "bits"), [*((name, 4) for name in TINY), ("jamba", 8)])
+@pytest.mark.parametrize(
+    ("name", "bits"), [("jamba", 8), *(pytest.param(name, 4, marks=pytest.mark.once) for name in TINY)]
+)
 def test_qlora(tmp_path, name, bits):
     tiny_model(name).save_pretrained(tmp_path / "plain")
     base, ids = prepare_model_for_kbit_training(in_bits(tmp_path / "plain", bits)), random_ids(4, 16)

@@ -50,7 +50,7 @@ def test_quantised_exports(tmp_path):
         "bitsandbytes": to_quantise_on_load,
         "int4": lambda folder: compressed(folder, "plamo2", "pack-quantized"),
     }
-    check({**{name: PACKED[name] for name in ("k3_mxfp4", "nemotron_fp8", "nemotron_mixed")}, **others}, tmp_path)
+    check({**{name: PACKED[name] for name in ("k3_mxfp4", "nemotron_fp8", "nemotron_nvfp4")}, **others}, tmp_path)
     assert (tmp_path / "saved-nemotron_fp8" / "hf_quant_config.json").exists()
 
 

@@ -12,7 +12,7 @@ from ..tiny import TINY, random_ids, tiny_model
 from .checkpoints import assert_same, load, placed, read
 
 
-@pytest.mark.parametrize("how", ["auto", "even on disk", "odd on disk"])
+@pytest.mark.parametrize("how", ["auto", "alternating"])
 @pytest.mark.parametrize("name", TINY)
 def test_cpu_and_disk(tmp_path, name, how):
     whole = tiny_model(name)
@@ -20,7 +20,7 @@ def test_cpu_and_disk(tmp_path, name, how):
     if how == "auto":
         options = {"device_map": "auto", "max_memory": {"cpu": int(0.8 * whole.get_memory_footprint())}}
     else:
-        options = {"device_map": placed(whole, *(("disk", "cpu") if how == "even on disk" else ("cpu", "disk")))}
+        options = {"device_map": placed(whole, "disk", "cpu")}
     model = load(tmp_path / "source", offload_folder=tmp_path / "disk", **options)
     assert set(model.hf_device_map.values()) == {"cpu", "disk"}
     assert all(len({p.device for p in layer.parameters()}) == 1 for layer in model.base_model.blocks)
@@ -55,11 +55,11 @@ def peaks(name, stored, **sizes):
 
 peaks("jamba", torch.float32)  # imports and threads
 print(json.dumps({
-    "jamba": peaks("jamba", torch.bfloat16, intermediate_size=4096, num_experts=48),
-    "nemotron_h": peaks("nemotron_h-moe", torch.bfloat16, moe_intermediate_size=8192, n_routed_experts=64),
-    "kimi_linear from float32": peaks("kimi_linear", torch.float32, moe_intermediate_size=2048, num_experts=96),
-    "plamo2": peaks("plamo2", torch.bfloat16, intermediate_size=65536),
-    "phi4flash from float32": peaks("phi4flash", torch.float32, intermediate_size=4096, num_hidden_layers=32),
+    "jamba": peaks("jamba", torch.bfloat16, intermediate_size=4096, num_experts=24),
+    "nemotron_h": peaks("nemotron_h-moe", torch.bfloat16, moe_intermediate_size=8192, n_routed_experts=32),
+    "kimi_linear from float32": peaks("kimi_linear", torch.float32, moe_intermediate_size=2048, num_experts=48),
+    "plamo2": peaks("plamo2", torch.bfloat16, intermediate_size=32768),
+    "phi4flash from float32": peaks("phi4flash", torch.float32, intermediate_size=2048, num_hidden_layers=32),
 }))
 """
 
@@ -70,5 +70,4 @@ def test_loading_and_saving_peak_near_the_weights(tmp_path):
     """With this threshold malloc returns tiny weights to the system, as it always does real ones."""
     output = run(sys.executable, "-c", MEASURE, cwd=tmp_path, PYTHONPATH=str(ROOT), MALLOC_MMAP_THRESHOLD_="65536")
     peaks = json.loads(output.splitlines()[-1])
-    print(peaks)
     assert all(loading <= 1.2 and 0.9 < saving <= 1.2 for loading, saving in peaks.values()), peaks

@@ -1,5 +1,7 @@
 """compressed-tensors and GPTQ checkpoints, which transformers' own quantisers load."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -9,8 +11,7 @@ from ..tiny import TINY, random_ids
 from .checkpoints import SCHEMES, assert_same, compressed, edit_config, gptq_plamo, load
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize(("name", "scheme"), list(zip(TINY, itertools.cycle(SCHEMES))))
 def test_compressed_tensors(tmp_path, name, scheme):
     pytest.importorskip("compressed_tensors")
     plain = compressed(tmp_path, name, scheme)

@@ -68,6 +68,7 @@ def test_generates_as_dequantised_and_saves_what_it_read(case, tmp_path):
     assert settings(tmp_path) == settings(folder)
 
 
+@pytest.mark.once
 def test_half_precision_leaves_the_packed_tensors(case):
     folder, plain = case
     packed = {name: t for name, t in read(folder).items() if t.itemsize == 1 or "weight_scale" in name}
@@ -98,6 +99,7 @@ def test_offloaded(case, tmp_path):
     assert as_bytes(read(tmp_path / "saved")) == as_bytes(read(folder))
 
 
+@pytest.mark.once
 def test_lora_trains_as_on_the_dequantised_weights(case, tmp_path):
     folder, _ = case
     ids, gradients = random_ids(4, 16), []
@@ -179,6 +181,11 @@ def test_the_side_file_names_another_format(tmp_path):
     for reader in (load, verify):
         with pytest.raises(ValueError, match="W4A8_AWQ"):
             reader(tmp_path)
+
+
+def test_a_float8_head_is_unpacked(tmp_path):
+    plain = quantise(tiny_model("nemotron_h"), tmp_path, lambda module: module == "lm_head" and fp8)
+    torch.testing.assert_close(load(tmp_path).lm_head.weight, plain.lm_head.weight)
 
 
 def test_only_projections_can_be_packed(tmp_path):
