@@ -15,7 +15,7 @@ def say(**row: Any) -> None:
 
 
 def main(who: str, name: str, works: list[str]) -> None:
-    if who == "ours":
+    if who in ("ours", "export"):
         sys.modules.update(dict.fromkeys(COMPILED_PACKAGES))  # type: ignore[arg-type]
     elif absent := [package for package in (*COMPILED_PACKAGES, "fla") if find_spec(package) is None]:
         print(f"{who} on {name} runs without {', '.join(absent)}.", file=sys.stderr)
@@ -27,7 +27,8 @@ def main(who: str, name: str, works: list[str]) -> None:
 
     transformers.logging.set_verbosity_error()
     keys = config_keys(name)
-    model = build(name, "cuda", native=who == "peer" and keys["model_type"] in NATIVE)
+    native = who == "peer" and keys["model_type"] in NATIVE
+    model = build(name, "cuda", "transformers" if native else "transformers_modules" if who == "export" else "modeling")
 
     def attempt(work: str, warming: bool) -> dict[str, Any]:
         try:

@@ -2,6 +2,9 @@
 
 import json
 import math
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -25,15 +28,30 @@ def config_keys(name: str) -> dict[str, Any]:
     return keys
 
 
-def build(name: str, device: str, native: bool = False, **options: Any) -> Any:
-    """In bfloat16, never stopping at an end token. A process that has built ours can build no native model."""
-    if not native:
+def _exported_config(keys: dict[str, Any], scratch: Path) -> Any:
+    (scratch / "config.json").write_text(json.dumps(keys))
+    command = [sys.executable, "-m", "hub_upload", "export", "--code-only", scratch, scratch.with_name("repo")]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return AutoConfig.from_pretrained(scratch.with_name("repo"), trust_remote_code=True)
+
+
+def build(name: str, device: str, home: str = "modeling", **options: Any) -> Any:
+    """In bfloat16, never stopping at an end token.
+
+    `home` is where the class comes from: `modeling`, `transformers`, or `transformers_modules` for an export. Once
+    a process has imported `modeling`, it gets no other.
+    """
+    if home == "modeling":
         import modeling  # noqa: F401
     torch.manual_seed(0)
-    with torch.device(device):
-        config = AutoConfig.for_model(**config_keys(name))
+    with tempfile.TemporaryDirectory() as scratch, torch.device(device):
+        if home == "transformers_modules":
+            source = Path(tempfile.mkdtemp(dir=scratch))
+            config, options["trust_remote_code"] = _exported_config(config_keys(name), source), True
+        else:
+            config = AutoConfig.for_model(**config_keys(name))
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, **options)
-    assert type(model).__module__.startswith("transformers." if native else "modeling."), type(model)
+    assert type(model).__module__.startswith(f"{home}."), type(model)
     model.generation_config.eos_token_id = None
     return model.eval()
 

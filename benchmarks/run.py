@@ -3,7 +3,7 @@
     python -m benchmarks.run                                  # everything; see PLAN
     python -m benchmarks.run ours/Jamba-Reasoning-3B/decode,prefill peer/Jamba-Reasoning-3B/decode_compiled
 
-A job is WHO/MODEL/WORK,WORK. `ours` runs with the compiled packages hidden, and `packages` with them preferred.
+A job is WHO/MODEL/WORK,WORK. `ours` and `export` run with the compiled packages hidden, `packages` prefers them.
 `peer` is transformers' own class or, where it has none, our `package` back end without graphs. Jobs warm up side by
 side, in waves that fit the card, and are then timed one at a time. A lone `+` starts a new wave.
 """
@@ -47,13 +47,13 @@ PLAN = [  # the waves fit an H200
 class Job:
     def __init__(self, text: str, caches: Path) -> None:
         self.who, self.model, works = text.split("/")
-        if self.who not in ("ours", "packages", "peer"):
-            raise SystemExit(f"{text}: a job begins with ours, packages or peer.")
+        if self.who not in ("ours", "export", "packages", "peer"):
+            raise SystemExit(f"{text}: a job begins with ours, export, packages or peer.")
         # Ours gets a Triton cache for each model and kind of work, so that a first call finds nothing of another's.
         cache = caches / (f"ours-{self.model}-{works.startswith('train')}" if self.who == "ours" else self.who)
         self.cold = not cache.exists()
         env = {**os.environ, "TRITON_CACHE_DIR": str(cache), "TRITON_CACHE_AUTOTUNING": "1"}
-        if self.who != "ours":
+        if self.who in ("packages", "peer"):
             env.update(HYBRIDLM_BACKEND="package", HYBRIDLM_CUDA_GRAPHS="0" if self.who == "peer" else "1")
         command = [sys.executable, "-m", "benchmarks.job", self.who, self.model, works]
         self.process = subprocess.Popen(command, env=env, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE)

@@ -1,5 +1,6 @@
 """The measurements. Each drives a model through transformers' public API alone, and returns its figures."""
 
+import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -54,7 +55,7 @@ def decode(model: Any, warming: bool, rows: int = 1, prompt: int = PROMPT, **opt
         many = 32
     step = (seconds(partial(call, many), 2) - short) / (many - few)
     figures = {"step_ms": 1e3 * step, "tokens_a_second": rows / step}
-    if type(model).__module__.startswith("modeling."):
+    if not type(model).__module__.startswith("transformers."):
         with torch.no_grad():
             cache = model(random_ids(model, rows, prompt), use_cache=True, logits_to_keep=1).past_key_values
         figures["cache_bytes"] = cache.nbytes * 16 // 17  # without the room that it keeps for growing
@@ -132,6 +133,37 @@ def train(model: Any, warming: bool, batch: Any = _plain) -> Figures:
         model.eval().zero_grad()
 
 
+def train_lora(model: Any, warming: bool) -> Figures:
+    """50 Trainer steps of LoRA on packed rows, timed from the fifth. It changes the model, so it goes last."""
+    if warming:
+        return {}
+    from peft import LoraConfig, get_peft_model
+    from transformers import DataCollatorWithFlattening, Trainer, TrainerCallback, TrainingArguments
+
+    ends: list[float] = []
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+            torch.cuda.synchronize()
+            ends.append(time.perf_counter())
+
+    # Samples that count upward in a small range, so that there is something to learn.
+    samples = [{"input_ids": [1000 + (7 * i + t) % 50 for t in range(TRAIN_TOKENS // 16)]} for i in range(16 * 50)]
+    targets = [f"{name}_proj" for name in ("in", "x", "out", "q", "k", "v", "o", "gate", "up", "down")]
+    adapted = get_peft_model(model, LoraConfig(r=16, target_modules=targets, task_type="CAUSAL_LM"))
+    with tempfile.TemporaryDirectory() as folder:
+        options = TrainingArguments(
+            folder, max_steps=50, per_device_train_batch_size=16, bf16=True, learning_rate=5e-4, logging_steps=5,
+            save_strategy="no", report_to=[], disable_tqdm=True,
+        )  # fmt: skip
+        trainer = Trainer(adapted, options, DataCollatorWithFlattening(), samples, callbacks=[Clock()])
+        torch.cuda.reset_peak_memory_stats()
+        trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    speed, peak = 45 * TRAIN_TOKENS / (ends[-1] - ends[4]), torch.cuda.max_memory_allocated() / GIB
+    return {"tokens_a_second": speed, "peak_gib": peak, "first_loss": losses[0], "last_loss": losses[-1]}
+
+
 WORK: dict[str, Callable[..., Figures]] = {
     "decode": decode,
     "decode_compiled": partial(decode, cache_implementation="static", max_cache_len=512),
@@ -147,4 +179,5 @@ WORK: dict[str, Callable[..., Figures]] = {
     "train": train,
     "train_packed": partial(train, batch=_packed),
     "train_padded": partial(train, batch=_padded),
+    "train_lora": train_lora,
 }

@@ -11,6 +11,7 @@ from transformers.modeling_outputs import MoeModelOutputWithPast
 from ..layers.context import Context
 from ..layers.layer import Mixer
 from ..layers.router import Router
+from ..ops.backends import prepare_triton
 from ..ops.segments import Segments
 from .cache import CACHE_KEY, HybridCache, as_hybrid
 from .decode import drop_graphs, fused_step
@@ -78,6 +79,7 @@ class HybridModel(HybridPreTrainedModel):
         self._no_split_modules = [type(self.blocks[0]).__name__]
         self._state_sizes = repr([(m.index, m.state_sizes) for m in self.modules() if isinstance(m, Mixer)])
         self._routed = [any(isinstance(m, Router) for m in layer.modules()) for layer in self.blocks]
+        prepare_triton()
         super().post_init()
 
     def get_input_embeddings(self) -> nn.Module:

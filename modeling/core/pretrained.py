@@ -116,6 +116,10 @@ class HybridPreTrainedModel(PreTrainedModel):
             divide(blocks, model._device_mesh)
         return model
 
+    def set_use_kernels(self, use_kernels: Any, *args: Any, **kwargs: Any) -> None:
+        """No layer of ours has a kernel on the hub, so loading needs neither the `kernels` package nor a network."""
+        super().set_use_kernels(False)
+
     def dequantize(self, dtype: torch.dtype | None = None) -> Any:
         """As in transformers, and for packed weights too."""
         if not hasattr(self, "_modelopt_settings"):

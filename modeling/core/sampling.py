@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import (
     LogitsProcessorList,
@@ -34,7 +35,10 @@ def token_chooser(processors: list[Any], sample: bool) -> Callable[[Tensor, Tens
     def draw(scores: Tensor) -> Tensor:
         for warper in warpers:
             scores = warper(None, scores)
-        return scores.softmax(-1).multinomial(1)[:, 0]
+        # What softmax and multinomial draw, without their passes over the vocabulary.
+        best, tokens = (scores - torch.empty_like(scores).exponential_().log_()).max(-1)
+        torch._assert_async(best.isfinite().all(), "Cannot sample: the scores hold NaN or inf, or allow no token.")
+        return tokens
 
     def choose(ids: Tensor, logits: Tensor) -> Tensor:
         scores = first(ids, logits)  # type: ignore[operator]

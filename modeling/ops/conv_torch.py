@@ -29,17 +29,6 @@ def last_inputs(x: Tensor, segments: Segments, state: Tensor | None, count: int)
     rows, time, channels = x.shape
     if segments.lengths is None and segments.documents is None and time >= count:
         return fresh(x[:, time - count :])
-    ends = segments.lengths[:, None] if segments.lengths is not None else time
-    index = (torch.arange(-count, 0, device=x.device) + ends).expand(rows, count)
-    inside = index.clamp(min=0)
-
-    def pick(source: Tensor, at: Tensor) -> Tensor:
-        return source.gather(1, at[..., None].expand(rows, count, channels))
-
-    older = 0 if state is None else pick(state, (index + count).clamp(max=count - 1))
-    last = torch.where(index[..., None] >= 0, pick(x, inside), older)
-    if segments.documents is not None:
-        # A row's first token is of document 0, as the initial state is.
-        same = segments.documents.gather(1, inside) == segments.documents[:, -1:]
-        last = torch.where(same[..., None], last, 0)
-    return last.contiguous()
+    inside, from_x, before, from_state = segments.last_positions(count, x.device)
+    older = 0 if state is None else torch.where(from_state, state.gather(1, before.expand(rows, count, channels)), 0)
+    return torch.where(from_x, x.gather(1, inside.expand(rows, count, channels)), older).contiguous()

@@ -1,6 +1,6 @@
 """Where the real tokens and the documents of a batch lie."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -24,6 +24,7 @@ class Segments:
     time: int
     lengths: Tensor | None = None
     documents: Tensor | None = None
+    _last: dict[int, tuple[Tensor, ...]] = field(default_factory=dict, init=False, repr=False)
 
     def to(self, device: torch.device) -> "Segments":
         if all(t is None or t.device == torch.device(device) for t in (self.lengths, self.documents)):
@@ -37,6 +38,24 @@ class Segments:
         if self.lengths is None:
             return None
         return torch.arange(self.time, device=self.lengths.device) < self.lengths[:, None]
+
+    def last_positions(self, count: int, device: torch.device) -> tuple[Tensor, ...]:
+        """Where each row's last `count` real tokens lie, worked out once for all layers. Each is (rows, count, 1).
+
+        Their index here and whether that holds, then their index among the `count` tokens before and whether that
+        holds. Neither does for a token of an earlier document.
+        """
+        if count not in self._last or self._last[count][0].device != device:
+            ends = self.time if self.lengths is None else self.lengths[:, None]
+            index = (torch.arange(-count, 0, device=device) + ends).expand(self.rows, count)
+            inside, here, earlier = index.clamp(min=0), index >= 0, index < 0
+            if self.documents is not None:  # a row's first token is of document 0, as the tokens before are
+                same = self.documents.gather(1, inside) == self.documents[:, -1:]
+                here, earlier = here & same, earlier & same
+            self._last[count] = tuple(
+                t[..., None] for t in (inside, here, (index + count).clamp(max=count - 1), earlier)
+            )
+        return self._last[count]
 
     @cached_property
     def starts(self) -> Tensor:

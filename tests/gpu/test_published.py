@@ -61,7 +61,7 @@ def test_the_packages_are_called_and_agree_with_the_torch_back_end(name, request
         with using(backend):
             out = model(ids.cuda(), labels=ids.cuda(), use_cache=False)
             out.loss.backward()
-        return out.logits.detach().float(), model.get_input_embeddings().weight.grad[ids].float()
+        return out.logits.detach().float(), model.get_input_embeddings().weight.grad[ids[:, :-1]].float()
 
     want = logits_and_gradient("torch")
     assert not any(spy.called for spy in spies)

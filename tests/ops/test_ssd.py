@@ -34,7 +34,8 @@ def test_torch(layout, decay):
     [("plain", "slow", 1, 67), ("padded", "strong", 2, 35), ("packed", "mixed", 1, 69), ("both", "usual", 3, 13)],
 )
 def test_triton(layout, decay, rows, time):
-    check(ssd, "triton", ssd_inputs(rows, time, heads=2, groups=1, decay=decay), layout)
+    # A_log's gradient is a sum that nearly cancels, which shows the last digits of a GPU's exp.
+    check(ssd, "triton", ssd_inputs(rows, time, heads=2, groups=1, decay=decay), layout, tolerance=5e-4)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
