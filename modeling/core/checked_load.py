@@ -4,6 +4,7 @@ import logging
 import re
 import tempfile
 from contextvars import ContextVar
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from transformers.modeling_utils import load_state_dict
 
 from .checkpoint_files import INDEX, Shapes, describe, read_shapes, shard_names
 from .checkpoint_tensors import compare, refuse_misshapen, refuse_missing, refuse_packed
-from .loading import adopt_shapes
+from .loading import OlderName, adopt_shapes, older_name_rules
 from .quant_tensors import stored_types
 from .quantised import fit_to_checkpoint
 from .reading import read_weights
@@ -56,6 +57,8 @@ def checked_load(model: Any, state_dict: Any, files: list[str] | None, load_conf
     where = describe(source, files) if files else "The state dict"
     stored, fresh = stored_shapes(state_dict, files), {}
     types = stored_types(state_dict, files)
+    if older := older_name_rules(model, stored):
+        load_config = replace(load_config, weight_mapping=[*older, *(load_config.weight_mapping or ())])
     fit_to_checkpoint(model, stored, types, load_config, where)
     # A quantiser has its own names and shapes, and ZeRO-3 hides the model's. Those loads are checked only afterwards.
     if getattr(load_config.hf_quantizer, "pre_quantized", False) or is_deepspeed_zero3_enabled():
@@ -76,6 +79,8 @@ def checked_load(model: Any, state_dict: Any, files: list[str] | None, load_conf
         elif fresh:
             state_dict = {**state_dict, **fresh}
         report, offloaded = read_weights(model, state_dict, files, stored, types, load_config)
+    if older:  # save_pretrained reverses the rules that are listed here
+        model._weight_conversions = [rule for rule in model._weight_conversions if not isinstance(rule, OlderName)]
 
     if not allow_missing.get():
         tied = [set(pair) for pair in model.all_tied_weights_keys.items()]

@@ -11,7 +11,7 @@ from transformers.core_model_loading import WeightRenaming
 
 from ..layers.experts import Experts
 from .checkpoint_files import CheckpointError, Shapes
-from .loading import adopt_shapes, checkpoint_shapes
+from .loading import adopt_shapes, checkpoint_shapes, older_name_rules
 
 _PACKED_PART = re.compile(r"(.+)\.(?:weight[._].+|\w+_scale\w*|qweight|qzeros|scales|g_idx|SCB)")
 
@@ -35,8 +35,9 @@ class Comparison:
 def compare(model: Any, stored: Shapes, conversions: Iterable[Any] | None = None) -> Comparison:
     """As from_pretrained would match them: renamed, with or without the inner model's prefix, stacked or not."""
     prefix = f"{model.base_model_prefix}."
-    rules = get_model_conversion_mapping(model) if conversions is None else conversions
-    renamings = [copy.deepcopy(rule) for rule in rules if isinstance(rule, WeightRenaming)]
+    if conversions is None:
+        conversions = [*older_name_rules(model, stored), *get_model_conversion_mapping(model)]
+    renamings = [copy.deepcopy(rule) for rule in conversions if isinstance(rule, WeightRenaming)]
     names = {}  # without the prefix -> as stored
     for name in stored:
         renamed = name

@@ -1,11 +1,12 @@
 """Between a checkpoint's names and shapes and the model's."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
-from transformers.core_model_loading import Chunk, Concatenate, MergeModulelist, WeightConverter
+from transformers.core_model_loading import Chunk, Concatenate, MergeModulelist, WeightConverter, WeightRenaming
 
 from ..layers.experts import Experts, stacked_up_name
 from .checkpoint_files import Shapes
@@ -68,6 +69,21 @@ def stack_experts_on_load(model_class: type, path: str, names: tuple[str, ...]) 
         _Stacking(down, f"{path}.down_proj", operations=[MergeModulelist(dim=0)]),
     ]
     register_checkpoint_conversion_mapping(model_class.__name__, rules, overwrite=True)
+
+
+class OlderName(WeightRenaming):
+    """A renaming that saving does not reverse."""
+
+
+def older_name_rules(model: Any, stored: Shapes) -> list[Any]:
+    """The renamings for those of the layers' `older_names` that a checkpoint has in place of today's."""
+    tails = "\n".join(f"layers.{name.partition('layers.')[2]}" for name in stored)  # whatever the prefix
+    paths = [
+        (f"layers.{index}.{old}.", f"layers.{index}.{new}.")
+        for index, layer in enumerate(model.base_model.blocks)
+        for old, new in getattr(layer, "older_names", {}).items()
+    ]
+    return [OlderName(re.escape(old), new) for old, new in paths if old in tails and new not in tails]
 
 
 def checkpoint_shapes(model: nn.Module) -> Shapes:

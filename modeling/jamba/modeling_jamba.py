@@ -56,6 +56,16 @@ class JambaLayer(Layer):
             JambaMoE(config) if self.routed else MLP(hidden, config.intermediate_size, Activation(config.hidden_act))
         )
 
+    @property
+    def older_names(self) -> dict[str, str]:
+        """Jamba-v0.1's first layout, in which a dense block is a lone expert."""
+        return {
+            "mamba.B_layernorm": "mamba.b_layernorm",
+            "mamba.C_layernorm": "mamba.c_layernorm",
+            "pre_moe_layernorm": "pre_ff_layernorm",
+            "moe" if self.routed else "moe.experts.0": "feed_forward",
+        }
+
     def run(self, hidden: Tensor, branch: Tensor | None, context: Context, *shared: Tensor) -> tuple[Tensor, ...]:
         x, hidden = self.input_layernorm(hidden, branch)
         mixer = self.self_attn if self.attends else self.mamba

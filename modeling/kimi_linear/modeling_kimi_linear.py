@@ -130,6 +130,11 @@ class KimiLayer(Layer):
             self.self_attention_res_norm, self.self_attention_res_proj = Norm(hidden, eps), DepthQuery(hidden)
             self.mlp_res_norm, self.mlp_res_proj = Norm(hidden, eps), DepthQuery(hidden)
 
+    @property
+    def older_names(self) -> dict[str, str]:
+        """transformers' own class saves a dense block under the expert block's name."""
+        return {} if self.routed else {"block_sparse_moe": "mlp"}
+
     def run(self, hidden: Tensor, branch: Tensor | None, context: Context, *bank: Tensor) -> tuple[Tensor, ...]:
         if self.banked:
             hidden = hidden if branch is None else hidden + branch

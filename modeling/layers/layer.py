@@ -27,6 +27,11 @@ class Layer(GradientCheckpointingLayer):
     positional arguments and results because reentrant checkpointing passes gradients through nothing else.
     """
 
+    @property
+    def older_names(self) -> dict[str, str]:
+        """From the paths that some checkpoints give this layer's modules to today's. They are read, never written."""
+        return {}
+
     def run(self, hidden: Tensor, branch: Tensor | None, context: Context, *shared: Tensor) -> tuple[Any, ...]:
         """Takes and returns the hidden states as a sum not yet formed, which a fused step leaves to the next norm."""
         raise NotImplementedError
