@@ -126,17 +126,15 @@ def _styles(block: nn.Module, division: Division) -> dict[str, str]:
 
 def plan_division(model: Any, size: int) -> list[Any]:
     """Sets the model's plan for `size` processes, and returns the blocks that it divides."""
-    places = defaultdict(list)  # a plan cannot tell layers apart, so blocks in the same place divide all or none
+    places = defaultdict(list)  # a plan cannot tell layers apart, so blocks with the same names divide all or none
     for path, module in model.named_modules():
         if hasattr(module, "division"):
-            places[re.sub(r"\.\d+(?=\.|$)", ".*", path)].append(module)
+            places[re.sub(r"\.\d+(?=\.|$)", ".*", path), module.division().last].append(module)
     divided, model._tp_plan = [], {}
-    for place, blocks in places.items():
+    for (place, last), blocks in places.items():
         uneven = sorted({block.division().units for block in blocks if block.division().units % size})
         if uneven:
-            say_once(
-                f"each process holds all of {place}, since {size} does not divide its {uneven[0]} heads or groups."
-            )
+            say_once(f"{place}.{last} and its block stay whole: {size} does not divide {uneven[0]} heads or groups.")
             continue
         divided += blocks
         for block in blocks:

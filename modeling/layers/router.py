@@ -44,7 +44,7 @@ class Router(nn.Module):
         self.top_k, self.sigmoid, self.renormalise, self.scale = top_k, sigmoid, renormalise, scale
         self.groups, self.kept_groups, self.corrected = groups, kept_groups, corrected
         self.weight = nn.Parameter(torch.empty(experts, hidden, dtype=dtype))
-        bias = torch.empty(experts, dtype=torch.float32) if corrected else None
+        bias = torch.zeros(experts, dtype=torch.float32) if corrected else None
         self.register_buffer("e_score_correction_bias", bias)
 
     def initialise(self, std: float) -> None:
