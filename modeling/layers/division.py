@@ -1,5 +1,6 @@
 """How a block's heads or channels divide between the processes of tensor parallelism."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 
@@ -21,8 +22,8 @@ class Division:
     last: str
     columns: tuple[str, ...] = ()
     paired: tuple[str, ...] = ()
-    fused: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    fused: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     inner: tuple[str, ...] = ()
-    small: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    small: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     counts: tuple[str, ...] = ()
     inputs: tuple[int, ...] = (0,)

@@ -53,7 +53,7 @@ class Mamba1(Mixer):
     def division(self) -> Division:
         inner, small = len(self.D), dict.fromkeys(("conv1d.weight", "conv1d.bias", "A_log", "D"), ())
         fused = {"in_proj": (inner, inner)}
-        return Division(inner, "out_proj", ("dt_proj",), fused=fused, inner=("x_proj",), small={**small})
+        return Division(inner, "out_proj", ("dt_proj",), fused=fused, inner=("x_proj",), small=small)
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         x, z = project(hidden, self.in_proj).chunk(2, dim=-1)

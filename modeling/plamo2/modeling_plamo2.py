@@ -58,7 +58,7 @@ class Plamo2Mamba(Mixer):
     def division(self) -> Division:
         small = dict.fromkeys(("conv1d.weight", "dt_bias", "A_log", "D"), ())
         columns = ("in_proj", "dt_proj")
-        return Division(self.heads, "out_proj", columns, inner=("bcdt_proj",), small={**small}, counts=("heads",))
+        return Division(self.heads, "out_proj", columns, inner=("bcdt_proj",), small=small, counts=("heads",))
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         z, x = project(hidden, self.in_proj).unflatten(-1, (self.heads, 2, -1)).unbind(3)  # they alternate by head
