@@ -76,7 +76,8 @@ class Router(nn.Module):
         if context.router_logits is not None:
             context.router_logits.append(logits)
         scores, chosen = self.choose(logits)
-        if self.training and self.config is not None and self.config.router_bias_update_rate and torch.is_grad_enabled():
+        learning = self.training and torch.is_grad_enabled()
+        if learning and self.config is not None and self.config.router_bias_update_rate:
             count_load(self, chosen, context.segments.real)
         weights = scores.gather(-1, chosen)
         if self.renormalise:
