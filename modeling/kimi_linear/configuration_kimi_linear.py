@@ -12,7 +12,7 @@ _KDA_SIZES = {
 }
 
 
-class KimiLinearConfig(HybridConfig):
+class HybridKimiLinearConfig(HybridConfig):
     """The layer lists in `linear_attn_config` count from 1; every other key counts layers from 0."""
 
     model_type = "kimi_linear"
@@ -132,6 +132,11 @@ class KimiLinearConfig(HybridConfig):
         bound = lists.get("gate_lower_bound")
         negative = bound is None or (type(bound) in (int, float) and bound < 0)
         self.need(negative, "linear_attn_config.gate_lower_bound", "below 0, or null", bound)
+
+
+# The Auto classes look a config up by its class's name. For this one they would import transformers' own model
+# before ours, and with it fla, which is slow to import and warns where there is no GPU.
+KimiLinearConfig = HybridKimiLinearConfig
 
 
 class KimiK3Config(KimiLinearConfig):

@@ -124,3 +124,29 @@ def test_an_install_outside_the_checkout(clone, sources, exports, tmp_path, rout
     script += "print(transformers.pipeline('text-generation', 'repo')('aab', max_new_tokens=2))"
     out = run(python, "-c", script, **here)
     assert out.startswith(str(packages)) and "logits differ by" in out and "\nok\n[{'generated_text': 'aab" in out
+
+
+QUIET_USER = """
+import os, sys
+os.dup2(1, 2)
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+route, *folders = sys.argv[1:]
+if route == "package":
+    import modeling
+for folder in folders:
+    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=route == "export")
+    batch = AutoTokenizer.from_pretrained(folder, trust_remote_code=route == "export")("aab", return_tensors="pt")
+    model.generate(**batch, max_new_tokens=2, do_sample=False)
+    model.train()(**batch, labels=batch.input_ids).loss.backward()
+    print(type(model).__module__.split(".")[0])
+assert "fla" not in sys.modules
+"""
+
+
+@pytest.mark.parametrize("route, home", [("export", "transformers_modules"), ("package", "modeling")])
+def test_no_family_prints_a_warning_without_a_gpu(exports, tmp_path, route, home):
+    plain = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+    printed = run(sys.executable, "-c", QUIET_USER, route, *exports.values(), cwd=tmp_path, PYTHONPATH=path, **plain)
+    assert printed.splitlines() == [home] * len(exports)
