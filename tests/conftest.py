@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -9,6 +10,24 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False
+
+
+def pytest_configure():
+    """Triton's interpreter types a comparison as its operands, and 3.9's then refuses the masks made of scalar ones."""
+    if os.environ.get("TRITON_INTERPRET") != "1" or importlib.util.find_spec("triton") is None:
+        return
+    from triton.language import int1
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    binary_op = InterpreterBuilder.binary_op
+
+    def typed_by_its_result(*arguments):
+        result = binary_op(*arguments)
+        if result.data.dtype == bool:
+            result.dtype = int1
+        return result
+
+    InterpreterBuilder.binary_op = typed_by_its_result
 
 
 def pytest_collection_modifyitems(items):

@@ -47,7 +47,7 @@ def ceil_div(a: int, b: int) -> int:
 
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1 / (1 + tl.exp2(tl.minimum(-LOG2_E * x, 126.0)))
+    return 1 / (1 + tl.exp2(tl.minimum(x * -LOG2_E, 126.0)))
 
 
 @triton.jit
@@ -59,7 +59,7 @@ def silu_slope(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def step_size(x: tl.tensor) -> tl.tensor:
     """softplus(x). A least-squares fit of log(1 + e) / e on [0, 1], good to 1e-7, is cheaper than a logarithm."""
-    e = tl.exp2(-LOG2_E * tl.abs(x))
+    e = tl.exp2(tl.abs(x) * -LOG2_E)
     fit = -0.136717274 + e * (0.0782420064 + e * (-0.0294781083 + e * 0.00521900364))
     fit = -0.499995963 + e * (0.333201132 + e * (-0.248473046 + e * (0.191149449 + e * fit)))
     return tl.where(x < 0, 0.0, x) + e * (1 + e * fit)

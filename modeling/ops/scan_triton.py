@@ -177,7 +177,7 @@ def _load_for_all(pointer: tl.tensor, COUNT: tl.constexpr) -> tuple:
 @triton.jit
 def _rate(A_log: tl.tensor) -> tl.tensor:
     """A in base 2, and never so near 0 that WIPE would leave something."""
-    return -LOG2_E * tl.exp(tl.maximum(A_log, -60.0))
+    return tl.exp(tl.maximum(A_log, -60.0)) * -LOG2_E
 
 
 @triton.jit

@@ -206,7 +206,7 @@ def _ssd_steps(
     free = step_size(raw)
     step = tl.where(seen < 0, 0.0, tl.where(free < lowest, lowest, tl.where(free > highest, highest, free)))
     rate = -tl.exp(tl.load(A_log + head, live, 0.0).to(tl.float32))
-    log = tl.where(seen == 0, WIPE, tl.maximum(LOG2_E * step * rate, WIPE))
+    log = tl.where(seen == 0, WIPE, tl.maximum(step * LOG2_E * rate, WIPE))
     # Sums of multiples of 1/256 are exact, so differences of them keep a slow decay that follows a strong one.
     rounded = tl.ceil(log * 256) / 256
     coarse, fine = tl.cumsum(rounded, 1), tl.cumsum(log - rounded, 1)
