@@ -1,27 +1,47 @@
-"""The causal convolution in plain torch: a sum of shifted inputs."""
+"""The causal convolution in plain torch."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .numerics import without_autocast
 from .recurrence import fresh, wide_dtype
 from .segments import Segments
+
+LONG = 64  # tokens from which a convolution is worth setting up
 
 
 def conv_torch(
     x: Tensor, weight: Tensor, bias: Tensor | None, segments: Segments, state: Tensor | None, silu: bool
 ) -> Tensor:
-    wide, time, past = wide_dtype(x), x.shape[1], weight.shape[1] - 1
-    taps = weight.to(wide).T.contiguous().unbind()
-    inputs = F.pad(x, (0, 0, past, 0)) if state is None else torch.cat([state, x], dim=1)
-    documents = None if segments.documents is None else F.pad(segments.documents, (past, 0))
-    y = x * taps[past] if bias is None else torch.addcmul(bias.to(wide), x, taps[past])
+    past = weight.shape[1] - 1
+    inputs = torch.cat([x.new_zeros(len(x), past, x.shape[2]) if state is None else state, x], dim=1)
+    weight, bias = weight.to(wide_dtype(x)), None if bias is None else bias.to(wide_dtype(x))
+    if x.is_cpu and x.shape[1] >= LONG and segments.documents is None:
+        y = _as_image(inputs, weight, bias)
+    else:
+        y = _shifted_sum(inputs, weight, bias, segments.documents)
+    return (F.silu(y, inplace=not y.requires_grad) if silu else y).to(x.dtype).contiguous()
+
+
+def _as_image(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """An image one pixel high with its channels last, which a CPU convolves in one pass and without transposing."""
+    image = inputs.to(weight.dtype)[:, None].permute(0, 3, 1, 2)
+    with without_autocast(inputs):
+        return F.conv2d(image, weight[:, None, None], bias, groups=len(weight)).permute(0, 2, 3, 1).squeeze(1)
+
+
+def _shifted_sum(inputs: Tensor, weight: Tensor, bias: Tensor | None, documents: Tensor | None) -> Tensor:
+    taps, past = weight.T.contiguous().unbind(), weight.shape[1] - 1
+    x, time = inputs[:, past:], inputs.shape[1] - past
+    documents = None if documents is None else F.pad(documents, (past, 0))
+    y = x * taps[past] if bias is None else torch.addcmul(bias, x, taps[past])
     for k in range(past):
         shifted = inputs[:, k : k + time]
         if documents is not None:
             shifted = torch.where(documents[:, k : k + time, None] == documents[:, past:, None], shifted, 0)
-        y = torch.addcmul(y, shifted, taps[k])
-    return (F.silu(y) if silu else y).to(x.dtype).contiguous()
+        y.addcmul_(shifted, taps[k])
+    return y
 
 
 def last_inputs(x: Tensor, segments: Segments, state: Tensor | None, count: int) -> Tensor:

@@ -1,5 +1,6 @@
 """The Mamba-1 scan in plain torch. It holds the states of one chunk at a time, and the backward recomputes them."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from .recurrence import LOG_DECAY_FLOOR, fresh, skip_and_gate, time_steps, wide_
 from .segments import Segments
 
 CHUNK = 32
+_LOG2_E = 1 / math.log(2)  # exp2 is nearly twice as fast as exp on a CPU
 
 
 def scan_torch(
@@ -37,7 +39,7 @@ class _Chunk:
     """Reused (tokens, rows, N, channels) buffers for the decays and states of a chunk."""
 
     def __init__(self, x: Tensor, steps: Tensor, B: Tensor, A: Tensor, carries: Tensor | None):
-        self.x, self.steps, self.B, self.A, self.carries = x, steps, B, A, carries
+        self.x, self.steps, self.B, self.rates, self.carries = x, steps, B, A * _LOG2_E, carries
         tokens = min(CHUNK, len(x))
         self.spans = [slice(start, start + tokens) for start in range(0, len(x), tokens)]
         self.decays = x.new_empty(tokens, x.shape[1], *A.shape)
@@ -49,7 +51,7 @@ class _Chunk:
         steps = self.steps[span]
         decays, states = self.decays[: len(steps)], self.states[: len(steps) + 1]
         states[0] = h
-        torch.mul(steps[:, :, None], self.A, out=decays).clamp_(min=LOG_DECAY_FLOOR).exp_()
+        torch.mul(steps[:, :, None], self.rates, out=decays).clamp_(min=LOG_DECAY_FLOOR * _LOG2_E).exp2_()
         if self.carries is not None:
             decays *= self.carries[span]
         torch.mul((steps * self.x[span])[:, :, None], self.B[span, :, :, None], out=states[1:])

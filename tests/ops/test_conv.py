@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from modeling.ops import conv, conv_package
+from modeling.ops import conv, conv_package, conv_torch
 from modeling.ops.segments import Segments
 
 from .compare import LAYOUTS, make_segments, using
@@ -33,6 +33,18 @@ def test_widths_and_rows_shorter_than_them(backend, width, time):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_half_precision_without_bias_state_or_silu(backend):
     check(conv, backend, conv_inputs(1, 5, 260, dtype=torch.float16, full=False), silu=False, keep_state=False)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("width", [1, 4])
+def test_long_rows_in_torch(width, layout):
+    check(conv, "torch", conv_inputs(time=conv_torch.LONG + 3, width=width), layout)
+
+
+def test_long_rows_in_torch_keep_their_precision():
+    check(conv, "torch", conv_inputs(1, conv_torch.LONG, 260, dtype=torch.float16, full=False), silu=False)
+    for wrapper in WRAPPERS:
+        check_wrapped(conv, "torch", conv_inputs(rows=1, time=conv_torch.LONG), wrapper)
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
