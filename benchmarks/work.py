@@ -110,11 +110,15 @@ def prefill_longest(model: Any, warming: bool) -> Figures:
 
 
 def train(model: Any, warming: bool, batch: Any = _plain) -> Figures:
-    """Forward and backward. `extra_gib` is the peak memory less the weights and their gradients."""
+    """Forward and backward. Both sizes are the peak memory less the weights and their gradients.
+
+    For `extra_gib` the gradients are freed before each pass, and for `activation_gib` they stay, as in accumulation.
+    """
     inputs = batch(model, 1024 if warming else TRAIN_TOKENS)
 
-    def step() -> None:
-        model.zero_grad()
+    def step(accumulate: bool = False) -> None:
+        if not accumulate:
+            model.zero_grad()
         model(**inputs, labels=inputs["input_ids"], use_cache=False).loss.backward()
 
     model.train()
@@ -122,13 +126,12 @@ def train(model: Any, warming: bool, batch: Any = _plain) -> Figures:
         first = seconds(step)
         if warming:
             return {"first_seconds": first}
-        resident = 2 * weight_bytes(model)
-        torch.cuda.reset_peak_memory_stats()
-        took = seconds(step, 3)
-        return {
-            "tokens_a_second": TRAIN_TOKENS / took,
-            "extra_gib": (torch.cuda.max_memory_allocated() - resident) / GIB,
-        }
+        figures = {"tokens_a_second": TRAIN_TOKENS / seconds(step, 5)}
+        for name, accumulate in (("extra_gib", False), ("activation_gib", True)):
+            torch.cuda.reset_peak_memory_stats()
+            step(accumulate)
+            figures[name] = (torch.cuda.max_memory_allocated() - 2 * weight_bytes(model)) / GIB
+        return figures
     finally:
         model.eval().zero_grad()
 

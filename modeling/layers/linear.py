@@ -21,9 +21,9 @@ def hooked(module: nn.Module) -> bool:
     )
 
 
-def plain(module: nn.Module) -> bool:
+def plain(module: nn.Module, kind: type[nn.Module] = nn.Linear) -> bool:
     """Whether reading `weight` and `bias` equals calling it: not wrapped, hooked, quantised, sharded or offloaded."""
-    return type(module) is nn.Linear and type(module.weight) is nn.Parameter and not hooked(module)
+    return type(module) is kind and type(module.weight) is nn.Parameter and not hooked(module)
 
 
 def _fusable(x: Tensor, *linears: nn.Linear) -> bool:

@@ -1,9 +1,12 @@
 """The Mamba-1 mixer of Jamba and Phi-4-mini-flash."""
 
+from collections.abc import Sequence
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import initialization as init
 
+from ..ops.norm_parts import norm_parts
 from ..ops.scan import selective_scan
 from .context import Context
 from .conv import CausalConv
@@ -64,15 +67,24 @@ class Mamba1(Mixer):
             return self._step(x, z, context.table[self.index])
         cached = context.recurrent(self.index)
         x, cached.conv = self.conv1d(x, cached.conv, context)
-        r, B, C = self.x_proj(x).split(self.sizes, dim=-1)
-        if self.normed:
-            r, B, C = self.dt_layernorm(r), self.b_layernorm(B), self.c_layernorm(C)
+        r, B, C = self._split(self.x_proj(x))
         dt, dt_bias = self._time_steps(r)
         y, cached.state = selective_scan(
             x, dt, self.A_log, B, C, self.D, context.segments, cached.state,
             dt_bias=dt_bias, z=z, keep_state=context.caching,
         )  # fmt: skip
         return y
+
+    @property
+    def norms(self) -> tuple[Norm, ...]:
+        return (self.dt_layernorm, self.b_layernorm, self.c_layernorm) if self.normed else ()
+
+    def _split(self, rBC: Tensor) -> Sequence[Tensor]:
+        norms = self.norms
+        if norms and all(plain(norm, Norm) for norm in norms):
+            return norm_parts(rBC, [norm.weight for norm in norms], norms[0].eps)
+        parts = rBC.split(self.sizes, dim=-1)
+        return [norm(part) for norm, part in zip(norms, parts)] if norms else parts
 
     def _time_steps(self, r: Tensor) -> tuple[Tensor, Tensor | None]:
         """The bias is kept apart where possible: added in half precision, it would cost dt most of its digits."""
@@ -89,6 +101,5 @@ class Mamba1(Mixer):
         if len(x) > _FEW_ROWS or not plain(self.dt_proj):
             r = rBC[..., : self.sizes[0]]
             (dt, dt_bias), dt_weight = self._time_steps(self.dt_layernorm(r) if self.normed else r), None
-        norms = (self.dt_layernorm, self.b_layernorm, self.c_layernorm) if self.normed else ()
-        eps = norms[0].eps if norms else 0.0
-        return scan_step(x, z, rBC, dt, dt_weight, dt_bias, [n.weight for n in norms], eps, self.A_log, self.D, table)
+        weights, eps = [norm.weight for norm in self.norms], self.norms[0].eps if self.normed else 0.0
+        return scan_step(x, z, rBC, dt, dt_weight, dt_bias, weights, eps, self.A_log, self.D, table)

@@ -1,14 +1,16 @@
 """The Mamba-2 mixer of Nemotron-H."""
 
+import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
+from ..ops.normed_linear import normed_linear
 from ..ops.ssd import ssd
 from .context import Context
 from .conv import CausalConv
 from .division import Division
 from .layer import Mixer
-from .linear import project
+from .linear import plain, project
 from .norm import Norm
 from .time_step import count_decay_rates, draw_time_steps, float32
 
@@ -61,7 +63,10 @@ class Mamba2(Mixer):
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         z, xBC, dt = project(hidden, self.in_proj).split(self.sizes, dim=-1)
         y = self._scan(xBC, dt, context) if context.table is None else self._step(xBC, dt, context.table[self.index])
-        return project(self.norm(y.flatten(-2), z), self.out_proj)
+        y, norm, out = y.flatten(-2), self.norm, self.out_proj
+        if torch.is_grad_enabled() and plain(norm, Norm) and plain(out):
+            return normed_linear(y, z, norm.weight, norm.eps, norm.group, out.weight, out.bias)
+        return project(norm(y, z), out)
 
     def _split(self, xBC: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """x as (rows, time, heads, head_dim); B and C as (rows, time, groups, state)."""

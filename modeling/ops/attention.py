@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .attention_flash import attention_flash, flash_serves
+from .attention_flash import attention_flash, flash_serves, package_serves
 from .attention_torch import attention_torch, visible
 from .backends import PACKAGES, choose, forced, has_kernels, obstacle, say_once
 from .numerics import at_least_float32, matmul_dtype, without_autocast
@@ -48,6 +48,7 @@ def attention(
         if not flash_serves(q, v):
             return attention_torch(q, k, v, segments, scale, past, window, dropout)
         package = (implementation == "flash_attention_2" or forced() == "package") and _has_package(q)
+        package = package and package_serves(q.device, dtype, max(q.shape[-1], v.shape[-1]), dropout > 0)
         return attention_flash(q, k, v, segments, scale, past, window, dropout, package)
 
 

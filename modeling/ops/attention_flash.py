@@ -1,12 +1,13 @@
 """Half-precision attention on CUDA without a mask: torch's flash kernel, cuDNN's or the flash-attn package's."""
 
+import functools
 import itertools
 
 import torch
 from torch import Tensor
 
 from .attention_torch import equal_heads
-from .backends import has_kernels
+from .backends import has_kernels, say_once
 from .numerics import needs_grad
 from .segments import Segments
 
@@ -18,6 +19,19 @@ def flash_serves(q: Tensor, v: Tensor) -> bool:
     half = q.dtype in (torch.float16, torch.bfloat16)
     largest = _LARGEST_HEAD if torch.is_grad_enabled() else 256
     return half and q.is_cuda and max(q.shape[-1], v.shape[-1]) <= largest and has_kernels(q.device)
+
+
+@functools.cache
+def package_serves(device: torch.device, dtype: torch.dtype, size: int, dropout: bool) -> bool:
+    """flash-attn is often built for only some dtypes and head sizes, and tells which only when it is called."""
+    x = torch.zeros(1, 2, 1, size + -size % 8, dtype=dtype, device=device)
+    try:
+        with torch.random.fork_rng([device] if x.is_cuda else []):
+            _package(x, x, x, None, 2, 1.0, None, 0.5 * dropout)
+    except RuntimeError as error:
+        say_once(f"flash-attn refuses {dtype} heads of {size}, so torch's own flash attention takes them: {error}")
+        return False
+    return True
 
 
 def attention_flash(

@@ -101,9 +101,11 @@ class _Chunked(torch.autograd.Function):
             cross_entropy = cross_entropy_triton
         ctx.dtypes, ctx.scale = (hidden.dtype, weight.dtype), scale / _BOOST
         hidden, weight, wide = hidden.to(dtype), weight.to(dtype), torch.promote_types(dtype, torch.float32)
-        dhidden, dweight = (
-            t.new_empty(t.shape, dtype=wide) if on else None for t, on in zip((hidden, weight), trained)
-        )
+        dhidden = hidden.new_empty(hidden.shape, dtype=wide) if trained[0] else None
+        # A bfloat16 head's gradient is summed over the few chunks as it is over batches, which halves the largest
+        # tensor of the pass. float16 lacks the range.
+        summed = dtype if ctx.dtypes[1] == dtype == torch.bfloat16 and kernel else wide
+        dweight = weight.new_empty(weight.shape, dtype=summed) if trained[1] else None
         losses = hidden.new_empty(len(hidden), dtype=wide)
         size = max((KERNEL_CHUNK if kernel else TORCH_CHUNK) // len(weight), 1)
         size = size // 128 * 128 or size

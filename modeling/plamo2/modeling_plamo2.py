@@ -20,6 +20,7 @@ from ..layers.norm import Norm, StreamNorm
 from ..layers.time_step import count_decay_rates, draw_time_steps, float32
 from ..ops.activation import Activation
 from ..ops.norm import norm
+from ..ops.norm_parts import norm_parts
 from ..ops.rotary import frequencies, rotate, rotation
 from ..ops.ssd import ssd
 from .configuration_plamo2 import Plamo2Config
@@ -68,8 +69,7 @@ class Plamo2Mamba(Mixer):
     def _scan(self, x: Tensor, z: Tensor, context: Context) -> Tensor:
         cached = context.recurrent(self.index)
         x, cached.conv = self.conv1d(x.flatten(2), cached.conv, context)
-        parts = self.bcdt_proj(x).split(self.sizes, dim=-1)
-        B, C, r = (norm(part, weight, self.eps) for part, weight in zip(parts, self.norm_weights))
+        B, C, r = norm_parts(self.bcdt_proj(x), self.norm_weights, self.eps)
         y, cached.state = ssd(
             x.view(z.shape), self.dt_proj(r), self.A_log, B[:, :, None], C[:, :, None], self.D, self.dt_bias,
             context.segments, cached.state, z=z, keep_state=context.caching,

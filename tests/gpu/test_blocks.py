@@ -16,7 +16,7 @@ from ..ops.test_attention import CASES, check_attention
 from ..ops.test_experts import check_experts, experts_inputs
 from ..ops.test_kda import check_kda, kda_inputs
 from ..ops.test_loss import check_loss, loss_inputs
-from ..ops.test_norm import check_add_norm, check_norm
+from ..ops.test_norm import check_add_norm, check_norm, check_norm_parts
 
 pytestmark = pytest.mark.gpu
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -34,6 +34,8 @@ def test_norms(dtype):
     check_norm("triton", (2, 301, 7168), dtype, groups=8, gate=True, gate_first=True)
     check_norm("triton", (2, 301, 32, 128), dtype, gate=True)
     check_norm("triton", (1, 1, 4096), dtype, offset=1.0)
+    check_norm_parts("triton", (2, 3001), (160, 16, 16), dtype)
+    check_norm_parts("triton", (2, 301), (64, 64, 256), dtype)
     check_add_norm("triton", (2, 301, 2688), dtype, dtype, center=False)
     check_add_norm("triton", (2, 301, 2560), FP32, dtype, center=True)
 

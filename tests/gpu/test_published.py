@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast, Trainer, TrainingArguments, pi
 
 from benchmarks.models import build
 
-from ..tiny import using
+from ..tiny import random_ids, tiny_model, using
 
 pytestmark = pytest.mark.gpu
 CONV, FLASH = "causal_conv1d.causal_conv1d_fn", "flash_attn.flash_attn_func"
@@ -56,15 +56,31 @@ def test_the_packages_are_called_and_agree_with_the_torch_back_end(name, request
         request.addfinalizer(patch.stop)
     model, ids = build(name, "cuda", attn_implementation="flash_attention_2"), torch.randint(1000, 60000, (2, 300))
 
+    table = model.requires_grad_(False).get_input_embeddings().weight.requires_grad_()
+
     def logits_and_gradient(backend):
-        model.zero_grad()
         with using(backend):
             out = model(ids.cuda(), labels=ids.cuda(), use_cache=False)
-            out.loss.backward()
-        return out.logits.detach().float(), model.get_input_embeddings().weight.grad[ids[:, :-1]].float()
+            return out.logits.detach().float(), torch.autograd.grad(out.loss, table)[0][ids[:, :-1]].float()
 
-    want = logits_and_gradient("torch")
+    def error(got, exact):
+        return ((got - exact).norm(dim=-1) / exact.norm(dim=-1)).median().item()
+
+    plain = logits_and_gradient("torch")
     assert not any(spy.called for spy in spies)
-    for got, expected in zip(logits_and_gradient("package"), want):
-        assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.1
+    fast = logits_and_gradient("package")
     assert [spy.called for spy in spies] == [True] * len(spies)
+    ours = logits_and_gradient("triton")
+    model.float()
+    # bfloat16 flips expert choices on every back end, so the measure is how far plain torch lands from float32.
+    for exact, rounded, *others in zip(logits_and_gradient("torch"), plain, fast, ours):
+        errors = [error(x, exact) for x in (rounded, *others)]
+        assert max(errors[1:]) < 1.5 * errors[0] < 0.4, errors
+
+
+def test_a_head_size_that_flash_attn_was_not_built_for_goes_to_torch():
+    pytest.importorskip("flash_attn")
+    model, ids = tiny_model("kimi_linear").to("cuda", torch.float16), random_ids(2, 20).cuda()
+    want = model(ids).logits
+    model.set_attn_implementation("flash_attention_2")
+    torch.testing.assert_close(model(ids).logits, want, atol=0.05, rtol=0)

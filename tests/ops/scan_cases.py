@@ -89,8 +89,10 @@ def check_compiles(module, inputs):
     """A one-token call traces as one graph, and a row of length 0 keeps its state."""
     segments = Segments(2, 1, torch.tensor([1, 0], dtype=torch.int32, device=DEVICE))
 
+    function = FUNCTIONS[module]
+
     def call():
-        return FUNCTIONS[module](**inputs, segments=segments, keep_state=True)
+        return function(**inputs, segments=segments, keep_state=True)
 
     y, state = torch.compile(call, fullgraph=True, backend="eager")()
     torch.testing.assert_close((y[0], state), (call()[0][0], call()[1]), atol=1e-4, rtol=1e-4)

@@ -3,6 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from modeling.ops import norm as op
+from modeling.ops import norm_parts
+from modeling.ops.normed_linear import normed_linear
 
 from .compare import DEVICE, compare, using
 
@@ -88,3 +90,36 @@ def test_refuses_wrong_shapes():
         op.norm(torch.ones(2, 8), torch.ones(8), 1e-5, group=3)
     with pytest.raises(ValueError, match="x's shape"):
         op.norm(torch.ones(2, 8), torch.ones(8), 1e-5, gate=torch.ones(1, 8))
+
+
+def check_norm_parts(backend, shape, sizes, dtype):
+    inputs = {f"weight{i}": torch.randn(size, device=DEVICE).to(dtype) for i, size in enumerate(sizes)}
+    inputs["x"] = torch.randn(*shape, sum(sizes), device=DEVICE).add(0.5).to(dtype)
+    compare(norm_parts, backend, lambda x, **weights: norm_parts.norm_parts(x, list(weights.values()), 1e-2), inputs)
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("shape, sizes", [((2, 5), (7, 1, 16)), ((1, 71), (160, 16, 256))])
+def test_norm_parts(backend, shape, sizes):
+    check_norm_parts(backend, shape, sizes, torch.float32)
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_normed_linear_equals_the_two_steps_and_keeps_less(backend):
+    x, gate, scale, weight, bias = inputs = [
+        torch.randn(shape, device=DEVICE, requires_grad=True) for shape in ((2, 5, 24), (2, 5, 24), 24, (7, 24), 7)
+    ]
+
+    def run(call):
+        kept = set()
+        with (
+            using(op, backend),
+            torch.autograd.graph.saved_tensors_hooks(lambda t: kept.add(t.data_ptr()) or t, lambda t: t),
+        ):
+            y = call()
+            return (y, *torch.autograd.grad(y.sin().sum(), inputs)), len(kept)
+
+    got, fewer = run(lambda: normed_linear(x, gate, scale, 1e-2, 12, weight, bias))
+    want, more = run(lambda: F.linear(op.norm(x, scale, 1e-2, group=12, gate=gate, gate_first=True), weight, bias))
+    torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
+    assert fewer == more - 1
