@@ -40,7 +40,8 @@ def random_ids(model: Any, rows: int, length: int) -> Tensor:
 
 
 def generate(model: Any, ids: Tensor, new: int, **options: Any) -> None:
-    assert model.generate(ids, max_new_tokens=new, **options).shape[1] == ids.shape[1] + new
+    out = model.generate(ids, max_new_tokens=new, **options)
+    assert getattr(out, "sequences", out).shape[1] == ids.shape[1] + new
 
 
 def decode(model: Any, warming: bool, rows: int = 1, prompt: int = PROMPT, **options: Any) -> Figures:
@@ -171,6 +172,7 @@ WORK: dict[str, Callable[..., Figures]] = {
     "decode": decode,
     "decode_compiled": partial(decode, cache_implementation="static", max_cache_len=512),
     "decode_sampled": partial(decode, do_sample=True, temperature=0.6, top_p=0.95),
+    "decode_returning_cache": partial(decode, return_dict_in_generate=True),
     "decode_batch_32": partial(decode, rows=32),
     "decode_after_32k": partial(decode, prompt=LONG_PROMPT),
     "prefill": prefill,

@@ -65,6 +65,20 @@ def test_graph_and_eager_agree_over_300_steps_in_bfloat16(name, rows):
     assert error.median() < 0.04, f"the steps are {error.median():.3f} from the uncached forward"
 
 
+@pytest.mark.parametrize(
+    "name", ["Phi-4-mini-flash:4", "Nemotron-3-Nano-30B-A3B:6", "Kimi-Linear-48B-A3B:4", "plamo-2-8b:2"]
+)
+@torch.no_grad()
+def test_the_step_kernels_in_float16_and_float32(name):
+    model, ids = build(name, "cuda"), torch.randint(1000, 60000, (1, 80), device="cuda")
+    for dtype, tolerance in ((torch.float16, 2e-2), (torch.float32, 1e-4)):
+        with using("torch"):
+            want = model.to(dtype)(ids, use_cache=False, logits_to_keep=9).logits.float()
+            cache = model(ids[:, :-9], use_cache=True, logits_to_keep=1).past_key_values
+        error = (steps(model, ids[:, -9:], cache) - want).norm(dim=-1) / want.norm(dim=-1)
+        assert graphs(model) and error.median() < tolerance, f"{dtype}: {error}"
+
+
 @pytest.mark.parametrize("name", TINY)
 def test_one_graph_serves_every_call_and_length(name):
     model = tiny_model(name).cuda()
