@@ -30,7 +30,7 @@ setup(
         **KERNELS,
         "kernels": [requirement for group in KERNELS.values() for requirement in group],
         "test": [
-            f"triton>=3.4,<4{LINUX}",
+            f"triton>=3.5,<3.10{LINUX}",
             "numpy<2.4",  # for Triton's interpreter
             "bitsandbytes",
             "compressed-tensors",

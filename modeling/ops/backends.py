@@ -31,7 +31,7 @@ class Package:
         return f"pip install '{self.distribution}>={self.oldest},<{self.unknown}'"
 
 
-TRITON = Package("triton", "triton", "3.4", "4")
+TRITON = Package("triton", "triton", "3.5", "3.10")
 MAMBA_SSM = Package("mamba-ssm", "mamba_ssm", "2.3", "2.4")
 PACKAGES = {
     "conv": Package("causal-conv1d", "causal_conv1d", "1.7", "1.8"),
