@@ -1,6 +1,7 @@
 """The families against transformers' own classes, their configs, their heads and their starting weights."""
 
 import json
+import sys
 import time
 
 import pytest
@@ -30,7 +31,8 @@ def close(got, want):
         ("kimi_linear", {"q_lora_rank": 16, "num_experts": 8, "num_expert_group": 4, "topk_group": 2}),
     ],
 )
-def test_equals_the_class_in_transformers_and_reads_what_it_saves(name, changes, tmp_path):
+def test_equals_the_class_in_transformers_and_reads_what_it_saves(name, changes, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "fla", None)  # transformers 5.17 would call its GPU kernels on the CPU
     model, ids = tiny_model(name, **changes), random_ids(2, 45)
     model.save_pretrained(tmp_path / "ours")
     native = getattr(transformers, type(model).__name__).from_pretrained(tmp_path / "ours")
@@ -156,6 +158,27 @@ def test_plamo2_cuts_the_logits_of_a_rounded_head():
     out = model(ids, labels=ids)
     assert len(model.lm_head.weight) == 112 and out.logits.shape[-1] == 100
     close(model.train()(ids, labels=ids).loss, out.loss)
+
+
+def test_plamo2_loads_again_after_its_vocabulary_was_resized(tmp_path):
+    model, ids = tiny_model("plamo2", tie_word_embeddings=False), random_ids(1, 9)
+    before = model(ids).logits
+    model.resize_token_embeddings(99)
+    model.save_pretrained(tmp_path)
+    got = AutoModelForCausalLM.from_pretrained(tmp_path)(ids, logits_to_keep=None).logits
+    assert got.shape == (1, 9, 99)
+    close((got, got[..., :96]), (model(ids).logits, before))
+
+
+def test_jamba_takes_the_publishers_switch_for_its_kernels(tmp_path):
+    model, ids = tiny_model("jamba"), random_ids(1, 9)
+    model.save_pretrained(tmp_path)
+    close(AutoModelForCausalLM.from_pretrained(tmp_path, use_mamba_kernels=False)(ids).logits, model(ids).logits)
+
+
+def test_experts_with_biases_run_in_float64():
+    model, ids = tiny_model("nemotron_h-moe", mlp_bias=True), random_ids(1, 9)
+    close(model(ids).logits, model.double()(ids).logits.float())
 
 
 _KDA = TINY["kimi_linear"]["linear_attn_config"]
