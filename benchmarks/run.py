@@ -24,7 +24,7 @@ from .job import MARK
 _DENSE = ("Jamba-Reasoning-3B", "Phi-4-mini-flash", "Nemotron-H-4B", "Nemotron-Nano-9B-v2", "plamo-2-translate")
 _EXPERTS = ("Nemotron-3-Nano-30B-A3B", "Kimi-Linear-48B-A3B")
 _TRAINED = (*_DENSE[:3], "plamo-2-8b", f"{_EXPERTS[0]}:12", f"{_EXPERTS[1]}:8")
-_DECODE = "first_generate,decode,decode_sampled"
+_DECODE = "first_generate,decode,decode_sampled,decode_returning_cache"
 _READ_AND_TRAIN = "train,train_packed,train_padded,prefill,prefill_packed,prefill_padded"
 
 
@@ -36,11 +36,13 @@ PLAN = [  # the waves fit an H200
     [f"ours/{name}/first_generate" for name in (*_DENSE, _EXPERTS[0])],
     [f"ours/{_EXPERTS[1]}/first_generate"],
     [*(f"ours/{name}/{_DECODE},decode_batch_32,decode_after_32k" for name in _DENSE)],
-    [*map(_peer_decode, _DENSE), _peer_decode(_EXPERTS[0])],
-    [f"ours/{_EXPERTS[0]}/{_DECODE}", "ours/Nemotron-H-8B/prefill_256k"],
-    [f"ours/{_EXPERTS[1]}/{_DECODE}", "ours/Phi-4-mini-flash/prefill_32k,prefill_32k_every_position"],
-    [_peer_decode(_EXPERTS[1])],
+    [*map(_peer_decode, _DENSE), f"export/{_DENSE[0]}/decode"],
+    [f"ours/{_EXPERTS[0]}/{_DECODE},prefill", "ours/Nemotron-H-8B/prefill_256k"],
+    [f"ours/{_EXPERTS[1]}/{_DECODE},prefill", "ours/Phi-4-mini-flash/prefill_32k,prefill_32k_every_position"],
+    *([f"{_peer_decode(name)},prefill"] for name in _EXPERTS),
     *([f"ours/{name}/{_READ_AND_TRAIN}", f"peer/{name}/train,prefill"] for name in _TRAINED),
+    *([f"packages/{name}/train,prefill"] for name in _TRAINED),
+    [f"{who}/{_DENSE[0]}/train_lora" for who in ("ours", "peer")],
 ]
 
 
