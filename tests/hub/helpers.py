@@ -1,6 +1,5 @@
 import json
 import os
-import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -49,7 +48,3 @@ def put_in_cache(folder, cache, repo):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
-
-
-def snippets(markdown, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", markdown, re.DOTALL | re.MULTILINE)

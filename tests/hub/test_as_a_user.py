@@ -16,7 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from hub_upload.card import published
 from modeling.ops.backends import PACKAGES, TRITON
 
-from .helpers import ROOT, command, contents, put_in_cache, run, snippets
+from ..snippets import page, snippets
+from .helpers import ROOT, command, contents, put_in_cache, run
 
 TEXT, CHAT = "日本語の中文 camelCase'S      😀", [{"role": "user", "content": "aab 中文"}]
 USER = """
@@ -64,10 +65,10 @@ def by_the_package(folder):
 
 def test_exports_load_by_hub_id_without_hybridlm_or_triton(sources, exports, tmp_path, monkeypatch):
     """Also: a code repo, saving and loading again, the snippets of a card and of the docs, and then the package."""
-    page = (ROOT / "docs" / "publishing.md").read_text(encoding="utf-8")
+    docs = page("docs/publishing.md")
     monkeypatch.chdir(tmp_path)
     shutil.copytree(sources["jamba"], "my-finetune")
-    for line in "".join(snippets(page, "sh")).splitlines():
+    for line in "".join(snippets(docs, "sh")).splitlines():
         arguments = shlex.split(line)[1:]
         command(*arguments, *["--headers-only"] * (arguments[0] != "export"))  # the run has tests of its own
     repos = {f"org/{name}": folder for name, folder in exports.items()} | {"org/thin": tmp_path / "my-thin-repo"}
@@ -77,7 +78,7 @@ def test_exports_load_by_hub_id_without_hybridlm_or_triton(sources, exports, tmp
     card = "".join(
         published((exports[name] / "README.md").read_text(), f"org/{name}", None) for name in ("kimi_k3", "plamo2")
     )
-    job = json.dumps([TEXT, CHAT, list(repos), snippets(page + card, "python")])
+    job = json.dumps([TEXT, CHAT, list(repos), snippets(docs + card, "python")])
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
     got = json.loads(run(sys.executable, "-c", USER, job, cwd=tmp_path, PYTHONPATH=path).splitlines()[-1])
 

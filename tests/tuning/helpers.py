@@ -8,10 +8,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, Trainer, TrainingArguments, default_data_collator
 from transformers.trainer_callback import PrinterCallback
 
+from tests.snippets import page
 from tests.tiny import TINY, random_ids
 
 ROOT = Path(__file__).parents[2]
-DOCS = (ROOT / "docs" / "fine-tuning.md").read_text(encoding="utf-8")
+DOCS = page("docs/fine-tuning.md")
 FAMILIES = ["phi4flash", "jamba", "nemotron_h-moe", "kimi_linear", "plamo2"]
 WITH_EXPERTS = ["jamba", "nemotron_h-moe", "kimi_linear", "kimi_k3"]
 each_family = pytest.mark.parametrize("name", FAMILIES)

@@ -11,6 +11,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from examples import finetune
+from tests.snippets import run_python, snippets
 from tests.tiny import random_ids, tiny_model
 
 from .helpers import DOCS, ROOT, assert_same, each_family, tokenizer, trainer
@@ -34,6 +35,7 @@ def loss_of(model):
     return model(**finetune.DataCollatorWithFlattening()(samples)).loss
 
 
+@pytest.mark.once
 @each_family
 def test_an_adapter_learns_the_chats(name, tmp_path):
     finetune.main(arguments(name, tmp_path))
@@ -107,22 +109,23 @@ def test_bad_data_stops_before_the_model_is_read(text, message, tmp_path):
 
 
 def snippet(word):
-    (code,) = (code for code in re.findall(r"^```python\n(.*?)^```", DOCS, re.DOTALL | re.MULTILINE) if word in code)
+    (code,) = (code for code in snippets(DOCS, "python") if word in code)
     return code
 
 
 def test_the_documented_lora_snippet(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    code, scope, model, ids = snippet("hybrid_nemotron_h"), {}, tiny_model("nemotron_h-moe"), random_ids(1, 5)
+    code, model, ids = snippet("hybrid_nemotron_h"), tiny_model("nemotron_h-moe"), random_ids(1, 5)
     model.save_pretrained(re.search(r'"(nvidia/.+)"', code)[1])
-    exec(code, scope)
+    scope = run_python(code)
     assert b"out_proj.lora_A" in (tmp_path / "adapter" / "adapter_model.safetensors").read_bytes()
     assert_same(scope["model"](ids).logits, model(ids).logits)
 
 
 @each_family
-def test_the_documented_trainer_spares_the_recurrences_from_decay(name, tmp_path):
-    exec(snippet("get_decay_parameter_names"), scope := {})
+def test_the_documented_trainer_spares_the_recurrences_from_decay(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scope = run_python(snippet("get_decay_parameter_names"))
     for kind in (scope["HybridTrainer"], finetune.HybridTrainer):
         model = tiny_model(name)
         groups = trainer(model, tmp_path, kind, weight_decay=0.1).create_optimizer().param_groups

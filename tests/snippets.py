@@ -1,0 +1,21 @@
+"""The code in the docs."""
+
+import re
+import runpy
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def page(path):
+    return (ROOT / path).read_text(encoding="utf-8")
+
+
+def snippets(markdown, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", markdown, re.DOTALL | re.MULTILINE)
+
+
+def run_python(code):
+    """Runs it as a script in the working directory, since transformers reads a model class's file. Gives its names."""
+    Path("snippet.py").write_text(code, encoding="utf-8")
+    return runpy.run_path("snippet.py")

@@ -1,0 +1,90 @@
+"""The docs against the code and the benchmarks' results."""
+
+import json
+import os
+import re
+import shlex
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from transformers import PreTrainedModel
+
+from benchmarks import report
+from hub_upload.cli import main
+
+from .hub.vocabularies import write_tokenizer_json
+from .snippets import ROOT, page, run_python, snippets
+from .tiny import tiny_model
+
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+RUN_ELSEWHERE = ("docs/fine-tuning.md", "docs/publishing.md")  # in tuning/test_example.py and hub/test_as_a_user.py
+STAND_INS = {
+    "ai21labs/AI21-Jamba-Reasoning-3B": "jamba",
+    "nvidia/Nemotron-H-4B-Base-8K": "nemotron_h",
+    "pfnet/plamo-2-1b": "plamo2",
+    "my-finetune": "jamba",
+}
+
+
+@pytest.mark.parametrize("path", [path for path in PAGES if path not in RUN_ELSEWHERE and "```" in page(path)])
+def test_the_snippets_run(path, tmp_path, monkeypatch):
+    """A folder that is named as a hub id takes that repo's place."""
+    monkeypatch.chdir(tmp_path)
+    code, shell = ("\n".join(snippets(page(path), language)) for language in ("python", "sh"))
+    assert set(re.findall(r'"([\w-]+/[\w.-]+)"', code)) <= STAND_INS.keys(), "it would reach for the hub"
+    for name, family in STAND_INS.items():
+        if name in code + shell:
+            tiny_model(family, vocab_size=320).save_pretrained(name)
+            write_tokenizer_json(Path(name), "PreTrainedTokenizerFast")
+    for program, *arguments in filter(None, (shlex.split(line, comments=True) for line in shell.splitlines())):
+        if program == "hybridlm":
+            main(arguments)
+        else:
+            assert program in ("pip", "make"), "CI runs no other"
+    with mock.patch.dict(os.environ):
+        made = [getattr(value, "model", value) for value in run_python(code).values()]
+    models = [value for value in made if isinstance(value, PreTrainedModel)]
+    assert models and not any(type(model).__module__.startswith("transformers") for model in models)
+
+
+@pytest.mark.parametrize("path", PAGES)
+def test_links_lead_somewhere(path):
+    for target, anchor in re.findall(r"\]\((?!https?:)([\w./-]+)(?:#([\w-]+))?\)", page(path)):
+        file = (ROOT / path).parent / target
+        assert file.exists(), target
+        if anchor:
+            assert anchor in [title.lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.+)", page(file))]
+
+
+def test_every_page_and_switch_is_listed():
+    assert all(f"({path})" in page("README.md") for path in PAGES[1:])
+    source = "".join(page(path) for folder in ("modeling", "hub_upload") for path in (ROOT / folder).rglob("*.py"))
+    assert set(re.findall(r"HYBRIDLM_\w+", source)) == set(re.findall(r"HYBRIDLM_\w+", page("docs/architecture.md")))
+
+
+def test_the_tables_and_the_chart_are_those_of_the_results():
+    results, remedy = report.Results(), "Run python -m benchmarks.report"
+    for path in report.PAGES:
+        assert page(path) == report.filled(page(path), results), remedy
+    assert set(re.findall(r"<!-- table: (\w+)", "".join(map(page, report.PAGES)))) == report.TABLES.keys()
+    assert json.dumps(report.bars(results)).encode() in report.CHART.read_bytes(), remedy
+
+
+@pytest.mark.once
+def test_the_report_takes_the_highest_bandwidth_and_tolerates_gaps(tmp_path):
+    step = {"who": "ours", "model": "Nemotron-H-4B", "work": "decode", "card": "A", "bandwidth": 1e12}
+    step |= {"step_ms": 4.0, "tokens_a_second": 250.0, "active_bytes": 3e9, "cache_bytes": 1e9}
+    failed = {"who": "peer", "model": "Nemotron-H-4B", "work": "decode", "error": "out of memory", "bandwidth": 2e12}
+    (tmp_path / "a.jsonl").write_text(f"{json.dumps(step)}\n{json.dumps(failed)}\n")
+    results = report.Results(tmp_path)
+    assert report.decode(results).splitlines()[::2] == [
+        "| Model | Ours | Limit | Share |",
+        "| Nemotron-H-4B | 250 | 500 | 50% |",
+    ]
+    assert report.memory(results) == "Not measured."
+    report.draw(results, tmp_path / "chart.png")
+    assert b'{"Nemotron-H-4B": [500, 250, 0]}' in (tmp_path / "chart.png").read_bytes()
+    (tmp_path / "b.jsonl").write_text(json.dumps(step | {"card": "B", "work": "prefill"}))
+    with pytest.raises(SystemExit, match="A and B"):
+        report.Results(tmp_path)
