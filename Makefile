@@ -12,7 +12,7 @@ demo: .venv/installed
 	$(BIN)/python examples/demo.py $${MODEL:+"$$MODEL"}
 
 test: .venv/installed-test
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -31,10 +31,11 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.path.parent.name == "ops":  # they involve no model
+            item.add_marker(pytest.mark.once)
 
 
 @pytest.fixture(autouse=True)

@@ -20,7 +20,6 @@ def entry_kernels():
     return {name for name in functions if not re.search(rf"\b{name}\b", bodies)}
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)
 def test_every_kernel_compiles_and_fits(architecture, tmp_path):
     pytest.importorskip("triton")

@@ -12,6 +12,8 @@ from tests.tiny import tiny_model
 from .helpers import ROOT, assert_same
 from .worker import RATE, SHARDED, SPLIT, balancing, generated, load, own_loop, through_trainer, with_adapters
 
+pytestmark = pytest.mark.once
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

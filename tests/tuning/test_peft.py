@@ -56,8 +56,9 @@ def test_the_documented_targets_reach_every_projection_and_merge(name, tmp_path)
     assert changed == projections | {key for key in before if ".experts." in key}
 
 
+@pytest.mark.once
 @each_model
-@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.once)])
+@pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_every_adapter_gets_the_references_gradient(name, backend):
     if backend == "triton":
         pytest.importorskip("triton")

@@ -55,6 +55,7 @@ def test_checkpointing_changes_nothing(name, reentrant, tmp_path):
     assert len(calls) == 2
 
 
+@pytest.mark.once
 @each_model
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast_gradients_follow_float32(name, dtype):
@@ -67,6 +68,7 @@ def test_autocast_gradients_follow_float32(name, dtype):
     assert F.cosine_similarity(ours, wanted, dim=0) > 0.9
 
 
+@pytest.mark.once
 @each_family
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
 def test_bf16_training_lowers_the_loss(name, weights, tmp_path):
@@ -104,6 +106,7 @@ def test_torch_compile_changes_nothing(name, tmp_path):
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
+@pytest.mark.once
 @each_model
 def test_gradients_flow_through_a_kept_cache(name):
     model, ids = tiny_model(name).train(), random_ids(2, 14)

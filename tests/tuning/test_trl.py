@@ -7,6 +7,7 @@ from tests.tiny import random_ids, tiny_model
 
 from .helpers import QUIET, each_family, logged, tokenizer
 
+pytestmark = pytest.mark.once
 SETTINGS = {**QUIET, "bf16": False, "gradient_checkpointing": False, "lr_scheduler_type": "constant"}
 
 

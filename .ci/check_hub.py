@@ -1,0 +1,50 @@
+"""Checks that each published config builds a model with exactly the published tensors' names and shapes.
+
+Usage: check_hub.py FOLDER, where each subfolder has a config.json and a tensors.json that maps names to shapes.
+"""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from modeling.core.loading import checkpoint_shapes
+
+SKIPPED = ("mtp.", "vision_tower.", "mm_projector.")  # drafting and vision
+
+
+def published_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    """`{0..7}` in a name stands for eight tensors. A packed weight holds two numbers a byte."""
+    shapes = {}
+    for name, shape in json.loads(path.read_text()).items():
+        if name.startswith(SKIPPED) or name.endswith(".weight_scale"):
+            continue
+        if name.endswith(".weight_packed"):
+            name, shape = name.removesuffix("_packed"), (shape[0], 2 * shape[1])
+        span = re.search(r"\{(\d+)\.\.(\d+)\}", name)
+        names = [name.replace(span[0], str(i)) for i in range(int(span[1]), int(span[2]) + 1)] if span else [name]
+        shapes.update(dict.fromkeys(names, tuple(shape)))
+    return shapes
+
+
+def main(hub: Path) -> None:
+    lists, failed = sorted(hub.glob("*/tensors.json")), 0
+    if not lists:
+        sys.exit(f"No subfolder of {hub} has a tensors.json.")
+    for path in lists:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(path.parent))
+        ours, published = checkpoint_shapes(model), published_shapes(path)
+        wrong = sorted(name for name in ours.keys() | published.keys() if ours.get(name) != published.get(name))
+        print(f"{path.parent.name}: {len(published)} tensors, {len(wrong)} differ")
+        for name in wrong[:5]:
+            print(f"  {name}: ours {ours.get(name)}, published {published.get(name)}")
+        failed += bool(wrong)
+    sys.exit(f"{failed} of {len(lists)} configs differ." if failed else 0)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
