@@ -126,13 +126,14 @@ def test_rollback_keeps_no_state_for_each_position():
         assert len(cache._journal.snapshots) <= 3 and cache._journal.owed < 40
 
 
+@pytest.mark.parametrize("name", TINY)
 @torch.no_grad()
-def test_a_foreign_empty_cache_is_filled_in_place():
-    model, ids = tiny_model("nemotron_h"), random_ids(1, 9)
+def test_a_foreign_empty_cache_is_filled_in_place(name):
+    model, ids = tiny_model(name), random_ids(1, 9)
     for cache in (DynamicCache(), DynamicCache(config=model.config), StaticCache(config=model.config, max_cache_len=4)):
         model(ids[:, :6], past_key_values=cache)
         close(model(ids[:, 6:], cache=cache).logits, model(ids).logits[:, 6:])
-        assert cache.get_seq_length() == 9
+        assert cache and cache.get_seq_length() == 9
 
 
 @torch.no_grad()
@@ -158,3 +159,33 @@ def test_misuse_is_refused_and_loses_nothing():
     with pytest.raises(IndexError):
         model(rest + 1000, cache=cache)
     close(model(rest, cache=cache).logits, model(ids).logits[:, 6:])
+
+
+@pytest.mark.parametrize("read, recording", [(0, False), (6, False), (6, True)])
+@torch.no_grad()
+def test_a_cache_that_an_interrupt_left_half_written_is_refused_until_reset(read, recording):
+    model, ids, cache = tiny_model("jamba"), random_ids(1, 9), HybridCache()
+    if recording:
+        cache.activate_past_recording()
+    if read:
+        model(ids[:, :read], cache=cache)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with model.model.layers[2].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        model(ids[:, read:], cache=cache)
+    with pytest.raises(ValueError, match=r"interrupted.*cache.reset\(\)"):
+        model(ids[:, read:], cache=cache)
+    cache.reset()
+    close(model(ids, cache=cache).logits, model(ids).logits)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_a_cache_filled_in_inference_mode_goes_on_outside_it(mode):
+    model, ids = tiny_model("plamo2"), random_ids(1, 9)
+    with torch.inference_mode():
+        cache = model(ids[:, :5])[CACHE_KEY]
+    with mode():
+        got = [model(piece, cache=cache).logits for piece in ids[:, 5:].split([1, 3], 1)]
+    close(torch.cat(got, 1), model(ids).logits[:, 5:])

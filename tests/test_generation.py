@@ -2,11 +2,12 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models
-from transformers import PreTrainedTokenizerFast, TextIteratorStreamer, pipeline
+from transformers import GenerationConfig, PreTrainedTokenizerFast, TextIteratorStreamer, pipeline
 
 from modeling.core.cache import CACHE_KEY
 
@@ -122,6 +123,22 @@ def test_prompt_lookup_and_assisted_decoding(model):
         assert not out[CACHE_KEY].is_recording_past()
 
 
+def test_a_drafter_with_another_vocabulary_samples_what_greedy_search_finds(tokenizer):
+    """transformers then cuts the drafter's head, and wraps its embedding in a module that maps one token a call."""
+    letters = Tokenizer(models.BPE({chr(28 + i): i for i in range(100)}, []))
+    letters.decoder = decoders.Fuse()
+    model, draft = tiny_model("jamba").to(DEVICE), tiny_model("nemotron_h", vocab_size=100).to(DEVICE)
+    draft.generation_config.update(assistant_confidence_threshold=0.0, num_assistant_tokens=3)
+    options = {"tokenizer": tokenizer, "assistant_tokenizer": PreTrainedTokenizerFast(tokenizer_object=letters)}
+    got = run(model, *prompt(rows=1), do_sample=True, top_k=1, assistant_model=draft, **options)
+    same(got, run(model, *prompt(rows=1)))
+
+
+def test_early_exit_finds_kimi_k3s_inner_model():
+    model = tiny_model("kimi_k3").to(DEVICE)
+    same(run(model, *prompt(rows=1), 4, assistant_early_exit=2), run(model, *prompt(rows=1), 4))
+
+
 def test_hidden_states_and_attentions(model):
     ids, mask = prompt()
     options = {"output_hidden_states": True, "output_attentions": True}
@@ -156,6 +173,15 @@ def test_a_decode_step_compiles_whole(model):
     assert 1 <= len(graphs) <= 2
 
 
+def test_generate_on_a_forward_that_compiles_whole():
+    model, graphs = tiny_model("nemotron_h", hybrid_override_pattern="M*").to(DEVICE), []
+    want = run(model, *prompt(), use_cache=False)
+    torch.compiler.reset()
+    model.forward = torch.compile(model.forward, fullgraph=True, backend=lambda g, _: graphs.append(g) or g.forward)
+    same(run(model, *prompt(), cache_implementation="static"), want)
+    assert 1 <= len(graphs) <= 3
+
+
 def test_phi4flash_sends_only_the_kept_positions_through_its_cross_decoder():
     model, lengths = tiny_model("phi4flash").to(DEVICE), []
     for layer in model.model.layers:
@@ -167,6 +193,10 @@ def test_phi4flash_sends_only_the_kept_positions_through_its_cross_decoder():
 def test_a_checkpoint_that_says_use_cache_false_still_generates_with_one():
     model = tiny_model("plamo2", use_cache=False).to(DEVICE)
     assert run(model, *prompt(), return_dict_in_generate=True)[CACHE_KEY].get_seq_length() == 18
+    settings = GenerationConfig(use_cache=False, max_new_tokens=8, return_dict_in_generate=True)  # a pipeline's copy
+    with mock.patch("transformers.generation.utils.logger") as logger:
+        assert model.generate(prompt()[0], generation_config=settings)[CACHE_KEY].get_seq_length() == 18
+    assert "use_cache" not in str(logger.mock_calls) and settings.use_cache is False
 
 
 @pytest.mark.parametrize("kind", ["paged", "offloaded", "offloaded_static", "quantized"])

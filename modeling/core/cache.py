@@ -37,6 +37,7 @@ class HybridCache(Cache):
         self._seen = 0  # positions, padding included
         self._lengths: Tensor | None = None  # (rows,) real tokens in the states
         self._padded = self._packed = False
+        self._torn = False  # set while a forward changes the states, so it stays set if that forward fails
         self._sizes: Any = None  # of the model that filled it
         self._table: Any = None  # the fused step's addresses; whatever moves a state clears them
         if self._journal is not None:
@@ -45,9 +46,12 @@ class HybridCache(Cache):
     def __repr__(self) -> str:
         return f"HybridCache(rows={self.batch_size}, positions={self._seen}, bytes={self.nbytes})"
 
+    def __bool__(self) -> bool:
+        return self._seen > 0  # the inherited length counts transformers' layers, of which there are none
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "HybridCache":
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), layers=[])
+        twin.__dict__ = {**vars(self), "layers": []}
         twin._change(torch.clone)
         return twin
 

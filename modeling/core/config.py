@@ -57,7 +57,7 @@ class HybridConfig(PreTrainedConfig):
             if issubclass(owner, HybridConfig):
                 for name, annotation in inspect.get_annotations(owner).items():
                     if "ClassVar" not in str(annotation):
-                        vars(self)[name] = copy.deepcopy(keys.get(name, vars(owner)[name]))
+                        self.__dict__[name] = copy.deepcopy(keys.get(name, vars(owner)[name]))
         self.complete()  # transformers compares the layer count with layer_types; again below, with all keys set
         self.check()  # before transformers builds layer_types, which has an entry for each of any number of layers
         super().__init__(**{name: value for name, value in keys.items() if name not in vars(self)})
@@ -74,7 +74,7 @@ class HybridConfig(PreTrainedConfig):
 
     @layer_types.setter
     def layer_types(self, value: list[str]) -> None:
-        vars(self)["layer_types"] = value
+        self.__dict__["layer_types"] = value
 
     def standard_layer_types(self) -> list[str]:
         raise NotImplementedError

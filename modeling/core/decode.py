@@ -110,14 +110,15 @@ def _obstacle(model: Any, modules: list[nn.Module]) -> str | None:
         if isinstance(module, Mixer):
             if any(type(module.get_submodule(name)) not in (CausalConv, Norm) for name in module.read_by_step):
                 return "a convolution or norm is wrapped"
-            if module.training and getattr(module, "dropout", 0):
+            if module.training and getattr(module, "dropout", None):
                 return "attention dropout is on (call model.eval())"
     return None
 
 
 def _step(model: Any, embeddings: Tensor, table: Tensor, lengths: Tensor) -> Tensor:
     context = Context(Segments(len(embeddings), 1), embeddings.dtype, {}, 1, lengths, table=table)
-    hidden, branch, shared = model.begin(embeddings), None, []
+    shared: list[Tensor] = []
+    hidden, branch = model.begin(embeddings), None
     for layer in model.blocks:
         hidden, branch, *shared = layer.run(hidden, branch, context, *shared)
     return model.finish(hidden, branch, context, *shared)
@@ -131,9 +132,9 @@ def _table(cache: HybridCache, layers: int, like: Tensor) -> Table | None:
     if any(tensor.device != like.device for state in cache._states.values() for tensor in state.tensors()):
         return None
     rows, room = [[0, 0] for _ in range(layers)], float("inf")
-    for layer, state in cache._states.items():
+    for layer, kept in cache._states.items():
         # A state that a backward pass may still read must not be stepped in place.
-        state: Any = state.map(lambda t: t.detach().clone() if t.requires_grad or t.data_ptr() % 16 else t)
+        state: Any = kept.map(lambda t: t.detach().clone() if t.requires_grad or t.data_ptr() % 16 else t)
         if hasattr(state, "window"):
             state.entries = state.entries.to(like.dtype).contiguous()
             entries = state.reserve(cache._seen + 1, like)

@@ -1,6 +1,7 @@
 """What generate() needs from us: our cache, only the unread tokens, and a loop that keeps the GPU busy."""
 
 import copy
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -24,8 +25,12 @@ class HybridGenerationMixin(GenerationMixin):
             if name in kwargs and (cache := kwargs.pop(name)) is not None:
                 kwargs[CACHE_KEY] = as_hybrid(cache)
         # A checkpoint's use_cache=false is left over from training. Only the caller turns the cache off.
-        if self.generation_config.use_cache is False:
-            kwargs.setdefault("use_cache", True)
+        if self.generation_config.use_cache is False and "use_cache" not in kwargs:
+            if kwargs.get("generation_config") is None:
+                kwargs["use_cache"] = True
+            else:  # a pipeline passes a copy of the model's, and transformers warns of a setting beside one
+                kwargs["generation_config"] = copy.copy(kwargs["generation_config"])
+                kwargs["generation_config"].use_cache = True
         with TURNSTILE.generating():
             return super().generate(*args, **kwargs)
 
@@ -66,7 +71,7 @@ class HybridGenerationMixin(GenerationMixin):
         if generation_config.is_assistant or generation_mode == GenerationMode.ASSISTED_GENERATION:
             cache._recording_for_drafts = cache._journal is None or getattr(cache, "_recording_for_drafts", False)
             cache.activate_past_recording()
-        elif cache._journal is not None and vars(cache).pop("_recording_for_drafts", False):
+        elif cache._journal is not None and cache.__dict__.pop("_recording_for_drafts", False):
             cache._journal.closing = True
 
     def _prefill(self, input_ids: Tensor, generation_config: Any, model_kwargs: dict[str, Any], **options: Any) -> Any:
@@ -74,7 +79,10 @@ class HybridGenerationMixin(GenerationMixin):
             model_kwargs = {**model_kwargs, "piece_length": generation_config.prefill_chunk_size}
             generation_config = copy.copy(generation_config)
             generation_config.prefill_chunk_size = None
-        return super()._prefill(input_ids, generation_config, model_kwargs, **options)
+        # Only a step compiles whole, so a forward that the caller compiled reads the prompt uncompiled.
+        compiled = hasattr(self.forward, "_torchdynamo_orig_callable") or self._compiled_call_impl is not None
+        with torch.compiler.set_stance("force_eager") if compiled else nullcontext():
+            return super()._prefill(input_ids, generation_config, model_kwargs, **options)
 
     def prepare_inputs_for_generation(
         self,

@@ -90,6 +90,14 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
     def set_output_embeddings(self, value: nn.Module) -> None:
         self.attach(self.head_path, value)
 
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
+        """As in transformers, and the head keeps the number of rows that loading will expect."""
+        embeddings, rows = super().resize_token_embeddings(*args, **kwargs), self.head_rows()
+        if rows != self.config.vocab_size:
+            head = self._get_resized_lm_head(self.get_output_embeddings(), rows, mean_resizing=False)
+            self.set_output_embeddings(head)
+        return embeddings
+
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -99,7 +107,7 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         use_cache: bool | None = None,
-        logits_to_keep: int | Tensor = 0,
+        logits_to_keep: int | Tensor | None = 0,
         cache: Any = None,
         output_router_logits: bool | None = None,
         skip_logits: bool | None = None,
@@ -109,6 +117,7 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
         targets = extra.get("shift_labels")
         if targets is None and labels is not None:
             targets = F.pad(labels[..., 1:], (0, 1), value=extra.get("ignore_index", -100))
+        logits_to_keep = 0 if logits_to_keep is None else logits_to_keep
         kept = logits_to_keep if isinstance(logits_to_keep, int) else 0
         inner = self.read(
             extra, input_ids, attention_mask, position_ids, past_key_values, inputs_embeds, use_cache,

@@ -1,7 +1,7 @@
 """The inner model: from tokens, padding, packing and a cache to the final hidden states."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -32,7 +32,7 @@ class Request:
     router_logits: bool
     attentions: bool
     in_generate: bool
-    weights: list[tuple[Tensor, int | None]] = field(default_factory=list)
+    weights: list[tuple[Tensor, int | None]]
 
     @property
     def inner(self) -> bool:
@@ -112,20 +112,23 @@ class HybridModel(HybridPreTrainedModel):
         starts = document_starts(real, rows, time, position_ids, extra)
         if cache is not None:
             _check_continuation(cache, attention_mask, time, starts)
-        flags = [self.option(extra, f"output_{name}") for name in ("hidden_states", "router_logits", "attentions")]
-        request = Request(0 if any(flags) else extra.get("kept_positions", 0), *flags, extra.get("in_generate", False))
+        asked = {key: self.option(extra, f"output_{key}") for key in ("hidden_states", "router_logits", "attentions")}
+        kept = 0 if any(asked.values()) else extra.get("kept_positions", 0)
+        request = Request(kept, in_generate=extra.get("in_generate", False), weights=[], **asked)
 
         last, *inner = self._read(tokens, real, starts, cache, request, extra.get("piece_length"))
 
         count = len(self.blocks) if request.hidden_states else 0
-        mask = attention_mask
-        if request.attentions and (mask is None or mask.shape[1] != seen + time):
-            mask = torch.ones(rows, seen + time) if real is None else nn.functional.pad(real, (seen, 0), value=True)
+        mask, attentions = attention_mask, None
+        if request.weights:
+            if mask is None or mask.shape[1] != seen + time:
+                mask = torch.ones(rows, seen + time) if real is None else nn.functional.pad(real, (seen, 0), value=True)
+            attentions = tuple(place_weights(weights, window, mask) for weights, window in request.weights)
         output = MoeModelOutputWithPast(
             last_hidden_state=last,
             hidden_states=(*inner[:count], last) if request.hidden_states else None,
             router_logits=tuple(logits.flatten(0, 1) for logits in inner[count:]) or None,
-            attentions=tuple(place_weights(*pair, mask) for pair in request.weights) or None,  # type: ignore[call-arg]
+            attentions=attentions,
             **{CACHE_KEY: cache},
         )
         return output if self.option(extra, "return_dict") else output.to_tuple()
@@ -151,6 +154,11 @@ class HybridModel(HybridPreTrainedModel):
         if cache is None:
             return None
         cache = as_hybrid(cache)
+        if cache._torn:
+            raise ValueError(
+                "A forward on this cache failed or was interrupted, so only some of its layers have read the last "
+                "tokens. Call cache.reset() and read the whole input again."
+            )
         if cache._seen and cache._sizes != self._state_sizes:
             raise ValueError("This cache was filled by a model of another shape. Pass one that this model returned.")
         if cache._seen and cache.batch_size != rows:
@@ -178,7 +186,9 @@ class HybridModel(HybridPreTrainedModel):
         journal = None if cache is None else cache._journal
         owed, cuts, snapshot_at = 0, set(), None
         if cache is not None and journal is not None:
-            call = (tokens.clone(), real)
+            if not isinstance(self.get_input_embeddings(), nn.Embedding):
+                tokens = self._embed(tokens)  # a drafter's wrapper for another vocabulary answers each call only once
+            call, cache._torn = (tokens.clone(), real), True
             due, owed = journal.due(cache._seen, time, request.kept), journal.owed
             if owed:
                 tokens, real = join([*journal.owed_calls(), call], self._embed)
@@ -203,8 +213,10 @@ class HybridModel(HybridPreTrainedModel):
             part_real = None if real is None else real[:, start:end]
             earlier = [output[:, -1:] for output in parts[-1]] if parts else None
             parts.append(self._read_piece(tokens[:, start:end], part_real, starts, cache, request, earlier))
-        if cache is not None and journal is not None and journal.closing:
-            cache._journal = None
+        if cache is not None:
+            cache._torn = False
+            if journal is not None and journal.closing:
+                cache._journal = None
         outputs = parts[0] if len(parts) == 1 else [torch.cat(pieces, dim=1) for pieces in zip(*parts)]
         wanted = min(request.kept or time, time)
         return [output if output.shape[1] == wanted else output[:, -wanted:] for output in outputs]
@@ -224,6 +236,8 @@ class HybridModel(HybridPreTrainedModel):
         embeddings = layout.compact(self._embed(tokens))
         if real is not None and tokens.ndim == 3:  # whatever the caller left at padding must not reach a sum
             embeddings = embeddings.masked_fill(~layout.segments.real[..., None].to(embeddings.device), 0)  # type: ignore[index]
+        if cache is not None:
+            cache._torn = True
         if cache is not None and cache._seen and time == 1 and real is None and not request.inner:
             last = fused_step(self, embeddings, cache, request.in_generate)
             if last is not None:
@@ -237,7 +251,8 @@ class HybridModel(HybridPreTrainedModel):
             _enter(cache, context, embeddings.device, stepping=time == 1 and not request.attentions)
         outputs = self._run_layers(embeddings, context, layout, request)
         if cache is not None:
-            cache._lengths = context.lengths + context.counts()  # type: ignore[operator]
+            assert context.lengths is not None
+            cache._lengths = context.lengths + context.counts()
             cache._seen += time
             cache._padded = cache._padded or real is not None or starts is not None
             cache._packed = cache._packed or starts is not None
@@ -290,6 +305,9 @@ def _check_continuation(cache: HybridCache, mask: Tensor | None, time: int, star
 
 def _enter(cache: HybridCache, context: Context, device: torch.device, stepping: bool) -> None:
     rows = context.segments.rows
+    if not (torch.compiler.is_compiling() or torch.is_inference_mode_enabled()):
+        for layer, state in cache._states.items():  # what inference mode made can be neither written nor differentiated
+            cache._states[layer] = state.map(lambda tensor: tensor.clone() if tensor.is_inference() else tensor)
     context.states, context.seen, cache._table = cache._states, cache._seen, None
     context.lengths = cache._lengths if cache._seen else torch.zeros(rows, dtype=torch.long, device=device)
     if cache._seen and not stepping:

@@ -33,6 +33,7 @@ class JambaConfig(HybridConfig):
     output_router_logits: bool = False
     router_aux_loss_coef: float = 0.001
     max_position_embeddings: int = 262144
+    use_mamba_kernels: bool = True  # without effect, but the publisher's examples pass it to from_pretrained
 
     def complete(self) -> None:
         if self.num_key_value_heads is None:

@@ -202,6 +202,10 @@ class HybridKimiK3Model(_KimiK3, HybridKimiLinearModel):
 class KimiK3ForConditionalGeneration(_KimiK3, HybridForCausalLM):
     inner_class, head_path = HybridKimiK3Model, "language_model.lm_head"
 
+    def __getattr__(self, name: str) -> Any:
+        """Other libraries find the inner model by getattr(model, model.base_model_prefix)."""
+        return self.get_submodule(name) if name == _KimiK3.base_model_prefix else super().__getattr__(name)
+
 
 class KimiK3ForSequenceClassification(_KimiK3, HybridForSequenceClassification):
     inner_class = HybridKimiK3Model

@@ -103,7 +103,7 @@ class ExpertList(nn.ModuleList):
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         tokens, slots, weights = x.flatten(0, -2), chosen.flatten(), weights.flatten()
-        total = torch.zeros_like(tokens, dtype=torch.float32)
+        total = torch.zeros_like(tokens, dtype=torch.promote_types(x.dtype, torch.float32))
         counts = slots.bincount(minlength=len(self)).tolist()
         for expert, picks in zip(self, slots.argsort(stable=True).split(counts)):
             # Distributed training expects a gradient for every weight that trains.

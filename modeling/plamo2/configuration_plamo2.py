@@ -35,6 +35,8 @@ class Plamo2Config(HybridConfig):
         respelled = getattr(self, "rope_parameters", None)  # where transformers 5 moves it in the publisher's class
         if "rope_theta" not in self._given and isinstance(respelled, dict):
             self.rope_theta = respelled.get("rope_theta", self.rope_theta)
+        if "sliding_window" not in self._given:  # for transformers' caches and other engines; the model never reads it
+            self.sliding_window = self.attention_window_size
 
     def is_attention(self, layer: int) -> bool:
         if not self.mamba_enabled:
