@@ -5,6 +5,7 @@ weights stay where they are, so merging costs no memory and follows every update
 """
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -103,8 +104,8 @@ def _products(
 
 @triton.jit(do_not_specialize=["rows"])
 def _linear_step(
-    X: tl.tensor, WEIGHTS: tl.tuple, BIASES: tl.tuple, Y: tl.tensor, sizes: tl.tuple, x_stride: int, rows: int, depth: int,
-    width: int, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+    X: tl.tensor, WEIGHTS: tl.tuple, BIASES: tl.tuple, Y: tl.tensor, sizes: tl.tuple, x_stride: int, rows: int,
+    depth: int, width: int, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(OVERLAP)
     block, column, size = tl.program_id(0), 0, sizes[0] + 0 * width
@@ -189,7 +190,7 @@ def linear_step(
     rows, depth, width = len(x), x.shape[-1], sum(sizes)
     tile = tile_for(rows, width, depth, x)
     if tile is None:
-        return tuple(F.linear(x, weight, bias) for weight, bias in zip(weights, biases or [None] * len(sizes)))
+        return tuple(F.linear(x, weight, bias) for weight, bias in zip_longest(weights, biases))
     y, x = x.new_empty(rows, 1, width, dtype=dtype), as_rows(x)
     blocks = sum(-(-size // tile.outputs) for size in sizes)
     launch(

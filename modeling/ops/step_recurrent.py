@@ -94,9 +94,9 @@ def conv_step(x: Tensor, weight: Tensor, bias: Tensor | None, table: Tensor) -> 
 
 @triton.jit
 def _scan_step(
-    X: tl.tensor, Z: tl.tensor, RBC: tl.tensor, DT: tl.tensor, DT_WEIGHT: tl.tensor, DT_BIAS: tl.tensor, NORMS: tl.tuple,
-    A_LOG: tl.tensor, D: tl.tensor, TABLE: tl.tensor, Y: tl.tensor, z_stride: int, channels: int, eps: float,
-    rank: tl.constexpr, size: tl.constexpr, RANK: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+    X: tl.tensor, Z: tl.tensor, RBC: tl.tensor, DT: tl.tensor, DT_WEIGHT: tl.tensor, DT_BIAS: tl.tensor,
+    NORMS: tl.tuple, A_LOG: tl.tensor, D: tl.tensor, TABLE: tl.tensor, Y: tl.tensor, z_stride: int, channels: int,
+    eps: float, rank: tl.constexpr, size: tl.constexpr, RANK: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(OVERLAP)
@@ -217,9 +217,9 @@ def ssd_step(
     block = min(max(1, SSD_TILE // power_of_two(size)), head_dim & -head_dim if head_dim % 16 == 0 else 16)
     z_strides = (0, 0) if z is None else (z.stride(0), z.stride(2))
     launch(
-        _ssd_step, (-(-head_dim // block), heads, rows), x, z, dt, dt_weight, dt_bias, B, C, tuple(norms) or None, A_log,
-        D, table, y, x.stride(0), *z_strides, dt.stride(0), B.stride(0), float(dt_limit[0]), min(dt_limit[1], 3e38),
-        float(eps), heads=heads, group=heads // groups, head_dim=head_dim, rank=rank, size=size,
+        _ssd_step, (-(-head_dim // block), heads, rows), x, z, dt, dt_weight, dt_bias, B, C, tuple(norms) or None,
+        A_log, D, table, y, x.stride(0), *z_strides, dt.stride(0), B.stride(0), float(dt_limit[0]),
+        min(dt_limit[1], 3e38), float(eps), heads=heads, group=heads // groups, head_dim=head_dim, rank=rank, size=size,
         RANK=power_of_two(rank), SIZE=power_of_two(size), BLOCK=block, overlap=True,
     )  # fmt: skip
     return y
