@@ -107,6 +107,17 @@ def test_a_cache_that_the_input_contradicts_is_read_again(model):
         run(model, ids, mask, past_key_values=whole)
 
 
+@pytest.mark.parametrize("beams", [1, 3])
+def test_a_turn_after_a_beam_search_follows_the_text_that_it_returned(beams):
+    model, ids = tiny_model("plamo2").to(DEVICE), prompt()[0]
+    first = run(model, ids, torch.ones_like(ids), 4, num_beams=3, return_dict_in_generate=True)
+    talk = torch.cat([first.sequences, ids[:, :2]], 1)
+    mask, options = torch.ones_like(talk), {"num_beams": beams, "past_key_values": first[CACHE_KEY]}
+    with pytest.raises(ValueError, match="unfinished beams"):
+        run(model, talk[:, 14:], mask, **options)
+    same(run(model, talk, mask, **options), run(model, talk, mask, num_beams=beams, use_cache=False))
+
+
 def test_prompt_lookup_and_assisted_decoding(model):
     ids = torch.arange(3, 96, device=DEVICE)[None]  # every token has a continuation to propose
     mask, draft = torch.ones_like(ids), copy.deepcopy(model)

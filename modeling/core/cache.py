@@ -38,6 +38,7 @@ class HybridCache(Cache):
         self._lengths: Tensor | None = None  # (rows,) real tokens in the states
         self._padded = self._packed = False
         self._torn = False  # set while a forward changes the states, so it stays set if that forward fails
+        self._holds_beams = False  # the rows are a search's unfinished beams, not the sequences that it returned
         self._sizes: Any = None  # of the model that filled it
         self._table: Any = None  # the fused step's addresses; whatever moves a state clears them
         if self._journal is not None:

@@ -84,6 +84,12 @@ class HybridGenerationMixin(GenerationMixin):
         with torch.compiler.set_stance("force_eager") if compiled else nullcontext():
             return super()._prefill(input_ids, generation_config, model_kwargs, **options)
 
+    def _beam_search(self, *args: Any, **model_kwargs: Any) -> Any:
+        output = super()._beam_search(*args, **model_kwargs)
+        if (cache := model_kwargs.get(CACHE_KEY)) is not None:
+            cache._holds_beams = True
+        return output
+
     def prepare_inputs_for_generation(
         self,
         input_ids: Tensor,
@@ -98,6 +104,11 @@ class HybridGenerationMixin(GenerationMixin):
             length = (inputs_embeds if is_first_iteration and inputs_embeds is not None else input_ids).shape[1]
             if is_first_iteration and attention_mask is not None and attention_mask.shape[1] == length:
                 next_sequence_length = _unread(cache, attention_mask)  # type: ignore[arg-type]
+            elif is_first_iteration and getattr(cache, "_holds_beams", False):
+                raise ValueError(
+                    "This cache holds a beam search's unfinished beams, not the text that it returned. Pass the whole "
+                    "conversation."
+                )
             elif not is_first_iteration and next_sequence_length == 1:
                 if not kwargs.get("output_attentions"):  # their columns follow the mask
                     attention_mask = None  # a generated token is real, and looking would wait for the device
@@ -171,8 +182,10 @@ def _unread(cache: HybridCache, mask: Tensor) -> int:
             f"The cache holds {cache._seen} positions and the input only {length}. Pass the whole conversation, or "
             "the new tokens with an attention_mask that also covers the cached ones."
         )
-    if cache.batch_size == len(mask) and (length == cache._seen or not cache._agrees_with(mask)):
+    why = "it holds a search's unfinished beams" if cache._holds_beams else None
+    if not why and cache.batch_size == len(mask) and (length == cache._seen or not cache._agrees_with(mask)):
         why = "it holds the last token too" if length == cache._seen else "it read tokens that the mask now pads"
+    if why:
         say_once(f"generate() reads the whole input again in place of the cache, because {why}.")
         cache.reset()
     return length - cache._seen
