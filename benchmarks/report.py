@@ -1,6 +1,6 @@
 """Rewrites the docs' tables and chart from benchmarks/results: `python -m benchmarks.report`.
 
-A table stands between `<!-- table: NAME -->` and `<!-- end -->`. A later row replaces an earlier one for the same work.
+A table stands between `<!-- table: NAME -->` and `<!-- end -->`. On the GPU, a job's latest row counts.
 """
 
 import json
@@ -30,7 +30,8 @@ class Results:
             bandwidth = max((row.get("bandwidth", 0) for row in rows), default=0)
             for row in rows:
                 if "mixer" in row:
-                    self.mixers[row["mixer"]] = row
+                    earlier = sum(other["mixer"] == row["mixer"] for other in self.mixers.values())
+                    self.mixers[row["mixer"] + f", run {earlier + 1}" * (earlier > 0)] = row
                 else:
                     work = row["work"] + ("_cold" if row["work"] == "first_generate" and row["cold"] else "")
                     self.rows[row["who"], row["model"], work] = {**row, "bandwidth": bandwidth}
@@ -230,7 +231,7 @@ def cpu(r: Results) -> str:
         "Forward on 10 times the tokens ÷ forward": figure("tenfold_forward_ratio", ".1f"),
     }
     runs = sorted({f"{m['tokens']:,} tokens, {m['machine']}, torch {m['torch']}.\n\n" for m in r.mixers.values()})
-    return "".join(runs) + table(r.mixers, columns, "Mixer")
+    return "".join(runs) + table(sorted(r.mixers), columns, "Mixer")
 
 
 TABLES: dict[str, Callable[[Results], str]] = {
