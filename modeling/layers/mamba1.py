@@ -97,7 +97,9 @@ class Mamba1(Mixer):
 
         x = conv_step(x, self.conv1d.weight, self.conv1d.bias, table)
         rBC = project(x, self.x_proj)
-        dt, dt_weight, dt_bias = None, self.dt_proj.weight, self.dt_proj.bias
+        dt_weight: Tensor | None = self.dt_proj.weight
+        dt_bias: Tensor | None = self.dt_proj.bias
+        dt = None
         if len(x) > _FEW_ROWS or not plain(self.dt_proj):
             r = rBC[..., : self.sizes[0]]
             (dt, dt_bias), dt_weight = self._time_steps(self.dt_layernorm(r) if self.normed else r), None
