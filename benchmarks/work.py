@@ -45,7 +45,7 @@ def generate(model: Any, ids: Tensor, new: int, **options: Any) -> None:
 
 
 def decode(model: Any, warming: bool, rows: int = 1, prompt: int = PROMPT, **options: Any) -> Figures:
-    """A step's time is the difference between two generate() calls, so the host's loop counts and the prompt does not."""
+    """A step's time is the difference between two generate() calls, so the host's loop counts, but not the prompt."""
     call = partial(generate, model, random_ids(model, rows, min(prompt, 4096) if warming else prompt), **options)
     few, many = 8, 264
     if warming:
