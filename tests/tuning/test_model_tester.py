@@ -140,4 +140,5 @@ class TestKimiLinear(Common, unittest.TestCase, name="kimi_linear"):
 
 
 class TestPlamo2(Common, unittest.TestCase, name="plamo2"):
-    pass
+    def test_resize_embeddings_untied(self):
+        self.skipTest("an untied head keeps the published layout, with rows rounded up to 16: see test_families.py")
