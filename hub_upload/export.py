@@ -109,11 +109,7 @@ def write_settings(checkpoint: Checkpoint, target: Path, code_repo: str | None) 
         check_present(source / name)
         shutil.copyfile(source / name, target / name)
 
-    settings = {**checkpoint.settings, "auto_map": checkpoint.auto_map(code_repo)}
-    for key in type(checkpoint.config).sub_configs:
-        if isinstance(settings.get(key), dict):
-            settings[key] = {name: value for name, value in settings[key].items() if name != "auto_map"}
-    write_json(target / CONFIG, settings)
+    write_json(target / CONFIG, {**checkpoint.settings, "auto_map": checkpoint.auto_map(code_repo)})
     if checkpoint.auto_class == "AutoModelForCausalLM" and not (target / GENERATION_CONFIG).exists():
         write_text(target / GENERATION_CONFIG, GenerationConfig.from_model_config(checkpoint.config).to_json_string())
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from ..layers.state import KeyValueState, State
+from ..layers.state import State
 from .journal import Journal, Snapshot
 
 # The name under which generate() passes the cache, and under which outputs hold it, depends on the version.
@@ -132,9 +132,6 @@ class HybridCache(Cache):
     def _snapshot(self) -> Snapshot:
         overwritten = {layer: state for layer, state in self._states.items() if getattr(state, "window", 1) is not None}
         return Snapshot(self._seen, self._lengths if self._seen else None, overwritten).map(torch.clone)
-
-    def _stores(self) -> list[KeyValueState]:
-        return [state for state in self._states.values() if hasattr(state, "window")]  # type: ignore[misc]
 
     def _agrees_with(self, mask: Tensor) -> bool:
         """Whether a mask over the cached positions counts the tokens that were read as real."""

@@ -3,7 +3,6 @@
 import logging
 import re
 import tempfile
-from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,6 @@ from .quant_tensors import stored_types
 from .quantised import fit_to_checkpoint
 from .reading import read_weights
 
-allow_missing: ContextVar[bool] = ContextVar("allow_missing_weights", default=False)
 _EXPERT = re.compile(r"(.+\.experts)\.\d+\.")
 
 
@@ -52,6 +50,8 @@ def fresh_experts(model: Any, missing: Shapes, stored: Shapes) -> dict[str, torc
 
 def checked_load(model: Any, state_dict: Any, files: list[str] | None, load_config: Any) -> Any:
     files, source = files or [], load_config.pretrained_model_name_or_path
+    loading = model.config._loading.get()
+    allow_missing = loading is not None and loading.allow_missing_weights
     if load_config.sharded_metadata:
         shard_names(load_config.sharded_metadata["weight_map"], f"{source}/{INDEX}")
     where = describe(source, files) if files else "The state dict"
@@ -68,7 +68,7 @@ def checked_load(model: Any, state_dict: Any, files: list[str] | None, load_conf
         refuse_packed(found, where)
         if not load_config.ignore_mismatched_sizes:
             refuse_misshapen(found, where)
-        if not allow_missing.get():
+        if not allow_missing:
             refuse_missing(without_new_head(model, found.missing), where)
         fresh = fresh_experts(model, found.missing, stored)
 
@@ -82,7 +82,7 @@ def checked_load(model: Any, state_dict: Any, files: list[str] | None, load_conf
     if older:  # save_pretrained reverses the rules that are listed here
         model._weight_conversions = [rule for rule in model._weight_conversions if not isinstance(rule, OlderName)]
 
-    if not allow_missing.get():
+    if not allow_missing:
         tied = [set(pair) for pair in model.all_tied_weights_keys.items()]
         missing = set(report.missing_keys).difference(*(pair for pair in tied if not pair <= set(report.missing_keys)))
         excused = model._keys_to_ignore_on_load_missing or ()

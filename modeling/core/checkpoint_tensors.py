@@ -1,17 +1,15 @@
 """Compares a checkpoint's names and shapes with a model's, so that nothing is left random without a word."""
 
-import copy
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming
 
 from ..layers.experts import Experts
 from .checkpoint_files import CheckpointError, Shapes
-from .loading import adopt_shapes, checkpoint_shapes, older_name_rules
+from .loading import adopt_shapes, checkpoint_shapes, older_name_rules, renamer
 
 _PACKED_PART = re.compile(r"(.+)\.(?:weight[._].+|\w+_scale\w*|qweight|qzeros|scales|g_idx|SCB)")
 
@@ -37,13 +35,8 @@ def compare(model: Any, stored: Shapes, conversions: Iterable[Any] | None = None
     prefix = f"{model.base_model_prefix}."
     if conversions is None:
         conversions = [*older_name_rules(model, stored), *get_model_conversion_mapping(model)]
-    renamings = [copy.deepcopy(rule) for rule in conversions if isinstance(rule, WeightRenaming)]
-    names = {}  # without the prefix -> as stored
-    for name in stored:
-        renamed = name
-        for rule in renamings:
-            renamed = rule.rename_source_key(renamed)[0]
-        names[renamed.removeprefix(prefix)] = name
+    rename = renamer(conversions)
+    names = {rename(name).removeprefix(prefix): name for name in stored}  # without the prefix -> as stored
     adopt_shapes(model, {short: stored[name] for short, name in names.items()})
     wanted = checkpoint_shapes(model)
     for path, module in model.named_modules():

@@ -38,11 +38,11 @@ class Table:
 class Plan:
     """How one model decodes, for as long as its modules, its weights' addresses and its adapters stay as they are."""
 
-    def __init__(self, model: Any, modules: list[nn.Module], fingerprint: list[Any]) -> None:
+    def __init__(self, modules: list[nn.Module], fingerprint: list[Any]) -> None:
         self.fingerprint = fingerprint
         self.adapters = [weakref.ref(module) for module in modules if hasattr(module, "_active_adapter")]
         self.settings = self._settings()
-        self.obstacle = _obstacle(model, modules)
+        self.obstacle = _obstacle(modules)
         # These wait for the device: to count each expert's tokens, and to find LLM.int8's outliers.
         syncing = any(isinstance(m, ExpertList) or type(m).__name__ == "Linear8bitLt" for m in modules)
         self.graphs = Graphs(enabled=not syncing)
@@ -83,7 +83,7 @@ def plan_for(model: Any, recently_checked: bool) -> Plan:
                 if tensor is not None:
                     fingerprint.append((tensor.data_ptr(), tensor.dtype) if type(tensor) in _DENSE else id(tensor))
     if plan is None or plan.fingerprint != fingerprint or not plan.current():
-        plan = _PLANS[model] = Plan(model, modules, fingerprint)
+        plan = _PLANS[model] = Plan(modules, fingerprint)
     return plan
 
 
@@ -94,7 +94,7 @@ def _frozen(value: Any) -> Any:
     return tuple(value.items()) if isinstance(value, dict) else tuple(value) if isinstance(value, list) else value
 
 
-def _obstacle(model: Any, modules: list[nn.Module]) -> str | None:
+def _obstacle(modules: list[nn.Module]) -> str | None:
     """Why the fused step would not compute what the modules do."""
     if any(hooked(module) for module in modules):
         return "a module has a hook, or is offloaded or sharded"

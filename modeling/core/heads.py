@@ -218,13 +218,11 @@ class HybridForSequenceClassification(WithHead):
 
 
 class HybridForTokenClassification(WithHead):
-    head_name: ClassVar[str] = "score"
-
     def build_head(self, config: Any) -> None:
         self.loss_type, self.num_labels = "ForTokenClassification", config.num_labels
         rates = (getattr(config, key, None) for key in ("classifier_dropout", "hidden_dropout"))
         self.dropout = nn.Dropout(next((rate for rate in rates if rate is not None), 0.1))
-        self.add_module(self.head_name, nn.Linear(config.hidden_size, config.num_labels))
+        self.score = nn.Linear(config.hidden_size, config.num_labels)
 
     def forward(
         self,
@@ -240,7 +238,7 @@ class HybridForTokenClassification(WithHead):
     ) -> Any:
         inputs = (input_ids, attention_mask, position_ids, past_key_values, inputs_embeds, bool(use_cache))
         inner = self.read(extra, *inputs, cache=cache)
-        logits = getattr(self, self.head_name)(self.dropout(inner.last_hidden_state))
+        logits = self.score(self.dropout(inner.last_hidden_state))
         loss = None if labels is None else self.loss_function(logits, labels, self.config)
         output = TokenClassifierOutput(
             loss=loss, logits=logits, hidden_states=inner.hidden_states, attentions=inner.attentions

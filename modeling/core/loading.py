@@ -1,6 +1,8 @@
 """Between a checkpoint's names and shapes and the model's."""
 
+import copy
 import re
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -69,6 +71,18 @@ def stack_experts_on_load(model_class: type, path: str, names: tuple[str, ...]) 
         _Stacking(down, f"{path}.down_proj", operations=[MergeModulelist(dim=0)]),
     ]
     register_checkpoint_conversion_mapping(model_class.__name__, rules, overwrite=True)
+
+
+def renamer(rules: Iterable[Any]) -> Callable[[str], str]:
+    """Applies the renamings among a load's rules. It works on copies, since a rule remembers that it was used."""
+    renamings = [copy.deepcopy(rule) for rule in rules if isinstance(rule, WeightRenaming)]
+
+    def rename(name: str) -> str:
+        for rule in renamings:
+            name = rule.rename_source_key(name)[0]
+        return name
+
+    return rename
 
 
 class OlderName(WeightRenaming):

@@ -9,7 +9,8 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers import initialization as init
 
-from .checked_load import allow_missing, checked_load
+from ..ops.attention import IMPLEMENTATIONS
+from .checked_load import checked_load
 from .checkpoint_files import check_folder
 from .config import HybridConfig
 from .loading import without_idle_rules
@@ -34,7 +35,7 @@ class HybridPreTrainedModel(PreTrainedModel):
     def __init__(self, config: HybridConfig) -> None:
         config.check()  # from_pretrained sets its overrides after the config was built
         super().__init__(config)
-        if config._attn_implementation not in ("eager", "sdpa", "flash_attention_2"):
+        if config._attn_implementation not in IMPLEMENTATIONS:
             raise ValueError(
                 f"attn_implementation={config._attn_implementation!r} is not supported. "
                 "Use 'sdpa' (the default), 'flash_attention_2' or 'eager'."
@@ -84,13 +85,13 @@ class HybridPreTrainedModel(PreTrainedModel):
             raise unsupported("GGUF")
         if kwargs.get("quantization_config") is not None:
             kwargs["quantization_config"] = requested(kwargs["quantization_config"])
-        before = allow_missing.set(allow_missing_weights)
         loading = getattr(kwargs.get("config"), "_loading", HybridConfig._loading)
-        outer = loading.set(Loading(kwargs.get("device_map"), kwargs.get("max_memory"), stack_experts))
+        outer = loading.set(
+            Loading(kwargs.get("device_map"), kwargs.get("max_memory"), stack_experts, allow_missing_weights)
+        )
         try:
             result = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
         finally:
-            allow_missing.reset(before)
             loading.reset(outer)
         model = result[0] if isinstance(result, tuple) else result
         unpack_for_inner_model(model)

@@ -19,6 +19,7 @@ class Loading:
     device_map: Any
     max_memory: Any
     stack_experts: bool
+    allow_missing_weights: bool
 
 
 def unsupported(name: Any) -> CheckpointError:

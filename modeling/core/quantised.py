@@ -1,19 +1,18 @@
 """Fits a model's modules to quantised weights before they are read."""
 
-import copy
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from transformers.core_model_loading import WeightRenaming
 from transformers.integrations.accelerate import _get_device_map
 from transformers.utils import cached_file
 
 from ..layers.experts import Experts
 from ..layers.packed import PackedLinear
 from .checkpoint_files import CheckpointError, Shapes, read_json
+from .loading import renamer
 from .quant_settings import check_modelopt
 from .quant_tensors import Packing, Types, find_packings, is_spare, quantised_parts
 
@@ -90,15 +89,8 @@ def _locator(model: Any, load_config: Any) -> Callable[[str], str | None]:
     """From a module's name in the checkpoint to its path in the model, if it is there."""
     prefix = f"{model.base_model_prefix}."
     paths = {path.removeprefix(prefix): path for path, _ in model.named_modules()}
-    renamings = [copy.deepcopy(rule) for rule in load_config.weight_mapping or () if isinstance(rule, WeightRenaming)]
-
-    def locate(name: str) -> str | None:
-        name = f"{name}.weight"
-        for rule in renamings:
-            name = rule.rename_source_key(name)[0]
-        return paths.get(name.removesuffix(".weight").removeprefix(prefix))
-
-    return locate
+    rename = renamer(load_config.weight_mapping or ())
+    return lambda name: paths.get(rename(f"{name}.weight").removesuffix(".weight").removeprefix(prefix))
 
 
 def _packed(model: Any, path: str, packing: Packing, where: str) -> PackedLinear:

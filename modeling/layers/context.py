@@ -83,8 +83,7 @@ class Context:
         """Stores the entries (rows, time, width) of an attention layer. Returns all that its queries attend on."""
         assert self.states is not None and self.lengths is not None
         store: KeyValueState = self.states.setdefault(layer, KeyValueState(window))  # type: ignore[assignment]
-        past, time = self.lengths.to(new.device), new.shape[1]
-        counts = torch.as_tensor(self.counts(), device=new.device) if time > 1 else past
+        past, time, counts = self.lengths.to(new.device), new.shape[1], self.counts()
         if not self.seen:
             kept = new
             if self.segments.documents is not None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from ..ops.activation import KERNEL_ACTIVATIONS, Activation, activate, activated_linear
+from ..ops.activation import KERNEL_ACTIVATIONS, Activation, activate, activated_linear, halves
 from ..ops.step import is_step
 
 
@@ -52,7 +52,7 @@ def feed_forward(x: Tensor, ups: tuple[nn.Linear, ...], activation: Activation, 
         weights = ups[0].weight.chunk(2) if gated and len(ups) == 1 else [m.weight for m in ups]
         return project(activated_step(x, weights, activation), down)
     wide = project_all(x, *ups)
-    gate, up = (wide[0].chunk(2, dim=-1) if len(wide) == 1 else wide) if gated else (wide[0], None)
+    gate, up = halves(wide[0], gated) if len(wide) == 1 else wide
     return project_activated(gate, up, activation, down)
 
 

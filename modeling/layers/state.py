@@ -56,12 +56,12 @@ class KeyValueState:
         assert self.entries is not None
         return self.entries
 
-    def write(self, new: Tensor, past: Tensor, counts: Tensor, bound: int) -> Tensor:
+    def write(self, new: Tensor, past: Tensor, counts: Tensor | int, bound: int) -> Tensor:
         """Stores counts[row] of `new` after past[row] entries. `bound` is at least the longest past."""
         rows, time = new.shape[:2]
         entries, new = self.reserve(bound + time, new), new.to(self.tensors()[0].dtype)
         if time > 1 and self.window is not None and bound + time > self.window:
-            last = (past + counts - 1)[:, None]
+            last = (past + torch.as_tensor(counts, device=past.device) - 1)[:, None]
             latest = last - (last - torch.arange(self.window, device=new.device)) % self.window
             source = latest - past[:, None]
             self.entries = torch.where((source >= 0)[..., None], take(new, source.clamp(min=0)), entries)

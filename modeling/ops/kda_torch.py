@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .numerics import at_least_float32, needs_grad, power_of_two, without_autocast
+from .recurrence import wide_dtype
 from .segments import Segments
 
 CHUNK = 32
@@ -55,7 +56,7 @@ def kda_torch(
     lower_bound: float | None,
 ) -> tuple[Tensor, Tensor]:
     rows, time, heads, size = q.shape
-    dtype = torch.promote_types(q.dtype, torch.float32)
+    dtype = wide_dtype(q)
     training = needs_grad(q, k, v, gate, beta, A_log, dt_bias, state)
     state = q.new_zeros(rows, heads, size, size, dtype=dtype) if state is None else state.to(dtype)
     # At least half as many tokens as channels, or the states kept for backward would outweigh the inputs.

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .backends import choose
+from .numerics import needs_grad
 from .recurrence import check_shapes, skip_and_gate, time_steps, wide_dtype
 from .scan_package import scan_package, serves
 from .scan_torch import scan_torch
@@ -51,7 +52,7 @@ def selective_scan(
         dt_bias=(dt_bias, (channels,)),
         z=(z, x.shape),
     )
-    learns = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, dt, A_log, B, dt_bias))
+    learns = needs_grad(x, dt, A_log, B, dt_bias)
     package = serves(x, B, segments, state, state_needs_gradient=keep_state and learns)
     backend = choose("scan", x, triton=size <= LARGEST_TRITON_STATE, package=package)
     if backend == "triton":

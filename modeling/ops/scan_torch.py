@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .numerics import without_autocast
 from .recurrence import LOG_DECAY_FLOOR, fresh, skip_and_gate, time_steps, wide_dtype
 from .segments import Segments
 
@@ -67,7 +68,7 @@ class _Scan(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         chunk, y = _Chunk(x, steps, B, A, carries), x.new_empty(x.shape)
         checkpoints = h.new_empty(len(chunk.spans), *h.shape) if training else None
-        with torch.autocast(x.device.type, enabled=False):
+        with without_autocast(x):
             for i, span in enumerate(chunk.spans):
                 if checkpoints is not None:
                     checkpoints[i] = h
@@ -85,7 +86,7 @@ class _Scan(torch.autograd.Function):
         dx, dsteps, dB, dC = (v.new_empty(v.shape) for v in (x, steps, B, C))
         dA, buffer = torch.zeros_like(A), torch.empty_like(chunk.decays)
         grad_at = buffer.unbind()
-        with torch.autocast(x.device.type, enabled=False):
+        with without_autocast(x):
             for span, h in zip(reversed(chunk.spans), reversed(checkpoints.unbind())):
                 decays, states = chunk.fill(span, h)
                 s, dy_chunk = steps[span], dy[span, :, None].contiguous()

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .numerics import without_autocast
 from .recurrence import LOG_DECAY_FLOOR, fresh, skip_and_gate, time_steps, wide_dtype
 from .segments import Segments
 
@@ -64,7 +65,7 @@ class _Chunks(torch.autograd.Function):
     def forward(ctx: Any, training: bool, h: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         y, starts = h.new_empty(inputs[0].shape), range(0, inputs[0].shape[1], CHUNK)
         checkpoints = h.new_empty(len(starts), *h.shape) if training else None
-        with torch.autocast(h.device.type, enabled=False):
+        with without_autocast(h):
             for i, start in enumerate(starts):
                 if checkpoints is not None:
                     checkpoints[i] = h
@@ -80,7 +81,7 @@ class _Chunks(torch.autograd.Function):
         for i in reversed(range(len(checkpoints))):
             span = slice(i * CHUNK, (i + 1) * CHUNK)
             leaves = [v.detach().requires_grad_() for v in (checkpoints[i], *(v[:, span] for v in inputs))]
-            with torch.enable_grad(), torch.autocast(dy.device.type, enabled=False):
+            with torch.enable_grad(), without_autocast(dy):
                 dh, *parts = torch.autograd.grad(_chunk(*leaves), leaves, (dy[:, span], dh))
             for grad, part in zip(grads, parts):
                 grad[:, span] = part
