@@ -21,11 +21,25 @@ def model(request):
     return tiny_model(request.param).to(DEVICE)
 
 
+class OrderedTokenizer(PreTrainedTokenizerFast):
+    """transformers cuts a drafter's head in the order of get_vocab(), and reads its logits in the order of the ids.
+
+    The tokenizers library returns a new random order on every call, whatever the seeds.
+    """
+
+    def get_vocab(self):
+        return dict(sorted(super().get_vocab().items(), key=lambda entry: entry[1]))
+
+
+def letter_tokenizer(first, **options):
+    letters = Tokenizer(models.BPE({chr(code): code - first for code in range(first, 128)}, []))
+    letters.decoder = decoders.Fuse()
+    return OrderedTokenizer(tokenizer_object=letters, **options)
+
+
 @pytest.fixture(scope="module")
 def tokenizer():
-    letters = Tokenizer(models.BPE({chr(32 + i): i for i in range(96)}, []))
-    letters.decoder = decoders.Fuse()
-    return PreTrainedTokenizerFast(tokenizer_object=letters, pad_token=" ", padding_side="left")
+    return letter_tokenizer(32, pad_token=" ", padding_side="left")
 
 
 def prompt(rows=2, time=11, seed=0):
@@ -136,11 +150,9 @@ def test_prompt_lookup_and_assisted_decoding(model):
 
 def test_a_drafter_with_another_vocabulary_samples_what_greedy_search_finds(tokenizer):
     """transformers then cuts the drafter's head, and wraps its embedding in a module that maps one token a call."""
-    letters = Tokenizer(models.BPE({chr(28 + i): i for i in range(100)}, []))
-    letters.decoder = decoders.Fuse()
     model, draft = tiny_model("jamba").to(DEVICE), tiny_model("nemotron_h", vocab_size=100).to(DEVICE)
     draft.generation_config.update(assistant_confidence_threshold=0.0, num_assistant_tokens=3)
-    options = {"tokenizer": tokenizer, "assistant_tokenizer": PreTrainedTokenizerFast(tokenizer_object=letters)}
+    options = {"tokenizer": tokenizer, "assistant_tokenizer": letter_tokenizer(28)}
     got = run(model, *prompt(rows=1), do_sample=True, top_k=1, assistant_model=draft, **options)
     same(got, run(model, *prompt(rows=1)))
 
