@@ -34,7 +34,6 @@ setup(
             "numpy<2.4",  # for Triton's interpreter
             "bitsandbytes",
             "compressed-tensors",
-            "hypothesis",
             "matplotlib",
             "mypy",
             "parameterized",

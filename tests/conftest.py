@@ -1,6 +1,8 @@
 import importlib.util
 import os
+import random
 
+import numpy
 import pytest
 import torch
 
@@ -38,6 +40,17 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.once)
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
+def seed():
+    for seeder in (random.seed, numpy.random.seed, torch.manual_seed):
+        seeder(0)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup():
+    """A fixture that tests share must not depend on which test ran before it."""
+    seed()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call():
+    seed()

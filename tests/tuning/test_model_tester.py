@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import random
 import subprocess
 import sys
 import tarfile
@@ -51,6 +52,7 @@ def load_mixin():
     spec = importlib.util.spec_from_file_location(f"{package}.test_modeling_common", fetch_source())
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    module.global_rng = random  # its own generator has no seed
     return module.ModelTesterMixin
 
 
