@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+import timeit
 
 import pytest
 import torch
@@ -209,7 +210,20 @@ _KDA = TINY["kimi_linear"]["linear_attn_config"]
     ],
 )
 def test_a_bad_config_is_refused_at_once_by_its_key(name, changes, message):
-    start = time.process_time()
-    with pytest.raises(ValueError, match=message):
-        tiny_config(name, **changes)
-    assert time.process_time() - start < 1
+    def refuse():
+        with pytest.raises(ValueError, match=message):
+            tiny_config(name, **changes)
+
+    assert timeit.timeit(refuse, timer=time.thread_time, number=1) < 1  # timeit pauses the garbage collector
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_a_flag_or_number_of_another_type_is_refused_by_its_key(name):
+    config = tiny_config(name)
+    bad = {bool: ["false", 2], float: ["0.1", -1.0, float("nan"), [0.1]]}
+    cases = [(key, value) for key, kind, _ in config._declared() for value in bad.get(kind, ())]
+    assert {"tie_word_embeddings", "initializer_range"} < {key for key, _ in cases}
+    for key, value in [*cases, ("bos_token_id", "1"), ("eos_token_id", [2, "3"])]:
+        with pytest.raises(ValueError, match=f"`{key}` is"):
+            tiny_config(name, **{key: value})
+    assert tiny_config(name, use_cache=0, initializer_range=1, eos_token_id=[2, 3]).eos_token_id == [2, 3]

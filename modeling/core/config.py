@@ -3,7 +3,9 @@
 import copy
 import inspect
 import math
+from collections.abc import Iterator
 from contextvars import ContextVar
+from numbers import Integral, Real
 from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
@@ -53,16 +55,22 @@ class HybridConfig(PreTrainedConfig):
                 keys[self.spellings[other]] = value
         self._spelled = spelled  # whether the key itself stood beside its other spelling
         self._given = sorted(keys)
-        for owner in reversed(type(self).__mro__):
-            if issubclass(owner, HybridConfig):
-                for name, annotation in inspect.get_annotations(owner).items():
-                    if "ClassVar" not in str(annotation):
-                        self.__dict__[name] = copy.deepcopy(keys.get(name, vars(owner)[name]))
+        for name, _, default in self._declared():
+            self.__dict__[name] = copy.deepcopy(keys.get(name, default))
         self.complete()  # transformers compares the layer count with layer_types; again below, with all keys set
         self.check()  # before transformers builds layer_types, which has an entry for each of any number of layers
         super().__init__(**{name: value for name, value in keys.items() if name not in vars(self)})
         self.complete()
         self.check()
+
+    @classmethod
+    def _declared(cls) -> Iterator[tuple[str, Any, Any]]:
+        """Each key's name, annotation and default, the base class's first."""
+        for owner in reversed(cls.__mro__):
+            if issubclass(owner, HybridConfig):
+                for name, annotation in inspect.get_annotations(owner).items():
+                    if "ClassVar" not in str(annotation):
+                        yield name, annotation, vars(owner)[name]
 
     def complete(self) -> None:
         """Fills in the keys that follow from others."""
@@ -94,8 +102,16 @@ class HybridConfig(PreTrainedConfig):
         self.need_sizes(MAX_VOCABULARY, "vocab_size")
         self.need_sizes(MAX_WIDTH, "hidden_size")
         self.need_sizes(MAX_LAYERS, "num_hidden_layers")
-        pad = self.pad_token_id
-        self.need(pad is None or type(pad) is int, "pad_token_id", "a whole number or null")
+        for key in ("pad_token_id", "bos_token_id", "eos_token_id"):
+            value = getattr(self, key)
+            ids = value if key == "eos_token_id" and isinstance(value, list | tuple) else [value]
+            self.need(all(i is None or isinstance(i, Integral) for i in ids), key, "a whole number or null")
+        for key, annotation, _ in self._declared():
+            value = getattr(self, key)
+            if annotation is bool:  # the text "false" would count as true
+                self.need(value in (True, False, None), key, "true or false, without quotes")
+            elif annotation is float:
+                self.need(isinstance(value, Real) and 0 <= float(value) < math.inf, key, "a number, and not negative")
 
     def need(self, holds: bool, key: str, wanted: str, value: Any = ...) -> None:
         if not holds:

@@ -99,8 +99,6 @@ class HybridKimiLinearConfig(HybridConfig):
         if any(map(self.has_experts, range(self.num_hidden_layers))):
             self.need_routing("num_experts", "num_experts_per_token", "num_expert_group", "topk_group")
             self.need_sizes(MAX_WIDTH, "moe_intermediate_size")
-            if self.router_bias_update_rate:
-                self.need_positive("router_bias_update_rate")
             self.need_size(MAX_CONV_WIDTH, "num_shared_experts", self.num_shared_experts or 0, least=0)
             known = self.moe_router_activation_func in ("sigmoid", "softmax")
             self.need(known, "moe_router_activation_func", "sigmoid or softmax")
@@ -152,6 +150,7 @@ class KimiK3Config(KimiLinearConfig):
         text = dict(keys if text_config is None else text_config)
         outer = {} if text_config is None else keys
         own = {key: text.pop(key) for key in ("architectures", "auto_map") if text_config is not None and key in text}
+        own.pop("auto_map", None)  # it names the publisher's files
         text.pop("model_type", None)
         if "num_labels" in outer:
             text.pop("id2label", None)
@@ -169,7 +168,4 @@ class KimiK3Config(KimiLinearConfig):
         text = super().to_diff_dict()
         outer = {key: text.get(key, value) for key, value in self._outer.items() if not key.startswith("_")}
         outer.update({key: text.pop(key) for key in self._ON_TOP if key in text}, model_type=self.model_type)
-        own = {
-            key: value for key, value in self._text_only.items() if key != "auto_map"
-        }  # it names the publisher's files
-        return {**outer, "text_config": {**text, **own, "model_type": KimiLinearConfig.model_type}}
+        return {**outer, "text_config": {**text, **self._text_only, "model_type": KimiLinearConfig.model_type}}

@@ -136,8 +136,6 @@ class NemotronHConfig(HybridConfig):
             self.need_routing("n_routed_experts", "num_experts_per_tok", "n_group", "topk_group")
             self.need_sizes(MAX_WIDTH, "moe_intermediate_size", "moe_shared_expert_intermediate_size")
             self.need_sizes(MAX_WIDTH, "moe_latent_size", optional=True)
-            if self.router_bias_update_rate:
-                self.need_positive("router_bias_update_rate")
 
     def _check_layout(self) -> None:
         letters, kinds = self.hybrid_override_pattern, self.layers_block_type
