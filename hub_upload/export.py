@@ -93,6 +93,12 @@ def write_weights(checkpoint: Checkpoint, files: list[Path], target: Path, place
         write_json(target / INDEX, {"metadata": {}, **read_json(checkpoint.folder / INDEX)})
 
 
+def without_auto_maps(settings: dict[str, Any]) -> dict[str, Any]:
+    """An `auto_map`, a nested config's too, names the source's code, which is not exported."""
+    kept = {key: value for key, value in settings.items() if key != "auto_map"}
+    return {key: without_auto_maps(value) if isinstance(value, dict) else value for key, value in kept.items()}
+
+
 def write_settings(checkpoint: Checkpoint, target: Path, code_repo: str | None) -> None:
     """The configs, the tokenizer and the licences."""
     source = checkpoint.folder
@@ -109,11 +115,11 @@ def write_settings(checkpoint: Checkpoint, target: Path, code_repo: str | None) 
         check_present(source / name)
         shutil.copyfile(source / name, target / name)
 
-    write_json(target / CONFIG, {**checkpoint.settings, "auto_map": checkpoint.auto_map(code_repo)})
+    write_json(target / CONFIG, {**without_auto_maps(checkpoint.settings), "auto_map": checkpoint.auto_map(code_repo)})
     if checkpoint.auto_class == "AutoModelForCausalLM" and not (target / GENERATION_CONFIG).exists():
         write_text(target / GENERATION_CONFIG, GenerationConfig.from_model_config(checkpoint.config).to_json_string())
 
-    tokenizer_settings = {key: value for key, value in checkpoint.tokenizer_settings.items() if key != "auto_map"}
+    tokenizer_settings = without_auto_maps(checkpoint.tokenizer_settings)
     if cls := checkpoint.own_tokenizer:
         tokenizer_settings.update(tokenizer_class=cls.__name__, auto_map=checkpoint.tokenizer_auto_map(code_repo))
     if tokenizer_settings:

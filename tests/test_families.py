@@ -77,6 +77,13 @@ def test_every_head_loads_from_a_causal_checkpoint(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", TINY)
+def test_every_class_has_its_inner_model_under_its_prefix(name):
+    for auto in FAMILIES[TINY[name]["model_type"]].models:
+        model = tiny_model(name, getattr(transformers, auto))
+        assert getattr(model, model.base_model_prefix, model) is model.base_model, auto
+
+
+@pytest.mark.parametrize("name", TINY)
 def test_a_fresh_model_starts_from_the_published_recipe(name):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(tiny_config(name))

@@ -194,6 +194,10 @@ class _KimiK3:
     config_class = KimiK3Config
     base_model_prefix = "language_model.model"
 
+    def __getattr__(self: Any, name: str) -> Any:
+        """Other libraries find the inner model by getattr(model, model.base_model_prefix)."""
+        return self.get_submodule(name) if name == _KimiK3.base_model_prefix else nn.Module.__getattr__(self, name)
+
 
 class HybridKimiK3Model(_KimiK3, HybridKimiLinearModel):
     pass
@@ -201,10 +205,6 @@ class HybridKimiK3Model(_KimiK3, HybridKimiLinearModel):
 
 class KimiK3ForConditionalGeneration(_KimiK3, HybridForCausalLM):
     inner_class, head_path = HybridKimiK3Model, "language_model.lm_head"
-
-    def __getattr__(self, name: str) -> Any:
-        """Other libraries find the inner model by getattr(model, model.base_model_prefix)."""
-        return self.get_submodule(name) if name == _KimiK3.base_model_prefix else super().__getattr__(name)
 
 
 class KimiK3ForSequenceClassification(_KimiK3, HybridForSequenceClassification):

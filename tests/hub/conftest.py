@@ -28,6 +28,7 @@ def sources(tmp_path_factory):
         TOKENIZER_WRITERS[name](folder)
         config = json.loads((folder / "config.json").read_text())
         config["auto_map"] = {"AutoConfig": "configuration_old.Config", "AutoModelForCausalLM": "modeling_old.Model"}
+        config.get("text_config", {})["auto_map"] = config["auto_map"]
         (folder / "config.json").write_text(json.dumps(config))
         for stale in STALE_FILES:
             (folder / stale).write_text("raise SystemExit('stale code ran')")

@@ -30,7 +30,7 @@ def test_an_export_holds_its_family_and_the_sources_files(sources, exports):
         for file in before.keys() - {*STALE_FILES, "README.md"}:
             assert file.endswith(".json") and file in after or after[file] == before[file]
         assert all(path.samefile(sources[name] / path.name) for path in folder.glob("*.safetensors"))
-        assert len(json.loads(after["config.json"])["auto_map"]) == 5
+        assert len(json.loads(after["config.json"])["auto_map"]) == 5 and b"_old." not in after["config.json"]
         assert after["README.source.md"].decode() == SOURCE_CARD and b"Apache" in after["LICENSE.hybridlm"]
         assert yaml.safe_load(after["README.md"].split(b"---")[1])["license_name"] == "own-terms"
 
