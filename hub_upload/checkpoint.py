@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from modeling.core.checkpoint_files import CheckpointError, Shapes, describe, read_json, read_shapes, weight_files
+from modeling.core.checkpoint_files import CheckpointError, Shapes, describe, read_headers, read_json, weight_files
 from modeling.core.checkpoint_tensors import check_tensors
 from modeling.core.quant_settings import check_modelopt, for_transformers
-from modeling.core.quant_tensors import find_packings, stored_types, unpacked_shapes
+from modeling.core.quant_tensors import find_packings, unpacked_shapes
 from modeling.core.quantised import MODELOPT_FILE
 from modeling.families import FAMILIES
 from modeling.tokenization import TOKENIZERS
@@ -96,13 +96,13 @@ class Checkpoint:
             pickled = any(self.folder.glob("pytorch_model*.bin"))
             way_out = "Load its .bin files with from_pretrained and save again" if pickled else "Pass --code-only"
             raise CheckpointError(f"{self.folder} has no model.safetensors and no index of shards. {way_out}.")
-        shapes = read_shapes(files)
+        shapes, types = read_headers(files)
         with torch.device("meta"):
             model = FAMILIES[self.model_type].models[self.auto_class](copy.deepcopy(self.config))
         where, unpacked = describe(self.folder, files), shapes
         if not for_transformers(getattr(self.config, "quantization_config", None)):
             if (self.folder / MODELOPT_FILE).exists():
                 check_modelopt(read_json(self.folder / MODELOPT_FILE))
-            unpacked = unpacked_shapes(shapes, find_packings(shapes, stored_types(None, files), where))
+            unpacked = unpacked_shapes(shapes, find_packings(shapes, types, where))
         check_tensors(model, unpacked, where)
         return files, shapes

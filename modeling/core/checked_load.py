@@ -12,21 +12,22 @@ from safetensors.torch import save_file
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.modeling_utils import load_state_dict
 
-from .checkpoint_files import INDEX, Shapes, describe, read_shapes, shard_names
+from .checkpoint_files import INDEX, Shapes, Types, describe, read_headers, shard_names
 from .checkpoint_tensors import compare, refuse_misshapen, refuse_missing, refuse_packed
 from .loading import OlderName, adopt_shapes, older_name_rules
-from .quant_tensors import stored_types
+from .quant_tensors import spelling
 from .quantised import fit_to_checkpoint
 from .reading import read_weights
 
 _EXPERT = re.compile(r"(.+\.experts)\.\d+\.")
 
 
-def stored_shapes(state_dict: Any, files: list[str]) -> Shapes:
+def stored_tensors(state_dict: Any, files: list[str]) -> tuple[Shapes, Types]:
     if state_dict is None and all(str(file).endswith(".safetensors") for file in files):
-        return read_shapes(files)
+        return read_headers(files)
     parts = [state_dict] if state_dict is not None else [load_state_dict(file, "meta") for file in files]
-    return {name: tuple(tensor.shape) for part in parts for name, tensor in part.items()}
+    tensors = [entry for part in parts for entry in part.items()]
+    return {name: tuple(t.shape) for name, t in tensors}, {name: spelling(t.dtype) for name, t in tensors}
 
 
 def without_new_head(model: Any, missing: Any) -> list[str]:
@@ -55,8 +56,7 @@ def checked_load(model: Any, state_dict: Any, files: list[str] | None, load_conf
     if load_config.sharded_metadata:
         shard_names(load_config.sharded_metadata["weight_map"], f"{source}/{INDEX}")
     where = describe(source, files) if files else "The state dict"
-    stored, fresh = stored_shapes(state_dict, files), {}
-    types = stored_types(state_dict, files)
+    (stored, types), fresh = stored_tensors(state_dict, files), {}
     if older := older_name_rules(model, stored):
         load_config = replace(load_config, weight_mapping=[*older, *(load_config.weight_mapping or ())])
     fit_to_checkpoint(model, stored, types, load_config, where)

@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 Shapes = dict[str, tuple[int, ...]]
+Types = dict[str, str]  # as safetensors spells them
 
 
 class CheckpointError(ValueError, RuntimeError):
@@ -72,15 +73,16 @@ def describe(source: str | Path, files: Iterable[str | Path]) -> str:
     return f"{source} (whose index leaves out {unlisted[0]})" if unlisted else str(source)
 
 
-def read_shapes(files: Iterable[str | Path]) -> Shapes:
-    """Every tensor's shape, from the headers alone."""
+def read_headers(files: Iterable[str | Path]) -> tuple[Shapes, Types]:
+    """Every tensor's shape and type."""
     shapes: Shapes = {}
+    types: Types = {}
     homes: dict[str, Path] = {}
     for path in map(Path, files):
         check_present(path)
         try:
             with safe_open(path, framework="numpy") as file:
-                found = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+                found = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
         except SafetensorError as error:
             raise CheckpointError(
                 f"{path} ({path.stat().st_size:,} bytes) is cut short, or is not a safetensors file: {error}. "
@@ -91,9 +93,10 @@ def read_shapes(files: Iterable[str | Path]) -> Shapes:
                 f"{min(twice)} is in both {homes[min(twice)]} and {path.name}. "
                 "These shards come from different saves; download or save the checkpoint again."
             )
-        shapes.update(found)
+        shapes.update({name: tuple(entry.get_shape()) for name, entry in found.items()})
+        types.update({name: entry.get_dtype() for name, entry in found.items()})
         homes.update(dict.fromkeys(found, path))
-    return shapes
+    return shapes, types
 
 
 def check_folder(folder: Path) -> None:
@@ -106,4 +109,4 @@ def check_folder(folder: Path) -> None:
                 f"transformers needs {folder / INDEX} to have `metadata` and no byte-order mark. "
                 "`hybridlm export` writes a mended copy."
             )
-    read_shapes(files[:1])  # transformers may open this one for its dtype, before our check of them all
+    read_headers(files[:1])  # transformers may open this one for its dtype, before our check of them all

@@ -2,20 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import safe_open
 
 from ..layers.packed import FORMATS, Format
-from .checkpoint_files import CheckpointError, Shapes
+from .checkpoint_files import CheckpointError, Shapes, Types
 from .checkpoint_tensors import packed_module
 from .quant_settings import unsupported
 
-Types = dict[str, str]  # as safetensors spells them
 SPARE = ("input_scale", "k_scale", "v_scale")  # for activations and the cache, which we do not quantise
 FULL_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _SPELLING = {torch.float8_e4m3fn: "F8_E4M3", torch.uint8: "U8", **{dtype: name for name, dtype in FULL_TYPES.items()}}
@@ -28,17 +23,8 @@ class Packing:
     parts: Shapes
 
 
-def stored_types(state_dict: Any, files: Iterable[str | Path]) -> Types:
-    if state_dict is not None:
-        return {name: _SPELLING.get(tensor.dtype, str(tensor.dtype)) for name, tensor in state_dict.items()}
-    types = {}
-    for path in files:
-        if str(path).endswith(".safetensors"):
-            with safe_open(path, framework="numpy") as file:
-                types.update({name: file.get_slice(name).get_dtype() for name in file.keys()})  # noqa: SIM118
-        else:
-            types.update(stored_types(torch.load(path, map_location="meta", weights_only=True), ()))
-    return types
+def spelling(dtype: torch.dtype) -> str:
+    return _SPELLING.get(dtype, str(dtype))
 
 
 def is_spare(name: str) -> bool:

@@ -11,10 +11,10 @@ from transformers.utils import cached_file
 
 from ..layers.experts import Experts
 from ..layers.packed import PackedLinear
-from .checkpoint_files import CheckpointError, Shapes, read_json
+from .checkpoint_files import CheckpointError, Shapes, Types, read_json
 from .loading import renamer
 from .quant_settings import check_modelopt
-from .quant_tensors import Packing, Types, find_packings, is_spare, quantised_parts
+from .quant_tensors import Packing, find_packings, is_spare, quantised_parts
 
 MODELOPT_FILE = "hf_quant_config.json"
 
