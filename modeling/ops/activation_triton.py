@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .launch import await_inputs, launch, let_next_start
-from .numerics import as_rows
+from .numerics import as_rows, ceil_div
 
 try:
     import triton
@@ -118,7 +118,7 @@ def activate_forward(x: Tensor, up: Tensor | None, activation: dict[str, Any]) -
     x, up = as_rows(x), None if up is None else as_rows(up)
     rows, width = x.shape
     launch(
-        _activate_forward, (rows * -(-width // BLOCK),), x, up, out, x.stride(0), 0 if up is None else up.stride(0),
+        _activate_forward, (rows * ceil_div(width, BLOCK),), x, up, out, x.stride(0), 0 if up is None else up.stride(0),
         width, **activation, BLOCK=BLOCK, num_warps=WARPS, overlap=True,
     )  # fmt: skip
     return out
@@ -132,7 +132,7 @@ def activate_backward(
     grad, x, up = as_rows(grad), as_rows(x), None if up is None else as_rows(up)
     rows, width = x.shape
     launch(
-        _activate_backward, (rows * -(-width // BLOCK),), x, up, grad, dx, dup, out, x.stride(0),
+        _activate_backward, (rows * ceil_div(width, BLOCK),), x, up, grad, dx, dup, out, x.stride(0),
         0 if up is None else up.stride(0), grad.stride(0), width, **activation, BLOCK=BLOCK, num_warps=WARPS,
     )  # fmt: skip
     return dx, dup, out

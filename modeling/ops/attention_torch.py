@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from .numerics import needs_grad
+from .numerics import ceil_div, needs_grad
 from .segments import Segments
 
 QUERY_BLOCK = 256
@@ -23,7 +23,7 @@ def visible(past: tuple[int, ...], queries: range, keys: range, window: int | No
 
 def equal_heads(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
     """Pads the heads with zeros to one size, a multiple of 8, as the fused kernels need."""
-    size = -(-max(q.shape[-1], v.shape[-1]) // 8) * 8
+    size = ceil_div(max(q.shape[-1], v.shape[-1]), 8) * 8
     padded = (t if t.shape[-1] == size else F.pad(t, (0, size - t.shape[-1])) for t in (q, k, v))
     return [t if t.stride(-1) == 1 else t.contiguous() for t in padded]
 

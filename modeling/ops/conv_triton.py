@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .launch import launch
-from .recurrence_triton import ceil_div, reach_of, sigmoid, silu_slope, unit_stride
+from .numerics import ceil_div
+from .recurrence_triton import reach_of, sigmoid, silu_slope, unit_stride
 from .segments import Segments
 
 try:

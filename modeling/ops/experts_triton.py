@@ -9,7 +9,7 @@ from .activation import KERNEL_ACTIVATIONS, Activation, activate, activate_gradi
 from .activation_triton import activated_with_slopes
 from .grouped_triton import grouped_outer, grouped_product
 from .launch import launch
-from .numerics import needs_grad, without_autocast
+from .numerics import ceil_div, needs_grad, without_autocast
 
 try:
     import triton
@@ -118,7 +118,9 @@ def _forward(activation: Activation, gated: bool, dtype: torch.dtype, *tensors: 
 def _combined(rows: Tensor, places: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
     (count, k), width = places.shape, rows.shape[1]
     out = rows.new_empty(count, width, dtype=dtype)
-    launch(_combine, (count, -(-width // BLOCK)), rows, places, weights, out, width, K=k, BLOCK=BLOCK, num_warps=WARPS)
+    launch(
+        _combine, (count, ceil_div(width, BLOCK)), rows, places, weights, out, width, K=k, BLOCK=BLOCK, num_warps=WARPS
+    )
     return out
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .launch import launch
-from .numerics import power_of_two
+from .numerics import ceil_div, power_of_two
 
 try:
     import triton
@@ -93,7 +93,7 @@ def grouped_product(x: Tensor, w: Tensor, ends: Tensor) -> Tensor:
     kind = "float32" if x.dtype == torch.float32 else "few" if rows <= FEW_ROWS_AN_EXPERT * experts else "many"
     M, N, K, warps, stages = TILES[kind]
     out = x.new_empty(rows, columns)
-    most_tiles = min(rows, rows // M + experts) * -(-columns // N)
+    most_tiles = min(rows, rows // M + experts) * ceil_div(columns, N)
     launch(
         _grouped_product, (most_tiles,), x, w, out, ends, experts, columns, depth, TRANSPOSED=w.mT.is_contiguous(),
         EXPERTS=power_of_two(experts), M=M, N=N, K=K, num_warps=warps, num_stages=stages,
@@ -109,7 +109,7 @@ def grouped_outer(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     M, N, K, warps, stages = TILES["float32" if a.dtype == torch.float32 else "many"]
     out = a.new_empty(experts, height, width)
     launch(
-        _grouped_outer, (-(-width // N), -(-height // M), experts), a, b, out, ends, height, width, M=M, N=N, K=K,
-        num_warps=warps, num_stages=stages,
+        _grouped_outer, (ceil_div(width, N), ceil_div(height, M), experts), a, b, out, ends, height, width, M=M, N=N,
+        K=K, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return out

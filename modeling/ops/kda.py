@@ -6,6 +6,7 @@ from torch import Tensor
 from .backends import PACKAGES, choose, forced, has_kernels, obstacle, say_once
 from .kda_torch import kda_inputs, kda_torch
 from .numerics import needs_grad, without_autocast
+from .recurrence import check_shapes
 from .segments import Segments
 
 RECURRENT_UP_TO = 512  # tokens for which our loop is about as fast as fla, whose first call is slow
@@ -34,15 +35,18 @@ def kda(
     `keep_state`.
     """
     rows, _, heads, size = q.shape
-    shapes = {"k": (k, q.shape), "v": (v, q.shape), "gate": (gate, q.shape), "beta": (beta, q.shape[:3])}
-    shapes |= {"A_log": (A_log, torch.Size([heads])), "dt_bias": (dt_bias, torch.Size([heads * size]))}
-    if state is not None:
-        shapes["state"] = (state, torch.Size([rows, heads, size, size]))
-    for name, (tensor, shape) in shapes.items():
-        if tensor.shape != shape:
-            raise ValueError(
-                f"With q of {tuple(q.shape)}, KDA's {name} must be {tuple(shape)}, not {tuple(tensor.shape)}."
-            )
+    check_shapes(
+        "kda",
+        segments,
+        q,
+        k=(k, q.shape),
+        v=(v, q.shape),
+        gate=(gate, q.shape),
+        beta=(beta, q.shape[:3]),
+        A_log=(A_log, (heads,)),
+        dt_bias=(dt_bias, (heads * size,)),
+        state=(state, (rows, heads, size, size)),
+    )
     arguments = (q, k, v, gate, beta, A_log, dt_bias, segments, state, lower_bound)
     backend = _backend(v, needs_grad(q, k, v, gate, beta, A_log, dt_bias, state))
     with without_autocast(q):

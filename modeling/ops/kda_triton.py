@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .activation_triton import sigmoid
 from .launch import launch, softplus
-from .numerics import as_rows, power_of_two
+from .numerics import as_rows, ceil_div, power_of_two
 from .segments import Segments
 
 try:
@@ -79,9 +79,9 @@ def kda_triton(
     ]
     flags = [int(t is not None) for t in (state, segments.lengths, segments.documents)]
     launch(
-        _kda_recurrent, (rows * heads * -(-size // VALUE_BLOCK),), *inputs, A_log.contiguous(), dt_bias.contiguous(),
-        *marks, final if state is None else state.float().contiguous(), final, out, *(t.stride(0) for t in inputs),
-        time, heads, size, size**-0.5, float(lower_bound or 0.0), *flags, int(keep_state),
+        _kda_recurrent, (rows * heads * ceil_div(size, VALUE_BLOCK),), *inputs, A_log.contiguous(),
+        dt_bias.contiguous(), *marks, final if state is None else state.float().contiguous(), final, out, *(t.stride(0)
+        for t in inputs), time, heads, size, size**-0.5, float(lower_bound or 0.0), *flags, int(keep_state),
         BOUNDED=lower_bound is not None, KEYS=power_of_two(size), VALUES=VALUE_BLOCK, STAGES=STAGES, num_warps=WARPS,
     )  # fmt: skip
     return out, final if keep_state else None

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .launch import launch, processors
-from .numerics import as_rows, power_of_two
+from .numerics import as_rows, ceil_div, power_of_two
 
 try:
     import triton
@@ -62,7 +62,7 @@ def _run(x: Tensor, weights: tuple[Tensor, ...], eps: float, dy: Tensor | None, 
     rows, width = x.shape
     block = power_of_two(width)
     height = max(1, TILE // block)
-    programs = min(-(-rows // height), 4 * processors(x.device))
+    programs = min(ceil_div(rows, height), 4 * processors(x.device))
     sums = x.new_empty(programs, width, dtype=torch.float32) if trained else None
     launch(
         _norm_parts, (programs,), x, weights, dy, out, sums, tuple(ends), x.stride(0), rows, width, eps, ROWS=height,

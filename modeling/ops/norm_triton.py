@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .activation_triton import sigmoid
 from .launch import await_inputs, launch, let_next_start, processors
-from .numerics import as_rows, needs_grad, power_of_two
+from .numerics import as_rows, ceil_div, needs_grad, power_of_two
 
 try:
     import triton
@@ -172,9 +172,9 @@ def _forward(
     x, branch, gate = as_rows(x), None if branch is None else as_rows(branch), None if gate is None else as_rows(gate)
     (rows, width), options = x.shape, _options(settings)
     launch(
-        _norm_forward, (-(-rows // options["ROWS"]), width // settings.group), x, branch, gate, weight, bias, y, total,
-        x.stride(0), 0 if branch is None else branch.stride(0), 0 if gate is None else gate.stride(0), rows, width,
-        **options, overlap=True,
+        _norm_forward, (ceil_div(rows, options["ROWS"]), width // settings.group), x, branch, gate, weight, bias, y,
+        total, x.stride(0), 0 if branch is None else branch.stride(0), 0 if gate is None else gate.stride(0), rows,
+        width, **options, overlap=True,
     )  # fmt: skip
     return y, total
 
@@ -200,7 +200,7 @@ class _Norm(torch.autograd.Function):
         (rows, width), options = x.shape, _options(ctx.settings)
         groups = width // ctx.settings.group
         resident = processors(x.device) * BACKWARD_WARPS_A_PROCESSOR // options["num_warps"]
-        programs = min(-(-rows // options["ROWS"]), max(resident // groups, 1))
+        programs = min(ceil_div(rows, options["ROWS"]), max(resident // groups, 1))
         sums = None
         if any(ctx.needs_input_grad[3:5]):
             sums = x.new_empty(programs, 1 if bias is None else 2, width, dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""The rules on dtypes and gradients that the operations share."""
+"""The rules on dtypes, gradients and sizes that the operations share."""
 
 import contextlib
 
@@ -34,6 +34,11 @@ def as_rows(x: Tensor) -> Tensor:
     if x.dim() != 2:
         x = x.reshape(-1, x.shape[-1])
     return x if x.stride(1) == 1 else x.contiguous()
+
+
+def ceil_div(a: int, b: int) -> int:
+    """triton.cdiv, without its microseconds of host time."""
+    return -(-a // b)
 
 
 def power_of_two(n: int) -> int:

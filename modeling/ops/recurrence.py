@@ -1,4 +1,4 @@
-"""What the conv and the two scans share: precision, shape checks and time steps."""
+"""What the conv and the recurrences share: precision, shape checks and time steps."""
 
 import torch
 import torch.nn.functional as F
@@ -19,14 +19,14 @@ def check_shapes(operation: str, segments: Segments, x: Tensor, **expected: tupl
     """Kernels index by x's sizes, so any other shape would be read out of bounds."""
     if x.shape[:2] != (segments.rows, segments.time) or x.shape[1] == 0:
         raise ValueError(
-            f"{operation}: x has shape {tuple(x.shape)}, but needs at least one token and the "
+            f"{operation}: the input has shape {tuple(x.shape)}, but needs at least one token and the "
             f"{segments.rows} rows of {segments.time} tokens that the segments describe."
         )
     for name, (tensor, shape) in expected.items():
         if tensor is not None and tensor.shape != shape:
             raise ValueError(
                 f"{operation}: {name} has shape {tuple(tensor.shape)}, "
-                f"but x of shape {tuple(x.shape)} needs {tuple(shape)}."
+                f"but an input of shape {tuple(x.shape)} needs {tuple(shape)}."
             )
 
 

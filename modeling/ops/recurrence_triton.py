@@ -40,13 +40,9 @@ def unit_stride(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-def ceil_div(a: int, b: int) -> int:
-    """triton.cdiv, without its microseconds of host time."""
-    return -(-a // b)
-
-
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
+    """Fewer instructions than the activations' sigmoid, for loops that are bound by arithmetic."""
     return 1 / (1 + tl.exp2(tl.minimum(x * -LOG2_E, 126.0)))
 
 

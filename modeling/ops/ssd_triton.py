@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from .launch import launch
-from .recurrence_triton import LOG2_E, ceil_div, reach_of, sigmoid, silu_slope, step_size, unit_stride
+from .numerics import ceil_div
+from .recurrence_triton import LOG2_E, reach_of, sigmoid, silu_slope, step_size, unit_stride
 from .segments import Segments
 
 try:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .launch import await_inputs, launch, let_next_start, processors
-from .numerics import power_of_two
+from .numerics import ceil_div, power_of_two
 from .step import Stored
 from .step_recurrent import address
 
@@ -54,7 +54,7 @@ def store_step(first: Tensor, second: Tensor, stored: Stored) -> None:
     """Stores two (rows, 1, size) tensors side by side as this token's entry."""
     cut, width = first.shape[-1], first.shape[-1] + second.shape[-1]
     launch(
-        _store_step, (-(-width // 512), len(first)), first, second, stored.table, stored.lengths, first.stride(0),
+        _store_step, (ceil_div(width, 512), len(first)), first, second, stored.table, stored.lengths, first.stride(0),
         second.stride(0), cut, width, stored.window or _NO_WINDOW, BLOCK=512, overlap=True,
     )  # fmt: skip
 
@@ -203,7 +203,7 @@ def _attend(
     size, group, common = size * (1 + paired), heads // kv_heads, 0 if q_common is None else q_common.shape[-1]
     padded = max(16, power_of_two(size))
     members = 16 if padded > 128 else min(max(16, power_of_two(group)), 32)
-    blocks = kv_heads * -(-group // members)
+    blocks = kv_heads * ceil_div(group, members)
     parts = min(max(1, PROGRAMS_A_PROCESSOR * processors(q.device) // (rows * blocks)), MOST_PARTS)
     outputs = q.new_empty(rows, heads, parts, size, dtype=torch.float32)
     log_sums = outputs.new_empty(rows, heads, parts)
@@ -223,7 +223,7 @@ def _merge(outputs: Tensor, log_sums: Tensor, stored: Stored, dtype: torch.dtype
     y, most = outputs.new_empty(rows, 1, heads, size, dtype=dtype), power_of_two(parts)
     block = min(4096 // most, power_of_two(size))
     launch(
-        _merge_parts, (-(-size // block), heads, rows), outputs, log_sums, stored.lengths, y,
+        _merge_parts, (ceil_div(size, block), heads, rows), outputs, log_sums, stored.lengths, y,
         stored.window or _NO_WINDOW, parts, size=size, MOST=most, BLOCK=block, overlap=True,
     )  # fmt: skip
     return y

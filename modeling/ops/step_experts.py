@@ -8,7 +8,7 @@ from .activation import Activation
 from .activation_triton import sigmoid
 from .backends import interpreting
 from .launch import await_inputs, launch, let_next_start
-from .numerics import as_rows, power_of_two
+from .numerics import as_rows, ceil_div, power_of_two
 from .step_linear import linear_step, paired_rows, row_products, store_activated, sum_by_eight, tile_for
 
 try:
@@ -118,13 +118,13 @@ def experts_step(
     tile = tile_for(1, top_k * up.shape[1], hidden, x, least=2)
     assert tile is not None
     launch(
-        _experts_up, (-(-up.shape[1] // tile.outputs), rows * top_k), x, chosen, up, middle, x.stride(0), hidden, inner,
-        **activation.kernel_arguments, GATED=gated, TOP_K=top_k, OUTPUTS=tile.outputs, DEPTH=max(8, tile.depth),
+        _experts_up, (ceil_div(up.shape[1], tile.outputs), rows * top_k), x, chosen, up, middle, x.stride(0), hidden,
+        inner, **activation.kernel_arguments, GATED=gated, TOP_K=top_k, OUTPUTS=tile.outputs, DEPTH=max(8, tile.depth),
         num_warps=tile.warps, num_stages=1, overlap=True,
     )  # fmt: skip
     slots, outputs = power_of_two(top_k), 64 if interpreting() else 1
     launch(
-        _experts_down, (-(-hidden // outputs), rows), middle, chosen, weights, down, y, inner, hidden, TOP_K=top_k,
+        _experts_down, (ceil_div(hidden, outputs), rows), middle, chosen, weights, down, y, inner, hidden, TOP_K=top_k,
         SLOTS=slots, OUTPUTS=outputs, DEPTH=max(8, DOWN_TILE // outputs // slots), num_stages=1, overlap=True,
     )  # fmt: skip
     return y

@@ -16,7 +16,7 @@ from .activation import Activation, activate
 from .activation_triton import activated
 from .backends import interpreting
 from .launch import await_inputs, launch, let_next_start, processors
-from .numerics import as_rows, power_of_two
+from .numerics import as_rows, ceil_div, power_of_two
 
 try:
     import triton
@@ -192,7 +192,7 @@ def linear_step(
     if tile is None:
         return tuple(F.linear(x, weight, bias) for weight, bias in zip_longest(weights, biases))
     y, x = x.new_empty(rows, 1, width, dtype=dtype), as_rows(x)
-    blocks = sum(-(-size // tile.outputs) for size in sizes)
+    blocks = sum(ceil_div(size, tile.outputs) for size in sizes)
     launch(
         _linear_step, (blocks,), x, tuple(weights), tuple(biases) or None, y, sizes, x.stride(0), rows, depth, width,
         **_options(tile, rows),
@@ -208,7 +208,7 @@ def activated_step(x: Tensor, weights: Sequence[Tensor], activation: Activation)
         return activate(F.linear(x, weights[0]), F.linear(x, weights[1]) if gated else None, activation)
     y, x = x.new_empty(rows, 1, width), as_rows(x)
     launch(
-        _activated_step, (-(-len(weights) * width // tile.outputs),), x, weights[0], weights[-1], y, x.stride(0), rows,
-        depth, width, **activation.kernel_arguments, GATED=gated, **_options(tile, rows),
+        _activated_step, (ceil_div(len(weights) * width, tile.outputs),), x, weights[0], weights[-1], y, x.stride(0),
+        rows, depth, width, **activation.kernel_arguments, GATED=gated, **_options(tile, rows),
     )  # fmt: skip
     return y

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .activation_triton import sigmoid
 from .launch import await_inputs, launch, let_next_start, softplus
-from .numerics import power_of_two
+from .numerics import ceil_div, power_of_two
 
 try:
     import triton
@@ -85,7 +85,7 @@ def conv_step(x: Tensor, weight: Tensor, bias: Tensor | None, table: Tensor) -> 
     channels, _, width = weight.shape
     y = x.new_empty(len(x), 1, channels)
     launch(
-        _conv_step, (-(-channels // CONV_CHANNELS), len(x)), x, weight, bias, table, y, x.stride(0), x.shape[-1],
+        _conv_step, (ceil_div(channels, CONV_CHANNELS), len(x)), x, weight, bias, table, y, x.stride(0), x.shape[-1],
         x.stride(2) if x.ndim == 4 else 0, channels, WIDTH=width, TAPS=power_of_two(width), BLOCK=CONV_CHANNELS,
         overlap=True,
     )  # fmt: skip
@@ -150,9 +150,10 @@ def scan_step(
     y, rank = x.new_empty(x.shape), rBC.shape[-1] - 2 * size
     block = SCAN_CHANNELS if dt is None else 4 * SCAN_CHANNELS
     launch(
-        _scan_step, (-(-channels // block), len(x)), x, z, rBC.contiguous(), None if dt is None else dt.contiguous(),
-        dt_weight, dt_bias, tuple(norms) or None, A_log, D, table, y, 0 if z is None else z.stride(0), channels,
-        float(eps), rank=rank, size=size, RANK=power_of_two(rank), SIZE=power_of_two(size), BLOCK=block, overlap=True,
+        _scan_step, (ceil_div(channels, block), len(x)), x, z, rBC.contiguous(), None if dt is None else
+        dt.contiguous(), dt_weight, dt_bias, tuple(norms) or None, A_log, D, table, y, 0 if z is None else z.stride(0),
+        channels, float(eps), rank=rank, size=size, RANK=power_of_two(rank), SIZE=power_of_two(size), BLOCK=block,
+        overlap=True,
     )  # fmt: skip
     return y
 
@@ -217,7 +218,7 @@ def ssd_step(
     block = min(max(1, SSD_TILE // power_of_two(size)), head_dim & -head_dim if head_dim % 16 == 0 else 16)
     z_strides = (0, 0) if z is None else (z.stride(0), z.stride(2))
     launch(
-        _ssd_step, (-(-head_dim // block), heads, rows), x, z, dt, dt_weight, dt_bias, B, C, tuple(norms) or None,
+        _ssd_step, (ceil_div(head_dim, block), heads, rows), x, z, dt, dt_weight, dt_bias, B, C, tuple(norms) or None,
         A_log, D, table, y, x.stride(0), *z_strides, dt.stride(0), B.stride(0), float(dt_limit[0]),
         min(dt_limit[1], 3e38), float(eps), heads=heads, group=heads // groups, head_dim=head_dim, rank=rank, size=size,
         RANK=power_of_two(rank), SIZE=power_of_two(size), BLOCK=block, overlap=True,

@@ -105,7 +105,7 @@ def test_one_token_traces_whole_and_an_empty_row_keeps_its_state():
 
 
 def test_refuses_wrong_shapes():
-    with pytest.raises(ValueError, match="A_log must be"):
+    with pytest.raises(ValueError, match=r"A_log has shape \(4,\).* needs \(2,\)"):
         op.kda(**kda_inputs(1, 2, 2, 4) | {"A_log": torch.ones(4)}, segments=Segments(1, 2))
 
 
