@@ -97,6 +97,25 @@ def test_a_packed_row_leaves_its_last_sample_in_the_cache(name):
     close(got, torch.cat([model(ids[:1, 10:]).logits[:, -1], model(ids[1:, 21:]).logits[:, -1]]))
 
 
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("name", TINY)
+def test_the_kept_positions_of_packed_rows(name, padded):
+    """The last samples have 14, 3 and 24 tokens, or with padding 9, 3 and 2."""
+    model, ids = tiny_model(name).to(DEVICE), random_ids(3, 24).to(DEVICE)
+    positions = torch.tensor([[*range(10), *range(14)], [*range(21), *range(3)], [*range(24)]], device=DEVICE)
+    mask = torch.ones_like(ids)
+    if padded:
+        mask[0, 19:], mask[1, :4], mask[2, :22] = 0, 0, 0
+    options, reached = {"attention_mask": mask, "position_ids": positions}, []
+    whole, weight = model(ids, **options).logits, model.get_input_embeddings().weight
+    model.base_model.blocks[-1].register_forward_pre_hook(lambda _, args: reached.append(args[0].shape[1]))
+    for kept, use_cache in ((1, True), (3, False), (4, True)):
+        got, want = model(ids, **options, logits_to_keep=kept, use_cache=use_cache).logits, whole[:, -kept:]
+        close(got, want)
+        close(*(torch.autograd.grad(x.sin().mean(), weight, retain_graph=True) for x in (got, want)))
+    assert reached == ([1, 3, 24] if name == "phi4flash" else [24] * 3)
+
+
 @pytest.mark.parametrize("name", TINY)
 def test_gradients_flow_through_a_kept_cache(name):
     model, ids, cache = tiny_model(name), random_ids(2, 20), HybridCache()

@@ -102,6 +102,13 @@ class Layout:
         lengths = self.segments.lengths
         return self.segments.time - count if lengths is None else (lengths.long() - count).clamp(min=0)
 
+    def before_tail(self, count: int) -> list[int]:
+        """How many tokens of each row's last document precede the tail. Negative where the tail begins earlier."""
+        starts = self.tail_starts(count)
+        if self.segments.documents is not None:
+            starts = starts - self.segments.last_starts
+        return [starts] * self.segments.rows if isinstance(starts, int) else starts.tolist()
+
     def tail(self, x: Tensor, count: int) -> Tensor:
         starts = self.tail_starts(count)
         if isinstance(starts, int):

@@ -1,6 +1,5 @@
 """The inner model: from tokens, padding, packing and a cache to the final hidden states."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -66,9 +65,9 @@ class HybridModel(HybridPreTrainedModel):
     def finish(self, hidden: Tensor, branch: Tensor | None, context: Context, *shared: Tensor) -> Tensor:
         return self.final_norm(hidden, branch, context.dtype)[0]
 
-    def cut_shared(self, shared: list[Tensor], cut: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        """Applies `cut` to those shared tensors that are read at the query's own position."""
-        return [cut(tensor) for tensor in shared]
+    def cut_shared(self, shared: list[Tensor], layout: Layout, kept: int) -> list[Tensor]:
+        """What the last `kept` tokens of each row read of the shared tensors."""
+        return [layout.tail(tensor, kept) for tensor in shared]
 
     def new_embedding(self) -> nn.Embedding:
         config = self.config
@@ -259,12 +258,12 @@ class HybridModel(HybridPreTrainedModel):
         return [layout.restore(output, before) for output, before in zip(outputs, earlier or [None] * len(outputs))]  # type: ignore[list-item]
 
     def _run_layers(self, embeddings: Tensor, context: Context, layout: Layout, request: Request) -> list[Tensor]:
-        kept = request.kept if 0 < request.kept < context.segments.time and context.segments.documents is None else 0
+        kept = request.kept if 0 < request.kept < context.segments.time else 0
         hidden, shared, inputs, router_logits = self.begin(embeddings), [], [], []  # type: Tensor, list, list, list
         for index, layer in enumerate(self.blocks):
-            if kept and index == self.positionwise_from:
-                shared = self.cut_shared(shared, lambda tensor, count=kept: layout.tail(tensor, count))  # type: ignore[misc]
-                hidden, context, kept = layout.tail(hidden, kept), _narrowed(context, layout, kept), 0
+            if kept and index == self.positionwise_from and min(skipped := layout.before_tail(kept)) >= 0:
+                shared = self.cut_shared(shared, layout, kept)
+                hidden, context, kept = layout.tail(hidden, kept), _narrowed(context, skipped, kept), 0
             if request.hidden_states:
                 inputs.append(hidden.to(context.dtype))
             result = layer(hidden, context, *shared)
@@ -272,7 +271,7 @@ class HybridModel(HybridPreTrainedModel):
             if request.router_logits and self._routed[index]:
                 router_logits.append(shared.pop())
         if kept:
-            hidden, shared = layout.tail(hidden, kept), self.cut_shared(shared, lambda x: layout.tail(x, kept))
+            hidden, shared = layout.tail(hidden, kept), self.cut_shared(shared, layout, kept)
         return [self.finish(hidden, None, context, *shared), *inputs, *router_logits]
 
 
@@ -314,9 +313,8 @@ def _enter(cache: HybridCache, context: Context, device: torch.device, stepping:
         context.past = tuple(context.lengths.tolist()) if cache._padded else (cache._seen,) * rows  # type: ignore[union-attr]
 
 
-def _narrowed(context: Context, layout: Layout, kept: int) -> Context:
-    """The context of each row's last `kept` tokens, to which the others are past."""
-    rows, starts = context.segments.rows, layout.tail_starts(kept)
-    skipped = [starts] * rows if isinstance(starts, int) else starts.tolist()
+def _narrowed(context: Context, skipped: list[int], kept: int) -> Context:
+    """The context of each row's last `kept` tokens, to which the `skipped` ones of their document are past."""
+    rows = context.segments.rows
     past = tuple(before + more for before, more in zip(context.past or (0,) * rows, skipped))
     return context.changed(Segments(rows, kept), context.lengths, past)

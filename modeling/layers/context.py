@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..ops.segments import Segments
-from .state import KeyValueState, RecurrentState, State, take
+from .state import KeyValueState, RecurrentState, State, last_document
 
 
 class Context:
@@ -77,7 +77,7 @@ class Context:
         """The real tokens of each row's last document, which is what a cache keeps."""
         segments = self.segments
         counts = segments.time if segments.lengths is None else segments.lengths
-        return counts if segments.documents is None else counts - self._last_start()
+        return counts if segments.documents is None else counts - segments.last_starts
 
     def remember(self, layer: int, window: int | None, new: Tensor) -> Tensor:
         """Stores the entries (rows, time, width) of an attention layer. Returns all that its queries attend on."""
@@ -85,11 +85,7 @@ class Context:
         store: KeyValueState = self.states.setdefault(layer, KeyValueState(window))  # type: ignore[assignment]
         past, time, counts = self.lengths.to(new.device), new.shape[1], self.counts()
         if not self.seen:
-            kept = new
-            if self.segments.documents is not None:
-                index = self._last_start()[:, None].to(new.device) + torch.arange(time, device=new.device)
-                kept = take(new, index.clamp(max=time - 1))
-            store.write(kept, past, counts, 0)
+            store.write(last_document(new, self.segments), past, counts, 0)
             return new
         if self.past is None:
             entries = store.write(new, past, counts, self.seen)
@@ -100,6 +96,3 @@ class Context:
         visible = store.unroll(new, past)
         store.write(new, past, counts, longest)
         return visible
-
-    def _last_start(self) -> Tensor:
-        return self.segments.time - 1 - self.segments.positions[:, -1]

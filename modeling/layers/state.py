@@ -6,12 +6,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..ops.segments import Segments
+
 _GRANULE = 64
 
 
 def take(x: Tensor, index: Tensor) -> Tensor:
     """x[row, index[row, t]] for x of (rows, time, ...)."""
     return x[torch.arange(x.shape[0], device=x.device)[:, None], index.to(x.device)]
+
+
+def last_document(x: Tensor, segments: Segments) -> Tensor:
+    """x of (rows, time, ...) with each row's last document moved to its front."""
+    if segments.documents is None:
+        return x
+    index = segments.last_starts[:, None].to(x.device) + torch.arange(segments.time, device=x.device)
+    return take(x, index.clamp(max=segments.time - 1))
 
 
 @dataclass(eq=False)

@@ -69,6 +69,11 @@ class Segments:
         index = torch.arange(self.time, device=self.starts.device, dtype=torch.int32)
         return index - (index * self.starts).cummax(dim=1).values
 
+    @property
+    def last_starts(self) -> Tensor:
+        """(rows,) int32, where each row's last document begins. For packed batches."""
+        return self.time - 1 - self.positions[:, -1]
+
     @cached_property
     def cu_seqlens(self) -> Tensor:
         """int32 offsets of the documents in the flattened batch, then rows * time. For packed batches."""

@@ -4,7 +4,6 @@ Layers share the middle Mamba layer's output (the memory), then also the keys an
 """
 
 import math
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from transformers import initialization as init
 
 from ..core.heads import HybridForCausalLM, HybridForSequenceClassification, HybridForTokenClassification
+from ..core.layout import Layout
 from ..core.model import HybridModel
 from ..layers.attention import Attention
 from ..layers.context import Context
@@ -21,6 +21,7 @@ from ..layers.linear import project, project_activated
 from ..layers.mamba1 import Mamba1
 from ..layers.mlp import MLP
 from ..layers.norm import Norm, StreamNorm
+from ..layers.state import last_document
 from ..layers.time_step import float32
 from ..ops.activation import Activation
 from ..ops.numerics import at_least_float32
@@ -172,9 +173,9 @@ class HybridPhi4FlashModel(HybridModel):
     def begin(self, embeddings: Tensor) -> Tensor:
         return at_least_float32(embeddings)
 
-    def cut_shared(self, shared: list[Tensor], cut: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    def cut_shared(self, shared: list[Tensor], layout: Layout, kept: int) -> list[Tensor]:
         memory, *keys_and_values = shared
-        return [cut(memory), *keys_and_values]
+        return [layout.tail(memory, kept), *(last_document(x, layout.segments) for x in keys_and_values)]
 
 
 class Phi4FlashForCausalLM(HybridForCausalLM):
