@@ -16,10 +16,13 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from .job import MARK
+from .models import SHAPES
+from .work import WORK
 
 _DENSE = ("Jamba-Reasoning-3B", "Phi-4-mini-flash", "Nemotron-H-4B", "Nemotron-Nano-9B-v2", "plamo-2-translate")
 _EXPERTS = ("Nemotron-3-Nano-30B-A3B", "Kimi-Linear-48B-A3B")
@@ -46,11 +49,23 @@ PLAN = [  # the waves fit an H200
 ]
 
 
+def check_job(text: str) -> None:
+    """A mistyped job would otherwise fail only after the waves before it, and after its model was built."""
+    if text.count("/") != 2:
+        raise SystemExit(f"{text}: a job is WHO/MODEL/WORK,WORK.")
+    who, model, works = text.split("/")
+    for names, known in (
+        ([who], ["ours", "export", "packages", "peer"]),
+        ([model.partition(":")[0]], [*SHAPES]),
+        (works.split(","), ["first_generate", *WORK]),
+    ):
+        if unknown := [name for name in names if name not in known]:
+            raise SystemExit(f"{text}: {unknown[0]!r} is not one of {', '.join(known)}.")
+
+
 class Job:
     def __init__(self, text: str, caches: Path) -> None:
         self.who, self.model, works = text.split("/")
-        if self.who not in ("ours", "export", "packages", "peer"):
-            raise SystemExit(f"{text}: a job begins with ours, export, packages or peer.")
         # Ours gets a Triton cache for each model and kind of work, so that a first call finds nothing of another's.
         cache = caches / (f"ours-{self.model}-{works.startswith('train')}" if self.who == "ours" else self.who)
         self.cold = not cache.exists()
@@ -119,6 +134,8 @@ def main() -> None:
     parser.add_argument("--caches", type=Path, help="keeps the Triton caches here; by default they start empty")
     args = parser.parse_args()
     waves = [wave.split() for wave in " ".join(args.jobs).split("+")] if args.jobs else PLAN
+    for text in chain(*waves):
+        check_job(text)
     with tempfile.TemporaryDirectory() as scratch:
         for wave in waves:
             for row in run_wave(wave, args.caches or Path(scratch)):
