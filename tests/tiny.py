@@ -49,6 +49,7 @@ TINY = {
         "rope_local_theta": 500.0,
     },
 }  # fmt: skip
+WITH_EXPERTS = ["jamba", "nemotron_h-moe", "kimi_linear", "kimi_k3"]
 
 
 def tiny_config(name, **changes):

@@ -7,10 +7,10 @@ import torch
 
 from modeling.ops import attention, attention_flash, experts, kda, loss
 from modeling.ops.activation import Activation, activate
-from modeling.ops.backends import PACKAGES, obstacle
 from modeling.ops.norm import add_norm
 from modeling.ops.segments import Segments
 
+from ..ops.compare import require
 from ..ops.test_activation import ACTIVATIONS, check_activated_linear
 from ..ops.test_attention import CASES, check_attention
 from ..ops.test_experts import check_experts, experts_inputs
@@ -22,11 +22,6 @@ pytestmark = pytest.mark.gpu
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 each_dtype = pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
 SILU, RELU2 = Activation("silu"), Activation("relu2")
-
-
-def require(operation):
-    if reason := obstacle(PACKAGES[operation]):
-        pytest.skip(reason)
 
 
 @each_dtype

@@ -4,21 +4,15 @@ import pytest
 import torch
 
 from modeling.ops import conv, scan, ssd, ssd_package
-from modeling.ops.backends import PACKAGES, obstacle
 from modeling.ops.segments import Segments
 
-from ..ops.compare import assert_close, using
+from ..ops.compare import assert_close, require, using
 from ..ops.scan_cases import FUNCTIONS, check, conv_inputs, scan_inputs, ssd_inputs
 
 pytestmark = pytest.mark.gpu
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 # heads, head size, groups, state size
 NEMOTRON_4B, NANO_9B, PLAMO, WIDE_STATE = (112, 64, 8, 128), (128, 80, 8, 128), (32, 128, 1, 64), (32, 64, 8, 256)
-
-
-def need(operation):
-    if reason := obstacle(PACKAGES[operation]):
-        pytest.skip(reason)
 
 
 @pytest.mark.parametrize(("dtype", "layout"), [(BF16, "both"), (FP16, "plain"), (FP32, "packed")])
@@ -68,12 +62,12 @@ def test_offsets_beyond_32_bits(module):
 
 @pytest.mark.parametrize(("layout", "full"), [("padded", True), ("both", False)])
 def test_conv_package(layout, full):
-    need("conv")
+    require("conv")
     check(conv, "package", conv_inputs(3, 301, 5120, dtype=BF16, full=full), layout)
 
 
 def test_scan_package():
-    need("scan")
+    require("scan")
     inputs = scan_inputs(2, 301, 5120, 16, BF16) | {"state": None}
     check(scan, "package", inputs, "padded", keep_state=False)
     segments = Segments(2, 301, torch.tensor([200, 0], dtype=torch.int32, device="cuda"))
@@ -86,7 +80,7 @@ def test_scan_package():
 
 @pytest.mark.parametrize(("layout", "full"), [("padded", True), ("packed", False)])
 def test_ssd_package(layout, full, monkeypatch):
-    need("ssd")
+    require("ssd")
     if layout == "padded":
         monkeypatch.setattr(ssd_package, "MOST_ELEMENTS", 2 * 32 * 128 * 128)  # two pieces
     check(ssd, "package", ssd_inputs(2, 201, *PLAMO, BF16, full), layout, tolerance=4e-2, dt_limit=(0.01, 2.0))

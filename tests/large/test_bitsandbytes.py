@@ -8,14 +8,13 @@ from transformers import BitsAndBytesConfig
 
 from hub_upload.verify import verify
 
-from ..tiny import TINY, random_ids, tiny_model
+from ..tiny import TINY, WITH_EXPERTS, random_ids, tiny_model
 from .checkpoints import assert_same, load, read, write
 
 SETTINGS = {
     4: {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
     8: {"load_in_8bit": True},
 }
-WITH_EXPERTS = ["jamba", "nemotron_h-moe", "kimi_linear", "kimi_k3"]
 
 
 def in_bits(folder, bits, **options):

@@ -4,13 +4,20 @@ import contextlib
 import os
 from unittest import mock
 
+import pytest
 import torch
 
+from modeling.ops.backends import PACKAGES, obstacle
 from modeling.ops.segments import Segments
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 LAYOUTS = ("plain", "padded", "packed", "both")
+
+
+def require(operation):
+    if reason := obstacle(PACKAGES[operation]):
+        pytest.skip(reason)
 
 
 def make_segments(layout, rows, time):

@@ -14,7 +14,6 @@ from tests.tiny import TINY, random_ids
 ROOT = Path(__file__).parents[2]
 DOCS = page("docs/fine-tuning.md")
 FAMILIES = ["phi4flash", "jamba", "nemotron_h-moe", "kimi_linear", "plamo2"]
-WITH_EXPERTS = ["jamba", "nemotron_h-moe", "kimi_linear", "kimi_k3"]
 each_family = pytest.mark.parametrize("name", FAMILIES)
 each_model = pytest.mark.parametrize("name", TINY)
 

@@ -3,9 +3,9 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
 from modeling.layers.router import Router
-from tests.tiny import random_ids, tiny_config, tiny_model
+from tests.tiny import WITH_EXPERTS, random_ids, tiny_config, tiny_model
 
-from .helpers import WITH_EXPERTS, assert_same, batch, gradients, trained, trainer
+from .helpers import assert_same, batch, gradients, trained, trainer
 
 CORRECTED = pytest.mark.parametrize("name", ["nemotron_h-moe", "kimi_linear"])
 
