@@ -230,7 +230,7 @@ def test_a_flag_or_number_of_another_type_is_refused_by_its_key(name):
     bad = {bool: ["false", 2], float: ["0.1", -1.0, float("nan"), [0.1]]}
     cases = [(key, value) for key, kind, _ in config._declared() for value in bad.get(kind, ())]
     assert {"tie_word_embeddings", "initializer_range"} < {key for key, _ in cases}
-    for key, value in [*cases, ("bos_token_id", "1"), ("eos_token_id", [2, "3"])]:
+    for key, value in [*cases, ("pad_token_id", True), ("bos_token_id", "1"), ("eos_token_id", [2, "3"])]:
         with pytest.raises(ValueError, match=f"`{key}` is"):
             tiny_config(name, **{key: value})
     assert tiny_config(name, use_cache=0, initializer_range=1, eos_token_id=[2, 3]).eos_token_id == [2, 3]

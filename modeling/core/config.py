@@ -5,7 +5,7 @@ import inspect
 import math
 from collections.abc import Iterator
 from contextvars import ContextVar
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
@@ -105,7 +105,7 @@ class HybridConfig(PreTrainedConfig):
         for key in ("pad_token_id", "bos_token_id", "eos_token_id"):
             value = getattr(self, key)
             ids = value if key == "eos_token_id" and isinstance(value, list | tuple) else [value]
-            self.need(all(i is None or isinstance(i, Integral) for i in ids), key, "a whole number or null")
+            self.need(all(i is None or type(i) is int for i in ids), key, "a whole number or null")
         for key, annotation, _ in self._declared():
             value = getattr(self, key)
             if annotation is bool:  # the text "false" would count as true
