@@ -9,6 +9,7 @@ from transformers import initialization as init
 
 from ..ops.activation import KERNEL_ACTIVATIONS, Activation
 from ..ops.experts import experts
+from ..ops.recurrence import wide_dtype
 from ..ops.step import is_step
 from .division import Division
 from .mlp import MLP
@@ -103,7 +104,7 @@ class ExpertList(nn.ModuleList):
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         tokens, slots, weights = x.flatten(0, -2), chosen.flatten(), weights.flatten()
-        total = torch.zeros_like(tokens, dtype=torch.promote_types(x.dtype, torch.float32))
+        total = torch.zeros_like(tokens, dtype=wide_dtype(x))
         counts = slots.bincount(minlength=len(self)).tolist()
         for expert, picks in zip(self, slots.argsort(stable=True).split(counts)):
             # Distributed training expects a gradient for every weight that trains.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..ops.numerics import ceil_div
 from ..ops.segments import Segments
 
 _GRANULE = 64
@@ -58,7 +59,7 @@ class KeyValueState:
         """Makes room for `count` tokens. Growing by a sixteenth keeps both the waste and the copying small."""
         old = like[:, :0] if self.entries is None else self.entries
         if old.shape[1] < min(count, self.window or count):
-            capacity = (count + count // 16 + _GRANULE - 1) // _GRANULE * _GRANULE
+            capacity = ceil_div(count + count // 16, _GRANULE) * _GRANULE
             # Zeros, because attention multiplies the entries that it masks by a weight of 0.
             grown = old.new_zeros(old.shape[0], min(capacity, self.window or capacity), old.shape[2])
             grown[:, : old.shape[1]] = old

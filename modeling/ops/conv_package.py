@@ -1,11 +1,9 @@
 """The causal convolution through causal-conv1d."""
 
-import torch
 from torch import Tensor
 
+from .recurrence import MOST_ELEMENTS, GradientLayout, fresh
 from .segments import Segments
-
-MOST_ELEMENTS = 2**31 - 1  # its offsets have 32 bits
 
 
 def serves(x: Tensor, weight: Tensor, segments: Segments, state: Tensor | None) -> bool:
@@ -15,18 +13,6 @@ def serves(x: Tensor, weight: Tensor, segments: Segments, state: Tensor | None) 
     extent = max(rows * x.stride(0), time * x.stride(1), x.numel())
     packed_with_state = segments.documents is not None and state is not None
     return aligned and time > 1 and 2 <= weight.shape[1] <= 4 and extent <= MOST_ELEMENTS and not packed_with_state
-
-
-class _ContiguousGradient(torch.autograd.Function):
-    """The package's backward asks of the output's gradient what it asks of x."""
-
-    @staticmethod
-    def forward(ctx: object, y: Tensor) -> Tensor:
-        return y.view_as(y)
-
-    @staticmethod
-    def backward(ctx: object, dy: Tensor) -> Tensor:
-        return dy.contiguous()
 
 
 def conv_package(
@@ -42,7 +28,7 @@ def conv_package(
         weight.float().contiguous(),
         None if bias is None else bias.float(),
         seq_idx=segments.documents,
-        initial_states=None if state is None else state.clone(memory_format=torch.contiguous_format).mT,
+        initial_states=None if state is None else fresh(state).mT,
         activation="silu" if silu else None,
     )
-    return _ContiguousGradient.apply(y.mT.contiguous())
+    return GradientLayout.apply(y.mT.contiguous(), Tensor.contiguous)  # its backward asks of dy what it asks of x

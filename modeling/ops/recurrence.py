@@ -1,4 +1,7 @@
-"""What the conv and the recurrences share: precision, shape checks and time steps."""
+"""What the conv and the recurrences share: precision, shape checks, time steps and memory layout."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +11,7 @@ from .segments import Segments
 
 # exp of anything lower is lost beside float32 rounding, and would lead to denormals, which are slow on a CPU.
 LOG_DECAY_FLOOR = -40.0
+MOST_ELEMENTS = 2**31 - 1  # the kernel packages' offsets have 32 bits
 
 
 def wide_dtype(x: Tensor) -> torch.dtype:
@@ -50,3 +54,16 @@ def skip_and_gate(y: Tensor, x: Tensor, D: Tensor, z: Tensor | None) -> Tensor:
 def fresh(state: Tensor) -> Tensor:
     """A copy that keeps no larger buffer alive."""
     return state.clone(memory_format=torch.contiguous_format)
+
+
+class GradientLayout(torch.autograd.Function):
+    """Passes a package's output on, and has `arrange` put its gradient into a layout that the package can read."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, arrange: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.arrange = arrange
+        return y.view_as(y)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return ctx.arrange(dy), None

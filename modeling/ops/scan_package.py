@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from .recurrence import fresh
+from .recurrence import MOST_ELEMENTS, fresh
 from .segments import Segments
 
-MOST_ELEMENTS = 2**31 - 1
 LARGEST_STATE = 256
 
 

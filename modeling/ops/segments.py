@@ -69,7 +69,7 @@ class Segments:
         index = torch.arange(self.time, device=self.starts.device, dtype=torch.int32)
         return index - (index * self.starts).cummax(dim=1).values
 
-    @property
+    @cached_property
     def last_starts(self) -> Tensor:
         """(rows,) int32, where each row's last document begins. For packed batches."""
         return self.time - 1 - self.positions[:, -1]

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from .recurrence import fresh, time_steps
+from .recurrence import MOST_ELEMENTS, GradientLayout, fresh, time_steps
 from .segments import Segments
 
 CHUNK = 128
-MOST_ELEMENTS = 2**31 - 1
 
 
 def longest_piece(x: Tensor, B: Tensor) -> int:
@@ -30,18 +29,6 @@ def _addressable(view: Tensor) -> Tensor:
     """A slice of a wider tensor is copied if its strides reach too far."""
     extent = max(size * stride for size, stride in zip(view.shape, view.stride()))
     return view if extent <= MOST_ELEMENTS and view.stride(-1) == 1 else fresh(view)
-
-
-class _AddressableGradient(torch.autograd.Function):
-    """The gradient of a piece arrives as a slice of the whole output's."""
-
-    @staticmethod
-    def forward(ctx: object, y: Tensor) -> Tensor:
-        return y.view_as(y)
-
-    @staticmethod
-    def backward(ctx: object, dy: Tensor) -> Tensor:
-        return _addressable(dy)
 
 
 def ssd_package(
@@ -84,6 +71,6 @@ def ssd_package(
             seq_idx=documents,
             return_final_states=True,
         )
-        outputs.append(_AddressableGradient.apply(y))
+        outputs.append(GradientLayout.apply(y, _addressable))  # its gradient is a slice of the whole output's
     assert state is not None
     return (torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]).contiguous(), fresh(state)

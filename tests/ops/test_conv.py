@@ -1,3 +1,6 @@
+import sys
+import types
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -61,6 +64,21 @@ def test_wrong_state_is_refused():
     inputs = conv_inputs()
     with pytest.raises(ValueError, match="state has shape"):
         conv.causal_conv(**inputs | {"state": inputs["state"][:1]}, segments=Segments(3, 37))
+
+
+def test_package_gets_a_contiguous_gradient(monkeypatch):
+    seen = []
+
+    def causal_conv1d_fn(x, *args, **options):
+        y = 2 * x.mT.contiguous()
+        y.register_hook(seen.append)
+        return y.mT
+
+    monkeypatch.setitem(sys.modules, "causal_conv1d", types.SimpleNamespace(causal_conv1d_fn=causal_conv1d_fn))
+    inputs, dy = conv_inputs(), conv_inputs()["x"]
+    x = inputs["x"].requires_grad_()
+    conv_package.conv_package(**inputs, segments=Segments(3, 37), silu=True).backward(dy)
+    assert not dy.is_contiguous() and seen[0].is_contiguous() and torch.equal(x.grad, 2 * dy)
 
 
 def test_package_declines_what_it_cannot_address():

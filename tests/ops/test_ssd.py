@@ -87,18 +87,24 @@ def test_package_pieces_stay_under_32_bits():
 
 
 def test_package_adapter_carries_the_state_through_addressable_pieces(monkeypatch):
-    limit, lengths = 2 * 4 * 8 * 8, []
+    limit, lengths, gradients = 2 * 4 * 8 * 8, [], []
 
     def combined(x, steps, A, B, C, chunk, D, z, initial_states, seq_idx, return_final_states):
         assert all(t.stride(0) * len(t) <= limit for t in (x, steps, B, C, z))
         lengths.append(x.shape[1])
         raw, segments = steps.expm1().log(), Segments(*x.shape[:2])
-        return ssd.ssd_reference(x, raw, (-A).log(), B, C, D, 0 * D, z, initial_states, segments, (0, math.inf))
+        y, state = ssd.ssd_reference(x, raw, (-A).log(), B, C, D, 0 * D, z, initial_states, segments, (0, math.inf))
+        y.register_hook(gradients.append)
+        return y, state
 
     package = types.SimpleNamespace(mamba_chunk_scan_combined=combined)
     monkeypatch.setitem(sys.modules, "mamba_ssm.ops.triton.ssd_combined", package)
     monkeypatch.setattr(ssd_package, "MOST_ELEMENTS", limit)
     monkeypatch.setattr(ssd_package, "CHUNK", 8)
     arguments = ssd_inputs(rows=2, time=19) | {"segments": make_segments("padded", 2, 19), "dt_limit": (0.05, 0.3)}
-    torch.testing.assert_close(ssd_package.ssd_package(**arguments), ssd.ssd_reference(**arguments))
+    x = arguments["x"].requires_grad_()
+    got, want = ssd_package.ssd_package(**arguments), ssd.ssd_reference(**arguments)
+    torch.testing.assert_close(got, want)
     assert lengths == [8, 8, 3]
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, want[0].detach()) for y, _ in (got, want)))
+    assert len(gradients) == 3 and all(dy.stride(0) * len(dy) <= limit for dy in gradients)
