@@ -1,10 +1,11 @@
-"""Trainer's fp16, whose loss scaling needs a GPU."""
+"""What Trainer does otherwise on a GPU: fp16's loss scaling, and compiling with Inductor around our kernels."""
 
 import pytest
+import torch
 
 from tests.tiny import tiny_model
 from tests.tuning.conftest import fresh_accelerate  # noqa: F401
-from tests.tuning.helpers import each_family, logged, trainer
+from tests.tuning.helpers import assert_same, each_family, logged, trained, trainer
 
 pytestmark = pytest.mark.gpu
 
@@ -15,3 +16,15 @@ def test_fp16_training_lowers_the_loss(name, tmp_path):
     run = trainer(tiny_model(name), tmp_path, use_cpu=False, fp16=True, **options)
     run.train()
     assert logged(run)[-1] < logged(run)[0] - 0.1
+
+
+@each_family
+def test_inductor_changes_nothing(name, tmp_path):
+    expected = trained(tiny_model(name), tmp_path, use_cpu=False, max_steps=1)
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    run = trainer(tiny_model(name), tmp_path, use_cpu=False, max_steps=1, torch_compile=True, tf32=False)
+    torch.backends.cuda.matmul.allow_tf32 = False  # accelerate turns it on for any compiled float32 model
+    run.train()
+    assert_same(run.model.state_dict(), expected)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"]

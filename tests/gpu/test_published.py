@@ -1,15 +1,17 @@
-"""Each family at a published width, in bfloat16: through pipeline and Trainer, and on the kernel packages."""
+"""Each family at a published width, in bfloat16: through pipeline and Trainer, quantised, and on the packages."""
 
 import importlib
 from unittest import mock
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast, Trainer, TrainingArguments, pipeline
+from transformers import BitsAndBytesConfig, PreTrainedTokenizerFast, Trainer, TrainingArguments, pipeline
 
 from benchmarks.models import build
 
+from ..large.checkpoints import load
 from ..tiny import random_ids, tiny_model, using
 
 pytestmark = pytest.mark.gpu
@@ -25,6 +27,18 @@ PACKAGE_CALLS = {
 }
 
 
+def assert_learns(model, folder, **changes):
+    ids = torch.randint(1000, 60000, (640,))
+    options = TrainingArguments(
+        folder, max_steps=6, per_device_train_batch_size=1, bf16=True, logging_steps=1, save_strategy="no",
+        report_to=[], disable_tqdm=True, **changes,
+    )  # fmt: skip
+    trainer = Trainer(model, options, train_dataset=[{"input_ids": ids, "labels": ids}] * 6)
+    trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    assert losses[-1] < losses[0] - 1, losses
+
+
 @pytest.mark.parametrize("name", PACKAGE_CALLS)
 def test_pipeline_and_trainer(name, tmp_path):
     model = build(name, "cuda")
@@ -33,16 +47,24 @@ def test_pipeline_and_trainer(name, tmp_path):
     generator = pipeline("text-generation", model, tokenizer=PreTrainedTokenizerFast(tokenizer_object=words))
     text = generator("w5 w6 w7", max_new_tokens=8, do_sample=False)[0]["generated_text"]
     assert text.startswith("w5 w6 w7") and text.count("w") == 11
+    assert_learns(model, tmp_path, learning_rate=1e-4, optim="adafactor")
 
-    ids = torch.randint(1000, 60000, (640,))
-    options = TrainingArguments(
-        tmp_path, max_steps=6, per_device_train_batch_size=1, bf16=True, learning_rate=1e-4, logging_steps=1,
-        save_strategy="no", report_to=[], optim="adafactor", disable_tqdm=True,
-    )  # fmt: skip
-    trainer = Trainer(model, options, train_dataset=[{"input_ids": ids, "labels": ids}] * 6)
-    trainer.train()
-    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    assert losses[-1] < losses[0] - 1, losses
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("name", ["Jamba-Reasoning-3B:8", "Nemotron-3-Nano-30B-A3B:2"])
+def test_bitsandbytes_decodes_as_it_reads_and_trains_adapters(name, bits, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    build(name, "cuda").save_pretrained(tmp_path)
+    settings = BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, bnb_4bit_compute_dtype=torch.bfloat16)
+    model, ids = load(tmp_path, quantization_config=settings), torch.randint(1000, 60000, (1, 20)).cuda()
+    out = model.generate(ids, max_new_tokens=8, do_sample=False, return_dict_in_generate=True, output_logits=True)
+    with torch.no_grad():
+        whole = model(out.sequences[:, :-1]).logits[0, -8:].float()
+    assert ((torch.cat(out.logits) - whole).norm(dim=-1) / whole.norm(dim=-1)).median() < 0.1
+
+    lora = LoraConfig(r=16, lora_alpha=32, target_modules=["in_proj", "up_proj", "down_proj"])
+    adapted = get_peft_model(prepare_model_for_kbit_training(model), lora)
+    assert_learns(adapted, tmp_path, learning_rate=1e-3)
 
 
 @pytest.mark.parametrize("name", PACKAGE_CALLS)

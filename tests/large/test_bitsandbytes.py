@@ -1,4 +1,4 @@
-"""bitsandbytes in 8 and 4 bits, and QLoRA."""
+"""bitsandbytes in 8 and 4 bits, and QLoRA, on the GPU where there is one."""
 
 import bitsandbytes as bnb
 import pytest
@@ -8,6 +8,7 @@ from transformers import BitsAndBytesConfig
 
 from hub_upload.verify import verify
 
+from ..ops.compare import DEVICE
 from ..tiny import TINY, WITH_EXPERTS, random_ids, tiny_model
 from .checkpoints import assert_same, load, read, write
 
@@ -18,7 +19,7 @@ SETTINGS = {
 
 
 def in_bits(folder, bits, **options):
-    return load(folder, quantization_config=BitsAndBytesConfig(**SETTINGS[bits]), device_map="cpu", **options)
+    return load(folder, quantization_config=BitsAndBytesConfig(**SETTINGS[bits]), device_map=DEVICE, **options)
 
 
 def quantised_layers(model):
@@ -48,7 +49,7 @@ def test_runs_as_dequantised_and_reloads(tmp_path, name, bits):
     assert not any(path.endswith(("dt_proj", "lm_head")) for path in layers)
     model.save_pretrained(tmp_path / "saved")
     verify(tmp_path / "saved", headers_only=True)
-    again = load(tmp_path / "saved", device_map="cpu")
+    again = load(tmp_path / "saved", device_map=DEVICE)
     assert quantised_layers(again).keys() == layers.keys()
     assert_same(again, model, 1e-6)
     if bits == 8:
@@ -62,7 +63,7 @@ def test_runs_as_dequantised_and_reloads(tmp_path, name, bits):
 )
 def test_qlora(tmp_path, name, bits):
     tiny_model(name).save_pretrained(tmp_path / "plain")
-    base, ids = prepare_model_for_kbit_training(in_bits(tmp_path / "plain", bits)), random_ids(4, 16)
+    base, ids = prepare_model_for_kbit_training(in_bits(tmp_path / "plain", bits)), random_ids(4, 16).to(DEVICE)
     refused_by_peft = {"out_proj"} if name.startswith("nemotron") else set()
     targets = {path.rpartition(".")[2] for path in quantised_layers(base)} - refused_by_peft
     model = get_peft_model(base, LoraConfig(target_modules=sorted(targets), lora_alpha=16)).train()
@@ -87,6 +88,7 @@ def test_qlora(tmp_path, name, bits):
         dequantised(attached, name).save_pretrained(tmp_path / "full")
         attached.load_adapter(tmp_path / "adapter")
         torch.testing.assert_close(attached(ids).logits, expected)
+        ids, expected = ids.cpu(), expected.cpu()
         separate = PeftModel.from_pretrained(load(tmp_path / "full", stack_experts=False), tmp_path / "adapter")
         separate.merge_and_unload().save_pretrained(tmp_path / "merged")
         torch.testing.assert_close(load(tmp_path / "merged")(ids).logits, expected, atol=1e-4, rtol=0)
@@ -124,7 +126,7 @@ def test_the_tensors_decide_where_the_config_disagrees(tmp_path):
     write(
         tmp_path / "saved", {**{k: t for k, t in saved.items() if up not in k}, f"{up}.weight": plain[f"{up}.weight"]}
     )
-    assert torch.equal(load(tmp_path / "saved").get_submodule(up).weight, plain[f"{up}.weight"])
+    assert torch.equal(load(tmp_path / "saved").get_submodule(up).weight.cpu(), plain[f"{up}.weight"])
 
 
 def test_a_stacked_checkpoint_names_the_way_out(tmp_path):
