@@ -26,13 +26,16 @@ from .work import WORK
 
 _DENSE = ("Jamba-Reasoning-3B", "Phi-4-mini-flash", "Nemotron-H-4B", "Nemotron-Nano-9B-v2", "plamo-2-translate")
 _EXPERTS = ("Nemotron-3-Nano-30B-A3B", "Kimi-Linear-48B-A3B")
-_TRAINED = (*_DENSE[:3], "plamo-2-8b", f"{_EXPERTS[0]}:12", f"{_EXPERTS[1]}:8")
 _DECODE = "first_generate,decode,decode_sampled,decode_returning_cache"
 _READ_AND_TRAIN = "train,train_packed,train_padded,prefill,prefill_packed,prefill_padded"
 
 
 def _peer_decode(name: str) -> str:
     return f"peer/{name}/decode" + ("" if name.startswith(("Phi", "plamo")) else ",decode_compiled")
+
+
+def _training(name: str, *others: str) -> list[str]:
+    return [f"ours/{name}/{_READ_AND_TRAIN}", *(f"{who}/{name}/train,prefill" for who in others)]
 
 
 PLAN = [  # the waves fit an H200
@@ -43,9 +46,10 @@ PLAN = [  # the waves fit an H200
     [f"ours/{_EXPERTS[0]}/{_DECODE},prefill", "ours/Nemotron-H-8B/prefill_256k"],
     [f"ours/{_EXPERTS[1]}/{_DECODE},prefill", "ours/Phi-4-mini-flash/prefill_32k,prefill_32k_every_position"],
     *([f"{_peer_decode(name)},prefill"] for name in _EXPERTS),
-    *([f"ours/{name}/{_READ_AND_TRAIN}", f"peer/{name}/train,prefill"] for name in _TRAINED),
-    *([f"packages/{name}/train,prefill"] for name in _TRAINED),
-    [f"{who}/{_DENSE[0]}/train_lora" for who in ("ours", "peer")],
+    *(_training(name, "peer", "packages") for name in (_DENSE[0], _DENSE[2], f"{_EXPERTS[0]}:12")),
+    [*_training(_DENSE[1], "packages"), *_training("plamo-2-8b", "packages")],
+    _training(f"{_EXPERTS[1]}:8", "peer"),
+    [f"packages/{_EXPERTS[1]}:8/train,prefill", *(f"{who}/{_DENSE[0]}/train_lora" for who in ("ours", "peer"))],
 ]
 
 

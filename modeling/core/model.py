@@ -259,9 +259,11 @@ class HybridModel(HybridPreTrainedModel):
 
     def _run_layers(self, embeddings: Tensor, context: Context, layout: Layout, request: Request) -> list[Tensor]:
         kept = request.kept if 0 < request.kept < context.segments.time else 0
+        # This waits for the device, which costs least while no layer is queued on it.
+        skipped = layout.before_tail(kept) if kept and self.positionwise_from is not None else []
         hidden, shared, inputs, router_logits = self.begin(embeddings), [], [], []  # type: Tensor, list, list, list
         for index, layer in enumerate(self.blocks):
-            if kept and index == self.positionwise_from and min(skipped := layout.before_tail(kept)) >= 0:
+            if skipped and index == self.positionwise_from and min(skipped) >= 0:
                 shared = self.cut_shared(shared, layout, kept)
                 hidden, context, kept = layout.tail(hidden, kept), _narrowed(context, skipped, kept), 0
             if request.hidden_states:

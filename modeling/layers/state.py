@@ -72,7 +72,7 @@ class KeyValueState:
         rows, time = new.shape[:2]
         entries, new = self.reserve(bound + time, new), new.to(self.tensors()[0].dtype)
         if time > 1 and self.window is not None and bound + time > self.window:
-            last = (past + torch.as_tensor(counts, device=past.device) - 1)[:, None]
+            last = (past + (counts if isinstance(counts, int) else counts.to(past.device)) - 1)[:, None]
             latest = last - (last - torch.arange(self.window, device=new.device)) % self.window
             source = latest - past[:, None]
             self.entries = torch.where((source >= 0)[..., None], take(new, source.clamp(min=0)), entries)

@@ -1,0 +1,25 @@
+"""The host runs ahead of the GPU, so a wait in a layer would leave the GPU idle until the host has caught up."""
+
+import pytest
+import torch
+
+from ..tiny import TINY, random_ids, tiny_model
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("padding", [0, 5])
+@pytest.mark.parametrize("name", TINY)
+@torch.no_grad()
+def test_no_layer_waits_for_the_device_in_a_prompt(name, padding):
+    model, ids = tiny_model(name).to("cuda", torch.bfloat16), random_ids(2, 600).cuda()
+    mask = torch.ones_like(ids)
+    mask[1, :padding] = 0
+    model(ids, mask, logits_to_keep=1)  # compiling and tuning may wait
+    model.base_model.blocks[0].register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("error"))
+    try:
+        logits = model(ids, mask, logits_to_keep=1).logits
+        assert torch.cuda.get_sync_debug_mode()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert logits.isfinite().all()
