@@ -7,7 +7,7 @@ from transformers import BitsAndBytesConfig
 
 from modeling.core.cache import CACHE_KEY
 
-from ..large.checkpoints import PACKED, assert_same, load, placed
+from ..large.checkpoints import PACKED, SCHEMES, assert_same, compressed, load, placed
 from ..tiny import TINY, random_ids, tiny_model
 
 pytestmark = pytest.mark.gpu
@@ -58,6 +58,14 @@ def test_packed_formats(tmp_path, name):
     assert any(p.is_cuda and p.itemsize == 1 for p in model.parameters())
     assert_same(model, plain, TOLERANCE)
     assert_same(load(tmp_path, device_map=placed(plain, 0, "cpu")), plain, TOLERANCE)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("name", ["jamba", "nemotron_h"])
+def test_compressed_tensors(tmp_path, name, scheme):
+    pytest.importorskip("compressed_tensors")
+    plain = compressed(tmp_path, name, scheme)
+    assert_same(load(tmp_path, device_map="cuda"), plain, TOLERANCE)
 
 
 @pytest.mark.parametrize("name", ["jamba", "nemotron_h"])

@@ -1,4 +1,4 @@
-"""What Trainer does otherwise on a GPU: fp16's loss scaling, and compiling with Inductor around our kernels."""
+"""Trainer around our kernels: fp16's loss scaling, resuming in bf16, and compiling with Inductor."""
 
 import pytest
 import torch
@@ -16,6 +16,15 @@ def test_fp16_training_lowers_the_loss(name, tmp_path):
     run = trainer(tiny_model(name), tmp_path, use_cpu=False, fp16=True, **options)
     run.train()
     assert logged(run)[-1] < logged(run)[0] - 0.1
+
+
+@each_family
+def test_resuming_in_bf16_under_checkpointing_equals_an_unbroken_run(name, tmp_path):
+    options = {"use_cpu": False, "bf16": True, "gradient_checkpointing": True}
+    unbroken = trained(tiny_model(name), tmp_path, save_strategy="steps", save_steps=1, **options)
+    resumed = trainer(tiny_model(name), tmp_path, **options)
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
+    assert_same(resumed.model.state_dict(), unbroken)
 
 
 @each_family

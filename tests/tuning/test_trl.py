@@ -1,4 +1,7 @@
+"""TRL's trainers, on the GPU where there is one."""
+
 import pytest
+import torch
 from datasets import Dataset
 from transformers.trainer_callback import PrinterCallback
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
@@ -8,7 +11,14 @@ from tests.tiny import random_ids, tiny_model
 from .helpers import QUIET, each_family, logged, tokenizer
 
 pytestmark = pytest.mark.once
-SETTINGS = {**QUIET, "bf16": False, "gradient_checkpointing": False, "lr_scheduler_type": "constant"}
+GPU = torch.cuda.is_available()
+SETTINGS = {
+    **QUIET,
+    "use_cpu": not GPU,
+    "bf16": False,
+    "gradient_checkpointing": False,
+    "lr_scheduler_type": "constant",
+}
 
 
 def run(kind, model, settings, records, **options):
@@ -61,9 +71,8 @@ def test_grpo_raises_the_reward(name, tmp_path):
         return [sum(token < 48 for token in ids) / len(ids) for ids in completion_ids]
 
     sizes = {"per_device_train_batch_size": 32, "num_generations": 16, "max_completion_length": 2}
-    settings = GRPOConfig(
-        tmp_path, max_steps=8, learning_rate=2e-2, **sizes, **SETTINGS | {"gradient_checkpointing": True}
-    )
+    usual = {"gradient_checkpointing": True, "bf16": GPU}
+    settings = GRPOConfig(tmp_path, max_steps=8, learning_rate=2e-2, **sizes, **SETTINGS | usual)
     records = [{"prompt": "w1"}, {"prompt": "w2 w3 w4"}]
     rewards = logged(run(GRPOTrainer, tiny_model(name), settings, records, reward_funcs=low_tokens), "reward")
     assert rewards[-1] > rewards[0] + 0.15, rewards
