@@ -170,6 +170,7 @@ def throughput(r: Results, work: str) -> str:
         "Ours": lambda m: speed(r.get(m, work)),
         "Packed": lambda m: speed(r.get(m, f"{work}_packed")),
         "Padded": lambda m: speed(r.get(m, f"{work}_padded")),
+        "Packages installed": lambda m: speed(r.get(m, work, who="installed")),
         "Packages first": lambda m: speed(r.get(m, work, who="packages")),
         "Peer": lambda m: starred(m, speed(r.peer(m, work))),
         "Ours ÷ peer": lambda m: starred(m, times(r.get(m, work), r.peer(m, work))),

@@ -3,9 +3,10 @@
     python -m benchmarks.run                                  # everything; see PLAN
     python -m benchmarks.run ours/Jamba-Reasoning-3B/decode,prefill peer/Jamba-Reasoning-3B/decode_compiled
 
-A job is WHO/MODEL/WORK,WORK. `ours` and `export` run with the compiled packages hidden, `packages` prefers them.
-`peer` is transformers' own class or, where it has none, our `package` back end without graphs. Jobs warm up side by
-side, in waves that fit the card, and are then timed one at a time. A lone `+` starts a new wave.
+A job is WHO/MODEL/WORK,WORK. `ours` and `export` run with the compiled packages hidden, `installed` may choose them,
+and `packages` puts them first. `peer` is transformers' own class or, where it has none, our `package` back end without
+graphs. Jobs warm up side by side, in waves that fit the card, and are then timed one at a time. A lone `+` starts a
+new wave.
 """
 
 import argparse
@@ -26,8 +27,9 @@ from .work import WORK
 
 _DENSE = ("Jamba-Reasoning-3B", "Phi-4-mini-flash", "Nemotron-H-4B", "Nemotron-Nano-9B-v2", "plamo-2-translate")
 _EXPERTS = ("Nemotron-3-Nano-30B-A3B", "Kimi-Linear-48B-A3B")
+_WITH_PEER = (_DENSE[0], _DENSE[2], f"{_EXPERTS[0]}:12", f"{_EXPERTS[1]}:8")
 _DECODE = "first_generate,decode,decode_sampled,decode_returning_cache"
-_READ_AND_TRAIN = "train,train_packed,train_padded,prefill,prefill_packed,prefill_padded"
+_READ = "prefill,prefill_packed,prefill_padded"
 
 
 def _peer_decode(name: str) -> str:
@@ -35,7 +37,7 @@ def _peer_decode(name: str) -> str:
 
 
 def _training(name: str, *others: str) -> list[str]:
-    return [f"ours/{name}/{_READ_AND_TRAIN}", *(f"{who}/{name}/train,prefill" for who in others)]
+    return [f"ours/{name}/train,train_packed,train_padded,{_READ}", *(f"{who}/{name}/train,prefill" for who in others)]
 
 
 PLAN = [  # the waves fit an H200
@@ -43,13 +45,14 @@ PLAN = [  # the waves fit an H200
     [f"ours/{_EXPERTS[1]}/first_generate"],
     [*(f"ours/{name}/{_DECODE},decode_batch_32,decode_after_32k" for name in _DENSE)],
     [*map(_peer_decode, _DENSE), f"export/{_DENSE[0]}/decode"],
-    [f"ours/{_EXPERTS[0]}/{_DECODE},prefill", "ours/Nemotron-H-8B/prefill_256k"],
-    [f"ours/{_EXPERTS[1]}/{_DECODE},prefill", "ours/Phi-4-mini-flash/prefill_32k,prefill_32k_every_position"],
+    [f"ours/{_EXPERTS[0]}/{_DECODE},{_READ}", "ours/Nemotron-H-8B/prefill_256k"],
+    [f"ours/{_EXPERTS[1]}/{_DECODE},{_READ}", "ours/Phi-4-mini-flash/prefill_32k,prefill_32k_every_position"],
     *([f"{_peer_decode(name)},prefill"] for name in _EXPERTS),
-    *(_training(name, "peer", "packages") for name in (_DENSE[0], _DENSE[2], f"{_EXPERTS[0]}:12")),
+    *(_training(name, "peer", "packages") for name in _WITH_PEER[:3]),
     [*_training(_DENSE[1], "packages"), *_training("plamo-2-8b", "packages")],
-    _training(f"{_EXPERTS[1]}:8", "peer"),
-    [f"packages/{_EXPERTS[1]}:8/train,prefill", *(f"{who}/{_DENSE[0]}/train_lora" for who in ("ours", "peer"))],
+    _training(_WITH_PEER[3], "peer"),
+    [f"packages/{_WITH_PEER[3]}/train,prefill", *(f"{who}/{_DENSE[0]}/train_lora" for who in ("ours", "peer"))],
+    [f"installed/{name}/train" for name in _WITH_PEER],
 ]
 
 
@@ -59,7 +62,7 @@ def check_job(text: str) -> None:
         raise SystemExit(f"{text}: a job is WHO/MODEL/WORK,WORK.")
     who, model, works = text.split("/")
     for names, known in (
-        ([who], ["ours", "export", "packages", "peer"]),
+        ([who], ["ours", "export", "installed", "packages", "peer"]),
         ([model.partition(":")[0]], [*SHAPES]),
         (works.split(","), ["first_generate", *WORK]),
     ):
