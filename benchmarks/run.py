@@ -25,9 +25,10 @@ from .job import MARK
 from .models import SHAPES
 from .work import WORK
 
-_DENSE = ("Jamba-Reasoning-3B", "Phi-4-mini-flash", "Nemotron-H-4B", "Nemotron-Nano-9B-v2", "plamo-2-translate")
-_EXPERTS = ("Nemotron-3-Nano-30B-A3B", "Kimi-Linear-48B-A3B")
-_WITH_PEER = (_DENSE[0], _DENSE[2], f"{_EXPERTS[0]}:12", f"{_EXPERTS[1]}:8")
+_JAMBA, _PHI, _NEMOTRON = "Jamba-Reasoning-3B", "Phi-4-mini-flash", "Nemotron-H-4B"
+_NANO, _KIMI = "Nemotron-3-Nano-30B-A3B", "Kimi-Linear-48B-A3B"
+_CUT_NANO, _CUT_KIMI = f"{_NANO}:12", f"{_KIMI}:8"
+_DENSE = (_JAMBA, _PHI, _NEMOTRON, "Nemotron-Nano-9B-v2", "plamo-2-translate")
 _DECODE = "first_generate,decode,decode_sampled,decode_returning_cache"
 _READ = "prefill,prefill_packed,prefill_padded"
 
@@ -41,18 +42,18 @@ def _training(name: str, *others: str) -> list[str]:
 
 
 PLAN = [  # the waves fit an H200
-    [f"ours/{name}/first_generate" for name in (*_DENSE, _EXPERTS[0])],
-    [f"ours/{_EXPERTS[1]}/first_generate"],
+    [f"ours/{name}/first_generate" for name in (*_DENSE, _NANO)],
+    [f"ours/{_KIMI}/first_generate"],
     [*(f"ours/{name}/{_DECODE},decode_batch_32,decode_after_32k" for name in _DENSE)],
-    [*map(_peer_decode, _DENSE), f"export/{_DENSE[0]}/decode"],
-    [f"ours/{_EXPERTS[0]}/{_DECODE},{_READ}", "ours/Nemotron-H-8B/prefill_256k"],
-    [f"ours/{_EXPERTS[1]}/{_DECODE},{_READ}", "ours/Phi-4-mini-flash/prefill_32k,prefill_32k_every_position"],
-    *([f"{_peer_decode(name)},prefill"] for name in _EXPERTS),
-    *(_training(name, "peer", "packages") for name in _WITH_PEER[:3]),
-    [*_training(_DENSE[1], "packages"), *_training("plamo-2-8b", "packages")],
-    _training(_WITH_PEER[3], "peer"),
-    [f"packages/{_WITH_PEER[3]}/train,prefill", *(f"{who}/{_DENSE[0]}/train_lora" for who in ("ours", "peer"))],
-    [f"installed/{name}/train" for name in _WITH_PEER],
+    [*map(_peer_decode, _DENSE), f"export/{_JAMBA}/decode"],
+    [f"ours/{_NANO}/{_DECODE},{_READ}", "ours/Nemotron-H-8B/prefill_256k"],
+    [f"ours/{_KIMI}/{_DECODE},{_READ}", f"ours/{_PHI}/prefill_32k,prefill_32k_every_position"],
+    *([f"{_peer_decode(name)},prefill"] for name in (_NANO, _KIMI)),
+    *(_training(name, "peer", "packages") for name in (_JAMBA, _NEMOTRON, _CUT_NANO)),
+    [*_training(_PHI, "packages"), *_training("plamo-2-8b", "packages")],
+    _training(_CUT_KIMI, "peer"),
+    [f"packages/{_CUT_KIMI}/train,prefill", *(f"{who}/{_JAMBA}/train_lora" for who in ("ours", "peer"))],
+    [f"installed/{name}/train" for name in (_JAMBA, _NEMOTRON, _CUT_NANO, _CUT_KIMI)],
 ]
 
 
