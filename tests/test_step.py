@@ -6,9 +6,8 @@ from peft import LoraConfig, get_peft_model
 
 from modeling.core import decode
 
+from .ops.compare import DEVICE
 from .tiny import TINY, random_ids, tiny_model, using
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @pytest.fixture
@@ -36,7 +35,7 @@ def assert_steps_match(model, rows, prompt, steps):
 @pytest.mark.parametrize("name", TINY)
 def test_one_row_across_a_growth_of_the_cache(name, fused_steps):
     model = tiny_model(name).to(DEVICE)
-    assert_steps_match(model, rows=1, prompt=60, steps=6 if DEVICE == "cuda" or name == "plamo2" else 1)
+    assert_steps_match(model, rows=1, prompt=60, steps=6 if DEVICE.type == "cuda" or name == "plamo2" else 1)
     assert_steps_match(model, rows=1, prompt=130, steps=1)
     assert len(fused_steps) >= 2
 

@@ -69,7 +69,7 @@ def test_compressed_tensors(tmp_path, name, scheme):
 
 
 @pytest.mark.parametrize("name", ["jamba", "nemotron_h"])
-def test_four_bits_at_a_width_that_bitsandbytes_has_a_step_kernel_for(tmp_path, name):
+def test_four_bits(tmp_path, name):
     pytest.importorskip("bitsandbytes")
     tiny_model(name, hidden_size=64, intermediate_size=64).save_pretrained(tmp_path)
     model, plain = (load(tmp_path, quantization_config=BitsAndBytesConfig(load_in_4bit=True)) for _ in range(2))

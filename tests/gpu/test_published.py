@@ -13,6 +13,7 @@ from benchmarks.models import build
 
 from ..large.checkpoints import load
 from ..tiny import random_ids, tiny_model, using
+from ..tuning.helpers import logged
 
 pytestmark = pytest.mark.gpu
 CONV, FLASH = "causal_conv1d.causal_conv1d_fn", "flash_attn.flash_attn_func"
@@ -35,7 +36,7 @@ def assert_learns(model, folder, **changes):
     )  # fmt: skip
     trainer = Trainer(model, options, train_dataset=[{"input_ids": ids, "labels": ids}] * 6)
     trainer.train()
-    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    losses = logged(trainer)
     assert losses[-1] < losses[0] - 1, losses
 
 

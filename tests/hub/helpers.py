@@ -2,13 +2,10 @@ import json
 import os
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from hub_upload.cli import main
-
-ROOT = Path(__file__).parents[2]
 
 
 def command(*arguments):

@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from hub_upload.card import published
 from modeling.ops.backends import PACKAGES, TRITON
 
-from ..snippets import page, snippets
-from .helpers import ROOT, command, contents, put_in_cache, run
+from ..snippets import ROOT, page, snippets
+from .helpers import command, contents, put_in_cache, run
 
 TEXT, CHAT = "日本語の中文 camelCase'S      😀", [{"role": "user", "content": "aab 中文"}]
 USER = """

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from ..hub.helpers import ROOT, run
+from ..hub.helpers import run
+from ..snippets import ROOT
 from ..tiny import TINY, random_ids, tiny_model
 from .checkpoints import assert_same, load, placed, read
 

@@ -4,11 +4,11 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from ..snippets import ROOT
+
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # the least that a GPU which runs this code gives a block
 
 

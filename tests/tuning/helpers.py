@@ -1,7 +1,5 @@
 """Data, Trainer settings and comparisons for the fine-tuning tests."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -11,7 +9,6 @@ from transformers.trainer_callback import PrinterCallback
 from tests.snippets import page
 from tests.tiny import TINY, random_ids
 
-ROOT = Path(__file__).parents[2]
 DOCS = page("docs/fine-tuning.md")
 FAMILIES = ["phi4flash", "jamba", "nemotron_h-moe", "kimi_linear", "plamo2"]
 each_family = pytest.mark.parametrize("name", FAMILIES)

@@ -7,10 +7,12 @@ import sys
 import pytest
 import torch
 
+from tests.large.checkpoints import load
+from tests.snippets import ROOT
 from tests.tiny import tiny_model
 
-from .helpers import ROOT, assert_same
-from .worker import RATE, SHARDED, SPLIT, balancing, generated, load, own_loop, through_trainer, with_adapters
+from .helpers import assert_same
+from .worker import RATE, SHARDED, SPLIT, balancing, generated, own_loop, through_trainer, with_adapters
 
 pytestmark = pytest.mark.once
 

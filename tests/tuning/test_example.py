@@ -11,10 +11,10 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from examples import finetune
-from tests.snippets import run_python, snippets
+from tests.snippets import ROOT, run_python, snippets
 from tests.tiny import random_ids, tiny_model
 
-from .helpers import DOCS, ROOT, assert_same, each_family, tokenizer, trainer
+from .helpers import DOCS, assert_same, each_family, tokenizer, trainer
 
 CHATS = [
     [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]

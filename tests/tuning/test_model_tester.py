@@ -18,9 +18,8 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from modeling.families import FAMILIES
+from tests.snippets import ROOT
 from tests.tiny import TINY, random_ids, tiny_config
-
-from .helpers import ROOT
 
 pytest.importorskip("parameterized")
 pytestmark = pytest.mark.once

@@ -6,6 +6,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
 from transformers import AutoModelForCausalLM
 
+from tests.ops.compare import DEVICE
 from tests.tiny import random_ids, tiny_model, using
 
 from .helpers import DOCS, assert_same, batch, each_family, each_model, gradients, trained, trainer
@@ -62,8 +63,7 @@ def test_the_documented_targets_reach_every_projection_and_merge(name, tmp_path)
 def test_every_adapter_gets_the_references_gradient(name, backend):
     if backend == "triton":
         pytest.importorskip("triton")
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model, ids = adapted(name, narrow=True).train().to(device), random_ids(1, 4).to(device)
+    model, ids = adapted(name, narrow=True).train().to(DEVICE), random_ids(1, 4).to(DEVICE)
     with using("reference"):
         expected = gradients(model, model(ids, labels=ids).loss)
     assert all(gradient.any() for gradient in expected.values())

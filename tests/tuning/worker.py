@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState, DistributedType, PartialState
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
 
+from tests.large.checkpoints import load
 from tests.tiny import TINY, random_ids
 
 from .helpers import FAMILIES, batch, gradients, logged, trainer, whole
@@ -27,10 +27,6 @@ SPLIT = {
 }
 SHARDED = [*FAMILIES, "kimi_k3"]
 RATE = 0.005
-
-
-def load(folder, **options):
-    return AutoModelForCausalLM.from_pretrained(folder, **options)
 
 
 def generated(model):
