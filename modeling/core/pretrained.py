@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers import initialization as init
 
-from ..ops.attention import IMPLEMENTATIONS
+from ..ops.attention.entry import IMPLEMENTATIONS
 from .checked_load import checked_load
 from .checkpoint_files import check_folder
 from .config import HybridConfig

@@ -13,7 +13,7 @@ from ..layers.mamba1 import Mamba1
 from ..layers.mlp import GATED, MLP
 from ..layers.norm import StreamNorm
 from ..layers.router import Router
-from ..ops.activation import Activation
+from ..ops.activation.entry import Activation
 from .configuration_jamba import JambaConfig
 
 

@@ -18,7 +18,7 @@ from ..layers.mla import MLA
 from ..layers.mlp import MLP
 from ..layers.norm import Norm, StreamNorm
 from ..layers.router import Router
-from ..ops.activation import Activation
+from ..ops.activation.entry import Activation
 from ..ops.numerics import at_least_float32
 from .configuration_kimi_linear import KimiK3Config, KimiLinearConfig
 

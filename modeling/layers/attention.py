@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ops.attention import attention, attention_weights
+from ..ops.attention.entry import attention, attention_weights
 from ..ops.step import Stored, attend_stored
 from .context import Context
 from .division import Division
@@ -72,7 +72,7 @@ class GroupedAttention(Attention):
         if context.table is None:
             o = self.attend(q, *self.remember(k, v, context), context)
         else:
-            from ..ops.step_attention import attention_step, store_step
+            from ..ops.attention.step import attention_step, store_step
 
             stored = self.stored(context)
             store_step(k.flatten(2), v.flatten(2), stored)

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
-from ..ops.activation import Activation, activate
-from ..ops.conv import causal_conv
+from ..ops.activation.entry import Activation, activate
+from ..ops.conv.entry import causal_conv
 from .context import Context
 
 

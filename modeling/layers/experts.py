@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
-from ..ops.activation import KERNEL_ACTIVATIONS, Activation
-from ..ops.experts import experts
+from ..ops.activation.entry import KERNEL_ACTIVATIONS, Activation
+from ..ops.experts.entry import experts
 from ..ops.recurrence import wide_dtype
 from ..ops.step import is_step
 from .division import Division
@@ -38,7 +38,7 @@ class Experts(nn.Module):
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         up, down = getattr(self, self.up_name), self.down_proj
         if len(x) <= _FEW_ROWS and self.activation.name in KERNEL_ACTIVATIONS and is_step(x):
-            from ..ops.step_experts import experts_step
+            from ..ops.experts.step import experts_step
 
             return experts_step(x, chosen, weights, up, down, self.activation, self.gated)
         tokens, chosen, weights = (t.flatten(0, -2) for t in (x, chosen, weights))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
-from ..ops.kda import kda
+from ..ops.kda.entry import kda
 from .context import Context
 from .conv import CausalConv
 from .division import Division

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import initialization as init
 
-from ..ops.norm_parts import norm_parts
-from ..ops.scan import selective_scan
+from ..ops.norm.parts import norm_parts
+from ..ops.scan.entry import selective_scan
 from .context import Context
 from .conv import CausalConv
 from .division import Division

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
-from ..ops.normed_linear import normed_linear
-from ..ops.ssd import ssd
+from ..ops.linear.normed import normed_linear
+from ..ops.ssd.entry import ssd
 from .context import Context
 from .conv import CausalConv
 from .division import Division

@@ -87,7 +87,7 @@ class MLA(Attention):
             entries = context.remember(self.index, None, torch.cat([latent, common], dim=-1))[:, :, None]
             o = self.attend(torch.cat([q_latent, q_common], dim=-1), entries, entries[..., : self.rank], context)
         else:
-            from ..ops.step_attention import latent_step, store_step
+            from ..ops.attention.step import latent_step, store_step
 
             stored = self.stored(context)
             store_step(latent, common, stored)

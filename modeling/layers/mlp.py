@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from ..ops.activation import Activation
+from ..ops.activation.entry import Activation
 from .division import Division
 from .linear import feed_forward
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
-from ..ops.norm import add_norm, norm
+from ..ops.norm.entry import add_norm, norm
 
 
 class Norm(nn.Module):

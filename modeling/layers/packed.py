@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ops.dequantise import dequantise, packed_linear
+from ..ops.linear.dequantise import dequantise, packed_linear
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ class Router(nn.Module):
     def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """Returns the chosen experts and their float32 weights, both (rows, time, top_k)."""
         if context.table is not None and self.groups <= self.kept_groups and is_step(x):
-            from ..ops.step_experts import route_step
+            from ..ops.experts.step import route_step
 
             bias, dtype = self.e_score_correction_bias, torch.float32 if self.corrected else x.dtype
             return route_step(x, self.weight, bias, dtype, self.top_k, self.sigmoid, self.renormalise, self.scale)

@@ -18,7 +18,7 @@ from ..layers.mamba2 import Mamba2
 from ..layers.mlp import MLP, UNGATED
 from ..layers.norm import StreamNorm
 from ..layers.router import Router
-from ..ops.activation import Activation
+from ..ops.activation.entry import Activation
 from ..ops.numerics import at_least_float32
 from .configuration_nemotron_h import NemotronHConfig
 

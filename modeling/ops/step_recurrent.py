@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .activation_triton import sigmoid
+from .activation.kernels import sigmoid
 from .launch import await_inputs, launch, let_next_start, softplus
 from .numerics import ceil_div, power_of_two
 

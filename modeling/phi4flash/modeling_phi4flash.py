@@ -23,7 +23,7 @@ from ..layers.mlp import MLP
 from ..layers.norm import Norm, StreamNorm
 from ..layers.state import last_document
 from ..layers.time_step import float32
-from ..ops.activation import Activation
+from ..ops.activation.entry import Activation
 from ..ops.numerics import at_least_float32
 from .configuration_phi4flash import Phi4FlashConfig
 
@@ -115,7 +115,7 @@ class DifferentialAttention(Attention):
         return self.out_proj(o.flatten(2)), *shared
 
     def _step(self, q: Tensor, own: list[Tensor], context: Context) -> Tensor:
-        from ..ops.step_attention import differential_step, store_step
+        from ..ops.attention.step import differential_step, store_step
 
         stored, inner = self.stored(context, self.source), self.inner_cross_attn
         if own:

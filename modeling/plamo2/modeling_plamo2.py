@@ -18,11 +18,11 @@ from ..layers.linear import plain, project
 from ..layers.mlp import MLP
 from ..layers.norm import Norm, StreamNorm
 from ..layers.time_step import count_decay_rates, draw_time_steps, float32
-from ..ops.activation import Activation
-from ..ops.norm import norm
-from ..ops.norm_parts import norm_parts
-from ..ops.rotary import frequencies, rotate, rotation
-from ..ops.ssd import ssd
+from ..ops.activation.entry import Activation
+from ..ops.norm.entry import norm
+from ..ops.norm.parts import norm_parts
+from ..ops.rotary.entry import frequencies, rotate, rotation
+from ..ops.ssd.entry import ssd
 from .configuration_plamo2 import Plamo2Config
 
 _QK_EPS = 1e-6  # whatever the config's eps is
@@ -118,7 +118,7 @@ class Plamo2Attention(Attention):
             q, k = self._place(q, self.q_weight, context), self._place(k, self.k_weight, context)
             o = self.attend(q, *self.remember(k, v, context), context)
         else:
-            from ..ops.step_attention import attention_step, rotary_store_step
+            from ..ops.attention.step import attention_step, rotary_store_step
 
             stored, turns = self.stored(context), frequencies(self.base, self.head_dim, qkv.device)
             q = rotary_store_step(qkv, self.q_weight, self.k_weight, _QK_EPS, turns, stored)

@@ -5,9 +5,13 @@ from unittest import mock
 import pytest
 import torch
 
-from modeling.ops import attention, attention_flash, experts, kda, loss
-from modeling.ops.activation import Activation, activate
-from modeling.ops.norm import add_norm
+from modeling.ops.activation.entry import Activation, activate
+from modeling.ops.attention import entry as attention
+from modeling.ops.attention import flash as attention_flash
+from modeling.ops.experts import entry as experts
+from modeling.ops.kda import entry as kda
+from modeling.ops.loss import entry as loss
+from modeling.ops.norm.entry import add_norm
 from modeling.ops.segments import Segments
 
 from ..ops.compare import require
@@ -111,7 +115,7 @@ def test_experts(dtype, tokens, count, k, width, inner, gated):
 
 
 def test_experts_without_torchs_grouped_mm(monkeypatch):
-    monkeypatch.setattr("modeling.ops.grouped_triton.USE_TORCH_GROUPED_MM", False)
+    monkeypatch.setattr("modeling.ops.experts.grouped.USE_TORCH_GROUPED_MM", False)
     check_experts("triton", experts_inputs(301, 12, 6, 2688, 1856, False, BF16), RELU2, False)
 
 

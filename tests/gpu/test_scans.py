@@ -3,8 +3,11 @@
 import pytest
 import torch
 
-from modeling.ops import conv, scan, ssd, ssd_package
+from modeling.ops.conv import entry as conv
+from modeling.ops.scan import entry as scan
 from modeling.ops.segments import Segments
+from modeling.ops.ssd import entry as ssd
+from modeling.ops.ssd import package as ssd_package
 
 from ..ops.compare import assert_close, require, using
 from ..ops.scan_cases import FUNCTIONS, check, conv_inputs, scan_inputs, ssd_inputs

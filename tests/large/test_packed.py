@@ -11,8 +11,8 @@ from transformers import AutoModel, BitsAndBytesConfig, FineGrainedFP8Config
 
 from hub_upload.verify import verify
 from modeling.core.cache import CACHE_KEY
-from modeling.ops import dequantise as ops
 from modeling.ops.backends import interpreting
+from modeling.ops.linear import dequantise as ops
 
 from ..tiny import random_ids, tiny_model, using
 from .checkpoints import PACKED, assert_same, edit_config, fp8, load, mxfp4, nvfp4, quantise, read, write

@@ -5,8 +5,10 @@ from functools import partial
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from modeling.ops import conv, scan, ssd
+from modeling.ops.conv import entry as conv
+from modeling.ops.scan import entry as scan
 from modeling.ops.segments import Segments
+from modeling.ops.ssd import entry as ssd
 
 from .compare import DEVICE, compare, make_segments, using
 

@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from modeling.ops import activation as op
-from modeling.ops.activation import Activation
+from modeling.ops.activation import entry as op
+from modeling.ops.activation.entry import Activation
 
 from .compare import DEVICE, assert_close, compare, using
 

@@ -3,8 +3,9 @@ import itertools
 import pytest
 import torch
 
-from modeling.ops import attention as op
-from modeling.ops import attention_flash, attention_torch
+from modeling.ops.attention import entry as op
+from modeling.ops.attention import flash as attention_flash
+from modeling.ops.attention import torch_form as attention_torch
 from modeling.ops.segments import Segments
 
 from .compare import DEVICE, TOLERANCE, assert_close, make_segments

@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from modeling.ops import experts as op
-from modeling.ops.activation import Activation
+from modeling.ops.activation.entry import Activation
+from modeling.ops.experts import entry as op
 
 from .compare import DEVICE, assert_close, compare, using
 
@@ -48,8 +48,8 @@ def test_reference_is_the_definition():
 )
 def test_experts(backend, activation, gated, tokens, dtype, monkeypatch):
     if backend == "triton":
-        monkeypatch.setattr("modeling.ops.experts_triton.SORT_BLOCK", 64)
-        monkeypatch.setattr("modeling.ops.experts_triton.BLOCK", 16 if tokens == 1 else 128)
+        monkeypatch.setattr("modeling.ops.experts.kernels.SORT_BLOCK", 64)
+        monkeypatch.setattr("modeling.ops.experts.kernels.BLOCK", 16 if tokens == 1 else 128)
     width, inner = (70, 20) if tokens > 30 else (20, 18)
     check_experts(backend, experts_inputs(tokens, 7, 3, width, inner, gated, dtype), activation, gated)
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from modeling.ops import kda as op
-from modeling.ops import kda_torch
+from modeling.ops.kda import entry as op
+from modeling.ops.kda import torch_form as kda_torch
 from modeling.ops.segments import Segments
 
 from .compare import DEVICE, LAYOUTS, TOLERANCE, assert_close, compare, make_segments, using
@@ -113,7 +113,7 @@ def test_refuses_wrong_shapes():
 def test_what_fla_is_given(layout, lower_bound, monkeypatch):
     """fla's kernels need a GPU, so the reference takes their place, one sequence at a time."""
     pytest.importorskip("fla")
-    from modeling.ops import kda_package
+    from modeling.ops.kda import package as kda_package
 
     def chunk_kda(*inputs, A_log, dt_bias, lower_bound, initial_state, cu_seqlens=None, **flags):
         sizes = [inputs[0].shape[1]] * len(inputs[0]) if cu_seqlens is None else cu_seqlens.diff().tolist()
@@ -132,6 +132,6 @@ def test_what_fla_is_given(layout, lower_bound, monkeypatch):
 
 def test_every_setting_names_a_tuned_kernel_of_fla():
     pytest.importorskip("fla")
-    from modeling.ops import kda_package
+    from modeling.ops.kda import package as kda_package
 
     assert {name for name, _ in kda_package.tuned_kernels()} == set(kda_package.SETTINGS)

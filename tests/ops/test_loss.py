@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from modeling.ops import loss as op
+from modeling.ops.loss import entry as op
 
 from .compare import DEVICE, TOLERANCE, assert_close, compare, using
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from modeling.ops import norm as op
-from modeling.ops import norm_parts
-from modeling.ops.normed_linear import normed_linear
+from modeling.ops.linear.normed import normed_linear
+from modeling.ops.norm import entry as op
+from modeling.ops.norm import parts as norm_parts
 
 from .compare import DEVICE, compare, using
 

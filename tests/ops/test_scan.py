@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 
-from modeling.ops import scan, scan_package
+from modeling.ops.scan import entry as scan
+from modeling.ops.scan import package as scan_package
 from modeling.ops.segments import Segments
 
 from .compare import DEVICE, LAYOUTS, make_segments, using

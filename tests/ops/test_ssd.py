@@ -5,8 +5,10 @@ import types
 import pytest
 import torch
 
-from modeling.ops import scan, ssd, ssd_package
+from modeling.ops.scan import entry as scan
 from modeling.ops.segments import Segments
+from modeling.ops.ssd import entry as ssd
+from modeling.ops.ssd import package as ssd_package
 
 from .compare import LAYOUTS, make_segments, using
 from .scan_cases import BACKENDS, DECAYS, WRAPPERS, check, check_compiles, check_wrapped, ssd_inputs
@@ -50,7 +52,7 @@ def test_half_precision_and_heads_wider_than_a_block(backend):
 
 
 def test_triton_splits_a_large_group(monkeypatch):
-    monkeypatch.setattr("modeling.ops.ssd_triton.HEADS_PER_PROGRAM", 2)
+    monkeypatch.setattr("modeling.ops.ssd.kernels.HEADS_PER_PROGRAM", 2)
     check(ssd, "triton", ssd_inputs(rows=1, time=5, heads=3, groups=1))
 
 

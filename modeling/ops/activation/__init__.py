@@ -1,0 +1,1 @@
+"""The activations of feed-forward blocks."""

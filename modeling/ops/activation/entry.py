@@ -1,0 +1,144 @@
+"""The activations of MLPs and experts, gated or plain."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..backends import choose
+from ..numerics import at_least_float32, matmul_dtype, needs_grad, without_autocast
+
+KERNEL_ACTIVATIONS = ("silu", "relu2", "situ")
+
+
+@dataclass(frozen=True)
+class Activation:
+    """A name from KERNEL_ACTIVATIONS or transformers' ACT2FN. The betas are situ's caps on x and on up."""
+
+    name: str
+    beta: float = 1.0
+    linear_beta: float | None = None
+    function: Callable[[Tensor], Tensor] | None = field(init=False, repr=False, compare=False, default=None)
+
+    def __post_init__(self) -> None:
+        if self.name in KERNEL_ACTIVATIONS:
+            return
+        from transformers.activations import ACT2FN
+
+        if self.name not in ACT2FN:
+            known = ", ".join(sorted({*KERNEL_ACTIVATIONS, *ACT2FN}))
+            raise ValueError(f"The activation {self.name!r} is unknown. Use one of {known}.")
+        function = ACT2FN[self.name]
+        if list(function.parameters()):
+            raise ValueError(f"The activation {self.name!r} has weights, which these models lack. Use one without.")
+        object.__setattr__(self, "function", function)
+
+    @property
+    def kernel_arguments(self) -> dict[str, Any]:
+        return {"NAME": self.name, "beta": float(self.beta), "linear_beta": float(self.linear_beta or 0.0)}
+
+
+def activate(x: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
+    """act(x) * up, or act(x) without `up`."""
+    if not _has_kernel(x, up, activation):
+        return activate_reference(x, up, activation)
+    if needs_grad(x, up):
+        return _Activate.apply(x, up, activation)
+    from .kernels import activate_forward
+
+    return activate_forward(x, up, activation.kernel_arguments)
+
+
+def activated_linear(
+    x: Tensor, up: Tensor | None, activation: Activation, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    """F.linear(activate(x, up), weight, bias), without keeping the activation for backward."""
+    dtype = matmul_dtype(x)
+    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    if needs_grad(x, up, weight) and not torch.compiler.is_compiling():
+        return _ActivatedLinear.apply(x, up, activation, weight, bias)
+    return F.linear(activate(x, up, activation).to(dtype), weight, bias)
+
+
+def halves(h: Tensor, gated: bool) -> tuple[Tensor, Tensor | None]:
+    """The x and up of a product with stacked gate and up weights."""
+    if not gated:
+        return h, None
+    gate, up = h.chunk(2, dim=-1)
+    return gate, up
+
+
+def activate_reference(x: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
+    dtype = x.dtype if up is None else torch.promote_types(x.dtype, up.dtype)
+    if activation.name == "situ":
+        x = at_least_float32(x)
+        h = activation.beta * torch.tanh(x / activation.beta) * x.sigmoid()
+        if up is not None and activation.linear_beta:
+            up = activation.linear_beta * torch.tanh(at_least_float32(up) / activation.linear_beta)
+    elif activation.name == "relu2":
+        h = x.relu()
+        h = h * h
+    else:
+        h = F.silu(x) if activation.function is None else activation.function(x)
+    return (h if up is None else h * up).to(dtype)
+
+
+def activate_gradients(
+    grad: Tensor, x: Tensor, up: Tensor | None, activation: Activation, *, with_output: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The gradients of x and up, and with `with_output` the activation itself."""
+    if _has_kernel(x, up, activation):
+        from .kernels import activate_backward
+
+        return activate_backward(grad, x, up, activation.kernel_arguments, with_output)
+    with torch.enable_grad():
+        inputs = [t.detach().requires_grad_() for t in (x, up) if t is not None]
+        h = activate_reference(inputs[0], None if up is None else inputs[1], activation)
+    grads = torch.autograd.grad(h, inputs, grad.to(h.dtype))
+    return grads[0], None if up is None else grads[1], h.detach() if with_output else None
+
+
+def _has_kernel(x: Tensor, up: Tensor | None, activation: Activation) -> bool:
+    if up is not None and up.shape != x.shape:
+        raise ValueError(f"The two inputs of a gated activation differ: {tuple(x.shape)} and {tuple(up.shape)}.")
+    return choose("activation", x, triton=activation.name in KERNEL_ACTIVATIONS and x.numel() > 0) == "triton"
+
+
+class _Activate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
+        ctx.save_for_backward(x, up)
+        ctx.activation = activation
+        return activate(x, up, activation)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, up = ctx.saved_tensors
+        return activate_gradients(grad, x, up, ctx.activation, with_output=False)
+
+
+class _ActivatedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, up: Tensor | None, activation: Activation, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        ctx.save_for_backward(x, up, weight)
+        ctx.activation = activation
+        h = activate(x, up, activation).to(weight.dtype)
+        # A view made in here could not be changed in place by the caller, as adapters do.
+        return F.linear(h, weight, bias).detach()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, up, weight = ctx.saved_tensors
+        *_, train_weight, train_bias = ctx.needs_input_grad
+        with without_autocast(x):
+            dx, dup, h = activate_gradients(grad @ weight, x, up, ctx.activation, with_output=train_weight)
+            grad = grad.reshape(-1, weight.shape[0])
+            dweight = None if h is None else grad.T @ h.reshape(-1, weight.shape[1]).to(grad.dtype)
+            return dx, dup, None, dweight, grad.sum(0) if train_bias else None

@@ -1,0 +1,138 @@
+"""Triton kernels for the gated activations, and the device functions that other kernels share."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..launch import await_inputs, launch, let_next_start
+from ..numerics import as_rows, ceil_div
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError as error:
+    raise ImportError("The triton back end needs Triton.") from error
+
+BLOCK, WARPS = 1024, 4
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """With full relative precision near 0, where the quotient would cancel."""
+    e, s = tl.exp(-2 * tl.abs(x)), x * x
+    series = x * (1 - s * (1 / 3 - s * (2 / 15 - s * (17 / 315))))
+    return tl.where(s < 0.04, series, tl.where(x < 0, e - 1, 1 - e) / (1 + e))
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """No intermediate value overflows."""
+    e = tl.exp(-tl.abs(x))
+    return tl.where(x < 0, e, 1.0) / (1 + e)
+
+
+@triton.jit
+def activated_with_slopes(
+    x: tl.tensor, up: tl.tensor, NAME: tl.constexpr, GATED: tl.constexpr, beta: float, linear_beta: float
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The activation of float32 values, and its derivatives by x and by up."""
+    if NAME == "relu2":
+        positive = tl.where(x < 0, 0.0, x)
+        h, slope = positive * positive, 2 * positive
+    elif NAME == "silu":
+        s = sigmoid(x)
+        h = x * s
+        slope = s + h * (1 - s)
+    else:
+        tl.static_assert(NAME == "situ")
+        s, t = sigmoid(x), _tanh(x / beta)
+        h = beta * t * s
+        slope = (1 - t * t) * s + h * (1 - s)
+    up_slope = h
+    if GATED:
+        if NAME == "situ":
+            capped = _tanh(up / tl.where(linear_beta == 0, 1.0, linear_beta))
+            up = tl.where(linear_beta == 0, up, linear_beta * capped)
+            up_slope = tl.where(linear_beta == 0, h, h * (1 - capped * capped))
+        h, slope = h * up, slope * up
+    return h, slope, up_slope
+
+
+@triton.jit
+def activated(
+    x: tl.tensor, up: tl.tensor, NAME: tl.constexpr, GATED: tl.constexpr, beta: float, linear_beta: float
+) -> tl.tensor:
+    """act(x) * up of float32 values, or act(x) unless GATED. A linear_beta of 0 leaves situ's `up` uncapped."""
+    h, _, _ = activated_with_slopes(x, up, NAME, GATED, beta, linear_beta)
+    return h
+
+
+@triton.jit
+def _activate_forward(
+    X: tl.tensor, UP: tl.tensor, OUT: tl.tensor, x_stride: int, up_stride: int, width: int, beta: float,
+    linear_beta: float, NAME: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_start(OVERLAP)
+    blocks = tl.cdiv(width, BLOCK)
+    row = (tl.program_id(0) // blocks).to(tl.int64)
+    column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    inside = column < width
+    await_inputs(OVERLAP)
+    x = tl.load(X + row * x_stride + column, inside, 0.0).to(tl.float32)
+    up = x
+    if UP is not None:
+        up = tl.load(UP + row * up_stride + column, inside, 0.0).to(tl.float32)
+    tl.store(OUT + row * width + column, activated(x, up, NAME, UP is not None, beta, linear_beta), inside)
+
+
+@triton.jit
+def _activate_backward(
+    X: tl.tensor, UP: tl.tensor, GRAD: tl.tensor, DX: tl.tensor, DUP: tl.tensor, OUT: tl.tensor, x_stride: int,
+    up_stride: int, grad_stride: int, width: int, beta: float, linear_beta: float, NAME: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    blocks = tl.cdiv(width, BLOCK)
+    row = (tl.program_id(0) // blocks).to(tl.int64)
+    column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    inside = column < width
+    grad = tl.load(GRAD + row * grad_stride + column, inside, 0.0).to(tl.float32)
+    x = tl.load(X + row * x_stride + column, inside, 0.0).to(tl.float32)
+    up = x
+    if UP is not None:
+        up = tl.load(UP + row * up_stride + column, inside, 0.0).to(tl.float32)
+    h, slope, up_slope = activated_with_slopes(x, up, NAME, UP is not None, beta, linear_beta)
+    tl.store(DX + row * width + column, grad * slope, inside)
+    if UP is not None:
+        tl.store(DUP + row * width + column, grad * up_slope, inside)
+    if OUT is not None:
+        tl.store(OUT + row * width + column, h, inside)
+
+
+def _empty_output(x: Tensor, up: Tensor | None) -> Tensor:
+    return x.new_empty(x.shape, dtype=x.dtype if up is None else torch.promote_types(x.dtype, up.dtype))
+
+
+def activate_forward(x: Tensor, up: Tensor | None, activation: dict[str, Any]) -> Tensor:
+    out = _empty_output(x, up)
+    x, up = as_rows(x), None if up is None else as_rows(up)
+    rows, width = x.shape
+    launch(
+        _activate_forward, (rows * ceil_div(width, BLOCK),), x, up, out, x.stride(0), 0 if up is None else up.stride(0),
+        width, **activation, BLOCK=BLOCK, num_warps=WARPS, overlap=True,
+    )  # fmt: skip
+    return out
+
+
+def activate_backward(
+    grad: Tensor, x: Tensor, up: Tensor | None, activation: dict[str, Any], with_output: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    dx, dup = x.new_empty(x.shape), None if up is None else up.new_empty(x.shape)
+    out = _empty_output(x, up) if with_output else None
+    grad, x, up = as_rows(grad), as_rows(x), None if up is None else as_rows(up)
+    rows, width = x.shape
+    launch(
+        _activate_backward, (rows * ceil_div(width, BLOCK),), x, up, grad, dx, dup, out, x.stride(0),
+        0 if up is None else up.stride(0), grad.stride(0), width, **activation, BLOCK=BLOCK, num_warps=WARPS,
+    )  # fmt: skip
+    return dx, dup, out

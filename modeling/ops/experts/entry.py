@@ -1,0 +1,81 @@
+"""The routed MLPs of a mixture of experts, and the weighted sum of their outputs."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..activation.entry import Activation, activate, activate_reference, activated_linear, halves
+from ..backends import choose
+from ..numerics import at_least_float32, matmul_dtype, needs_grad, without_autocast
+
+_TRACED_UP_TO = 64  # tokens for which a compiled call reads each token's experts by index
+
+
+def experts(
+    x: Tensor, chosen: Tensor, weights: Tensor, up: Tensor, down: Tensor, activation: Activation, *, gated: bool
+) -> Tensor:
+    """The float32 sum over j of weights[n, j] * expert[chosen[n, j]](x[n]), in x's dtype.
+
+    x is (N, D), chosen and weights (N, k), down (E, D, F), up (E, F, D) or, gated, (E, 2 F, D) with the gate first.
+    """
+    count, width, inner = down.shape
+    if (
+        up.shape != (count, inner * (1 + gated), width)
+        or x.shape != (len(chosen), width)
+        or weights.shape != chosen.shape
+    ):
+        shapes = ", ".join(str(tuple(t.shape)) for t in (x, chosen, weights, up, down))
+        raise ValueError(f"The experts' x, chosen, weights, up and down do not fit together (gated={gated}): {shapes}.")
+    backend = choose("experts", x, triton=chosen.numel() > 0)
+    h = x.to(matmul_dtype(x))
+    with without_autocast(x):
+        if backend == "triton":
+            from .kernels import experts_triton
+
+            return experts_triton(h, chosen, weights, up.to(h.dtype), down.to(h.dtype), activation, gated, x.dtype)
+        if backend == "reference" or chosen.numel() == 0:
+            form = _reference
+        else:
+            form = _indexed if torch.compiler.is_compiling() and len(x) <= _TRACED_UP_TO else _sorted
+        return form(h, chosen, weights, up, down, activation, gated).to(x.dtype)
+
+
+def _reference(
+    x: Tensor, chosen: Tensor, weights: Tensor, up: Tensor, down: Tensor, activation: Activation, gated: bool
+) -> Tensor:
+    total = at_least_float32(torch.zeros_like(x))
+    for expert, (up_e, down_e) in enumerate(zip(up.unbind(), down.unbind())):
+        token, slot = torch.where(chosen == expert)
+        h = activate_reference(*halves(F.linear(x[token], up_e.to(x.dtype)), gated), activation)
+        total = total.index_add(
+            0, token, at_least_float32(F.linear(h, down_e.to(x.dtype))) * weights[token, slot, None]
+        )
+    return total
+
+
+def _indexed(
+    x: Tensor, chosen: Tensor, weights: Tensor, up: Tensor, down: Tensor, activation: Activation, gated: bool
+) -> Tensor:
+    """No shape depends on the choice, and the compiler fuses each lookup into its sum instead of copying weights."""
+    h = (at_least_float32(up[chosen]) * x[:, None, None]).sum(-1).to(x.dtype)
+    h = activate(*halves(h, gated), activation)
+    return ((at_least_float32(down[chosen]) * h[:, :, None]).sum(-1) * weights[..., None]).sum(1)
+
+
+@torch.compiler.disable
+def _sorted(
+    x: Tensor, chosen: Tensor, weights: Tensor, up: Tensor, down: Tensor, activation: Activation, gated: bool
+) -> Tensor:
+    """One product for each expert that has tokens."""
+    ids, order = chosen.flatten().sort(stable=True)
+    used, counts = (t.tolist() for t in ids.cpu().unique_consecutive(return_counts=True))
+    tokens = order // chosen.shape[1]
+    # Indexing a trained weight would make a gradient of all the experts' size for each one.
+    ups, downs = (w.unbind() if needs_grad(w) else w for w in (up, down))
+    total = at_least_float32(torch.zeros_like(x))
+    parts = (t.split(counts) for t in (tokens, x.index_select(0, tokens), weights.flatten()[order, None]))
+    for expert, token, rows, weight in zip(used, *parts):
+        h = F.linear(rows, ups[expert].to(x.dtype))
+        out = activated_linear(*halves(h, gated), activation, downs[expert], None)
+        total.index_add_(0, token, (out * weight).to(total.dtype))
+    return total

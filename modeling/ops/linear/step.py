@@ -1,0 +1,214 @@
+"""The projections of a decode step, which are bound by reading their weights.
+
+One launch serves several projections of the same input, or a gate, an up projection and their activation. The
+weights stay where they are, so merging costs no memory and follows every update.
+"""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..activation.entry import Activation, activate
+from ..activation.kernels import activated
+from ..backends import interpreting
+from ..launch import await_inputs, launch, let_next_start, processors
+from ..numerics import as_rows, ceil_div, power_of_two
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError as error:
+    raise ImportError("The triton back end needs Triton.") from error
+
+MOST_ROWS = 64  # beyond this the products are no longer bound by memory, and cuBLAS takes them
+
+
+class Tile(NamedTuple):
+    """The weights that a program loads at a time: `outputs` rows of `depth` values."""
+
+    outputs: int
+    depth: int
+    warps: int
+    stages: int = 1
+
+
+def tile_for(rows: int, outputs: int, depth: int, like: Tensor, least: int = 1) -> Tile | None:
+    """By measurements on an H200, with at least `least` outputs. None leaves the product to cuBLAS."""
+    if interpreting():
+        return Tile(64, 32, 4)  # the interpreter runs programs one by one
+    if rows > 1:  # cuBLAS splits the depth, and so wins on all but the widest
+        return Tile(64, 128, 4, 4) if rows <= MOST_ROWS and like.itemsize == 2 and outputs >= 16000 else None
+    span = power_of_two(depth)
+    if outputs <= 1024:  # too few rows to hide latency, so a program loads its row at once
+        return Tile(least, min(span, 8192), 4)
+    if outputs <= 2816 and depth >= 4096:
+        return Tile(least, 2048, 2)
+    if 1 < outputs / (32 * processors(like.device)) < 2 and depth >= 8192:  # 4 rows would leave a thin second wave
+        return Tile(2, 2048, 4)
+    return Tile(4096 // min(span, 1024), min(span, 1024), 4)
+
+
+@triton.jit
+def sum_by_eight(x: tl.tensor) -> tl.tensor:
+    """A thread holds 8 neighbouring values, so this shrinks an accumulator without any exchange."""
+    return tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 8, 8)), 2)
+
+
+@triton.jit
+def row_products(
+    X: tl.tensor, weight_rows: tl.tensor, depth: int, DEPTH: tl.constexpr, OVERLAP: tl.constexpr
+) -> tl.tensor:
+    """The float32 products of one vector with the rows that begin at `weight_rows`. Awaits the inputs.
+
+    The first tile is requested before that, and each further one before the last is used.
+    """
+    lane = tl.arange(0, DEPTH)[None, :]
+    weights = weight_rows[:, None] + lane
+    tile = tl.load(weights, lane < depth, 0.0, eviction_policy="evict_first")
+    await_inputs(OVERLAP)
+    total = tl.zeros((weight_rows.shape[0], DEPTH // 8), tl.float32)
+    for start in range(0, depth, DEPTH):
+        x = tl.load(X + start + lane, lane < depth - start, 0.0)
+        ahead = tl.load(weights + start + DEPTH, lane < depth - start - DEPTH, 0.0, eviction_policy="evict_first")
+        total += sum_by_eight(tile.to(tl.float32) * x.to(tl.float32))
+        tile = ahead
+    return tl.sum(total, 1)
+
+
+@triton.jit
+def _products(
+    X: tl.tensor, weight_rows: tl.tensor, x_stride: int, rows: int, depth: int, ROWS: tl.constexpr,
+    DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """(ROWS, outputs) float32."""
+    if ROWS == 1:
+        total = row_products(X, weight_rows, depth, DEPTH, OVERLAP)[None, :]
+    else:
+        await_inputs(OVERLAP)
+        row, lane = tl.arange(0, ROWS), tl.arange(0, DEPTH)
+        turned = tl.zeros((weight_rows.shape[0], ROWS), tl.float32)
+        for start in range(0, depth, DEPTH):
+            inside = lane < depth - start
+            tile = tl.load(weight_rows[:, None] + start + lane[None, :], inside[None, :], 0.0)
+            x = tl.load(
+                X + row[None, :] * x_stride + start + lane[:, None], inside[:, None] & (row < rows)[None, :], 0.0
+            )
+            turned = tl.dot(tile, x, turned, input_precision="ieee")
+        total = tl.trans(turned)
+    return total
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _linear_step(
+    X: tl.tensor, WEIGHTS: tl.tuple, BIASES: tl.tuple, Y: tl.tensor, sizes: tl.tuple, x_stride: int, rows: int,
+    depth: int, width: int, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_start(OVERLAP)
+    block, column, size = tl.program_id(0), 0, sizes[0] + 0 * width
+    weight = WEIGHTS[0]
+    if BIASES is not None:
+        bias = BIASES[0]
+    for i in tl.static_range(1, len(WEIGHTS)):  # find this program's projection
+        if block >= tl.cdiv(size, OUTPUTS):
+            block, column, size, weight = (
+                block - tl.cdiv(size, OUTPUTS),
+                column + size,
+                sizes[i] + 0 * width,
+                WEIGHTS[i],
+            )
+            if BIASES is not None:
+                bias = BIASES[i]
+    output, row = block * OUTPUTS + tl.arange(0, OUTPUTS), tl.arange(0, ROWS)[:, None]
+    safe = tl.minimum(output, size - 1)
+    shift = tl.zeros((OUTPUTS,), tl.float32)
+    if BIASES is not None:
+        shift = tl.load(bias + safe).to(tl.float32)
+    y = _products(X, weight + safe.to(tl.int64) * depth, x_stride, rows, depth, ROWS, DEPTH, OVERLAP) + shift[None, :]
+    tl.store(Y + row * width + column + output[None, :], y, (row < rows) & (output < size)[None, :])
+
+
+@triton.jit
+def paired_rows(
+    GATE: tl.tensor, UP: tl.tensor, width: int, depth: int, GATED: tl.constexpr, OUTPUTS: tl.constexpr
+) -> tl.tensor:
+    """Where this program's weight rows begin. With a gate, each gate row is followed by its up row."""
+    index = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
+    if GATED:
+        offset = tl.minimum(index // 2, width - 1).to(tl.int64) * depth
+        starts = tl.where(index % 2 == 0, GATE + offset, UP + offset)
+    else:
+        starts = GATE + tl.minimum(index, width - 1).to(tl.int64) * depth
+    return starts
+
+
+@triton.jit
+def store_activated(
+    Y: tl.tensor, y: tl.tensor, rows: int, width: int, beta: float, linear_beta: float, NAME: tl.constexpr,
+    GATED: tl.constexpr,
+) -> None:  # fmt: skip
+    """Takes the products (rows, outputs) of `paired_rows`."""
+    gate, up = y, y
+    if GATED:
+        gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
+    row, column = tl.arange(0, y.shape[0])[:, None], tl.program_id(0) * up.shape[1] + tl.arange(0, up.shape[1])[None, :]
+    tl.store(
+        Y + row * width + column, activated(gate, up, NAME, GATED, beta, linear_beta), (row < rows) & (column < width)
+    )
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _activated_step(
+    X: tl.tensor, GATE: tl.tensor, UP: tl.tensor, Y: tl.tensor, x_stride: int, rows: int, depth: int, width: int,
+    beta: float, linear_beta: float, NAME: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_start(OVERLAP)
+    y = _products(X, paired_rows(GATE, UP, width, depth, GATED, OUTPUTS), x_stride, rows, depth, ROWS, DEPTH, OVERLAP)
+    store_activated(Y, y, rows, width, beta, linear_beta, NAME, GATED)
+
+
+def _options(tile: Tile, rows: int) -> dict[str, Any]:
+    return {
+        "ROWS": 1 if rows == 1 else max(16, power_of_two(rows)),
+        "OUTPUTS": tile.outputs,
+        "DEPTH": max(16, tile.depth),
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+        "overlap": True,
+    }
+
+
+def linear_step(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor] = (), dtype: torch.dtype | None = None
+) -> tuple[Tensor, ...]:
+    """x (rows, 1, depth) times each contiguous weight. There is a bias for all of them or for none."""
+    sizes = tuple(len(weight) for weight in weights)
+    rows, depth, width = len(x), x.shape[-1], sum(sizes)
+    tile = tile_for(rows, width, depth, x)
+    if tile is None:
+        return tuple(F.linear(x, weight, bias) for weight, bias in zip_longest(weights, biases))
+    y, x = x.new_empty(rows, 1, width, dtype=dtype), as_rows(x)
+    blocks = sum(ceil_div(size, tile.outputs) for size in sizes)
+    launch(
+        _linear_step, (blocks,), x, tuple(weights), tuple(biases) or None, y, sizes, x.stride(0), rows, depth, width,
+        **_options(tile, rows),
+    )  # fmt: skip
+    return y.split(sizes, dim=-1) if len(sizes) > 1 else (y,)
+
+
+def activated_step(x: Tensor, weights: Sequence[Tensor], activation: Activation) -> Tensor:
+    """activation(x gate^T) * (x up^T) for the weights (gate, up), or the activation of one product."""
+    rows, (width, depth), gated = len(x), weights[0].shape, len(weights) == 2
+    tile = tile_for(rows, len(weights) * width, depth, x, least=2)
+    if tile is None:
+        return activate(F.linear(x, weights[0]), F.linear(x, weights[1]) if gated else None, activation)
+    y, x = x.new_empty(rows, 1, width), as_rows(x)
+    launch(
+        _activated_step, (ceil_div(len(weights) * width, tile.outputs),), x, weights[0], weights[-1], y, x.stride(0),
+        rows, depth, width, **activation.kernel_arguments, GATED=gated, **_options(tile, rows),
+    )  # fmt: skip
+    return y

@@ -1,0 +1,88 @@
+"""RMS norm and LayerNorm, with groups, a gate or a residual sum."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..backends import choose
+from ..numerics import at_least_float32
+
+_WIDEST_KERNEL_GROUP = 16384  # a group must fit into one block's registers
+
+
+def norm(
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    *,
+    bias: Tensor | None = None,
+    center: bool = False,
+    offset: float = 0.0,
+    group: int | None = None,
+    gate: Tensor | None = None,
+    gate_first: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Norms each `group` values of the last axis in float32, times (offset + weight), plus bias, cast to `dtype`.
+
+    `center` subtracts the mean first. With `gate_first`, x * silu(gate) is normed; otherwise a gate multiplies the
+    result by sigmoid(gate).
+    """
+    group, dtype = group or x.shape[-1], dtype or x.dtype
+    _check(x, gate, weight, group)
+    if _has_kernel(x, group):
+        from .kernels import Settings, norm_triton
+
+        return norm_triton(x, None, gate, weight, bias, Settings(eps, center, offset, group, gate_first, dtype))[0]
+    h = at_least_float32(x)
+    if gate is not None and gate_first:
+        h = h * F.silu(at_least_float32(gate))
+    h = h.unflatten(-1, (x.shape[-1] // group, group))
+    if center:
+        h = h - h.mean(-1, keepdim=True)
+    h = (h * torch.rsqrt((h * h).mean(-1, keepdim=True) + eps)).flatten(-2)
+    h = h * (at_least_float32(weight) + offset if offset else weight)
+    if bias is not None:
+        h = h + bias
+    if gate is not None and not gate_first:
+        h = h * at_least_float32(gate).sigmoid()
+    return h.to(dtype)
+
+
+def add_norm(
+    x: Tensor,
+    branch: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    *,
+    bias: Tensor | None = None,
+    center: bool = False,
+    offset: float = 0.0,
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """(norm(total), total), where total is x + branch rounded to x's dtype."""
+    if branch is not None:
+        width = x.shape[-1]
+        _check(x, branch, weight, width)
+        if _has_kernel(x, width):
+            from .kernels import Settings, norm_triton
+
+            return norm_triton(
+                x, branch, None, weight, bias, Settings(eps, center, offset, width, False, dtype or x.dtype)
+            )
+        x = (x + branch).to(x.dtype)
+    return norm(x, weight, eps, bias=bias, center=center, offset=offset, dtype=dtype), x
+
+
+def _has_kernel(x: Tensor, group: int) -> bool:
+    return choose("norm", x, triton=group <= _WIDEST_KERNEL_GROUP and x.numel() > 0) == "triton"
+
+
+def _check(x: Tensor, other: Tensor | None, weight: Tensor, group: int) -> None:
+    if weight.shape != x.shape[-1:] or x.shape[-1] % group:
+        raise ValueError(
+            f"A norm over {x.shape[-1]} values needs a weight of that size and a group that divides it, "
+            f"but the weight is {tuple(weight.shape)} and the group {group}."
+        )
+    if other is not None and other.shape != x.shape:
+        raise ValueError(f"A norm's gate or branch must have x's shape {tuple(x.shape)}, not {tuple(other.shape)}.")

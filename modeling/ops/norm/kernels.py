@@ -1,0 +1,213 @@
+"""Triton kernels for the norms. A block holds one group of one long row, or of several short ones."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..activation.kernels import sigmoid
+from ..launch import await_inputs, launch, let_next_start, processors
+from ..numerics import as_rows, ceil_div, needs_grad, power_of_two
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError as error:
+    raise ImportError("The triton back end needs Triton.") from error
+
+TILE = 1024  # values that a block holds at least
+VALUES_A_THREAD, MOST_WARPS = 8, 16
+BACKWARD_WARPS_A_PROCESSOR = 32
+
+
+class Settings(NamedTuple):
+    eps: float
+    center: bool
+    offset: float
+    group: int
+    gate_first: bool
+    dtype: torch.dtype
+
+
+@triton.jit
+def _columns(X: tl.tensor, group: int, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The indices within this program's group and within the row, as (1, BLOCK)."""
+    lane = tl.arange(0, BLOCK)
+    column = tl.program_id(1) * group + lane
+    if X.dtype.element_ty == tl.float32 and BLOCK > 4:
+        # Half-precision tensors then load 4 values a thread as well, and need no exchange between threads.
+        column = tl.max_contiguous(column, 4)
+    return lane[None, :], column[None, :]
+
+
+@triton.jit
+def _normalised(
+    x: tl.tensor, inside: tl.tensor, group: int, eps: float, CENTER: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    if CENTER:
+        x = tl.where(inside, x - tl.sum(x, 1)[:, None] / group, 0.0)
+    scale = tl.rsqrt(tl.sum(x * x, 1) / group + eps)[:, None]
+    return x * scale, scale
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _norm_forward(
+    X: tl.tensor, BRANCH: tl.tensor, GATE: tl.tensor, WEIGHT: tl.tensor, BIAS: tl.tensor, Y: tl.tensor,
+    TOTAL: tl.tensor, x_stride: int, branch_stride: int, gate_stride: int, rows: int, width: int, group: int,
+    eps: float, offset: float, CENTER: tl.constexpr, GATE_FIRST: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_start(OVERLAP)
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    lane, column = _columns(X, group, BLOCK)
+    inside = (row < rows) & (lane < group)
+    weight = tl.load(WEIGHT + column, lane < group, 0.0)
+    if BIAS is not None:
+        bias = tl.load(BIAS + column, lane < group, 0.0)
+    await_inputs(OVERLAP)
+    x = tl.load(X + row * x_stride + column, inside, 0.0).to(tl.float32)
+    if BRANCH is not None:
+        total = (x + tl.load(BRANCH + row * branch_stride + column, inside, 0.0).to(tl.float32)).to(X.dtype.element_ty)
+        tl.store(TOTAL + row * width + column, total, inside)
+        x = total.to(tl.float32)
+    if GATE is not None:
+        gate = tl.load(GATE + row * gate_stride + column, inside, 0.0).to(tl.float32)
+        if GATE_FIRST:
+            x *= gate * sigmoid(gate)
+    y, _ = _normalised(x, inside, group, eps, CENTER)
+    y *= weight.to(tl.float32) + offset
+    if BIAS is not None:
+        y += bias.to(tl.float32)
+    if GATE is not None and not GATE_FIRST:
+        y *= sigmoid(gate)
+    tl.store(Y + row * width + column, y, inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _norm_backward(
+    X: tl.tensor, GATE: tl.tensor, WEIGHT: tl.tensor, BIAS: tl.tensor, DY: tl.tensor, DTOTAL: tl.tensor,
+    DX: tl.tensor, DBRANCH: tl.tensor, DGATE: tl.tensor, SUMS: tl.tensor, x_stride: int, gate_stride: int, rows: int,
+    width: int, group: int, eps: float, offset: float, CENTER: tl.constexpr, GATE_FIRST: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """SUMS is (programs, weight or bias, width): each program's share of the parameters' gradients."""
+    lane, column = _columns(X, group, BLOCK)
+    weight = tl.load(WEIGHT + column, lane < group, 0.0).to(tl.float32) + offset
+    dweight = tl.zeros((ROWS, BLOCK), tl.float32)
+    dbias = tl.zeros((ROWS, BLOCK), tl.float32)
+    for first in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
+        row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+        inside = (row < rows) & (lane < group)
+        at = row * width + column
+        x = tl.load(X + row * x_stride + column, inside, 0.0).to(tl.float32)
+        dy = tl.load(DY + at, inside, 0.0).to(tl.float32)
+        if DTOTAL is not None:
+            dtotal = tl.load(DTOTAL + at, inside, 0.0)
+        h = x
+        if GATE is not None:
+            gate = tl.load(GATE + row * gate_stride + column, inside, 0.0).to(tl.float32)
+            s = sigmoid(gate)
+            if GATE_FIRST:
+                h = x * gate * s
+        unit, scale = _normalised(h, inside, group, eps, CENTER)
+        unit, scale = tl.where(row < rows, unit, 0.0), tl.where(row < rows, scale, 0.0)  # eps may be 0
+        if GATE is not None and not GATE_FIRST:
+            y = unit * weight
+            if BIAS is not None:
+                y += tl.load(BIAS + column, lane < group, 0.0).to(tl.float32)
+            dy *= s
+            tl.store(DGATE + at, dy * y * (1 - s), inside)
+        dweight += dy * unit
+        dbias += dy
+        dunit = dy * weight
+        dx = dunit - unit * (tl.sum(dunit * unit, 1)[:, None] / group)
+        if CENTER:
+            dx -= tl.sum(dunit, 1)[:, None] / group
+        dx *= scale
+        if GATE is not None and GATE_FIRST:
+            tl.store(DGATE + at, dx * x * s * (1 + gate * (1 - s)), inside)
+            dx *= gate * s
+        if DTOTAL is not None:
+            dx += dtotal.to(tl.float32)
+        tl.store(DX + at, dx, inside)
+        if DBRANCH is not None:
+            tl.store(DBRANCH + at, dx, inside)
+    if SUMS is not None:
+        share = SUMS + tl.program_id(0).to(tl.int64) * width * (1 if BIAS is None else 2) + column
+        tl.store(share, tl.sum(dweight, 0)[None, :], lane < group)
+        if BIAS is not None:
+            tl.store(share + width, tl.sum(dbias, 0)[None, :], lane < group)
+
+
+@functools.cache
+def _options(settings: Settings) -> dict[str, Any]:
+    block = power_of_two(settings.group)
+    rows = max(TILE // block, 1)
+    return {
+        "group": settings.group,
+        "eps": float(settings.eps),
+        "offset": float(settings.offset),
+        "CENTER": settings.center,
+        "GATE_FIRST": settings.gate_first,
+        "ROWS": rows,
+        "BLOCK": block,
+        "num_warps": min(rows * block // (32 * VALUES_A_THREAD), MOST_WARPS),
+    }
+
+
+def norm_triton(
+    x: Tensor, branch: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor | None, settings: Settings
+) -> tuple[Tensor, Tensor]:
+    """The norm, and what was normed: x + branch, or x."""
+    run = _Norm.apply if needs_grad(x, branch, gate, weight, bias) else _forward
+    y, total = run(x, branch, gate, weight.contiguous(), None if bias is None else bias.contiguous(), settings)
+    return y, x if total is None else total
+
+
+def _forward(
+    x: Tensor, branch: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor | None, settings: Settings
+) -> tuple[Tensor, Tensor | None]:
+    y, total = x.new_empty(x.shape, dtype=settings.dtype), None if branch is None else x.new_empty(x.shape)
+    x, branch, gate = as_rows(x), None if branch is None else as_rows(branch), None if gate is None else as_rows(gate)
+    (rows, width), options = x.shape, _options(settings)
+    launch(
+        _norm_forward, (ceil_div(rows, options["ROWS"]), width // settings.group), x, branch, gate, weight, bias, y,
+        total, x.stride(0), 0 if branch is None else branch.stride(0), 0 if gate is None else gate.stride(0), rows,
+        width, **options, overlap=True,
+    )  # fmt: skip
+    return y, total
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, branch: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor | None,
+        settings: Settings,
+    ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+        y, total = _forward(x, branch, gate, weight, bias, settings)
+        ctx.save_for_backward(x if total is None else total, gate, weight, bias)
+        ctx.settings, ctx.branch_dtype = settings, None if branch is None else branch.dtype
+        return y, total
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dy: Tensor, dtotal: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, gate, weight, bias = ctx.saved_tensors
+        dx, dgate = x.new_empty(x.shape), None if gate is None else gate.new_empty(x.shape)
+        dbranch = None if ctx.branch_dtype in (None, x.dtype) else x.new_empty(x.shape, dtype=ctx.branch_dtype)
+        x, gate = as_rows(x), None if gate is None else as_rows(gate)
+        (rows, width), options = x.shape, _options(ctx.settings)
+        groups = width // ctx.settings.group
+        resident = processors(x.device) * BACKWARD_WARPS_A_PROCESSOR // options["num_warps"]
+        programs = min(ceil_div(rows, options["ROWS"]), max(resident // groups, 1))
+        sums = None
+        if any(ctx.needs_input_grad[3:5]):
+            sums = x.new_empty(programs, 1 if bias is None else 2, width, dtype=torch.float32)
+        launch(
+            _norm_backward, (programs, groups), x, gate, weight, bias, dy.contiguous(),
+            None if dtotal is None else dtotal.contiguous(), dx, dbranch, dgate, sums, x.stride(0),
+            0 if gate is None else gate.stride(0), rows, width, **options,
+        )  # fmt: skip
+        dweight, dbias = (None, None) if sums is None else (*sums.sum(0), None)[:2]
+        return dx, dx if ctx.branch_dtype == x.dtype else dbranch, dgate, dweight, dbias, None

@@ -1,0 +1,96 @@
+"""The Mamba-1 selective scan."""
+
+import torch
+from torch import Tensor
+
+from ..backends import choose
+from ..numerics import needs_grad
+from ..recurrence import check_shapes, skip_and_gate, time_steps, wide_dtype
+from ..segments import Segments
+from .package import scan_package, serves
+from .torch_form import scan_torch
+
+LARGEST_TRITON_STATE = 64  # a thread holds a channel's states in registers
+
+
+def selective_scan(
+    x: Tensor,
+    dt: Tensor,
+    A_log: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor,
+    segments: Segments,
+    state: Tensor | None = None,
+    *,
+    dt_bias: Tensor | None = None,
+    z: Tensor | None = None,
+    keep_state: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """h_t = exp(s_t A) h_{t-1} + s_t x_t B_t and y_t = (h_t C_t + D x_t) silu(z_t), for each channel.
+
+    The step is s = softplus(dt + dt_bias), and A = -exp(A_log). Returns y in x's dtype, and with `keep_state` the
+    final state.
+
+    x, dt, z: (rows, time, channels). A_log: (channels, N). B, C: (rows, time, N). D, dt_bias: (channels,).
+    state: (rows, channels, N) in float32. None means zeros.
+    """
+    rows, time, channels = x.shape
+    if torch.compiler.is_compiling() and time > 1:
+        return _outside_graph(x, dt, A_log, B, C, D, segments, state, dt_bias=dt_bias, z=z, keep_state=keep_state)
+    size = A_log.shape[-1]
+    check_shapes(
+        "selective_scan",
+        segments,
+        x,
+        dt=(dt, x.shape),
+        A_log=(A_log, (channels, size)),
+        B=(B, (rows, time, size)),
+        C=(C, (rows, time, size)),
+        D=(D, (channels,)),
+        state=(state, (rows, channels, size)),
+        dt_bias=(dt_bias, (channels,)),
+        z=(z, x.shape),
+    )
+    learns = needs_grad(x, dt, A_log, B, dt_bias)
+    package = serves(x, B, segments, state, state_needs_gradient=keep_state and learns)
+    backend = choose("scan", x, triton=size <= LARGEST_TRITON_STATE, package=package)
+    if backend == "triton":
+        from .kernels import scan_triton
+
+        run = scan_triton
+    elif backend == "package":
+        run = scan_package
+    else:
+        run = scan_reference if backend == "reference" or time == 1 else scan_torch
+    y, state = run(x, dt, A_log, B, C, D, dt_bias, z, state, segments)
+    return y, state if keep_state else None
+
+
+# Tracing would unroll the loop over the chunks, and hide the kernels from the choice of back end.
+_outside_graph = torch.compiler.disable(selective_scan)
+
+
+def scan_reference(
+    x: Tensor,
+    dt: Tensor,
+    A_log: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor,
+    dt_bias: Tensor | None,
+    z: Tensor | None,
+    state: Tensor | None,
+    segments: Segments,
+) -> tuple[Tensor, Tensor]:
+    wide = wide_dtype(x)
+    A = -A_log.to(wide).exp()
+    steps = time_steps(dt, dt_bias, segments, wide)
+    h = A.new_zeros(x.shape[0], *A.shape) if state is None else state.to(wide)
+    outputs = []
+    for t, (x_t, s_t, B_t, C_t) in enumerate(zip(*(v.to(wide).unbind(1) for v in (x, steps, B, C)))):
+        if segments.documents is not None:
+            h = torch.where(segments.starts[:, t, None, None], 0, h)
+        h = (s_t[..., None] * A).exp() * h + (s_t * x_t)[..., None] * B_t[:, None]
+        outputs.append((h * C_t[:, None]).sum(-1))
+    return skip_and_gate(torch.stack(outputs, dim=1), x, D, z), h.contiguous()
