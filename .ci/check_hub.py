@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from modeling.core.loading import checkpoint_shapes
+from modeling.loading.names import checkpoint_shapes
 
 SKIPPED = ("mtp.", "vision_tower.", "mm_projector.")  # drafting and vision
 

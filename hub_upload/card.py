@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from modeling.core.checkpoint_files import CheckpointError
+from modeling.loading.files import CheckpointError
 
 SIGNATURE = "<!-- Written by hybridlm export. -->"
 SOURCE_CARD = "README.source.md"

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from modeling.core.checkpoint_files import CheckpointError, Shapes, describe, read_headers, read_json, weight_files
-from modeling.core.checkpoint_tensors import check_tensors
-from modeling.core.quant_settings import check_modelopt, for_transformers
-from modeling.core.quant_tensors import find_packings, unpacked_shapes
-from modeling.core.quantised import MODELOPT_FILE
 from modeling.families import FAMILIES
+from modeling.loading.files import CheckpointError, Shapes, describe, read_headers, read_json, weight_files
+from modeling.loading.quant_settings import check_modelopt, for_transformers
+from modeling.loading.quant_tensors import find_packings, unpacked_shapes
+from modeling.loading.quantised import MODELOPT_FILE
+from modeling.loading.tensors import check_tensors
 from modeling.tokenization import TOKENIZERS
 
 from .flatten import flatten, reference

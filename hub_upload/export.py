@@ -13,8 +13,8 @@ from huggingface_hub.utils import validate_repo_id
 from tokenizers import Tokenizer
 from transformers import GenerationConfig
 
-from modeling.core.checkpoint_files import INDEX, WEIGHTS, check_present, read_json, read_text, weight_files
 from modeling.families import FAMILIES
+from modeling.loading.files import INDEX, WEIGHTS, check_present, read_json, read_text, weight_files
 
 from . import card
 from .checkpoint import CONFIG, TOKENIZER_CONFIG, Checkpoint, family_code, family_name

@@ -9,7 +9,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import validate_repo_id
 
-from modeling.core.checkpoint_files import INDEX, WEIGHTS, read_text
+from modeling.loading.files import INDEX, WEIGHTS, read_text
 
 from .card import published
 from .verify import verify

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from modeling.core.checkpoint_files import INDEX, CheckpointError, read_json, read_text
 from modeling.families import FAMILIES
+from modeling.loading.files import INDEX, CheckpointError, read_json, read_text
 
 from .checkpoint import CONFIG, Checkpoint, family_code, family_name
 from .export import TEXT_FILES, files_matching, link_or_copy, write_code, write_settings, write_weights

@@ -4,7 +4,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from modeling.core import decode
+from modeling.runtime import stage as decode
 
 from .ops.compare import DEVICE
 from .tiny import TINY, random_ids, tiny_model, using

@@ -9,7 +9,7 @@ from transformers.cache_utils import Cache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ..layers.state import State
-from .journal import Journal, Snapshot
+from ..state.journal import Journal, Snapshot
 
 # The name under which generate() passes the cache, and under which outputs hold it, depends on the version.
 CACHE_KEY = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
-from .quant_settings import Loading, QuantizationEntry
+from ..loading.quant_settings import Loading, QuantizationEntry
 
 # Far above any published model, and low enough that a mistyped size fails at once.
 MAX_LAYERS, MAX_HEADS, MAX_EXPERTS, MAX_WIDTH, MAX_VOCABULARY, MAX_WINDOW = 2**10, 2**12, 2**14, 2**20, 2**23, 2**31 - 1

@@ -12,8 +12,8 @@ from transformers.generation import GenerationMode
 from ..ops.backends import say_once
 from ..ops.graphs import TURNSTILE, Readback
 from ..ops.step import has_step_kernels
+from ..runtime.sampling import token_chooser
 from .cache import CACHE_KEY, HybridCache, as_hybrid
-from .sampling import token_chooser
 
 _OUR_CACHES = (None, "dynamic", "dynamic_full", "static", "hybrid", "sliding_window")
 _PROMPT_ARGUMENTS = {CACHE_KEY, "attention_mask", "inputs_embeds", "logits_to_keep", "use_cache"}

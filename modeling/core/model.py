@@ -12,9 +12,9 @@ from ..layers.layer import Mixer
 from ..layers.router import Router
 from ..ops.backends import prepare_triton
 from ..ops.segments import Segments
+from ..runtime.stage import drop_graphs, fused_step
+from ..state.journal import join
 from .cache import CACHE_KEY, HybridCache, as_hybrid
-from .decode import drop_graphs, fused_step
-from .journal import join
 from .layout import Layout, document_starts, place_weights, real_tokens
 from .pretrained import HybridPreTrainedModel
 

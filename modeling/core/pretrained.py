@@ -9,15 +9,15 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers import initialization as init
 
+from ..loading.checked_load import checked_load
+from ..loading.files import check_folder
+from ..loading.names import without_idle_rules
+from ..loading.quant_libraries import prepare_gptq_for_saving, unpack_float8_head, unpack_for_inner_model
+from ..loading.quant_settings import Loading, requested, unsupported
+from ..loading.quantised import MODELOPT_FILE, dequantise_model, unstack_experts
 from ..ops.attention.entry import IMPLEMENTATIONS
-from .checked_load import checked_load
-from .checkpoint_files import check_folder
+from ..parallel.tensor import divide, plan_division
 from .config import HybridConfig
-from .loading import without_idle_rules
-from .parallel import divide, plan_division
-from .quant_libraries import prepare_gptq_for_saving, unpack_float8_head, unpack_for_inner_model
-from .quant_settings import Loading, requested, unsupported
-from .quantised import MODELOPT_FILE, dequantise_model, unstack_experts
 
 
 def _is_unquantised(weight: torch.Tensor | None) -> bool:

@@ -3,7 +3,6 @@
 from torch import Tensor, nn
 
 from ..core.heads import HybridForCausalLM, HybridForSequenceClassification, HybridForTokenClassification
-from ..core.loading import stack_experts_on_load
 from ..core.model import HybridModel
 from ..layers.attention import GroupedAttention
 from ..layers.context import Context
@@ -13,6 +12,7 @@ from ..layers.mamba1 import Mamba1
 from ..layers.mlp import GATED, MLP
 from ..layers.norm import StreamNorm
 from ..layers.router import Router
+from ..loading.names import stack_experts_on_load
 from ..ops.activation.entry import Activation
 from .configuration_jamba import JambaConfig
 

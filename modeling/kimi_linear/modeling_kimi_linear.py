@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from transformers import initialization as init
 
 from ..core.heads import HybridForCausalLM, HybridForSequenceClassification, HybridForTokenClassification
-from ..core.loading import stack_experts_on_load
 from ..core.model import HybridModel
 from ..layers.context import Context
 from ..layers.experts import Experts
@@ -18,6 +17,7 @@ from ..layers.mla import MLA
 from ..layers.mlp import MLP
 from ..layers.norm import Norm, StreamNorm
 from ..layers.router import Router
+from ..loading.names import stack_experts_on_load
 from ..ops.activation.entry import Activation
 from ..ops.numerics import at_least_float32
 from .configuration_kimi_linear import KimiK3Config, KimiLinearConfig

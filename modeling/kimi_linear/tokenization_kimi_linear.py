@@ -9,7 +9,7 @@ from tokenizers.models import BPE
 from transformers import TokenizersBackend
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from ..core.checkpoint_files import CheckpointError, read_text
+from ..loading.files import CheckpointError, read_text
 from .chat_kimi_linear import MARKERS, apply_k3_chat
 
 RESERVED_IDS = 256

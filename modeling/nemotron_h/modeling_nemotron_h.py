@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from transformers import initialization as init
 
 from ..core.heads import HybridForCausalLM, HybridForSequenceClassification, HybridForTokenClassification
-from ..core.loading import stack_experts_on_load
 from ..core.model import HybridModel
 from ..layers.attention import GroupedAttention
 from ..layers.context import Context
@@ -18,6 +17,7 @@ from ..layers.mamba2 import Mamba2
 from ..layers.mlp import MLP, UNGATED
 from ..layers.norm import StreamNorm
 from ..layers.router import Router
+from ..loading.names import stack_experts_on_load
 from ..ops.activation.entry import Activation
 from ..ops.numerics import at_least_float32
 from .configuration_nemotron_h import NemotronHConfig

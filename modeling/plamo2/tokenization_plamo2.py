@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers.models import Unigram
 from transformers import PreTrainedTokenizer
 
-from ..core.checkpoint_files import CheckpointError, read_json, read_text
+from ..loading.files import CheckpointError, read_json, read_text
 
 VOCABULARY = "tokenizer.jsonl"
 FALLBACK_SCORE = -10_000_000

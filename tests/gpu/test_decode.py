@@ -11,8 +11,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from benchmarks.models import build
-from modeling.core import decode
 from modeling.ops.graphs import MOST_GRAPHS
+from modeling.runtime import stage as decode
 
 from ..tiny import TINY, random_ids, tiny_model, using
 

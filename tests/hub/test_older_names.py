@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM
 
-from modeling.core.checkpoint_files import CheckpointError
+from modeling.loading.files import CheckpointError
 
 from ..tiny import random_ids, tiny_model
 from .helpers import command, edit_json, fails

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForTokenClassification
 
 from hub_upload import doctor, trial, verify
-from modeling.core.loading import checkpoint_shapes
+from modeling.loading.names import checkpoint_shapes
 from modeling.ops import backends
 
 from ..tiny import tiny_model

@@ -13,8 +13,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.models import config_keys
-from modeling.core import decode
 from modeling.ops import backends, launch
+from modeling.runtime import stage as decode
 
 # Latent attention needs the most shared memory, so it comes first.
 MODELS = {

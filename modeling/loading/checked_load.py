@@ -12,12 +12,12 @@ from safetensors.torch import save_file
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.modeling_utils import load_state_dict
 
-from .checkpoint_files import INDEX, Shapes, Types, describe, read_headers, shard_names
-from .checkpoint_tensors import compare, refuse_misshapen, refuse_missing, refuse_packed
-from .loading import OlderName, adopt_shapes, older_name_rules
+from .files import INDEX, Shapes, Types, describe, read_headers, shard_names
+from .names import OlderName, adopt_shapes, older_name_rules
 from .quant_tensors import spelling
 from .quantised import fit_to_checkpoint
 from .reading import read_weights
+from .tensors import compare, refuse_misshapen, refuse_missing, refuse_packed
 
 _EXPERT = re.compile(r"(.+\.experts)\.\d+\.")
 

@@ -8,8 +8,8 @@ from typing import Any
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from ..layers.experts import Experts
-from .checkpoint_files import CheckpointError, Shapes
-from .loading import adopt_shapes, checkpoint_shapes, older_name_rules, renamer
+from .files import CheckpointError, Shapes
+from .names import adopt_shapes, checkpoint_shapes, older_name_rules, renamer
 
 _PACKED_PART = re.compile(r"(.+)\.(?:weight[._].+|\w+_scale\w*|qweight|qzeros|scales|g_idx|SCB)")
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 
 from ..layers.packed import FORMATS, Format
-from .checkpoint_files import CheckpointError, Shapes, Types
-from .checkpoint_tensors import packed_module
+from .files import CheckpointError, Shapes, Types
 from .quant_settings import unsupported
+from .tensors import packed_module
 
 SPARE = ("input_scale", "k_scale", "v_scale")  # for activations and the cache, which we do not quantise
 FULL_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}

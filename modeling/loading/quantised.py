@@ -11,8 +11,8 @@ from transformers.utils import cached_file
 
 from ..layers.experts import Experts
 from ..layers.packed import PackedLinear
-from .checkpoint_files import CheckpointError, Shapes, Types, read_json
-from .loading import renamer
+from .files import CheckpointError, Shapes, Types, read_json
+from .names import renamer
 from .quant_settings import check_modelopt
 from .quant_tensors import Packing, find_packings, is_spare, quantised_parts
 

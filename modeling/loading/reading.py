@@ -13,8 +13,8 @@ from transformers import PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ..layers.experts import Experts
-from .checkpoint_files import Shapes, Types
-from .loading import stacks_experts, without_idle_rules
+from .files import Shapes, Types
+from .names import stacks_experts, without_idle_rules
 from .quant_tensors import FULL_TYPES
 
 _FIRST_EXPERT = re.compile(r"(.+\.experts)\.0\.")

@@ -4,7 +4,7 @@ import copy
 from dataclasses import dataclass
 from typing import Any
 
-from .checkpoint_files import CheckpointError
+from .files import CheckpointError
 
 _SUPPORTED = "bitsandbytes, compressed-tensors (MXFP4 too), GPTQ, and ModelOpt's FP8 and NVFP4"
 _MODELOPT_ALGORITHMS = (None, "FP8", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION")

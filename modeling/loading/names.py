@@ -11,7 +11,7 @@ from transformers.conversion_mapping import register_checkpoint_conversion_mappi
 from transformers.core_model_loading import Chunk, Concatenate, MergeModulelist, WeightConverter, WeightRenaming
 
 from ..layers.experts import Experts, stacked_up_name
-from .checkpoint_files import Shapes
+from .files import Shapes
 
 
 class _Part(Chunk):

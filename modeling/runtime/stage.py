@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..core.cache import HybridCache
 from ..layers.context import Context
 from ..layers.conv import CausalConv
 from ..layers.experts import ExpertList
@@ -23,7 +24,6 @@ from ..ops.graphs import Graphs
 from ..ops.numerics import without_autocast
 from ..ops.segments import Segments
 from ..ops.step import has_step_kernels
-from .cache import HybridCache
 
 
 @dataclass

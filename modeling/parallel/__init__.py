@@ -1,0 +1,1 @@
+"""Plans that divide a model between processes."""

@@ -1,0 +1,1 @@
+"""Inference: the runner, its graphs and the decoding loop."""
