@@ -7,7 +7,7 @@ from transformers import BitsAndBytesConfig
 
 from modeling.core.cache import CACHE_KEY
 
-from ..large.checkpoints import PACKED, SCHEMES, assert_same, compressed, load, placed
+from ..loading.checkpoints import PACKED, SCHEMES, assert_same, compressed, load, placed
 from ..tiny import TINY, random_ids, tiny_model
 
 pytestmark = pytest.mark.gpu

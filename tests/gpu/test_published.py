@@ -11,7 +11,7 @@ from transformers import BitsAndBytesConfig, PreTrainedTokenizerFast, Trainer, T
 
 from benchmarks.models import build
 
-from ..large.checkpoints import load
+from ..loading.checkpoints import load
 from ..tiny import random_ids, tiny_model, using
 from ..tuning.helpers import logged
 

@@ -12,8 +12,8 @@ from modeling import HybridCache
 from modeling.core import model as inner
 from modeling.core.cache import CACHE_KEY
 
-from .ops.compare import DEVICE
-from .tiny import TINY, random_ids, tiny_model
+from ..ops.compare import DEVICE
+from ..tiny import TINY, random_ids, tiny_model
 
 
 def close(got, want):

@@ -6,8 +6,8 @@ from peft import LoraConfig, get_peft_model
 
 from modeling.runtime import stage as decode
 
-from .ops.compare import DEVICE
-from .tiny import TINY, random_ids, tiny_model, using
+from ..ops.compare import DEVICE
+from ..tiny import TINY, random_ids, tiny_model, using
 
 
 @pytest.fixture

@@ -38,7 +38,7 @@ def test_cpu_and_disk(tmp_path, name, how):
 MEASURE = """
 import ctypes, gc, json, re, sys, torch
 from pathlib import Path
-from tests.large.checkpoints import load
+from tests.loading.checkpoints import load
 from tests.tiny import tiny_model
 
 def resident(key):

@@ -12,10 +12,10 @@ import torch.distributed as dist
 from accelerate.state import AcceleratorState, DistributedType, PartialState
 from peft import LoraConfig, get_peft_model
 
-from tests.large.checkpoints import load
+from tests.loading.checkpoints import load
 from tests.tiny import TINY, random_ids
 
-from .helpers import FAMILIES, batch, gradients, logged, trainer, whole
+from ..tuning.helpers import FAMILIES, batch, gradients, logged, trainer, whole
 
 # name -> the tiny model and its changes
 SPLIT = {

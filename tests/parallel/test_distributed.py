@@ -7,11 +7,11 @@ import sys
 import pytest
 import torch
 
-from tests.large.checkpoints import load
+from tests.loading.checkpoints import load
 from tests.snippets import ROOT
 from tests.tiny import tiny_model
 
-from .helpers import assert_same
+from ..tuning.helpers import assert_same
 from .worker import RATE, SHARDED, SPLIT, balancing, generated, own_loop, through_trainer, with_adapters
 
 pytestmark = pytest.mark.once
@@ -26,7 +26,7 @@ def folder(tmp_path_factory):
     shared.update(
         GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", HF_HUB_DISABLE_PROGRESS_BARS="1"
     )
-    command, workers = [sys.executable, "-m", "tests.tuning.worker", folder], []
+    command, workers = [sys.executable, "-m", "tests.parallel.worker", folder], []
     with (folder / "log").open("w") as log:
         try:
             for rank in "01":

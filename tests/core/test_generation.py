@@ -11,8 +11,8 @@ from transformers import GenerationConfig, PreTrainedTokenizerFast, TextIterator
 
 from modeling.core.cache import CACHE_KEY
 
-from .ops.compare import DEVICE
-from .tiny import TINY, random_ids, tiny_model
+from ..ops.compare import DEVICE
+from ..tiny import TINY, random_ids, tiny_model
 
 
 @pytest.fixture(scope="module", params=TINY)

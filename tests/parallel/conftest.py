@@ -1,0 +1,1 @@
+from ..tuning.conftest import fresh_accelerate, quick_collections  # noqa: F401
