@@ -13,7 +13,7 @@ from transformers.modeling_outputs import (
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from ..layers.linear import plain
+from ..ops.linear.entry import plain
 from ..ops.loss.entry import linear_cross_entropy
 from .balancing import balancing_loss
 from .cache import CACHE_KEY

@@ -14,8 +14,9 @@ from ..ops.backends import prepare_triton
 from ..ops.segments import Segments
 from ..runtime.stage import drop_graphs, fused_step
 from ..state.journal import join
+from ..state.layout import Layout, place_weights
 from .cache import CACHE_KEY, HybridCache, as_hybrid
-from .layout import Layout, document_starts, place_weights, real_tokens
+from .inputs import document_starts, real_tokens
 from .pretrained import HybridPreTrainedModel
 
 PIECE_TOKENS = 16384  # without gradients, longer input is read in pieces of this many tokens over all rows

@@ -15,7 +15,7 @@ from ..loading.names import without_idle_rules
 from ..loading.quant_libraries import prepare_gptq_for_saving, unpack_float8_head, unpack_for_inner_model
 from ..loading.quant_settings import Loading, requested, unsupported
 from ..loading.quantised import MODELOPT_FILE, dequantise_model, unstack_experts
-from ..ops.attention.entry import IMPLEMENTATIONS
+from ..ops.attention.dense import IMPLEMENTATIONS
 from ..parallel.tensor import divide, plan_division
 from .config import HybridConfig
 

@@ -12,13 +12,13 @@ from ..layers.context import Context
 from ..layers.experts import Experts
 from ..layers.kda import KDA
 from ..layers.layer import Layer
-from ..layers.linear import project
 from ..layers.mla import MLA
 from ..layers.mlp import MLP
 from ..layers.norm import Norm, StreamNorm
 from ..layers.router import Router
 from ..loading.names import stack_experts_on_load
 from ..ops.activation.entry import Activation
+from ..ops.linear.entry import project
 from ..ops.numerics import at_least_float32
 from .configuration_kimi_linear import KimiK3Config, KimiLinearConfig
 

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ops.attention.entry import attention, attention_weights
+from ..ops.attention.dense import attention, attention_weights
+from ..ops.linear.entry import project, project_all
 from ..ops.step import Stored, attend_stored
 from .context import Context
 from .division import Division
 from .layer import Mixer
-from .linear import project, project_all
 
 
 class Attention(Mixer):

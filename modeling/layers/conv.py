@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from transformers import initialization as init
 
 from ..ops.activation.entry import Activation, activate
-from ..ops.conv.entry import causal_conv
+from ..ops.conv.dense import causal_conv
 from .context import Context
 
 

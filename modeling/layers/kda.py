@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
-from ..ops.kda.entry import kda
+from ..ops.kda.dense import kda
+from ..ops.linear.entry import project, project_all
 from .context import Context
 from .conv import CausalConv
 from .division import Division
 from .layer import Mixer
-from .linear import project, project_all
 from .norm import Norm
 from .time_step import draw_time_steps, float32
 

@@ -6,13 +6,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import initialization as init
 
+from ..ops.linear.entry import plain, project
 from ..ops.norm.parts import norm_parts
-from ..ops.scan.entry import selective_scan
+from ..ops.scan.dense import selective_scan
 from .context import Context
 from .conv import CausalConv
 from .division import Division
 from .layer import Mixer
-from .linear import plain, project
 from .norm import Norm
 from .time_step import count_decay_rates, float32, initialise_time_step_projection
 

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
+from ..ops.linear.entry import plain, project
 from ..ops.linear.normed import normed_linear
-from ..ops.ssd.entry import ssd
+from ..ops.ssd.dense import ssd
 from .context import Context
 from .conv import CausalConv
 from .division import Division
 from .layer import Mixer
-from .linear import plain, project
 from .norm import Norm
 from .time_step import count_decay_rates, draw_time_steps, float32
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..ops.linear.entry import hooked, plain, project, project_all
 from .attention import Attention
 from .context import Context
 from .division import Division
-from .linear import hooked, plain, project, project_all
 from .norm import Norm
 
 _INNER_EPS = 1e-6  # the publisher's, whatever the config's eps is

@@ -3,8 +3,8 @@
 from torch import Tensor, nn
 
 from ..ops.activation.entry import Activation
+from ..ops.linear.entry import feed_forward
 from .division import Division
-from .linear import feed_forward
 
 GATED = ("gate_proj", "up_proj", "down_proj")
 UNGATED = ("up_proj", "down_proj")

@@ -12,13 +12,13 @@ from ..layers.attention import GroupedAttention
 from ..layers.context import Context
 from ..layers.experts import routed_experts
 from ..layers.layer import Layer
-from ..layers.linear import project
 from ..layers.mamba2 import Mamba2
 from ..layers.mlp import MLP, UNGATED
 from ..layers.norm import StreamNorm
 from ..layers.router import Router
 from ..loading.names import stack_experts_on_load
 from ..ops.activation.entry import Activation
+from ..ops.linear.entry import project
 from ..ops.numerics import at_least_float32
 from .configuration_nemotron_h import NemotronHConfig
 

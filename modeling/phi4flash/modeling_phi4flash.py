@@ -11,20 +11,20 @@ from torch import Tensor, nn
 from transformers import initialization as init
 
 from ..core.heads import HybridForCausalLM, HybridForSequenceClassification, HybridForTokenClassification
-from ..core.layout import Layout
 from ..core.model import HybridModel
 from ..layers.attention import Attention
 from ..layers.context import Context
 from ..layers.division import Division
 from ..layers.layer import Layer
-from ..layers.linear import project, project_activated
 from ..layers.mamba1 import Mamba1
 from ..layers.mlp import MLP
 from ..layers.norm import Norm, StreamNorm
 from ..layers.state import last_document
 from ..layers.time_step import float32
 from ..ops.activation.entry import Activation
+from ..ops.linear.entry import project, project_activated
 from ..ops.numerics import at_least_float32
+from ..state.layout import Layout
 from .configuration_phi4flash import Phi4FlashConfig
 
 _SILU = Activation("silu")

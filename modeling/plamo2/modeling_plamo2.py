@@ -14,15 +14,15 @@ from ..layers.context import Context
 from ..layers.conv import CausalConv
 from ..layers.division import Division
 from ..layers.layer import Layer, Mixer
-from ..layers.linear import plain, project
 from ..layers.mlp import MLP
 from ..layers.norm import Norm, StreamNorm
 from ..layers.time_step import count_decay_rates, draw_time_steps, float32
 from ..ops.activation.entry import Activation
+from ..ops.linear.entry import plain, project
 from ..ops.norm.entry import norm
 from ..ops.norm.parts import norm_parts
 from ..ops.rotary.entry import frequencies, rotate, rotation
-from ..ops.ssd.entry import ssd
+from ..ops.ssd.dense import ssd
 from .configuration_plamo2 import Plamo2Config
 
 _QK_EPS = 1e-6  # whatever the config's eps is

@@ -17,10 +17,10 @@ from ..layers.context import Context
 from ..layers.conv import CausalConv
 from ..layers.experts import ExpertList
 from ..layers.layer import Mixer
-from ..layers.linear import hooked
 from ..layers.norm import Norm
 from ..ops.backends import forced, say_once
 from ..ops.graphs import Graphs
+from ..ops.linear.entry import hooked
 from ..ops.numerics import without_autocast
 from ..ops.segments import Segments
 from ..ops.step import has_step_kernels

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from ..ops.activation.entry import KERNEL_ACTIVATIONS, Activation, activate, activated_linear, halves
-from ..ops.step import is_step
+from ..activation.entry import KERNEL_ACTIVATIONS, Activation, activate, activated_linear, halves
+from ..step import is_step
 
 
 def hooked(module: nn.Module) -> bool:
@@ -38,7 +38,7 @@ def project_all(x: Tensor, *linears: nn.Linear) -> tuple[Tensor, ...]:
     """Each linear of x; in a decode step, by one kernel."""
     biases = [m.bias for m in linears if m.bias is not None] if _fusable(x, *linears) else None
     if biases is not None and len(biases) in (0, len(linears)):
-        from ..ops.linear.step import linear_step
+        from .step import linear_step
 
         return linear_step(x, [m.weight for m in linears], biases)
     return tuple(m(x) for m in linears)
@@ -47,7 +47,7 @@ def project_all(x: Tensor, *linears: nn.Linear) -> tuple[Tensor, ...]:
 def feed_forward(x: Tensor, ups: tuple[nn.Linear, ...], activation: Activation, gated: bool, down: nn.Linear) -> Tensor:
     """down(activation(gate) * up). `ups` holds the gate and up projections, one that does both, or up alone."""
     if activation.name in KERNEL_ACTIVATIONS and _fusable(x, *ups) and all(m.bias is None for m in ups):
-        from ..ops.linear.step import activated_step
+        from .step import activated_step
 
         weights = ups[0].weight.chunk(2) if gated and len(ups) == 1 else [m.weight for m in ups]
         return project(activated_step(x, weights, activation), down)

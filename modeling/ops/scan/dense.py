@@ -5,9 +5,10 @@ from torch import Tensor
 
 from ..backends import choose
 from ..numerics import needs_grad
-from ..recurrence import check_shapes, skip_and_gate, time_steps, wide_dtype
+from ..recurrence import check_shapes
 from ..segments import Segments
 from .package import scan_package, serves
+from .reference import scan_reference
 from .torch_form import scan_torch
 
 LARGEST_TRITON_STATE = 64  # a thread holds a channel's states in registers
@@ -69,28 +70,3 @@ def selective_scan(
 
 # Tracing would unroll the loop over the chunks, and hide the kernels from the choice of back end.
 _outside_graph = torch.compiler.disable(selective_scan)
-
-
-def scan_reference(
-    x: Tensor,
-    dt: Tensor,
-    A_log: Tensor,
-    B: Tensor,
-    C: Tensor,
-    D: Tensor,
-    dt_bias: Tensor | None,
-    z: Tensor | None,
-    state: Tensor | None,
-    segments: Segments,
-) -> tuple[Tensor, Tensor]:
-    wide = wide_dtype(x)
-    A = -A_log.to(wide).exp()
-    steps = time_steps(dt, dt_bias, segments, wide)
-    h = A.new_zeros(x.shape[0], *A.shape) if state is None else state.to(wide)
-    outputs = []
-    for t, (x_t, s_t, B_t, C_t) in enumerate(zip(*(v.to(wide).unbind(1) for v in (x, steps, B, C)))):
-        if segments.documents is not None:
-            h = torch.where(segments.starts[:, t, None, None], 0, h)
-        h = (s_t[..., None] * A).exp() * h + (s_t * x_t)[..., None] * B_t[:, None]
-        outputs.append((h * C_t[:, None]).sum(-1))
-    return skip_and_gate(torch.stack(outputs, dim=1), x, D, z), h.contiguous()

@@ -1,13 +1,13 @@
 """The short causal depthwise convolution in front of every recurrent mixer."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..backends import choose
-from ..recurrence import check_shapes, fresh, wide_dtype
+from ..recurrence import check_shapes, fresh
 from ..segments import Segments
 from .package import conv_package, serves
+from .reference import conv_reference
 from .torch_form import conv_torch, last_inputs
 
 
@@ -48,22 +48,3 @@ def causal_conv(
         run = conv_triton
     y = run(x, weight, bias, segments, state, silu)
     return y, last_inputs(x, segments, state, width - 1) if keep_state else None
-
-
-def conv_reference(
-    x: Tensor, weight: Tensor, bias: Tensor | None, segments: Segments, state: Tensor | None, silu: bool
-) -> tuple[Tensor, Tensor]:
-    wide, real = wide_dtype(x), segments.real
-    if state is None:
-        state = x.new_zeros(x.shape[0], weight.shape[1] - 1, x.shape[2])
-    outputs = []
-    for t, x_t in enumerate(x.split(1, dim=1)):
-        if segments.documents is not None:
-            state = torch.where(segments.starts[:, t, None, None], 0, state)
-        window = torch.cat([state, x_t], dim=1)
-        outputs.append((window.to(wide) * weight.to(wide).T).sum(1))
-        state = window[:, 1:] if real is None else torch.where(real[:, t, None, None], window[:, 1:], state)
-    y = torch.stack(outputs, dim=1)
-    if bias is not None:
-        y = y + bias.to(wide)
-    return (F.silu(y) if silu else y).to(x.dtype), state
