@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from modeling.ops.activation.entry import Activation, activate
-from modeling.ops.attention import entry as attention
+from modeling.ops.attention import dense as attention
 from modeling.ops.attention import flash as attention_flash
 from modeling.ops.experts import entry as experts
-from modeling.ops.kda import entry as kda
+from modeling.ops.kda import dense as kda
 from modeling.ops.loss import entry as loss
 from modeling.ops.norm.entry import add_norm
 from modeling.ops.segments import Segments

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from modeling.ops.conv import entry as conv
-from modeling.ops.scan import entry as scan
+from modeling.ops.conv import dense as conv
+from modeling.ops.scan import dense as scan
 from modeling.ops.segments import Segments
-from modeling.ops.ssd import entry as ssd
+from modeling.ops.ssd import dense as ssd
 from modeling.ops.ssd import package as ssd_package
 
 from ..ops.compare import assert_close, require, using

@@ -5,10 +5,10 @@ from functools import partial
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from modeling.ops.conv import entry as conv
-from modeling.ops.scan import entry as scan
+from modeling.ops.conv import dense as conv
+from modeling.ops.scan import dense as scan
 from modeling.ops.segments import Segments
-from modeling.ops.ssd import entry as ssd
+from modeling.ops.ssd import dense as ssd
 
 from .compare import DEVICE, compare, make_segments, using
 

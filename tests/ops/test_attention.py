@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from modeling.ops.attention import entry as op
+from modeling.ops.attention import dense as op
 from modeling.ops.attention import flash as attention_flash
 from modeling.ops.attention import torch_form as attention_torch
 from modeling.ops.segments import Segments

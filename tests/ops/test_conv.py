@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from modeling.ops.conv import entry as conv
+from modeling.ops.conv import dense as conv
 from modeling.ops.conv import package as conv_package
 from modeling.ops.conv import torch_form as conv_torch
 from modeling.ops.segments import Segments

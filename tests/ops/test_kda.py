@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from modeling.ops.kda import entry as op
+from modeling.ops.kda import dense as op
 from modeling.ops.kda import torch_form as kda_torch
 from modeling.ops.segments import Segments
 

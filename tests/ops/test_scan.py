@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from modeling.ops.scan import entry as scan
+from modeling.ops.scan import dense as scan
 from modeling.ops.scan import package as scan_package
 from modeling.ops.segments import Segments
 

@@ -5,9 +5,9 @@ import types
 import pytest
 import torch
 
-from modeling.ops.scan import entry as scan
+from modeling.ops.scan import dense as scan
 from modeling.ops.segments import Segments
-from modeling.ops.ssd import entry as ssd
+from modeling.ops.ssd import dense as ssd
 from modeling.ops.ssd import package as ssd_package
 
 from .compare import LAYOUTS, make_segments, using
