@@ -19,9 +19,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel
 
-from modeling.layers.context import Context
 from modeling.layers.layer import Mixer
 from modeling.ops.segments import Segments
+from modeling.state.row_batch import RowBatch
 
 from .models import config_keys
 
@@ -62,7 +62,7 @@ def measure(kind: str, tokens: int, backward: bool, repeats: int, with_projectio
     linears = [module for module in mixer.modules() if isinstance(module, nn.Linear) and with_projections]
 
     def mix(x: Tensor) -> Tensor:
-        return mixer(x, Context(Segments(*x.shape[:2]), x.dtype))
+        return mixer(x, RowBatch(Segments(*x.shape[:2]), x.dtype, x.device))
 
     seconds(mix, mixer, (1, 64, width), backward)
     whole, projections = [], []

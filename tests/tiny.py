@@ -85,3 +85,12 @@ def random_ids(rows, time, seed=0):
 
 def using(backend):
     return mock.patch.dict(os.environ, HYBRIDLM_BACKEND=backend)
+
+
+def lengths_at(layer, monkeypatch):
+    """Records how many tokens a row brings to a layer. A hook would change that, since it has to see them all."""
+    lengths, run = [], layer.run
+    monkeypatch.setattr(
+        layer, "run", lambda hidden, *rest: lengths.append(hidden.shape[1]) or run(hidden, *rest), False
+    )
+    return lengths

@@ -1,160 +1,153 @@
-"""The one cache of all families."""
+"""The one cache of all families, as transformers and users see it."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import NoReturn, TypeGuard
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 from transformers.cache_utils import Cache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from ..layers.state import State
-from ..state.journal import Journal, Snapshot
+from ..compat.torch_compile import handle_of
+from ..state.rows import Rows
 
 # The name under which generate() passes the cache, and under which outputs hold it, depends on the version.
 CACHE_KEY = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+CACHE_NAMES = ("past_key_values", "cache", "cache_params")  # the last is Nemotron's publisher's
+_LAYOUT = 2  # each export has a class of its own, and those with the same number can use each other's caches
 
 
 class HybridCache(Cache):
-    """Recurrent states, rings for windows, latents and keys and values, for real tokens only.
+    """Recurrent states, and pages of keys and values or latents, for real tokens only.
 
     It takes its shape from the first forward that it is passed to. `copy.deepcopy` gives an independent cache.
     """
 
-    is_hybrid_cache = True  # each exported repo has a class of its own, so isinstance will not do
+    _hybrid_layout = _LAYOUT
     is_compileable = False  # True would make generate() compile the model
     is_croppable = True
 
-    def __init__(self, config: Any = None) -> None:
+    def __init__(self, config: PreTrainedConfig | None = None) -> None:
         """`config` is accepted because transformers' caches take one."""
         super().__init__(layers=[])
-        self._journal: Journal | None = None
-        self.reset()
+        self._rows, self._handle = Rows(), handle_of(self)
 
     def reset(self) -> None:
         """Empties the cache."""
-        self._states: dict[int, State] = {}
-        self._seen = 0  # positions, padding included
-        self._lengths: Tensor | None = None  # (rows,) real tokens in the states
-        self._padded = self._packed = False
-        self._torn = False  # set while a forward changes the states, so it stays set if that forward fails
-        self._holds_beams = False  # the rows are a search's unfinished beams, not the sequences that it returned
-        self._sizes: Any = None  # of the model that filled it
-        self._table: Any = None  # the fused step's addresses; whatever moves a state clears them
-        if self._journal is not None:
-            self._journal = None if self._journal.closing else Journal(self._snapshot())
+        recording, self._rows = self._rows.recording, Rows()
+        if recording:
+            self._rows.start_recording()
 
     def __repr__(self) -> str:
-        return f"HybridCache(rows={self.batch_size}, positions={self._seen}, bytes={self.nbytes})"
+        return f"HybridCache(rows={self.batch_size}, positions={self._rows.positions}, bytes={self.nbytes})"
 
     def __bool__(self) -> bool:
-        return self._seen > 0  # the inherited length counts transformers' layers, of which there are none
+        return self._rows.positions > 0  # the inherited length counts transformers' layers, of which there are none
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "HybridCache":
+    def __deepcopy__(self, memo: dict[int, object]) -> "HybridCache":
         twin = object.__new__(type(self))
-        twin.__dict__ = {**vars(self), "layers": []}
-        twin._change(torch.clone)
+        twin.__setstate__({**vars(self), "layers": [], "_rows": self._rows.copy()})
         return twin
 
     def __copy__(self) -> "HybridCache":
         return self.__deepcopy__({})  # steps write in place, so a copy that shared storage would be corrupted
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_table": None}
+    def __setstate__(self, state: dict[str, object]) -> None:
+        self.__dict__ = {**state, "_handle": handle_of(self)}
 
     @property
     def nbytes(self) -> int:
         """The memory that the states take."""
-        return sum(tensor.nbytes for state in self._states.values() for tensor in state.tensors())
+        return 0 if self._rows.pool is None else self._rows.pool.nbytes
 
     @property
     def batch_size(self) -> int:
-        return -1 if self._lengths is None else len(self._lengths)
+        return len(self._rows.sequences) or -1
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """The positions read so far, padding included."""
-        return self._seen
+        return self._rows.positions
 
     def get_max_length(self, layer_idx: int | None = None) -> int:
         return -1
 
     def get_mask_sizes(self, query_length: int, layer_idx: int = 0) -> tuple[int, int]:
-        return self._seen + query_length, 0
+        return self._rows.positions + query_length, 0
 
-    def update(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def update(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("A HybridCache serves hybridlm's models only. Give this model a DynamicCache.")
 
-    def batch_select_indices(self, indices: Tensor) -> None:
+    def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
         """Keeps these rows, in this order. A row may be named more than once."""
-        indices = torch.as_tensor(indices)
-        self._change(lambda tensor: tensor[indices.to(tensor.device)])
+        if self:
+            self._rows.select(torch.arange(self.batch_size, device="cpu")[torch.as_tensor(indices).cpu()].tolist())
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self._change(lambda tensor: tensor.repeat_interleave(repeats, dim=0))
+        if self:
+            self._rows.select([row for row in range(self.batch_size) for _ in range(repeats)])
 
-    def activate_past_recording(self, **options: Any) -> None:
+    def activate_past_recording(self, **options: object) -> None:
         """From here on, `crop` can return to any position."""
-        if self._journal is None:
-            self._journal = Journal(self._snapshot())
-        self._journal.closing = False
+        self._rows.start_recording()
 
     def is_recording_past(self, layer_idx: int = 0) -> bool:
-        return self._journal is not None
+        return self._rows.recording
 
     def crop(self, tokens_to_remove: int) -> None:
         """Drops the last n positions, given -n. A positive number is the length to keep."""
-        count = int(tokens_to_remove)
-        count = -count if count <= 0 else max(0, self._seen - count)
+        count, rows = int(tokens_to_remove), self._rows
+        count = -count if count <= 0 else max(0, rows.positions - count)
         if count == 0:
             return
-        if count == self._seen:
+        if count == rows.positions:
             return self.reset()
-        reach = 0 if self._journal is None else self._seen - self._journal.snapshots[0].seen
-        if self._journal is None or count > reach:
+        if count > rows.recorded:
             raise ValueError(
                 f"Cannot drop {count} positions: a recurrent state can only return to what was recorded, here the "
-                f"last {reach}. Call cache.activate_past_recording() before reading them, or keep a copy.deepcopy."
+                f"last {rows.recorded}. Call cache.activate_past_recording() before reading them, or keep a "
+                "copy.deepcopy."
             )
-        snapshot = self._journal.rewind(self._seen, count).map(torch.clone)
-        self._states = {**self._states, **snapshot.states} if snapshot.seen else {}
-        self._lengths = torch.zeros_like(self._lengths) if snapshot.lengths is None else snapshot.lengths  # type: ignore[arg-type]
-        self._seen, self._table = self._seen - count, None
-
-    def _change(self, change: Callable[[Tensor], Tensor]) -> None:
-        lengths = None if self._lengths is None else change(self._lengths)
-        states = {layer: state.map(change) for layer, state in self._states.items()}
-        self._journal = None if self._journal is None else self._journal.map(change)
-        self._lengths, self._states, self._table = lengths, states, None
-
-    def _snapshot(self) -> Snapshot:
-        overwritten = {layer: state for layer, state in self._states.items() if getattr(state, "window", 1) is not None}
-        return Snapshot(self._seen, self._lengths if self._seen else None, overwritten).map(torch.clone)
-
-    def _agrees_with(self, mask: Tensor) -> bool:
-        """Whether a mask over the cached positions counts the tokens that were read as real."""
-        if self._packed or self._lengths is None:
-            return True
-        lengths = self._lengths
-        for tokens, real in [] if self._journal is None else self._journal.owed_calls():
-            lengths = lengths + (tokens.shape[1] if real is None else real.sum(dim=1).to(lengths.device))
-        return torch.equal((mask[:, : self._seen] != 0).sum(dim=1).to(lengths.device), lengths)
+        rows.roll_back(count)
 
 
-def as_hybrid(cache: Any) -> HybridCache:
+def rows_of(cache: HybridCache) -> Rows:
+    """For the runtime, which drives the rows itself."""
+    return cache._rows
+
+
+def cache_handle(cache: HybridCache) -> Tensor:
+    return cache._handle
+
+
+def is_hybrid(cache: object) -> TypeGuard[HybridCache]:
+    return getattr(cache, "_hybrid_layout", None) == _LAYOUT
+
+
+def given_cache(arguments: dict[str, object]) -> Cache | None:
+    """Takes the cache out of a call's keyword arguments, under whichever name it has."""
+    given = {name: cache for name in CACHE_NAMES if (cache := arguments.pop(name, None)) is not None}
+    if len(given) > 1 and any(cache is not next(iter(given.values())) for cache in given.values()):
+        raise ValueError(f"{' and '.join(given)} are names of one argument, but hold different caches. Pass one.")
+    return next(iter(given.values()), None)
+
+
+def as_hybrid(cache: Cache) -> HybridCache:
     """Returns `cache` itself. An empty cache of another class becomes a HybridCache, so its owner sees it fill."""
-    if getattr(cache, "is_hybrid_cache", False):
+    if is_hybrid(cache):
         return cache
     name = type(cache).__name__
     if not isinstance(cache, Cache) or "Quantized" in name or getattr(cache, "offloading", False):
         kind = f"An offloaded {name}" if getattr(cache, "offloading", False) else f"A {name}"
         raise ValueError(f"{kind} is not supported as the cache. Pass none, or a HybridCache.")
-    if any(_holds_something(layer) for layer in cache.layers):
+    if any(map(_holds_something, cache.layers)) or (not cache.layers and cache.get_seq_length()):
         raise ValueError(
             f"This {name} is filled, and lacks the states that this model keeps. Pass the cache that this model "
-            "returned, or none."
+            "returned, or none. Prefix tuning makes such a cache, and cannot adapt recurrent layers: use prompt "
+            "tuning or LoRA."
         )
     vars(cache).clear()
     cache.__class__ = HybridCache
@@ -162,7 +155,7 @@ def as_hybrid(cache: Any) -> HybridCache:
     return cache
 
 
-def _holds_something(layer: Any) -> bool:
+def _holds_something(layer: object) -> bool:
     previous = getattr(layer, "has_previous_state", False)
     if any(previous.values()) if isinstance(previous, dict) else previous:
         return True

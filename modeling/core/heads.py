@@ -1,56 +1,80 @@
 """The language-model and classification heads."""
 
 import os
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.modeling_outputs import (
-    MoeCausalLMOutputWithPast,
-    SequenceClassifierOutputWithPast,
-    TokenClassifierOutput,
-)
+from transformers.cache_utils import Cache
+from transformers.modeling_outputs import SequenceClassifierOutputWithPast, TokenClassifierOutput
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils import ModelOutput
 
-from ..ops.linear.entry import plain
-from ..ops.loss.entry import linear_cross_entropy
+from ..ops.linear.entry import project
+from ..ops.weights import resolve
 from .balancing import balancing_loss
 from .cache import CACHE_KEY
+from .config import HybridConfig
 from .generation import HybridGenerationMixin
+from .losses import IGNORED, divisor, labelled, mean_loss
 from .model import HybridModel
+from .outputs import HybridCausalLMOutput, HybridModelOutput
 from .pretrained import HybridPreTrainedModel
+
+Inputs = tuple[Tensor | None, Tensor | None, Tensor | None, Cache | None, Tensor | None, bool | None, Cache | None]
+Output: TypeAlias = ModelOutput | tuple[object, ...]
+_INPUTS = ("input_ids", "attention_mask", "position_ids", "past_key_values", "inputs_embeds", "use_cache", "cache")
 
 
 class WithHead(HybridPreTrainedModel):
-    """Holds the inner model, of `inner_class`, under `base_model_prefix`."""
+    """Holds the inner model, of `inner_class`, under `base_model_prefix`. It answers to `model` in every family."""
 
     inner_class: ClassVar[type[HybridModel]]
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: HybridConfig) -> None:
         super().__init__(config)
         self.attach(self.base_model_prefix, self.inner_class(config))
         self.build_head(config)
         self.post_init()
 
-    def build_head(self, config: Any) -> None:
+    if not TYPE_CHECKING:  # it would stand for every method that transformers provides
+
+        def __getattr__(self, name: str) -> Tensor | nn.Module:
+            path = self.aliases().get(name, name)
+            return super().__getattr__(name) if path == name else self.get_submodule(path)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        path = self.aliases().get(name, name)
+        if path != name and isinstance(value, nn.Module):
+            self.attach(path, value)
+        else:
+            super().__setattr__(name, value)
+
+    @classmethod
+    def aliases(cls) -> dict[str, str]:
+        """From the names by which other libraries reach a module to its path here."""
+        return {"model": cls.base_model_prefix}
+
+    def build_head(self, config: HybridConfig) -> None:
         raise NotImplementedError
 
     def attach(self, path: str, module: nn.Module) -> None:
         """Adds a module under a dotted name."""
         *parents, name = path.split(".")
-        owner: Any = self
+        owner: nn.Module = self
         for parent in parents:
-            if parent not in owner._modules:
+            if not hasattr(owner, parent):
                 owner.add_module(parent, nn.Module())
-            owner = owner._modules[parent]
-        owner.add_module(name, module)
+            owner = owner.get_submodule(parent)
+        nn.Module.__setattr__(owner, name, module)
 
     @property
-    def base_model(self) -> Any:
+    def base_model(self) -> HybridModel:
         return self.get_submodule(self.base_model_prefix)
 
-    def get_decoder(self) -> Any:
+    def get_decoder(self) -> HybridModel:
         return self.base_model
 
     def get_input_embeddings(self) -> nn.Module:
@@ -59,17 +83,17 @@ class WithHead(HybridPreTrainedModel):
     def set_input_embeddings(self, value: nn.Module) -> None:
         self.base_model.set_input_embeddings(value)
 
-    def read(self, extra: dict[str, Any], *inputs: Any, **options: Any) -> Any:
-        return self.base_model(*inputs, **{**extra, **options, "return_dict": True})
+    def read(self, inputs: Inputs, extra: Mapping[str, object], **options: object) -> HybridModelOutput:
+        return self.base_model(**dict(zip(_INPUTS, inputs)), **{**extra, **options, "return_dict": True})
 
-    def deliver(self, output: Any, extra: dict[str, Any]) -> Any:
+    def deliver(self, output: ModelOutput, extra: Mapping[str, object]) -> Output:
         return output if self.base_model.option(extra, "return_dict") else output.to_tuple()
 
 
 class HybridForCausalLM(WithHead, HybridGenerationMixin):
     head_path: ClassVar[str] = "lm_head"
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         # Trainer's label smoothing shifts the labels only for the class names in this table.
         if cls.__name__ not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
@@ -77,20 +101,24 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
         embedding = f"{cls.base_model_prefix}.{cls.inner_class.embedding_name}"
         cls._tied_weights_keys = {f"{cls.head_path}.weight": f"{embedding}.weight"}
 
-    def build_head(self, config: Any) -> None:
+    @classmethod
+    def aliases(cls) -> dict[str, str]:
+        return {"model": cls.base_model_prefix, "lm_head": cls.head_path}
+
+    def build_head(self, config: HybridConfig) -> None:
         self.loss_type = "ForCausalLM"
         self.attach(self.head_path, nn.Linear(config.hidden_size, self.head_rows(), bias=False))
 
     def head_rows(self) -> int:
         return self.config.vocab_size
 
-    def get_output_embeddings(self) -> Any:
+    def get_output_embeddings(self) -> nn.Linear:
         return self.get_submodule(self.head_path)
 
     def set_output_embeddings(self, value: nn.Module) -> None:
         self.attach(self.head_path, value)
 
-    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
+    def resize_token_embeddings(self, *args: object, **kwargs: object) -> nn.Embedding:
         """As in transformers, and the head keeps the number of rows that loading will expect."""
         embeddings, rows = super().resize_token_embeddings(*args, **kwargs), self.head_rows()
         if rows != self.config.vocab_size:
@@ -103,50 +131,72 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
         input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
-        past_key_values: Any = None,
+        past_key_values: Cache | None = None,
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor | None = 0,
-        cache: Any = None,
+        cache: Cache | None = None,
         output_router_logits: bool | None = None,
         skip_logits: bool | None = None,
-        **extra: Any,
-    ) -> Any:
+        **extra: object,
+    ) -> Output:
         """In training with labels the logits are left out, unless `skip_logits` is False."""
-        targets = extra.get("shift_labels")
+        inputs = (input_ids, attention_mask, position_ids, past_key_values, inputs_embeds, use_cache, cache)
+        return self._forward(inputs, labels, logits_to_keep, output_router_logits, skip_logits, extra)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        head, scale = self.get_output_embeddings(), getattr(self.config, "logit_scale", 1.0)
+        logits = (project(hidden, head) if isinstance(hidden, Tensor) else head(hidden))[..., : self.config.vocab_size]
+        return logits if scale == 1 else logits * scale
+
+    def _forward(
+        self,
+        inputs: Inputs,
+        labels: Tensor | None,
+        logits_to_keep: int | Tensor | None,
+        output_router_logits: bool | None,
+        skip_logits: bool | None,
+        extra: Mapping[str, object],
+    ) -> Output:
+        extra, config = dict(extra), self.config
+        logits_to_keep = _logits_to_keep(logits_to_keep, extra)
+        targets: Tensor | None = extra.get("shift_labels")  # type: ignore[assignment]
+        ignored: int = extra.get("ignore_index", IGNORED)  # type: ignore[assignment]
+        count: Tensor | int | None = extra.get("num_items_in_batch")  # type: ignore[assignment]
         if targets is None and labels is not None:
-            targets = F.pad(labels[..., 1:], (0, 1), value=extra.get("ignore_index", -100))
-        logits_to_keep = 0 if logits_to_keep is None else logits_to_keep
+            targets = F.pad(labels[..., 1:], (0, 1), value=ignored)
         kept = logits_to_keep if isinstance(logits_to_keep, int) else 0
         inner = self.read(
-            extra, input_ids, attention_mask, position_ids, past_key_values, inputs_embeds, use_cache,
-            cache=cache, output_router_logits=output_router_logits, kept_positions=kept if targets is None else 0,
-        )  # fmt: skip
-        hidden, head, config = inner.last_hidden_state, self.get_output_embeddings(), self.config
-        scale = getattr(config, "logit_scale", 1.0)
+            inputs, extra, output_router_logits=output_router_logits, kept_positions=kept if targets is None else 0
+        )
+        hidden, wanted = (
+            inner.last_hidden_state,
+            slice(-kept, None) if isinstance(logits_to_keep, int) else logits_to_keep,
+        )
         if skip_logits is None:
             skip_logits = self.training and os.environ.get("HYBRIDLM_TRAINING_LOGITS") != "1"
         loss = logits = aux_loss = None
         custom_loss = hasattr(self, "_loss_function")
-        if targets is not None and skip_logits and plain(head) and head.bias is None and not custom_loss:
-            weight = head.weight if len(head.weight) == config.vocab_size else head.weight[: config.vocab_size]
-            loss = _mean_loss(hidden, weight, targets, scale, extra)
+        if targets is None:
+            logits = self.logits(hidden[:, wanted])
+        elif skip_logits and not custom_loss and (head := resolve(self.get_output_embeddings())) and head.bias is None:
+            weight = head.data if len(head.data) == config.vocab_size else head.data[: config.vocab_size]
+            loss = mean_loss(hidden, weight, targets, getattr(config, "logit_scale", 1.0), ignored, count)
         else:
-            wanted = slice(-kept, None) if isinstance(logits_to_keep, int) else logits_to_keep
-            logits = head(hidden if targets is not None else hidden[:, wanted])[..., : config.vocab_size]
-            logits = logits if scale == 1 else logits * scale
-            if targets is not None:
-                options = {**extra, "shift_labels": targets.contiguous()}
-                loss = self.loss_function(logits=logits, labels=labels, vocab_size=config.vocab_size, **options)
-                logits = logits[:, wanted]
+            logits, options = self.logits(hidden), {**extra, "shift_labels": targets.contiguous()}
+            if count is not None or not custom_loss:
+                options["num_items_in_batch"] = divisor(targets, ignored, count)
+            loss = self.loss_function(logits=logits, labels=labels, vocab_size=config.vocab_size, **options)
+            logits = logits[:, wanted]
         if inner.router_logits:
-            real = None if attention_mask is None else attention_mask[:, -hidden.shape[1] :] != 0
+            real = None if inputs[1] is None else inputs[1][:, -hidden.shape[1] :] != 0
             aux_loss = balancing_loss(self.base_model.blocks, inner.router_logits, real)
             if loss is not None and targets is not None:
-                weight = config.router_aux_loss_coef * _share_of_step(targets, extra)
-                loss = loss + (weight * aux_loss.to(targets.device)).to(loss.device)
-        output = MoeCausalLMOutputWithPast(
+                # Under gradient accumulation Trainer adds the batches' losses up, so each may bring only its share.
+                share = 1.0 if count is None else labelled(targets, ignored) / divisor(targets, ignored, count)
+                loss = loss + (config.router_aux_loss_coef * share * aux_loss.to(targets.device)).to(loss.device)
+        output = HybridCausalLMOutput(
             loss=loss,
             aux_loss=aux_loss,
             logits=logits,
@@ -158,29 +208,19 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
         return self.deliver(output, extra)
 
 
-def _mean_loss(hidden: Tensor, weight: Tensor, targets: Tensor, scale: float, extra: dict[str, Any]) -> Tensor:
-    if targets.numel() != hidden.shape[0] * hidden.shape[1]:
-        raise ValueError(
-            f"labels is {tuple(targets.shape)}, but the input {tuple(hidden.shape[:2])}. Pass one a token."
-        )
-    ignored, targets = extra.get("ignore_index", -100), targets.flatten().to(weight.device)
-    hidden = hidden.flatten(0, 1).to(weight.device)
-    total = linear_cross_entropy(hidden, weight, targets, logit_scale=scale, ignore_index=ignored)
-    count = extra.get("num_items_in_batch")
-    return total / torch.as_tensor((targets != ignored).sum() if count is None else count, device=total.device)
-
-
-def _share_of_step(targets: Tensor, extra: dict[str, Any]) -> Tensor | float:
-    """Under gradient accumulation Trainer adds the batches' losses up, so each may bring only its share."""
-    count = extra.get("num_items_in_batch")
-    labelled = (targets != extra.get("ignore_index", -100)).sum()
-    return 1.0 if count is None else labelled / torch.as_tensor(count, device=labelled.device)
+def _logits_to_keep(given: int | Tensor | None, extra: dict[str, object]) -> int | Tensor:
+    """Also takes the publishers' ways to ask for it out of `extra`: Jamba's and Phi's, Jamba-v0.1's, and Kimi's."""
+    count: int | None = extra.pop("num_logits_to_keep", None)  # type: ignore[assignment]
+    whole, last = extra.pop("calc_logits_for_entire_prompt", None), extra.pop("generation_mode", None)
+    if count is not None:
+        return count
+    return 1 if whole is False or last else 0 if given is None else given
 
 
 class HybridForSequenceClassification(WithHead):
     """Classifies by each row's last real token."""
 
-    def build_head(self, config: Any) -> None:
+    def build_head(self, config: HybridConfig) -> None:
         self.loss_type, self.num_labels = "ForSequenceClassification", config.num_labels
         self.score = nn.Linear(config.hidden_size, config.num_labels, bias=False)
 
@@ -189,15 +229,16 @@ class HybridForSequenceClassification(WithHead):
         input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
-        past_key_values: Any = None,
+        past_key_values: Cache | None = None,
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         use_cache: bool | None = None,
-        cache: Any = None,
-        **extra: Any,
-    ) -> Any:
-        inputs = (input_ids, attention_mask, position_ids, past_key_values, inputs_embeds, use_cache)
-        inner = self.read(extra, *inputs, cache=cache)
+        cache: Cache | None = None,
+        **extra: object,
+    ) -> Output:
+        inner = self.read(
+            (input_ids, attention_mask, position_ids, past_key_values, inputs_embeds, use_cache, cache), extra
+        )
         logits = self.score(inner.last_hidden_state)
         rows, time = logits.shape[:2]
         last = torch.arange(time, device=logits.device).expand(rows, time)  # padding repeats the token before it
@@ -206,7 +247,8 @@ class HybridForSequenceClassification(WithHead):
         pooled = logits[torch.arange(rows, device=logits.device), last.amax(dim=1)]
         loss = None
         if labels is not None:
-            loss = self.loss_function(logits=logits, labels=labels, pooled_logits=pooled, config=self.config)
+            options = {} if hasattr(self, "_loss_function") else {"num_items_in_batch": divisor(labels, IGNORED, None)}
+            loss = self.loss_function(logits=logits, labels=labels, pooled_logits=pooled, config=self.config, **options)
         output = SequenceClassifierOutputWithPast(
             loss=loss,
             logits=pooled,
@@ -218,7 +260,7 @@ class HybridForSequenceClassification(WithHead):
 
 
 class HybridForTokenClassification(WithHead):
-    def build_head(self, config: Any) -> None:
+    def build_head(self, config: HybridConfig) -> None:
         self.loss_type, self.num_labels = "ForTokenClassification", config.num_labels
         rates = (getattr(config, key, None) for key in ("classifier_dropout", "hidden_dropout"))
         self.dropout = nn.Dropout(next((rate for rate in rates if rate is not None), 0.1))
@@ -229,17 +271,19 @@ class HybridForTokenClassification(WithHead):
         input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
-        past_key_values: Any = None,
+        past_key_values: Cache | None = None,
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         use_cache: bool | None = None,
-        cache: Any = None,
-        **extra: Any,
-    ) -> Any:
-        inputs = (input_ids, attention_mask, position_ids, past_key_values, inputs_embeds, bool(use_cache))
-        inner = self.read(extra, *inputs, cache=cache)
-        logits = self.score(self.dropout(inner.last_hidden_state))
-        loss = None if labels is None else self.loss_function(logits, labels, self.config)
+        cache: Cache | None = None,
+        **extra: object,
+    ) -> Output:
+        inputs = (input_ids, attention_mask, position_ids, past_key_values, inputs_embeds, bool(use_cache), cache)
+        inner = self.read(inputs, extra)
+        logits, loss = self.score(self.dropout(inner.last_hidden_state)), None
+        if labels is not None:
+            options = {} if hasattr(self, "_loss_function") else {"num_items_in_batch": divisor(labels, IGNORED, None)}
+            loss = self.loss_function(logits, labels, self.config, **options)
         output = TokenClassifierOutput(
             loss=loss, logits=logits, hidden_states=inner.hidden_states, attentions=inner.attentions
         )

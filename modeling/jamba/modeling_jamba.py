@@ -2,10 +2,10 @@
 
 from torch import Tensor, nn
 
+from ..compat.layer_names import also_named
 from ..core.heads import HybridForCausalLM, HybridForSequenceClassification, HybridForTokenClassification
 from ..core.model import HybridModel
 from ..layers.attention import GroupedAttention
-from ..layers.context import Context
 from ..layers.experts import Experts
 from ..layers.layer import Layer
 from ..layers.mamba1 import Mamba1
@@ -14,6 +14,7 @@ from ..layers.norm import StreamNorm
 from ..layers.router import Router
 from ..loading.names import stack_experts_on_load
 from ..ops.activation.entry import Activation
+from ..state.batch import Batch
 from .configuration_jamba import JambaConfig
 
 
@@ -26,10 +27,11 @@ class JambaMoE(nn.Module):
         self.router = Router(config.hidden_size, config.num_experts, config.num_experts_per_tok)
         self.experts = Experts(config.num_experts, config.hidden_size, config.intermediate_size, activation, GATED)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        return self.experts(x, *self.router(x, context))
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.experts(x, *self.router(x, batch))
 
 
+@also_named("JambaAttentionDecoderLayer", "JambaMambaDecoderLayer")
 class JambaLayer(Layer):
     def __init__(self, config: JambaConfig, index: int) -> None:
         super().__init__()
@@ -66,11 +68,11 @@ class JambaLayer(Layer):
             "moe" if self.routed else "moe.experts.0": "feed_forward",
         }
 
-    def run(self, hidden: Tensor, branch: Tensor | None, context: Context, *shared: Tensor) -> tuple[Tensor, ...]:
+    def run(self, hidden: Tensor, branch: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
         x, hidden = self.input_layernorm(hidden, branch)
         mixer = self.self_attn if self.attends else self.mamba
-        x, hidden = self.pre_ff_layernorm(hidden, mixer(x, context))
-        return hidden, self.feed_forward(x, context) if self.routed else self.feed_forward(x)
+        x, hidden = self.pre_ff_layernorm(hidden, mixer(x, batch))
+        return hidden, self.feed_forward(x, batch) if self.routed else self.feed_forward(x)
 
 
 class HybridJambaModel(HybridModel):

@@ -1,14 +1,14 @@
 """Kimi-Linear and Kimi-K3's text model: KDA or latent attention, then a dense or expert block, in every layer."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
+from ..compat.layer_names import also_named
 from ..core.heads import HybridForCausalLM, HybridForSequenceClassification, HybridForTokenClassification
 from ..core.model import HybridModel
-from ..layers.context import Context
 from ..layers.experts import Experts
 from ..layers.kda import KDA
 from ..layers.layer import Layer
@@ -20,6 +20,7 @@ from ..loading.names import stack_experts_on_load
 from ..ops.activation.entry import Activation
 from ..ops.linear.entry import project
 from ..ops.numerics import at_least_float32
+from ..state.batch import Batch
 from .configuration_kimi_linear import KimiK3Config, KimiLinearConfig
 
 _EXPERT_NAMES = ("w1", "w3", "w2")  # gate, up, down
@@ -34,9 +35,10 @@ def _activation(config: KimiLinearConfig) -> Activation:
 class KimiMoE(nn.Module):
     """Routed experts, in a narrower latent width if there is one, plus a shared MLP at full width."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: KimiLinearConfig) -> None:
         super().__init__()
         hidden, latent, inner = config.hidden_size, config.routed_expert_hidden_size, config.moe_intermediate_size
+        assert config.num_experts and config.num_experts_per_token and inner  # the config has checked them
         self.gate = Router(
             hidden,
             config.num_experts,
@@ -53,13 +55,13 @@ class KimiMoE(nn.Module):
         shared = inner * (config.num_shared_experts or 0)
         self.shared_experts = MLP(hidden, shared, _activation(config)) if shared else None
         self.latent = latent is not None
-        if self.latent:
+        if latent is not None:
             self.routed_expert_down_proj = nn.Linear(hidden, latent, bias=False)
             self.routed_expert_norm = Norm(latent, config.rms_norm_eps) if config.latent_moe_use_norm else nn.Identity()
             self.routed_expert_up_proj = nn.Linear(latent, hidden, bias=False)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        y = self.experts(project(x, self.routed_expert_down_proj) if self.latent else x, *self.gate(x, context))
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        y = self.experts(project(x, self.routed_expert_down_proj) if self.latent else x, *self.gate(x, batch))
         if self.latent:
             y = project(self.routed_expert_norm(y), self.routed_expert_up_proj)
         return y if self.shared_experts is None else y + self.shared_experts(x)
@@ -104,13 +106,14 @@ def _mixer(config: KimiLinearConfig, index: int) -> nn.Module:
         config.num_attention_heads,
         q_rank=config.q_lora_rank,
         rank=config.kv_lora_rank,
-        own=config.qk_nope_head_dim,
-        common=config.qk_rope_head_dim,
+        nope=config.qk_nope_head_dim,
+        rope=config.qk_rope_head_dim,
         value=config.v_head_dim,
         gated=config.mla_use_output_gate,
     )
 
 
+@also_named("KimiLinearDecoderLayer", "KimiDecoderLayer")
 class KimiLayer(Layer):
     """With attention residuals, the layers share the bank of finished blocks."""
 
@@ -126,7 +129,7 @@ class KimiLayer(Layer):
         else:
             self.mlp = MLP(hidden, config.intermediate_size, _activation(config))
         if block is not None:
-            self.opens_block = index % block == 0
+            self.opens_block, self.shares = index % block == 0, index // block + 1
             self.self_attention_res_norm, self.self_attention_res_proj = Norm(hidden, eps), DepthQuery(hidden)
             self.mlp_res_norm, self.mlp_res_proj = Norm(hidden, eps), DepthQuery(hidden)
 
@@ -135,18 +138,18 @@ class KimiLayer(Layer):
         """transformers' own class saves a dense block under the expert block's name."""
         return {} if self.routed else {"block_sparse_moe": "mlp"}
 
-    def run(self, hidden: Tensor, branch: Tensor | None, context: Context, *bank: Tensor) -> tuple[Tensor, ...]:
+    def run(self, hidden: Tensor, branch: Tensor | None, batch: Batch, *bank: Tensor) -> tuple[Tensor, ...]:
         if self.banked:
             hidden = hidden if branch is None else hidden + branch
             # An empty bank still goes through the mixture, so that distributed training sees every weight used.
             x = _mix_depths(bank, hidden, self.self_attention_res_norm, self.self_attention_res_proj)
-            y = self.self_attn(self.input_layernorm(x)[0], context)
+            y = self.self_attn(self.input_layernorm(x)[0], batch)
             bank, hidden = ((*bank, hidden), y.to(hidden.dtype)) if self.opens_block else (bank, hidden + y)
             x, _ = self.post_attention_layernorm(_mix_depths(bank, hidden, self.mlp_res_norm, self.mlp_res_proj))
         else:
             x, hidden = self.input_layernorm(hidden, branch)
-            x, hidden = self.post_attention_layernorm(hidden, self.self_attn(x, context))
-        return hidden, self.block_sparse_moe(x, context) if self.routed else self.mlp(x), *bank
+            x, hidden = self.post_attention_layernorm(hidden, self.self_attn(x, batch))
+        return hidden, self.block_sparse_moe(x, batch) if self.routed else self.mlp(x), *bank
 
 
 class HybridKimiLinearModel(HybridModel):
@@ -166,14 +169,14 @@ class HybridKimiLinearModel(HybridModel):
 
     def final_modules(self) -> list[nn.Module]:
         banked = self.config.attn_res_block_size is not None
-        return [self.output_attn_res_norm, self.output_attn_res_proj] if banked else []
+        return [self.norm, self.output_attn_res_norm, self.output_attn_res_proj] if banked else [self.norm]
 
-    def finish(self, hidden: Tensor, branch: Tensor | None, context: Context, *bank: Tensor) -> Tensor:
+    def finish(self, hidden: Tensor, branch: Tensor | None, batch: Batch, *bank: Tensor) -> Tensor:
         if bank:
             total = hidden if branch is None else hidden + branch
             bank = tuple(block.to(total.device) for block in bank)
-            hidden, branch = _mix_depths(bank, total, *self.final_modules()), None
-        return super().finish(hidden, branch, context)
+            hidden, branch = _mix_depths(bank, total, self.output_attn_res_norm, self.output_attn_res_proj), None
+        return super().finish(hidden, branch, batch)
 
 
 class KimiLinearForCausalLM(HybridForCausalLM):
@@ -194,9 +197,11 @@ class _KimiK3:
     config_class = KimiK3Config
     base_model_prefix = "language_model.model"
 
-    def __getattr__(self: Any, name: str) -> Any:
-        """Other libraries find the inner model by getattr(model, model.base_model_prefix)."""
-        return self.get_submodule(name) if name == _KimiK3.base_model_prefix else nn.Module.__getattr__(self, name)
+    if not TYPE_CHECKING:  # it would stand for every method that transformers provides
+
+        def __getattr__(self, name: str) -> Tensor | nn.Module:
+            """Other libraries find the inner model by getattr(model, model.base_model_prefix)."""
+            return self.get_submodule(name) if name == _KimiK3.base_model_prefix else super().__getattr__(name)
 
 
 class HybridKimiK3Model(_KimiK3, HybridKimiLinearModel):

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
+from ..ops.access import Recurrent
 from ..ops.activation.entry import Activation, activate
-from ..ops.conv.dense import causal_conv
-from .context import Context
+from ..ops.conv.entry import causal_conv
 
 
 class CausalConv(nn.Module):
@@ -26,9 +26,7 @@ class CausalConv(nn.Module):
         if self.bias is not None:
             init.zeros_(self.bias)
 
-    def forward(self, x: Tensor, state: Tensor | None, context: Context) -> tuple[Tensor, Tensor | None]:
-        silu = self.activation is None
-        y, state = causal_conv(
-            x, self.weight.squeeze(1), self.bias, context.segments, state, keep_state=context.caching, silu=silu
-        )
-        return y if self.activation is None else activate(y, None, self.activation), state
+    def forward(self, x: Tensor, state: Recurrent, index: int = 0) -> Tensor:
+        """`index` tells the convolutions of one layer apart."""
+        y = causal_conv(x, self.weight.squeeze(1), self.bias, state, index, silu=self.activation is None)
+        return y if self.activation is None else activate(y, None, self.activation)

@@ -16,6 +16,7 @@ class Division:
     small: weights that are stored whole, and of which a process uses its share: of each part, if parts are given.
     counts: attributes, numbers or tuples of them, that count what divides.
     inputs: the positions of the arguments that are the same in every process and take a gradient.
+    state: whether a mixer's state divides too.
     """
 
     units: int
@@ -27,3 +28,4 @@ class Division:
     small: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     counts: tuple[str, ...] = ()
     inputs: tuple[int, ...] = (0,)
+    state: bool = True

@@ -7,14 +7,11 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
-from ..ops.activation.entry import KERNEL_ACTIVATIONS, Activation
+from ..ops.activation.entry import Activation
 from ..ops.experts.entry import experts
 from ..ops.recurrence import wide_dtype
-from ..ops.step import is_step
 from .division import Division
 from .mlp import MLP
-
-_FEW_ROWS = 8  # beyond this, a step gains by sorting its tokens so that each expert is read once
 
 
 class Experts(nn.Module):
@@ -37,10 +34,6 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         up, down = getattr(self, self.up_name), self.down_proj
-        if len(x) <= _FEW_ROWS and self.activation.name in KERNEL_ACTIVATIONS and is_step(x):
-            from ..ops.experts.step import experts_step
-
-            return experts_step(x, chosen, weights, up, down, self.activation, self.gated)
         tokens, chosen, weights = (t.flatten(0, -2) for t in (x, chosen, weights))
         return experts(tokens, chosen, weights, up, down, self.activation, gated=self.gated).view(x.shape)
 

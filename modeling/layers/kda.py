@@ -1,26 +1,27 @@
 """Kimi Delta Attention."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
-from ..ops.kda.dense import kda
+from ..ops.kda.dense import LARGEST_KERNEL_HEAD
+from ..ops.kda.entry import kda
 from ..ops.linear.entry import project, project_all
-from .context import Context
+from ..state.batch import Batch
+from ..state.specs import RecurrentSpec
 from .conv import CausalConv
 from .division import Division
-from .layer import Mixer
+from .layer import RecurrentMixer
 from .norm import Norm
 from .time_step import draw_time_steps, float32
 
 
-class KDA(Mixer):
+class KDA(RecurrentMixer):
     """S = exp(g) S, then S += k (beta (v - S^T k))^T and o = S^T q, with a decay g for each key channel."""
 
-    read_by_step = ("q_conv1d", "k_conv1d", "v_conv1d", "o_norm")
+    read_by_kernels = ("q_conv1d", "k_conv1d", "v_conv1d", "o_norm")
 
     def __init__(
         self,
@@ -34,7 +35,7 @@ class KDA(Mixer):
         full_rank_gate: bool,
         lower_bound: float | None,
     ) -> None:
-        super().__init__(index, (heads, head_dim, width))
+        super().__init__(index, RecurrentSpec((heads, head_dim, head_dim), heads * head_dim, width, convs=3))
         self.heads, self.head_dim, self.lower_bound, self.full_rank_gate = heads, head_dim, lower_bound, full_rank_gate
         inner = heads * head_dim
         self.q_proj, self.k_proj, self.v_proj = (nn.Linear(hidden, inner, bias=False) for _ in range(3))
@@ -55,6 +56,10 @@ class KDA(Mixer):
         self.o_norm = Norm(head_dim, eps, dtype=torch.float32)
         self.o_proj = nn.Linear(inner, hidden, bias=False)
 
+    @property
+    def has_prompt_kernels(self) -> bool:
+        return self.head_dim <= LARGEST_KERNEL_HEAD
+
     def initialise(self, std: float) -> None:
         draw_time_steps(self.dt_bias)
         A_log = torch.zeros(self.A_log.numel(), dtype=torch.float32, device=self.A_log.device)
@@ -68,7 +73,7 @@ class KDA(Mixer):
             if math.prod(shape) >= self.heads:
                 self.A_log.data = self.A_log.new_zeros(shape)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: object) -> None:  # type: ignore[override]
         if prefix + "A_log" in state_dict:
             self.adopt_shape("A_log", tuple(state_dict[prefix + "A_log"].shape))
         super()._load_from_state_dict(state_dict, prefix, *args)
@@ -78,34 +83,12 @@ class KDA(Mixer):
         small = dict.fromkeys(("q_conv1d.weight", "k_conv1d.weight", "v_conv1d.weight", "dt_bias"), ())
         return Division(self.heads, "o_proj", columns, small={**small, "A_log": (self.heads,)}, counts=("heads",))
 
-    def forward(self, hidden: Tensor, context: Context) -> Tensor:
+    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         first_gate = self.g_proj if self.full_rank_gate else self.g_a_proj
         projections = (self.q_proj, self.k_proj, self.v_proj, self.f_a_proj, first_gate, self.b_proj)
         *qkv, decay, gate, beta = project_all(hidden, *projections)
         decay = project(decay, self.f_b_proj)
         gate = gate if self.full_rank_gate else project(gate, self.g_b_proj)
-        mix = self._scan if context.table is None else self._step
-        return project(mix(qkv, decay, beta, gate, context), self.o_proj)
-
-    def _scan(self, qkv: list[Tensor], decay: Tensor, beta: Tensor, gate: Tensor, context: Context) -> Tensor:
-        cached, by_head = context.recurrent(self.index), (self.heads, self.head_dim)
-        before = (None,) * 3 if cached.conv is None else cached.conv.chunk(3, dim=-1)
-        convs = (self.q_conv1d, self.k_conv1d, self.v_conv1d)
-        convolved, after = zip(*(conv(x, state, context) for conv, x, state in zip(convs, qkv, before)))
-        cached.conv = torch.cat(after, dim=-1) if context.caching else None
-        q, k, v, decay, gate = (x.unflatten(-1, by_head) for x in (*convolved, decay, gate))
-        o, cached.state = kda(
-            q, k, v, decay, beta, self.A_log.flatten()[: self.heads], self.dt_bias, context.segments, cached.state,
-            lower_bound=self.lower_bound, keep_state=context.caching,
-        )  # fmt: skip
-        return self.o_norm(o, gate).flatten(-2)
-
-    def _step(self, qkv: list[Tensor], decay: Tensor, beta: Tensor, gate: Tensor, context: Context) -> Tensor:
-        from ..ops.step_recurrent import kda_step
-
-        assert context.table is not None
-        taps = [conv.weight for conv in (self.q_conv1d, self.k_conv1d, self.v_conv1d)]
-        return kda_step(
-            qkv, taps, decay, beta, gate, self.A_log, self.dt_bias, self.lower_bound,
-            self.o_norm.weight, self.o_norm.eps, context.table[self.index],
-        )  # fmt: skip
+        convs, A_log = (self.q_conv1d, self.k_conv1d, self.v_conv1d), self.A_log.flatten()[: self.heads]
+        o = kda(qkv, convs, decay, beta, gate, A_log, self.dt_bias, self.o_norm, self.state(batch), self.lower_bound)
+        return project(o, self.o_proj)

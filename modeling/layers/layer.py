@@ -1,23 +1,34 @@
 """The base classes of decoder layers and of the mixers that keep a state."""
 
-from typing import Any
-
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from .context import Context
+from ..ops.access import Recurrent
+from ..state.batch import Batch
+from ..state.specs import RecurrentSpec, StateSpec
 
 
 class Mixer(nn.Module):
-    """Mixes over time. `index` is its layer, and so the place of its state in the cache."""
+    """Mixes over time. `index` is its layer, and `spec` what it keeps for each sequence."""
 
-    # Children whose weights the fused step reads itself, so it runs only while they are not wrapped.
-    read_by_step: tuple[str, ...] = ()
+    # Children whose weights the in-place kernels read themselves, so those run only while these are not wrapped.
+    read_by_kernels: tuple[str, ...] = ()
 
-    def __init__(self, index: int, state_sizes: tuple[int | None, ...]) -> None:
-        """`state_sizes` tells a cache of another model from one of ours."""
+    def __init__(self, index: int, spec: StateSpec) -> None:
         super().__init__()
-        self.index, self.state_sizes = index, state_sizes
+        self.index, self.spec = index, spec
+
+    @property
+    def has_prompt_kernels(self) -> bool:
+        """Whether the in-place kernels take several tokens of a sequence at this mixer's sizes and settings."""
+        return True
+
+
+class RecurrentMixer(Mixer):
+    spec: RecurrentSpec
+
+    def state(self, batch: Batch) -> Recurrent:
+        return batch.recurrent(self.index, self.spec)
 
 
 class Layer(GradientCheckpointingLayer):
@@ -27,18 +38,20 @@ class Layer(GradientCheckpointingLayer):
     positional arguments and results because reentrant checkpointing passes gradients through nothing else.
     """
 
+    shares = 0  # how many tensors it hands on
+
     @property
     def older_names(self) -> dict[str, str]:
         """From the paths that some checkpoints give this layer's modules to today's. They are read, never written."""
         return {}
 
-    def run(self, hidden: Tensor, branch: Tensor | None, context: Context, *shared: Tensor) -> tuple[Any, ...]:
-        """Takes and returns the hidden states as a sum not yet formed, which a fused step leaves to the next norm."""
+    def run(self, hidden: Tensor, branch: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
+        """Takes and returns the hidden states as a sum not yet formed, so that the next norm can form it."""
         raise NotImplementedError
 
-    def forward(self, hidden: Tensor, context: Context, *shared: Tensor) -> Tensor | tuple[Tensor, ...]:
-        hidden, branch, *extra = self.run(hidden, None, context, *shared)
-        if context.router_logits:
-            extra.append(context.router_logits.pop())
+    def forward(self, hidden: Tensor, batch: Batch, *shared: Tensor) -> Tensor | tuple[Tensor, ...]:
+        hidden, branch, *extra = self.run(hidden, None, batch, *shared)
+        if batch.router_logits:
+            extra.append(batch.router_logits.pop())
         hidden = hidden + branch
         return (hidden, *extra) if extra else hidden

@@ -4,21 +4,23 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
-from ..ops.linear.entry import plain, project
+from ..ops.linear.entry import project
 from ..ops.linear.normed import normed_linear
-from ..ops.ssd.dense import ssd
-from .context import Context
+from ..ops.ssd.entry import ssd
+from ..ops.weights import plain
+from ..state.batch import Batch
+from ..state.specs import RecurrentSpec
 from .conv import CausalConv
 from .division import Division
-from .layer import Mixer
+from .layer import RecurrentMixer
 from .norm import Norm
 from .time_step import count_decay_rates, draw_time_steps, float32
 
 
-class Mamba2(Mixer):
+class Mamba2(RecurrentMixer):
     """S_t = exp(dt_t A) S_{t-1} + dt_t x_t B_t^T and y_t = S_t C_t + D x_t for each head, then a gated norm."""
 
-    read_by_step = ("conv1d",)
+    read_by_kernels = ("conv1d",)
 
     def __init__(
         self,
@@ -37,9 +39,11 @@ class Mamba2(Mixer):
         dt_limit: tuple[float, float],
         dt_init: tuple[float, float, float],
     ) -> None:
-        super().__init__(index, (heads, head_dim, groups, state, width))
-        self.heads, self.groups, self.dt_limit, self.dt_init = heads, groups, dt_limit, dt_init
         inner = heads * head_dim
+        super().__init__(
+            index, RecurrentSpec((heads, head_dim, state), inner + 2 * groups * state, width, groups=groups)
+        )
+        self.heads, self.groups, self.dt_limit, self.dt_init = heads, groups, dt_limit, dt_init
         self.xBC_sizes = (inner, groups * state, groups * state)
         self.sizes = (inner, sum(self.xBC_sizes), heads)
         self.in_proj = nn.Linear(hidden, sum(self.sizes), bias=bias)
@@ -60,31 +64,14 @@ class Mamba2(Mixer):
         counts = ("heads", "groups", "xBC_sizes", "sizes")
         return Division(self.groups, "out_proj", fused=fused, small=small, counts=counts)
 
-    def forward(self, hidden: Tensor, context: Context) -> Tensor:
+    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         z, xBC, dt = project(hidden, self.in_proj).split(self.sizes, dim=-1)
-        y = self._scan(xBC, dt, context) if context.table is None else self._step(xBC, dt, context.table[self.index])
+        state = self.state(batch)
+        x, B, C = self.conv1d(xBC, state).split(self.xBC_sizes, dim=-1)
+        x = x.unflatten(-1, (self.heads, -1))  # (rows, time, heads, head_dim)
+        B, C = (t.unflatten(-1, (self.groups, -1)) for t in (B, C))  # (rows, time, groups, state)
+        y = ssd(x, (dt, B, C), self.A_log, self.D, self.dt_bias, state, dt_limit=self.dt_limit)
         y, norm, out = y.flatten(-2), self.norm, self.out_proj
         if torch.is_grad_enabled() and plain(norm, Norm) and plain(out):
             return normed_linear(y, z, norm.weight, norm.eps, norm.group, out.weight, out.bias)
         return project(norm(y, z), out)
-
-    def _split(self, xBC: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """x as (rows, time, heads, head_dim); B and C as (rows, time, groups, state)."""
-        x, B, C = xBC.split(self.xBC_sizes, dim=-1)
-        return x.unflatten(-1, (self.heads, -1)), B.unflatten(-1, (self.groups, -1)), C.unflatten(-1, (self.groups, -1))
-
-    def _scan(self, xBC: Tensor, dt: Tensor, context: Context) -> Tensor:
-        cached = context.recurrent(self.index)
-        xBC, cached.conv = self.conv1d(xBC, cached.conv, context)
-        x, B, C = self._split(xBC)
-        y, cached.state = ssd(
-            x, dt, self.A_log, B, C, self.D, self.dt_bias, context.segments, cached.state,
-            dt_limit=self.dt_limit, keep_state=context.caching,
-        )  # fmt: skip
-        return y
-
-    def _step(self, xBC: Tensor, dt: Tensor, table: Tensor) -> Tensor:
-        from ..ops.step_recurrent import conv_step, ssd_step
-
-        x, B, C = self._split(conv_step(xBC, self.conv1d.weight, self.conv1d.bias, table))
-        return ssd_step(x, dt, self.A_log, B, C, self.D, self.dt_bias, table, dt_limit=self.dt_limit)

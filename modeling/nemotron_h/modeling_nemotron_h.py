@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
+from ..compat.layer_names import also_named
 from ..core.heads import HybridForCausalLM, HybridForSequenceClassification, HybridForTokenClassification
 from ..core.model import HybridModel
 from ..layers.attention import GroupedAttention
-from ..layers.context import Context
 from ..layers.experts import routed_experts
 from ..layers.layer import Layer
 from ..layers.mamba2 import Mamba2
@@ -20,6 +20,7 @@ from ..loading.names import stack_experts_on_load
 from ..ops.activation.entry import Activation
 from ..ops.linear.entry import project
 from ..ops.numerics import at_least_float32
+from ..state.batch import Batch
 from .configuration_nemotron_h import NemotronHConfig
 
 
@@ -50,8 +51,8 @@ class NemotronHMoE(nn.Module):
             self.fc1_latent_proj = nn.Linear(hidden, latent, bias=bias)
             self.fc2_latent_proj = nn.Linear(latent, hidden, bias=bias)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        y = self.experts(project(x, self.fc1_latent_proj) if self.latent else x, *self.gate(x, context))
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        y = self.experts(project(x, self.fc1_latent_proj) if self.latent else x, *self.gate(x, batch))
         return (project(y, self.fc2_latent_proj) if self.latent else y) + self.shared_experts(x)
 
 
@@ -91,6 +92,7 @@ def _mixer(config: NemotronHConfig, index: int) -> nn.Module:
     return mamba
 
 
+@also_named("NemotronHBlock")
 class NemotronHLayer(Layer):
     def __init__(self, config: NemotronHConfig, index: int) -> None:
         super().__init__()
@@ -98,9 +100,9 @@ class NemotronHLayer(Layer):
         self.norm = StreamNorm(config.hidden_size, config.layer_norm_epsilon)
         self.mixer = _mixer(config, index)
 
-    def run(self, hidden: Tensor, branch: Tensor | None, context: Context, *shared: Tensor) -> tuple[Tensor, ...]:
-        x, hidden = self.norm(hidden, branch, context.dtype)
-        return hidden, self.mixer(x) if self.dense else self.mixer(x, context)
+    def run(self, hidden: Tensor, branch: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
+        x, hidden = self.norm(hidden, branch, batch.dtype)
+        return hidden, self.mixer(x) if self.dense else self.mixer(x, batch)
 
 
 class _NemotronH:

@@ -13,6 +13,8 @@ import torch
 from packaging.version import InvalidVersion, Version
 from torch import Tensor
 
+from .numerics import matmul_dtype
+
 BACKENDS = ("reference", "torch", "triton", "package")
 logger = logging.getLogger("hybridlm")
 
@@ -50,6 +52,8 @@ PREFERENCE = {
     "norm": ("triton",),
     "activation": ("triton",),
     "experts": ("triton",),
+    "rotary": ("triton",),
+    "copy": ("triton",),
     "loss": ("triton",),
     "step": ("triton",),
 }
@@ -110,6 +114,11 @@ def prepare_triton() -> None:
 def has_kernels(device: torch.device) -> bool:
     """Our kernels and the packages need an NVIDIA GPU with bfloat16."""
     return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def has_step_kernels(like: Tensor) -> bool:
+    """They have no backward, and compute in their inputs' dtype, so autocast must not ask for another."""
+    return not torch.is_grad_enabled() and choose("step", like) == "triton" and matmul_dtype(like) == like.dtype
 
 
 def choose(operation: str, like: Tensor, *, triton: bool = True, package: bool = True) -> str:

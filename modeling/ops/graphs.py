@@ -1,19 +1,15 @@
-"""CUDA graphs, and the other things that a decode loop needs to keep a GPU busy."""
+"""Captures and replays CUDA graphs."""
 
 import os
 import threading
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from .backends import say_once
-
-MOST_GRAPHS, MOST_ROWS = 8, 512
-_RETRY_AFTER = 64  # calls, when other threads did not let a capture begin
+from ..compat.torch_cuda import release_capture_pool
 
 
 def graphs_enabled(device: torch.device) -> bool:
@@ -81,108 +77,58 @@ TURNSTILE: Turnstile = vars(torch.cuda).setdefault("_hybridlm_turnstile", Turnst
 _CAPTURE_STREAMS: dict[torch.device, torch.cuda.Stream] = {}  # one each, as cuBLAS keeps a workspace for every stream
 
 
+class GraphPool:
+    """The working memory that some graphs share. Only one of them runs at a time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.handle, self._lock = device, torch.cuda.graph_pool_handle(), threading.Lock()
+        self._stream = torch.cuda.current_stream(device)
+
+    @contextmanager
+    def using(self) -> Iterator[None]:
+        stream = torch.cuda.current_stream(self.device)
+        with self._lock:
+            if stream != self._stream:  # the memory may still be in use on the last caller's stream
+                stream.wait_stream(self._stream)
+                self._stream = stream
+            yield
+
+
 class Graph:
     """A function of tensors, captured once and replayed on copies of its arguments. Capturing does not run it."""
 
-    def __init__(self, function: Callable[..., Tensor], examples: Sequence[Tensor]) -> None:
-        self.device = examples[0].device
-        self._lock, self._graph = threading.Lock(), torch.cuda.CUDAGraph()
-        self._stream = torch.cuda.current_stream(self.device)
-        if self.device not in _CAPTURE_STREAMS:
-            _CAPTURE_STREAMS[self.device] = torch.cuda.Stream(self.device)
-        with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(self.device):
-            self._inputs = [example.clone(memory_format=torch.contiguous_format) for example in examples]
-            self._stream.synchronize()
-            with torch.cuda.stream(_CAPTURE_STREAMS[self.device]):
-                # Not torch.cuda.graph, which collects garbage and empties the allocator's cache first.
-                pool = torch.cuda.graph_pool_handle()
-                self._graph.capture_begin(pool, capture_error_mode="thread_local")
+    def __init__(self, function: Callable[..., Tensor], examples: Sequence[Tensor], pool: GraphPool) -> None:
+        self._pool, self._graph, device = pool, torch.cuda.CUDAGraph(), pool.device
+        if device not in _CAPTURE_STREAMS:
+            _CAPTURE_STREAMS[device] = torch.cuda.Stream(device)
+        with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(device):
+            self._inputs = [torch.zeros(example.shape, dtype=example.dtype, device=device) for example in examples]
+            _CAPTURE_STREAMS[device].wait_stream(torch.cuda.current_stream(device))
+            with torch.cuda.stream(_CAPTURE_STREAMS[device]):
+                # Not torch.cuda.graph, which waits for the device, collects garbage and empties the allocator's cache.
+                self._graph.capture_begin(pool.handle, capture_error_mode="thread_local")
                 try:
                     self._output = function(*self._inputs)
                 except BaseException:
-                    self._abandon(pool)
+                    self._abandon()
                     raise
                 self._graph.capture_end()
+            torch.cuda.current_stream(device).wait_stream(_CAPTURE_STREAMS[device])
 
-    def _abandon(self, pool: Any) -> None:
+    def _abandon(self) -> None:
         """Ends a capture that failed. torch would leave its allocator and random generator believing it goes on."""
         try:
             self._graph.capture_end()
         except RuntimeError:
-            with suppress(RuntimeError):
-                torch._C._cuda_endAllocateToPool(self.device.index, pool)
-                torch._C._cuda_releasePool(self.device.index, pool)
+            release_capture_pool(self._pool.device, self._pool.handle)
             trivial = torch.cuda.CUDAGraph()
             trivial.capture_begin(capture_error_mode="thread_local")
             self._inputs[0].zero_()
             trivial.capture_end()
 
     def __call__(self, *arguments: Tensor) -> Tensor:
-        stream = torch.cuda.current_stream(self.device)
-        with self._lock:
-            if stream != self._stream:  # the buffers may still be in use on the last caller's stream
-                stream.wait_stream(self._stream)
-                self._stream = stream
+        with self._pool.using():
             for buffer, argument in zip(self._inputs, arguments):
-                buffer.copy_(argument)
+                buffer.copy_(argument, non_blocking=True)
             self._graph.replay()
             return self._output.clone()
-
-
-class Graphs:
-    """The most recently used graphs of some functions. A key stands for a function and its arguments' shapes."""
-
-    def __init__(self, enabled: bool = True) -> None:
-        self.enabled = enabled
-        self.kept: OrderedDict[Hashable, Graph] = OrderedDict()
-        self._lock, self._delay = threading.Lock(), 0
-
-    def run(self, key: Hashable, function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
-        if not (self.enabled and len(arguments[0]) <= MOST_ROWS and graphs_enabled(arguments[0].device)):
-            return function(*arguments)
-        TURNSTILE.between_steps()
-        with self._lock:
-            graph = self.kept.get(key)
-            if graph is not None:
-                self.kept.move_to_end(key)
-        if graph is not None:
-            return graph(*arguments)
-        output = function(*arguments)  # the real call, which also compiles the kernels before the capture
-        self._delay -= 1
-        if self._delay <= 0:
-            self._capture(key, function, arguments)
-        return output
-
-    def _capture(self, key: Hashable, function: Callable[..., Tensor], arguments: Sequence[Tensor]) -> None:
-        with TURNSTILE.alone() as alone:
-            self._delay = 0 if alone else _RETRY_AFTER
-            if not alone or key in self.kept:
-                return
-            try:
-                graph = Graph(function, arguments)
-            except RuntimeError as error:
-                self.enabled = False
-                say_once(f"decoding runs without a CUDA graph, which is much slower. The capture failed: {error}")
-                return
-            with self._lock:
-                self.kept[key] = graph
-                while len(self.kept) > MOST_GRAPHS:
-                    self.kept.popitem(last=False)
-
-
-class Readback:
-    """Brings a small tensor to the host without waiting for the work that is queued after it."""
-
-    def __init__(self, like: Tensor) -> None:
-        self._host = torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
-        self._arrived = torch.cuda.Event() if like.is_cuda else None
-
-    def request(self, value: Tensor) -> None:
-        self._host.copy_(value, non_blocking=value.is_cuda)
-        if self._arrived is not None:
-            self._arrived.record(torch.cuda.current_stream(value.device))
-
-    def result(self) -> Tensor:
-        if self._arrived is not None:
-            self._arrived.synchronize()
-        return self._host.clone()

@@ -44,3 +44,8 @@ def ceil_div(a: int, b: int) -> int:
 def power_of_two(n: int) -> int:
     """The least power of two that is at least n."""
     return 1 << max(n - 1, 0).bit_length()
+
+
+def most_chunks(items: int, sequences: int, size: int) -> int:
+    """How many chunks of `size` the sequences can need, however the items are divided between them."""
+    return ceil_div(items, size) + sequences - 1

@@ -14,26 +14,24 @@ except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-_REACH: "weakref.WeakKeyDictionary[Segments, Tensor]" = weakref.WeakKeyDictionary()
+_LOOKBACK: "weakref.WeakKeyDictionary[Segments, Tensor]" = weakref.WeakKeyDictionary()
 
 
-def reach_of(segments: Segments, device: torch.device) -> Tensor:
+def lookback_of(segments: Segments, device: torch.device) -> Tensor:
     """(rows, time) int32: how many tokens back each token sees, so 0 where a document starts, and -1 at padding.
 
     Document 0 sees into the initial state without limit. Every layout takes this one form, so that a kernel is
     compiled once for all of them, and the layers of a forward share it.
     """
-    reach = _REACH.get(segments)
-    if reach is None or reach.device != device:
-        reach = torch.full((segments.rows, segments.time), 2**30, dtype=torch.int32, device=device)
+    lookback = _LOOKBACK.get(segments)
+    if lookback is None or lookback.device != device:
+        lookback = torch.full((segments.rows, segments.time), 2**30, dtype=torch.int32, device=device)
         if segments.documents is not None:
-            reach = torch.where(segments.documents == 0, reach, segments.positions)
+            lookback = torch.where(segments.documents == 0, lookback, segments.positions)
         if (real := segments.real) is not None:
-            reach = torch.where(real, reach, -1)
-        reach = reach.contiguous()
-        if segments.time > 1:  # a replayed decode step may change its lengths in place
-            _REACH[segments] = reach
-    return reach
+            lookback = torch.where(real, lookback, -1)
+        lookback = _LOOKBACK[segments] = lookback.contiguous()
+    return lookback
 
 
 def unit_stride(tensor: Tensor) -> Tensor:

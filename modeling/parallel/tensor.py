@@ -60,6 +60,8 @@ class _Share:
         for name in division.counts:
             count = getattr(block, name)
             setattr(block, name, count // self.size if isinstance(count, int) else tuple(n // self.size for n in count))
+        if division.state and hasattr(block, "spec"):
+            block.spec = block.spec.divided(self.size)
         for name, parts in division.fused.items():
             self.modules[name].register_forward_hook(partial(self._regroup, parts))
         for name in division.inner:

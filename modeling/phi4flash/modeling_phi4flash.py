@@ -6,25 +6,25 @@ Layers share the middle Mamba layer's output (the memory), then also the keys an
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import initialization as init
 
+from ..compat.layer_names import also_named
 from ..core.heads import HybridForCausalLM, HybridForSequenceClassification, HybridForTokenClassification
 from ..core.model import HybridModel
 from ..layers.attention import Attention
-from ..layers.context import Context
 from ..layers.division import Division
 from ..layers.layer import Layer
 from ..layers.mamba1 import Mamba1
 from ..layers.mlp import MLP
 from ..layers.norm import Norm, StreamNorm
-from ..layers.state import last_document
 from ..layers.time_step import float32
 from ..ops.activation.entry import Activation
+from ..ops.attention.entry import differential_attention, visible
 from ..ops.linear.entry import project, project_activated
 from ..ops.numerics import at_least_float32
-from ..state.layout import Layout
+from ..state.batch import Batch, Tail
+from ..state.specs import KeyValueSpec
 from .configuration_phi4flash import Phi4FlashConfig
 
 _SILU = Activation("silu")
@@ -34,9 +34,9 @@ _SUBLN_EPS = 1e-5  # whatever the config's eps is
 class MemoryMamba(Mamba1):
     """Also returns its output before the gate."""
 
-    def forward(self, hidden: Tensor, context: Context) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def forward(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         x, z = project(hidden, self.in_proj).chunk(2, dim=-1)
-        memory = self.scan(x, None, context)
+        memory = self.scan(x, None, batch)
         return project_activated(z, memory, _SILU, self.out_proj), memory
 
 
@@ -79,20 +79,17 @@ class Difference(nn.Module):
 
 
 class DifferentialAttention(Attention):
-    """Heads 2p and 2p + 1 score against the two halves of one double-width key, and read one double-width value.
+    """After the middle of the model it is cross attention, on the keys and values of the layer after the middle."""
 
-    Padding their queries to [q, 0] and [0, q] makes that ordinary attention, which reads the cache once.
-    """
-
-    read_by_step = ("inner_cross_attn.subln",)
+    read_by_kernels = ("inner_cross_attn.subln",)
 
     def __init__(self, config: Phi4FlashConfig, index: int) -> None:
         hidden, head_dim = config.hidden_size, config.hidden_size // config.num_attention_heads
         cross, kv = index > config.middle + 1, config.num_key_value_heads * head_dim
-        super().__init__(index, config, 0 if cross else 2 * kv, head_dim**-0.5, config.window(index))
+        spec = KeyValueSpec(2 * kv, config.window(index), config.middle + 1 if cross else None)
+        super().__init__(index, config, spec, 2 * head_dim, head_dim**-0.5)
         self.head_dim, self.pairs = head_dim, config.num_key_value_heads // 2
         self.sizes = (hidden,) if cross else (hidden, kv, kv)
-        self.source = config.middle + 1 if cross else index
         self.Wqkv = nn.Linear(hidden, sum(self.sizes))
         self.inner_cross_attn = Difference(index, head_dim)
         self.out_proj = nn.Linear(hidden, hidden)
@@ -100,35 +97,24 @@ class DifferentialAttention(Attention):
     def division(self) -> Division:
         return Division(self.pairs, "out_proj", fused={"Wqkv": self.sizes}, counts=("pairs", "sizes"))
 
-    def forward(self, hidden: Tensor, context: Context, *shared: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, hidden: Tensor, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
         """Returns the output, and the keys and values that it attended on. A cross layer is given them."""
-        q, *own = project(hidden, self.Wqkv).split(self.sizes, dim=-1)
-        q = q.unflatten(-1, (-1, self.head_dim))
-        if context.table is not None:
-            return (project(self._step(q, own, context), self.out_proj),)
-        if own:
-            k, v = (x.unflatten(-1, (self.pairs, -1)) for x in own)
-            shared = self.remember(k, v, context)
-        first, second = q.unflatten(2, (-1, 2)).unbind(3)
-        q = torch.cat([F.pad(first, (0, 2 * self.head_dim)), second], dim=-1).view(*q.shape[:3], -1)
-        o = self.inner_cross_attn(self.attend(q, shared[0], shared[1], context))
-        return self.out_proj(o.flatten(2)), *shared
-
-    def _step(self, q: Tensor, own: list[Tensor], context: Context) -> Tensor:
-        from ..ops.attention.step import differential_step, store_step
-
-        stored, inner = self.stored(context, self.source), self.inner_cross_attn
-        if own:
-            store_step(own[0], own[1], stored)
-        norm = (inner.subln.weight, inner.subln.eps)
-        return differential_step(q, self.pairs, stored, self.scale, inner.lambdas, inner.lambda_init, *norm)
+        q, *kv = project(hidden, self.Wqkv).split(self.sizes, dim=-1)
+        state = self.state(batch)
+        k, v = visible(*(x.unflatten(-1, (self.pairs, -1)) for x in kv), state) if kv else shared  # type: ignore[call-arg]
+        o = differential_attention(
+            q.unflatten(-1, (-1, self.head_dim)), k, v, self.inner_cross_attn, state, self.settings
+        )
+        return project(o.flatten(2), self.out_proj), k, v
 
 
+@also_named("SambaYDecoderLayer")
 class Phi4FlashLayer(Layer):
     def __init__(self, config: Phi4FlashConfig, index: int) -> None:
         super().__init__()
         hidden, inner = config.hidden_size, config.mamba_expand * config.hidden_size
         self.after_middle, self.attends = index - config.middle, index % 2 == 1
+        self.shares = 0 if index < config.middle else 1 if index == config.middle else 3
         self.input_layernorm = StreamNorm(hidden, config.layer_norm_eps, center=True)
         self.attn: nn.Module
         if self.attends:
@@ -142,19 +128,19 @@ class Phi4FlashLayer(Layer):
         self.mlp = MLP(hidden, config.intermediate_size, Activation(config.hidden_act), ("fc1", "fc2"), merged=True)
         self.dropout = nn.Dropout(config.resid_pdrop)
 
-    def run(self, hidden: Tensor, branch: Tensor | None, context: Context, *shared: Tensor) -> tuple[Tensor, ...]:
-        x, hidden = self.input_layernorm(hidden, branch, context.dtype)
+    def run(self, hidden: Tensor, branch: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
+        x, hidden = self.input_layernorm(hidden, branch, batch.dtype)
         if self.attends:
-            y, *keys_and_values = self.attn(x, context, *shared[1:])
+            y, *keys_and_values = self.attn(x, batch, *shared[1:])
             shared = (*shared, *keys_and_values) if self.after_middle == 1 else shared
         elif self.after_middle > 0:
             y = self.attn(x, shared[0])
         elif self.after_middle == 0:
-            y, memory = self.attn(x, context)
+            y, memory = self.attn(x, batch)
             shared = (memory,)
         else:
-            y = self.attn(x, context)
-        x, hidden = self.post_attention_layernorm(hidden, self.dropout(y), context.dtype)
+            y = self.attn(x, batch)
+        x, hidden = self.post_attention_layernorm(hidden, self.dropout(y), batch.dtype)
         return hidden, self.dropout(self.mlp(x)), *shared
 
 
@@ -173,9 +159,9 @@ class HybridPhi4FlashModel(HybridModel):
     def begin(self, embeddings: Tensor) -> Tensor:
         return at_least_float32(embeddings)
 
-    def cut_shared(self, shared: list[Tensor], layout: Layout, kept: int) -> list[Tensor]:
+    def cut_shared(self, shared: list[Tensor], tail: Tail) -> list[Tensor]:
         memory, *keys_and_values = shared
-        return [layout.tail(memory, kept), *(last_document(x, layout.segments) for x in keys_and_values)]
+        return [tail.take(memory), *map(tail.keys, keys_and_values)]
 
 
 class Phi4FlashForCausalLM(HybridForCausalLM):

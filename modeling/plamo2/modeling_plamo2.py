@@ -1,41 +1,46 @@
 """PLaMo 2: its own Mamba and windowed attention with RoPE, with a norm before and after every block."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
+from ..compat.layer_names import also_named
 from ..core.heads import HybridForCausalLM, HybridForSequenceClassification, HybridForTokenClassification
 from ..core.model import HybridModel
 from ..layers.attention import Attention
-from ..layers.context import Context
 from ..layers.conv import CausalConv
 from ..layers.division import Division
-from ..layers.layer import Layer, Mixer
+from ..layers.layer import Layer, RecurrentMixer
 from ..layers.mlp import MLP
 from ..layers.norm import Norm, StreamNorm
 from ..layers.time_step import count_decay_rates, draw_time_steps, float32
 from ..ops.activation.entry import Activation
-from ..ops.linear.entry import plain, project
-from ..ops.norm.entry import norm
-from ..ops.norm.parts import norm_parts
-from ..ops.rotary.entry import frequencies, rotate, rotation
-from ..ops.ssd.dense import ssd
+from ..ops.attention.entry import attention, visible
+from ..ops.linear.entry import project
+from ..ops.rotary.entry import normed_rotary
+from ..ops.selection import Selection
+from ..ops.ssd.entry import ssd
+from ..state.batch import Batch
+from ..state.specs import KeyValueSpec, RecurrentSpec
 from .configuration_plamo2 import Plamo2Config
 
 _QK_EPS = 1e-6  # whatever the config's eps is
 
 
-class Plamo2Mamba(Mixer):
+class Plamo2Mamba(RecurrentMixer):
     """One decay a head as in Mamba-2, but B, C and dt are projected after the convolution as in Mamba-1."""
 
-    read_by_step = ("conv1d",)
+    read_by_kernels = ("conv1d",)
 
     def __init__(self, config: Plamo2Config, index: int) -> None:
         heads, head_dim, state = config.mamba_num_heads, config.hidden_size_per_head, config.mamba_d_state
-        super().__init__(index, (heads, head_dim, state, config.mamba_d_conv))
+        super().__init__(
+            index, RecurrentSpec((heads, head_dim, state), heads * head_dim, config.mamba_d_conv, groups=1)
+        )
         inner, rank = heads * head_dim, max(64, config.hidden_size // 16)
         self.heads, self.sizes, self.eps = heads, (state, state, rank), config.rms_norm_eps
         self.in_proj = nn.Linear(config.hidden_size, 2 * inner, bias=False)
@@ -61,33 +66,15 @@ class Plamo2Mamba(Mixer):
         columns = ("in_proj", "dt_proj")
         return Division(self.heads, "out_proj", columns, inner=("bcdt_proj",), small=small, counts=("heads",))
 
-    def forward(self, hidden: Tensor, context: Context) -> Tensor:
+    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         z, x = project(hidden, self.in_proj).unflatten(-1, (self.heads, 2, -1)).unbind(3)  # they alternate by head
-        y = self._scan(x, z, context) if context.table is None else self._step(x, z, context.table[self.index])
+        state = self.state(batch)
+        x = self.conv1d(x, state)
+        selection = Selection(
+            project(x, self.bcdt_proj), self.sizes, self.dt_proj, self.norm_weights, self.eps, rank_last=True
+        )
+        y = ssd(x.view(z.shape), selection, self.A_log, self.D, self.dt_bias, state, z=z)
         return project(y.flatten(2), self.out_proj)
-
-    def _scan(self, x: Tensor, z: Tensor, context: Context) -> Tensor:
-        cached = context.recurrent(self.index)
-        x, cached.conv = self.conv1d(x.flatten(2), cached.conv, context)
-        B, C, r = norm_parts(self.bcdt_proj(x), self.norm_weights, self.eps)
-        y, cached.state = ssd(
-            x.view(z.shape), self.dt_proj(r), self.A_log, B[:, :, None], C[:, :, None], self.D, self.dt_bias,
-            context.segments, cached.state, z=z, keep_state=context.caching,
-        )  # fmt: skip
-        return y
-
-    def _step(self, x: Tensor, z: Tensor, table: Tensor) -> Tensor:
-        from ..ops.step_recurrent import conv_step, ssd_step
-
-        x = conv_step(x, self.conv1d.weight, None, table)
-        B, C, dt = project(x, self.bcdt_proj).split(self.sizes, dim=-1)
-        dt_weight = self.dt_proj.weight if plain(self.dt_proj) else None
-        if dt_weight is None:
-            dt = self.dt_proj(norm(dt, self.dt_norm_weight, self.eps))
-        return ssd_step(
-            x.view(z.shape), dt, self.A_log, B[:, :, None], C[:, :, None], self.D, self.dt_bias, table,
-            z=z, norms=self.norm_weights, eps=self.eps, dt_weight=dt_weight,
-        )  # fmt: skip
 
 
 class Plamo2Attention(Attention):
@@ -95,9 +82,11 @@ class Plamo2Attention(Attention):
 
     def __init__(self, config: Plamo2Config, index: int) -> None:
         heads, kv_heads, head_dim = config.num_attention_heads, config.num_key_value_heads, config.hidden_size_per_head
-        super().__init__(index, config, 2 * kv_heads * head_dim, head_dim**-0.5, config.window(index))
+        super().__init__(
+            index, config, KeyValueSpec(2 * kv_heads * head_dim, config.window(index)), head_dim, head_dim**-0.5
+        )
         self.head_dim, self.sizes = head_dim, (heads, kv_heads, kv_heads)
-        self.base = float(config.rope_theta if self.window is None else config.rope_local_theta)
+        self.base = float(config.rope_theta if self.spec.window is None else config.rope_local_theta)
         self.qkv_proj = nn.Linear(config.hidden_size, sum(self.sizes) * head_dim, bias=False)
         self.q_weight = nn.Parameter(torch.empty(heads, head_dim))
         self.k_weight = nn.Parameter(torch.empty(kv_heads, head_dim))
@@ -111,27 +100,15 @@ class Plamo2Attention(Attention):
         fused = {"qkv_proj": tuple(heads * self.head_dim for heads in self.sizes)}
         return Division(self.sizes[1], "o_proj", fused=fused, small={"q_weight": (), "k_weight": ()}, counts=("sizes",))
 
-    def forward(self, hidden: Tensor, context: Context) -> Tensor:
+    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         qkv = project(hidden, self.qkv_proj).unflatten(-1, (-1, self.head_dim))
-        if context.table is None:
-            q, k, v = qkv.split(self.sizes, dim=2)
-            q, k = self._place(q, self.q_weight, context), self._place(k, self.k_weight, context)
-            o = self.attend(q, *self.remember(k, v, context), context)
-        else:
-            from ..ops.attention.step import attention_step, rotary_store_step
-
-            stored, turns = self.stored(context), frequencies(self.base, self.head_dim, qkv.device)
-            q = rotary_store_step(qkv, self.q_weight, self.k_weight, _QK_EPS, turns, stored)
-            o = attention_step(q, self.sizes[1], stored, self.scale)
-        return project(o.flatten(2), self.o_proj)
-
-    def _place(self, x: Tensor, weight: Tensor, context: Context) -> Tensor:
-        if self.base not in context.rotations:
-            context.rotations[self.base] = rotation(context.positions(x.device), self.base, self.head_dim)
-        normed = norm(x.flatten(2), weight.flatten(), _QK_EPS, group=self.head_dim)
-        return rotate(normed.view(x.shape), *context.rotations[self.base])
+        qk, v = qkv.split((sum(self.sizes[:2]), self.sizes[2]), dim=2)
+        q, k = normed_rotary(qk, self.q_weight, self.k_weight, _QK_EPS, self.base, batch.positions)
+        state = self.state(batch)
+        return project(attention(q, *visible(k, v, state), state, self.settings).flatten(2), self.o_proj)
 
 
+@also_named("Plamo2DecoderLayer", "PlamoDecoderLayer")
 class Plamo2Layer(Layer):
     def __init__(self, config: Plamo2Config, index: int) -> None:
         super().__init__()
@@ -143,9 +120,9 @@ class Plamo2Layer(Layer):
         self.mlp = MLP(hidden, config.intermediate_size, Activation("silu"), ("gate_up_proj", "down_proj"), merged=True)
         self.post_mlp_norm = Norm(hidden, eps, offset=5**-1.5)
 
-    def run(self, hidden: Tensor, branch: Tensor | None, context: Context, *shared: Tensor) -> tuple[Tensor, ...]:
+    def run(self, hidden: Tensor, branch: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
         x, hidden = self.pre_mixer_norm(hidden, branch)
-        x, hidden = self.pre_mlp_norm(hidden, self.post_mixer_norm(self.mixer(x, context)))
+        x, hidden = self.pre_mlp_norm(hidden, self.post_mixer_norm(self.mixer(x, batch)))
         return hidden, self.post_mlp_norm(self.mlp(x))
 
 
@@ -161,8 +138,8 @@ class HybridPlamo2Model(HybridModel):
         self.post_init()
 
     @property
-    def blocks(self) -> Any:
-        return self.layers["layers"]
+    def blocks(self) -> Sequence[Layer]:
+        return cast(Sequence[Layer], self.layers["layers"])
 
 
 class Plamo2ForCausalLM(HybridForCausalLM):

@@ -1,7 +1,6 @@
 """From logits to tokens. Sampling is some sixty tiny kernels, which take the host longer than the model's step."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,20 +12,23 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from ..ops.graphs import Graphs
+from .graphs import Graphs
 
 _OF_SCORES_ALONE = (TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, MinPLogitsWarper)
-_GRAPHS = Graphs()
+_GRAPHS = Graphs(most=8)
 _MOST_SCORES = 2**22  # sorting more would tie up too much memory in a graph, and is no longer bound by the host
 
 
-def token_chooser(processors: list[Any], sample: bool) -> Callable[[Tensor, Tensor], Tensor]:
+def token_chooser(
+    processors: LogitsProcessorList, sample: bool, keep_scores: bool
+) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
     """Maps the ids so far and the logits to the next tokens, as generate() does and with the same random numbers.
 
-    The final processors that read nothing but the scores are replayed as one graph with the draw.
+    The final processors that read nothing but the scores are replayed as one graph with the draw. So the scores
+    that come back beside the tokens have passed all processors only with `keep_scores`.
     """
     cut = len(processors)
-    while sample and cut and type(processors[cut - 1]) in _OF_SCORES_ALONE:
+    while sample and not keep_scores and cut and type(processors[cut - 1]) in _OF_SCORES_ALONE:
         cut -= 1
     first = processors if type(processors) is not LogitsProcessorList else LogitsProcessorList(processors[:cut])
     warpers = processors[len(first) :]
@@ -40,12 +42,12 @@ def token_chooser(processors: list[Any], sample: bool) -> Callable[[Tensor, Tens
         torch._assert_async(best.isfinite().all(), "Cannot sample: the scores hold NaN or inf, or allow no token.")
         return tokens
 
-    def choose(ids: Tensor, logits: Tensor) -> Tensor:
-        scores = first(ids, logits)  # type: ignore[operator]
+    def choose(ids: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        scores = first(ids, logits)
         if not sample:
-            return scores.argmax(-1)
+            return scores.argmax(-1), scores
         if scores.numel() > _MOST_SCORES:
-            return draw(scores)
-        return _GRAPHS.run((settings, scores.shape, scores.dtype, scores.device), draw, scores)
+            return draw(scores), scores
+        return _GRAPHS.run((settings, scores.shape, scores.dtype, scores.device), draw, scores), scores
 
     return choose

@@ -1,105 +1,132 @@
-"""The fused decode step, replayed as a CUDA graph where one can run.
+"""A model's layers: the one loop over them, and their graphs."""
 
-The kernels find the cache through a table of addresses and read its lengths on the device. So one graph for a
-batch size serves every cache at every length, and neither a new cache nor a grown one needs a new capture.
-"""
-
-import functools
 import weakref
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from inspect import unwrap
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
-from ..core.cache import HybridCache
-from ..layers.context import Context
+from ..compat.torch_modules import any_hooked, any_observed, children, is_offloaded
 from ..layers.conv import CausalConv
 from ..layers.experts import ExpertList
-from ..layers.layer import Mixer
+from ..layers.layer import Layer, Mixer
 from ..layers.norm import Norm
-from ..ops.backends import forced, say_once
-from ..ops.graphs import Graphs
-from ..ops.linear.entry import hooked
-from ..ops.numerics import without_autocast
-from ..ops.segments import Segments
-from ..ops.step import has_step_kernels
+from ..state.batch import Batch, Tail
+from ..state.flat_batch import Gatherer, Shape, read_plan
+from ..state.specs import Specs
+from .graphs import Graphs
+from .watch import walk
+
+MOST_GRAPHS = 64
+_TRANSPARENT = (__name__.rpartition("runtime")[0], "torch.nn.", "peft.")  # they treat every token alike
 
 
-@dataclass
-class Table:
-    """Row i holds the addresses of layer i's two tensors, or one address and its capacity."""
+class Decoder(Protocol):
+    """What the runtime needs of an inner model."""
 
-    addresses: Tensor
-    dtype: torch.dtype
-    room: float  # the positions that fit before a store has to grow
+    positionwise_from: int | None
+    routed: list[bool]
+
+    @property
+    def blocks(self) -> Sequence[Layer]: ...
+
+    def get_input_embeddings(self) -> nn.Module: ...
+
+    def final_modules(self) -> list[nn.Module]: ...
+
+    def begin(self, embeddings: Tensor) -> Tensor: ...
+
+    def finish(self, hidden: Tensor, branch: Tensor | None, batch: Batch, *shared: Tensor) -> Tensor: ...
+
+    def cut_shared(self, shared: list[Tensor], tail: Tail) -> list[Tensor]: ...
 
 
-class Plan:
-    """How one model decodes, for as long as its modules, its weights' addresses and its adapters stay as they are."""
+def roots(model: Decoder) -> list[nn.Module]:
+    return [*model.blocks, *model.final_modules()]
 
-    def __init__(self, modules: list[nn.Module], fingerprint: list[Any]) -> None:
-        self.fingerprint = fingerprint
-        self.adapters = [weakref.ref(module) for module in modules if hasattr(module, "_active_adapter")]
-        self.settings = self._settings()
-        self.obstacle = _obstacle(modules)
+
+def run_layers(
+    model: Decoder, embeddings: Tensor, batch: Batch, tail: Tail | None, direct: bool, inputs_too: bool = False
+) -> list[Tensor]:
+    """The final hidden states, then each layer's input if asked for, then the routers' logits if the batch wants them.
+
+    `direct` skips the layers' module calls, which leaves each residual sum to the next norm's kernel.
+    """
+    hidden, branch = model.begin(embeddings), None
+    shared: list[Tensor] = []
+    inputs, router_logits = [], []
+    for index, layer in enumerate(model.blocks):
+        if tail is not None and tail.batch is not None and index == model.positionwise_from:
+            hidden, branch, shared = _cut(model, tail, hidden, branch, shared)
+            batch, tail = tail.batch, None
+        if inputs_too:
+            inputs.append(hidden.to(batch.dtype))
+        if direct:
+            hidden, branch, *shared = layer.run(hidden, branch, batch, *shared)
+        else:
+            result = layer(hidden, batch, *shared)
+            hidden, *shared = result if isinstance(result, tuple) else (result,)
+        if batch.router_logits is not None and model.routed[index]:
+            router_logits.append(shared.pop())
+    if tail is not None:
+        hidden, branch, shared = _cut(model, tail, hidden, branch, shared)
+    return [model.finish(hidden, branch, batch, *shared), *inputs, *router_logits]
+
+
+def _cut(
+    model: Decoder, tail: Tail, hidden: Tensor, branch: Tensor | None, shared: list[Tensor]
+) -> tuple[Tensor, Tensor | None, list[Tensor]]:
+    return tail.take(hidden), None if branch is None else tail.take(branch), model.cut_shared(shared, tail)
+
+
+def is_observed(model: Decoder) -> bool:
+    """Whether the caller's own code sees what goes into or out of the layers or their parts, by a hook or a wrapper."""
+    outer = [module for module in (*model.blocks, *children(model.blocks)) if module is not None]
+    foreign = (
+        m for m in outer if not isinstance(m, (Layer, Mixer)) and not type(m).__module__.startswith(_TRANSPARENT)
+    )
+    replaced = (module for module in outer if "forward" in vars(module) and not is_offloaded(module))
+    return any(True for _ in foreign) or any(True for _ in replaced) or any_observed(walk(roots(model)))
+
+
+class Stage:
+    """What follows from the model's modules. It holds for as long as they stay as they are.
+
+    obstacle: why the in-place kernels would not compute what the modules do, or None.
+    compiled: the dtypes for which those kernels are compiled.
+    """
+
+    def __init__(self, model: Decoder) -> None:
+        modules = walk(roots(model))
+        mixers = [module for module in modules if isinstance(module, Mixer)]
+        self.specs: Specs = {mixer.index: mixer.spec for mixer in mixers}
+        self._kinds = [weakref.ref(mixer) for mixer in {type(mixer): mixer for mixer in mixers}.values()]
+        self.layers = max(self.specs, default=0) + 1
+        self.observed = is_observed(model)
+        self.obstacle = "a module has a hook or is wrapped" if self.observed else _obstacle(model, modules)
+        self.compiled: set[torch.dtype] = set()
         # These wait for the device: to count each expert's tokens, and to find LLM.int8's outliers.
-        syncing = any(isinstance(m, ExpertList) or type(m).__name__ == "Linear8bitLt" for m in modules)
-        self.graphs = Graphs(enabled=not syncing)
+        waits = any(isinstance(module, ExpertList) or type(module).__name__ == "Linear8bitLt" for module in modules)
+        self.graphs = Graphs(MOST_GRAPHS, enabled=not waits)
 
-    def _settings(self) -> list[Any]:
-        adapters = [vars(adapter()) for adapter in self.adapters if adapter() is not None]
-        keys = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
-        return [forced(), *(_frozen(adapter.get(key)) for adapter in adapters for key in keys)]
+    @property
+    def reads_prompts(self) -> bool:
+        """Whether the in-place kernels also take several tokens of a sequence."""
+        return all(mixer is None or mixer.has_prompt_kernels for mixer in (kind() for kind in self._kinds))
 
-    def current(self) -> bool:
-        return self._settings() == self.settings
-
-    def run(self, model: Any, *inputs: Tensor) -> Tensor:
-        return self.graphs.run((len(inputs[0]), inputs[0].dtype), functools.partial(_step, model), *inputs)
-
-
-# Beside the models and not in them, so that a model can be copied and pickled.
-_PLANS: weakref.WeakKeyDictionary[nn.Module, Plan] = weakref.WeakKeyDictionary()
+    def run(self, model: Decoder, shape: Shape, gather: Gatherer | None, embeddings: Tensor, plan: Tensor) -> Tensor:
+        """One pass by the in-place kernels."""
+        batch, tail = read_plan(plan, shape, self.layers, embeddings.dtype, gather)
+        return run_layers(model, embeddings, batch, tail, direct=True)[0]
 
 
-def drop_graphs(model: nn.Module) -> None:
-    _PLANS.pop(model, None)
-
-
-def plan_for(model: Any, recently_checked: bool) -> Plan:
-    """Walking the model takes about as long as a step, so within generate() only the adapters are checked again."""
-    plan = _PLANS.get(model)
-    if plan is not None and recently_checked and plan.current():
-        return plan
-    modules = [*model.blocks, model.final_norm, *model.final_modules()]
-    for module in modules:  # the list grows as it is walked
-        modules.extend([child for child in module._modules.values() if child is not None])
-    fingerprint: list[Any] = []
-    for module in modules:
-        fingerprint.append((id(module), type(module), module.training, hooked(module)))
-        for tensors in (module._parameters, module._buffers):
-            for tensor in tensors.values():
-                if tensor is not None:
-                    fingerprint.append((tensor.data_ptr(), tensor.dtype) if type(tensor) in _DENSE else id(tensor))
-    if plan is None or plan.fingerprint != fingerprint or not plan.current():
-        plan = _PLANS[model] = Plan(modules, fingerprint)
-    return plan
-
-
-_DENSE = (Tensor, nn.Parameter)
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(value.items()) if isinstance(value, dict) else tuple(value) if isinstance(value, list) else value
-
-
-def _obstacle(modules: list[nn.Module]) -> str | None:
-    """Why the fused step would not compute what the modules do."""
-    if any(hooked(module) for module in modules):
-        return "a module has a hook, or is offloaded or sharded"
-    weights = [weight for module in modules for weight in module.parameters(recurse=False)]
-    if len({weight.device for weight in weights}) > 1:
+def _obstacle(model: Decoder, modules: list[nn.Module]) -> str | None:
+    if any_hooked(modules) or any(unwrap(type(layer).forward) is not unwrap(Layer.forward) for layer in model.blocks):
+        return "a module is offloaded or sharded, or its forward was replaced"
+    devices: set[torch.device] = {weight.device for module in modules for weight in module.parameters(recurse=False)}
+    if len(devices) > 1:
         return "the model lies on several devices"
     for module in modules:
         if isinstance(module, (Mixer, Norm, CausalConv)):
@@ -108,59 +135,8 @@ def _obstacle(modules: list[nn.Module]) -> str | None:
         if isinstance(module, CausalConv) and module.activation is not None:
             return "a convolution's activation is not SiLU"
         if isinstance(module, Mixer):
-            if any(type(module.get_submodule(name)) not in (CausalConv, Norm) for name in module.read_by_step):
+            if any(type(module.get_submodule(name)) not in (CausalConv, Norm) for name in module.read_by_kernels):
                 return "a convolution or norm is wrapped"
             if module.training and getattr(module, "dropout", None):
                 return "attention dropout is on (call model.eval())"
     return None
-
-
-def _step(model: Any, embeddings: Tensor, table: Tensor, lengths: Tensor) -> Tensor:
-    context = Context(Segments(len(embeddings), 1), embeddings.dtype, {}, 1, lengths, table=table)
-    shared: list[Tensor] = []
-    hidden, branch = model.begin(embeddings), None
-    for layer in model.blocks:
-        hidden, branch, *shared = layer.run(hidden, branch, context, *shared)
-    return model.finish(hidden, branch, context, *shared)
-
-
-def _table(cache: HybridCache, layers: int, like: Tensor) -> Table | None:
-    """Brings the states into the form that the kernels address, with room for one more token."""
-    table = cache._table
-    if table and cache._seen < table.room and (table.dtype, table.addresses.device) == (like.dtype, like.device):
-        return table
-    if any(tensor.device != like.device for state in cache._states.values() for tensor in state.tensors()):
-        return None
-    rows, room = [[0, 0] for _ in range(layers)], float("inf")
-    for layer, kept in cache._states.items():
-        # A state that a backward pass may still read must not be stepped in place.
-        state: Any = kept.map(lambda t: t.detach().clone() if t.requires_grad or t.data_ptr() % 16 else t)
-        if hasattr(state, "window"):
-            state.entries = state.entries.to(like.dtype).contiguous()
-            entries = state.reserve(cache._seen + 1, like)
-            rows[layer] = [entries.data_ptr(), entries.shape[1]]
-            room = room if entries.shape[1] == state.window else min(room, entries.shape[1])
-        else:
-            state.state, state.conv = state.state.float().contiguous(), state.conv.to(like.dtype).contiguous()
-            rows[layer] = [state.state.data_ptr(), state.conv.data_ptr()]
-        cache._states[layer] = state
-    cache._table = Table(torch.tensor(rows, device=like.device), like.dtype, room)
-    return cache._table
-
-
-def fused_step(model: Any, embeddings: Tensor, cache: HybridCache, recently_checked: bool) -> Tensor | None:
-    """The final hidden state after one real token a row, or None if the general path has to compute it."""
-    if not has_step_kernels(embeddings):
-        return None
-    plan = plan_for(model, recently_checked)
-    if plan.obstacle:
-        say_once(f"decoding runs without the fused step and its CUDA graph, which is much slower: {plan.obstacle}.")
-        return None
-    table = _table(cache, len(model.blocks), embeddings)
-    if table is None:
-        return None
-    assert cache._lengths is not None
-    with without_autocast(embeddings):
-        hidden = plan.run(model, embeddings, table.addresses, cache._lengths)
-    cache._lengths, cache._seen = cache._lengths + 1, cache._seen + 1
-    return hidden

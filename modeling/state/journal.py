@@ -1,87 +1,76 @@
-"""Rollback: a few snapshots of the state, and the tokens read since."""
+"""The inputs that a recording cache has read, so that it can read some of them again after a rollback."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..layers.state import State
 
-_SPACING = 32  # tokens between snapshots; a rollback within a draft reads about this many again
-_DRAFT = 16  # the least number of final tokens of a call that are taken to be a draft
+class Call(NamedTuple):
+    """Ids (rows, time) or embeddings (rows, time, hidden), and on the host which are real; None if all are."""
 
+    tokens: Tensor
+    real: Tensor | None
 
-@dataclass(eq=False)
-class Snapshot:
-    """The states that later tokens overwrite. Full attention only appends, so restoring `lengths` is enough."""
-
-    seen: int
-    lengths: Tensor | None
-    states: dict[int, State]
-
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Snapshot":
-        lengths = None if self.lengths is None else change(self.lengths)
-        return Snapshot(self.seen, lengths, {layer: state.map(change) for layer, state in self.states.items()})
+    def part(self, rows: list[int] | None, time: slice) -> "Call":
+        index = (slice(None) if rows is None else rows, time)
+        return Call(self.tokens[index], None if self.real is None else self.real[index])
 
 
 class Journal:
-    """Lets a cache return to any position since recording began, in constant memory beside the tokens themselves.
+    """No method's cost depends on how much was recorded. So a change of rows is noted, and applied only on reading."""
 
-    A rollback restores the latest snapshot before its target. The tokens from there to the target are owed: the
-    next forward reads them again, in the same pass as its own.
-    """
+    def __init__(self) -> None:
+        # Each call, and for each of its rows the row of the call before; None where the rows stayed as they were.
+        self._calls: list[tuple[Call, list[int] | None]] = []
+        self._rows: list[int] | None = None  # the same, from the present rows to the last call's
 
-    def __init__(self, first: Snapshot) -> None:
-        self.snapshots = [first]  # the first, and the latest two
-        self.calls: list[tuple[Tensor, Tensor | None]] = []  # each call's ids or embeddings, and which were real
-        self.owed = 0
-        self.closing = False  # recording ends once nothing is owed
+    def copy(self) -> "Journal":
+        twin = Journal()
+        twin._calls, twin._rows = list(self._calls), self._rows
+        return twin
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Journal":
-        changed = Journal(self.snapshots[0])
-        changed.snapshots = [snapshot.map(change) for snapshot in self.snapshots]
-        changed.calls = [(change(tokens), None if real is None else change(real)) for tokens, real in self.calls]
-        changed.owed, changed.closing = self.owed, self.closing
-        return changed
+    def append(self, call: Call) -> None:
+        self._calls.append((call, self._rows))
+        self._rows = None
 
-    def add(self, snapshot: Snapshot) -> None:
-        self.snapshots = [self.snapshots[0], *self.snapshots[1:][-1:], snapshot]
+    def select(self, rows: list[int]) -> None:
+        self._rows = _composed(rows, self._rows)
 
-    def due(self, seen: int, time: int, kept: int) -> int | None:
-        """How many of a call's `time` tokens to read before the next snapshot, if one is due."""
-        before = max(0, time - max(kept - 1, _DRAFT))
-        return before if not self.closing and seen + before - self.snapshots[-1].seen >= _SPACING else None
-
-    def rewind(self, seen: int, count: int) -> Snapshot:
-        """Forgets the last `count` of `seen` positions. Returns the snapshot to go on from."""
-        self.calls, _ = self._cut(count)
-        self.snapshots = [snapshot for snapshot in self.snapshots if snapshot.seen <= seen - count]
-        self.owed = seen - count - self.snapshots[-1].seen
-        return self.snapshots[-1]
-
-    def owed_calls(self) -> list[tuple[Tensor, Tensor | None]]:
-        return self._cut(self.owed)[1]
-
-    def _cut(self, count: int) -> tuple[list[tuple[Tensor, Tensor | None]], list[tuple[Tensor, Tensor | None]]]:
-        """The calls before and after the point `count` positions from the end."""
-        head, tail = list(self.calls), []
+    def drop(self, count: int) -> None:
+        """Forgets the last `count` positions."""
         while count:
-            tokens, real = head.pop()
-            stay = max(0, tokens.shape[1] - count)
-            count -= tokens.shape[1] - stay
-            tail.append((tokens[:, stay:], None if real is None else real[:, stay:]))
+            call, earlier = self._calls.pop()
+            stay = max(0, call.tokens.shape[1] - count)
+            count -= call.tokens.shape[1] - stay
             if stay:
-                head.append((tokens[:, :stay], None if real is None else real[:, :stay]))
-        return head, tail[::-1]
+                self._calls.append((call.part(None, slice(stay)), earlier))
+            else:
+                self._rows = _composed(self._rows, earlier)
+
+    def last(self, count: int) -> list[Call]:
+        """The last `count` positions of the present rows."""
+        parts, rows, calls = [], self._rows, reversed(self._calls)
+        while count:
+            call, earlier = next(calls)
+            parts.append(call.part(rows, slice(-count, None)))
+            count, rows = count - parts[-1].tokens.shape[1], _composed(rows, earlier)
+        return parts[::-1]
 
 
-def join(calls: list[tuple[Tensor, Tensor | None]], embed: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor | None]:
-    """Several calls as one. Ids (rows, time) become embeddings only if another call brought embeddings."""
-    mixed = len({tokens.ndim for tokens, _ in calls}) > 1
-    parts = [embed(tokens) if mixed else tokens for tokens, _ in calls]
-    joined = torch.cat([part.to(parts[-1].device) for part in parts], dim=1)
-    if all(real is None for _, real in calls):
-        return joined, None
-    reals = [torch.ones(tokens.shape[:2], dtype=torch.bool) if real is None else real for tokens, real in calls]
-    return joined, torch.cat([real.to(joined.device) for real in reals], dim=1)
+def _composed(later: list[int] | None, earlier: list[int] | None) -> list[int] | None:
+    if later is None or earlier is None:
+        return earlier if later is None else later
+    return [earlier[row] for row in later]
+
+
+def join(calls: list[Call], embed: Callable[[Tensor], Tensor]) -> Call:
+    """Several calls as one. Ids become embeddings only if another call brought embeddings."""
+    mixed = len({call.tokens.ndim for call in calls}) > 1
+    parts = [embed(call.tokens) if mixed else call.tokens for call in calls]
+    tokens = torch.cat([part.to(parts[-1].device) for part in parts], dim=1)
+    if all(call.real is None for call in calls):
+        return Call(tokens, None)
+    reals = [torch.ones(t.shape[:2], dtype=torch.bool, device="cpu") if real is None else real for t, real in calls]
+    return Call(tokens, torch.cat(reals, dim=1))

@@ -1,10 +1,29 @@
-"""Works out padding and packing, once a forward, from whichever form the caller used."""
+"""Between the caller's positions and rows whose real tokens stand at the front."""
 
 import torch
 from torch import Tensor
 
-from ..layers.state import take
 from ..ops.segments import Segments
+
+
+def take(x: Tensor, index: Tensor) -> Tensor:
+    """x[row, index[row, t]] for x of (rows, time, ...)."""
+    return x[torch.arange(x.shape[0], device=x.device)[:, None], index.to(x.device)]
+
+
+def last_document(x: Tensor, segments: Segments) -> Tensor:
+    """x of (rows, time, ...) with each row's last document moved to its front."""
+    if segments.documents is None:
+        return x
+    index = segments.last_starts[:, None].to(x.device) + torch.arange(segments.time, device=x.device)
+    return take(x, index.clamp(max=segments.time - 1))
+
+
+def fill_padding(x: Tensor, real: Tensor) -> Tensor:
+    """Gives each padded position of x (rows, time, width) the last real one's values, or zeros if there is none."""
+    real = real.to(x.device)
+    latest = torch.where(real, torch.arange(real.shape[1], device=x.device), -1).cummax(dim=1).values
+    return torch.where(latest[..., None] >= 0, take(x, latest.clamp(min=0)), 0)
 
 
 class Layout:
@@ -15,6 +34,7 @@ class Layout:
     """
 
     def __init__(self, rows: int, time: int, real: Tensor | None, starts: Tensor | None) -> None:
+        self.real = real
         self.order = self.source = lengths = None
         if real is not None:
             self.source = real.cumsum(dim=1) - 1
@@ -44,14 +64,14 @@ class Layout:
             return x[:, starts:]
         return take(x, starts[:, None] + torch.arange(count, device=starts.device))
 
-    def restore(self, x: Tensor, earlier: Tensor | None = None) -> Tensor:
-        """Undoes `compact`, and `tail`. `earlier` is the output at the position before, if there is one."""
+    def restore(self, x: Tensor) -> Tensor:
+        """Undoes `compact`, and `tail`."""
         if self.source is None:
             return x
         source = self.source[:, -x.shape[1] :].to(x.device)
         starts = torch.as_tensor(self.tail_starts(x.shape[1]), device=x.device)
         restored = take(x, (source - starts[:, None]).clamp(min=0))
-        return torch.where(source[..., None] >= 0, restored, 0 if earlier is None else earlier)
+        return torch.where((source >= 0).view(*source.shape, *[1] * (x.ndim - 2)), restored, 0)
 
 
 def place_weights(weights: Tensor, window: int | None, mask: Tensor) -> Tensor:

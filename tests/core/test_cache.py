@@ -9,11 +9,11 @@ import torch
 from transformers import DynamicCache, StaticCache
 
 from modeling import HybridCache
-from modeling.core import model as inner
-from modeling.core.cache import CACHE_KEY
+from modeling.core.cache import CACHE_KEY, rows_of
+from modeling.runtime import reading
 
 from ..ops.compare import DEVICE
-from ..tiny import TINY, random_ids, tiny_model
+from ..tiny import TINY, lengths_at, random_ids, tiny_model
 
 
 def close(got, want):
@@ -47,9 +47,9 @@ def test_random_cuts_padding_reordering_and_rollback(name, seed):
             kept = rng.choice([0, 0, 1, 3])
             got = model(**tokens, attention_mask=mask, past_key_values=cache, logits_to_keep=kept).logits
             assert got.shape[1] == min(kept or time, time) and got.isfinite().all()
-            for row, shown in enumerate(real[:, -got.shape[1] :].bool()):
-                if shown.any():
-                    close(got[row, shown], alone(model, ids[row], mask[row])[-int(shown.sum()) :])
+            for row, read in enumerate(mask.cumsum(1)[:, -got.shape[1] :]):
+                if read.any():  # a padded position repeats the last real one, of whichever call
+                    close(got[row, read > 0], alone(model, ids[row], mask[row])[read[read > 0] - 1])
                     checked += 1
         elif action == "crop" and floor is not None:
             count = min(rng.choice([0, 1, 2, 4, 9, 70]), ids.shape[1] - floor)
@@ -76,10 +76,9 @@ def test_a_long_prompt_in_pieces_equals_one_pass(name, monkeypatch):
     options = {"attention_mask": mask, "use_cache": False}
     want = model(ids, **options, output_hidden_states=True)
     close(want.logits[1, -1], want.logits[1, 29])
-    monkeypatch.setattr(inner, "PIECE_TOKENS", 3 * 16)
-    monkeypatch.setattr(inner, "_LEAST_PIECE", 1)
-    lengths = []
-    model.base_model.blocks[0].register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
+    monkeypatch.setattr(reading, "PIECE_TOKENS", 3 * 16)
+    monkeypatch.setattr(reading, "_LEAST_PIECE", 1)
+    lengths = lengths_at(model.base_model.blocks[0], monkeypatch)
     got = model(ids, **options, output_hidden_states=True)
     assert lengths == [16, 16, 16, 2]
     close(got.hidden_states, want.hidden_states)
@@ -98,16 +97,16 @@ def test_a_packed_row_leaves_its_last_sample_in_the_cache(name):
 
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("name", TINY)
-def test_the_kept_positions_of_packed_rows(name, padded):
+def test_the_kept_positions_of_packed_rows(name, padded, monkeypatch):
     """The last samples have 14, 3 and 24 tokens, or with padding 9, 3 and 2."""
     model, ids = tiny_model(name).to(DEVICE), random_ids(3, 24).to(DEVICE)
     positions = torch.tensor([[*range(10), *range(14)], [*range(21), *range(3)], [*range(24)]], device=DEVICE)
     mask = torch.ones_like(ids)
     if padded:
         mask[0, 19:], mask[1, :4], mask[2, :22] = 0, 0, 0
-    options, reached = {"attention_mask": mask, "position_ids": positions}, []
+    options = {"attention_mask": mask, "position_ids": positions}
     whole, weight = model(ids, **options).logits, model.get_input_embeddings().weight
-    model.base_model.blocks[-1].register_forward_pre_hook(lambda _, args: reached.append(args[0].shape[1]))
+    reached = lengths_at(model.base_model.blocks[-1], monkeypatch)
     for kept, use_cache in ((1, True), (3, False), (4, True)):
         got, want = model(ids, **options, logits_to_keep=kept, use_cache=use_cache).logits, whole[:, -kept:]
         close(got, want)
@@ -141,7 +140,7 @@ def test_rollback_keeps_no_state_for_each_position():
     for time in (500, *[5] * 40):
         model(random_ids(1, time), past_key_values=cache, logits_to_keep=5)
         cache.crop(-3)
-        assert len(cache._journal.snapshots) <= 3 and cache._journal.owed < 40
+        assert rows_of(cache).pool.capacity <= 4 and rows_of(cache).replay < 40
 
 
 @pytest.mark.parametrize("name", TINY)

@@ -9,10 +9,11 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 from transformers import GenerationConfig, PreTrainedTokenizerFast, TextIteratorStreamer, pipeline
 
+from modeling import HybridCache
 from modeling.core.cache import CACHE_KEY
 
 from ..ops.compare import DEVICE
-from ..tiny import TINY, random_ids, tiny_model
+from ..tiny import TINY, lengths_at, random_ids, tiny_model
 
 
 @pytest.fixture(scope="module", params=TINY)
@@ -147,6 +148,47 @@ def test_prompt_lookup_and_assisted_decoding(model):
         assert not out[CACHE_KEY].is_recording_past()
 
 
+@pytest.mark.parametrize("passed", ["whole", "new", "all cached", "nothing new", "new embeddings"])
+@pytest.mark.parametrize("mode", ["greedy", "beams", "sampling", "chunks", "lookup", "assistant"])
+def test_every_mode_with_every_way_to_pass_a_cache(mode, passed):
+    model = tiny_model("plamo2" if mode in ("beams", "lookup") else "jamba").to(DEVICE)
+    options = {
+        "beams": {"num_beams": 2},
+        "sampling": {"do_sample": True, "num_return_sequences": 2},
+        "chunks": {"prefill_chunk_size": 2},
+        "lookup": {"prompt_lookup_num_tokens": 3},
+        "assistant": {"assistant_model": copy.deepcopy(model)},
+    }.get(mode, {})
+    drafting = mode in ("lookup", "assistant")
+    ids, mask = (x[drafting:] for x in prompt())
+    ids[:, 9:] = ids[:, 6:8]  # something to look up
+    if passed == "nothing new":
+        mask[-1, 7:] = 0
+    want = run(model, ids, mask, 5, use_cache=False, **(options if mode in ("beams", "sampling") else {}))[:, -5:]
+    cached = 11 if passed == "all cached" else 7
+    with torch.no_grad():
+        options["past_key_values"] = model(ids[:, :cached], mask[:, :cached], use_cache=True)[CACHE_KEY]
+        if passed == "new embeddings":
+            options["inputs_embeds"] = model.get_input_embeddings()(ids[:, 7:])
+    given = {"new": ids[:, 7:], "nothing new": ids[:, 7:], "new embeddings": None}.get(passed, ids)
+    if (mode, passed) == ("assistant", "new embeddings"):
+        with pytest.raises(ValueError, match="draft model cannot read"):
+            run(model, given, mask, 5, **options)
+    else:
+        same(run(model, given, mask, 5, **options)[:, -5:], want)
+
+
+def test_drafting_ends_only_the_recording_that_it_began():
+    model, (ids, mask), cache = tiny_model("jamba").to(DEVICE), prompt(rows=1), HybridCache()
+    out = run(model, ids, mask, 3, past_key_values=cache, prompt_lookup_num_tokens=2)
+    assert not cache.is_recording_past()
+    cache.activate_past_recording()
+    for options in ({}, {"prompt_lookup_num_tokens": 2}):
+        out = run(model, out, torch.ones_like(out), 3, past_key_values=cache, **options)
+    cache.crop(-5)
+    same(run(model, out[:, :-4], torch.ones_like(out[:, :-4]), 4, past_key_values=cache), out)
+
+
 def test_a_drafter_with_another_vocabulary_samples_what_greedy_search_finds(tokenizer):
     """transformers then cuts the drafter's head, and wraps its embedding in a module that maps one token a call."""
     model, draft = tiny_model("jamba").to(DEVICE), tiny_model("nemotron_h", vocab_size=100).to(DEVICE)
@@ -204,12 +246,12 @@ def test_generate_on_a_forward_that_compiles_whole():
     assert 1 <= len(graphs) <= 3
 
 
-def test_phi4flash_sends_only_the_kept_positions_through_its_cross_decoder():
-    model, lengths = tiny_model("phi4flash").to(DEVICE), []
-    for layer in model.model.layers:
-        layer.register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
-    run(model, *prompt(), new=1)
-    assert lengths == [11] * 6 + [1] * 2
+def test_phi4flash_sends_only_the_kept_positions_through_its_cross_decoder(monkeypatch):
+    model = tiny_model("phi4flash").to(DEVICE)
+    run(model, *prompt(rows=1, time=16), new=1)  # on a GPU this rehearses
+    before, after = (lengths_at(layer, monkeypatch) for layer in model.model.layers[5:7])
+    run(model, *prompt(rows=1, time=16), new=1)
+    assert (before, after) == ([16], [1])
 
 
 def test_a_checkpoint_that_says_use_cache_false_still_generates_with_one():

@@ -77,7 +77,7 @@ def test_attention_builds_no_square_matrix(dtype):
     q = torch.randn(1, 32768, 1, 64, device="cuda", dtype=dtype)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    attention.attention(q, q, q, Segments(1, 32768), scale=0.1, window=512)
+    attention.attention_dense(q, q, q, Segments(1, 32768), scale=0.1, window=512)
     assert torch.cuda.max_memory_allocated() - before < 32768**2 // 8
 
 

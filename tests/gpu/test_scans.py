@@ -77,7 +77,7 @@ def test_scan_package():
     states = []
     for backend in ("package", "reference"):
         with using(scan, backend):
-            states.append(scan.selective_scan(**inputs, segments=segments, keep_state=True)[1])
+            states.append(scan.scan_dense(**inputs, segments=segments, keep_state=True)[1])
     assert_close("state", states[0], states[1].double(), 1e-3)
 
 

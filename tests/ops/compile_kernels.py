@@ -1,20 +1,24 @@
 """Compiles the kernels for a GPU that need not be there: `python -m tests.ops.compile_kernels 80 [--every-variant]`.
 
-Models of published widths train, read a prompt and decode on the meta device, and a launch compiles instead of
-running. Prints each kernel's name and bytes of shared memory. TRITON_INTERPRET must be unset.
+Models of published widths train, read prompts and decode on the meta device, and a launch compiles instead of
+running. Prints each kernel's name and bytes of shared memory, then "late" and the name of any kernel that a shape
+of inference needs in a variant that the runner's rehearsal did not compile. TRITON_INTERPRET must be unset.
 """
 
 import argparse
-import os
+import random
 
 import torch
 import triton
 from transformers import AutoConfig, AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
 
+import modeling
 from benchmarks.models import config_keys
 from modeling.ops import backends, launch
-from modeling.runtime import stage as decode
+from modeling.runtime.runner import Runner
+
+from .test_compile import SHARED_MEMORY
 
 # Latent attention needs the most shared memory, so it comes first.
 MODELS = {
@@ -25,6 +29,8 @@ MODELS = {
     "Phi-4-mini-flash:8": {},
 }
 TOKENS = 2048
+# The constants by which one function is several kernels, or takes tiles of another size.
+KINDS = {"_scan_walk": ("MODE",), "_attend_prompts": ("QUERIES", "KEYS"), "_linear_step": ("ROWS",)}
 
 
 class Driver:
@@ -43,39 +49,64 @@ class Driver:
         return self.target
 
 
-def compile_instead_of_running(architecture, every_variant):
-    seen = set()
+class Launcher:
+    """Stands in for every launch. `variants` holds Triton's own key for each."""
 
-    def launcher(kernel, grid):
-        def compile_(*args, **options):
-            pass_ = (kernel.__name__, options.get("MODE"))  # the Mamba-1 walk is three passes in one function
-            if every_variant or pass_ not in seen:
-                compiled = kernel.run(*args, grid=grid, warmup=True, **options)
-                if compiled.hash not in seen:
-                    print(compiled.name, compiled.metadata.shared, flush=True)
-                seen.update((pass_, compiled.hash))
+    def __init__(self, every_variant):
+        self.every_variant, self.kinds, self.variants = every_variant, set(), set()
 
-        return compile_
+    def __call__(self, kernel, *args, **options):
+        name = kernel.__name__
+        kind = (name, *(options[key] for key in KINDS.get(name, ())))
 
+        def skip(key, **_):
+            new = (name, key) not in self.variants
+            self.variants.add((name, key))
+            return not (new and (self.every_variant or kind not in self.kinds))
+
+        triton.knobs.runtime.jit_cache_hook = skip
+        known = len(self.variants)
+        compiled = kernel.run(*args, grid=(1,), warmup=True, **options)
+        if compiled is not None and len(self.variants) > known:
+            self.kinds.add(kind)
+            print(name, compiled.metadata.shared, flush=True)
+
+
+def pretend(architecture, launcher):
     triton.runtime.driver.set_active(Driver(architecture))
-    triton.JITFunction.__getitem__ = launcher
-    os.environ["HYBRIDLM_BACKEND"] = "triton"
-    backends.interpreting = lambda: True
+    triton.JITFunction.__getitem__ = lambda kernel, grid: lambda *args, **options: launcher(kernel, *args, **options)
+    backends.has_kernels = lambda device: True
+    backends.PREFERENCE["kda"] = ("triton",)
     launch.can_overlap = lambda device: architecture >= 90
     launch.processors = lambda device: 132
+    launch.shared_memory = lambda device: SHARED_MEMORY[architecture]
 
 
-def exercise(name, changes, batch_sizes):
+def exercise(name, changes, launcher):
     config = AutoConfig.for_model(**config_keys(name) | changes)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    ids = torch.ones(1, TOKENS, dtype=torch.long)
-    model.train()(ids, labels=ids).loss.backward()
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+    def ids(rows, time):
+        return torch.ones(rows, time, dtype=torch.long, device="meta")
+
     with torch.no_grad():
-        model.eval().base_model(ids, use_cache=False)
-        for rows in batch_sizes:
-            embeddings = torch.empty(rows, 1, config.hidden_size, dtype=model.dtype)
-            table, lengths = ids.new_empty(config.num_hidden_layers, 2), ids.new_empty(rows)
-            decode._step(model.base_model, embeddings, table, lengths)
+        Runner(model.model).rehearse(torch.empty(1, 1, config.hidden_size, dtype=model.dtype, device="meta"))
+        rehearsed, rng = set(launcher.variants), random.Random(0)
+        for rows, time in [(1, 1), (3, 1), (4, 17), (7, 900), (33, 64), (70, 3), (600, 2)] + [
+            (rng.randint(1, 9), rng.randint(2, 300)) for _ in range(3)
+        ]:
+            mask, cache = torch.ones(rows, time), modeling.HybridCache()
+            mask[1:, : time // 3] = 0
+            model(ids(rows, time), mask, past_key_values=cache, logits_to_keep=1)
+            cache.batch_repeat_interleave(2)
+            for more, kept in ((1, 0), (5, 3)):
+                model(ids(2 * rows, more), past_key_values=cache, logits_to_keep=kept)
+            model(ids(rows, time), use_cache=False)
+        for kernel, _ in launcher.variants - rehearsed:
+            print("late", kernel)
+        model(ids(1, 8), use_cache=False, output_hidden_states=True)
+    model.train()(ids(1, TOKENS), labels=ids(1, TOKENS)).loss.backward()
 
 
 if __name__ == "__main__":
@@ -83,7 +114,7 @@ if __name__ == "__main__":
     parser.add_argument("architecture", type=int)
     parser.add_argument("--every-variant", action="store_true", help="not only the first size that each kernel meets")
     arguments = parser.parse_args()
-    compile_instead_of_running(arguments.architecture, arguments.every_variant)
-    with torch.device("meta"):
-        for name, changes in MODELS.items():
-            exercise(name, changes, (1, 32))
+    launcher = Launcher(arguments.every_variant)
+    pretend(arguments.architecture, launcher)
+    for name, changes in MODELS.items():
+        exercise(name, changes, launcher)

@@ -68,7 +68,7 @@ def ssd_inputs(rows=3, time=139, heads=4, head_dim=6, groups=2, size=5, dtype=to
     }
 
 
-FUNCTIONS = {conv: conv.causal_conv, scan: scan.selective_scan, ssd: ssd.ssd}
+FUNCTIONS = {conv: conv.conv_dense, scan: scan.scan_dense, ssd: ssd.ssd_dense}
 
 
 def check(module, backend, inputs, layout="plain", tolerance=None, keep_state=True, **options):

@@ -34,7 +34,7 @@ def check_attention(case, dtype, time=21, heads=(4, 2), sizes=(12, 8), **options
 
     def run(tensors, **options):
         leaves = [t.detach().requires_grad_() for t in tensors]
-        out = op.attention(*leaves, segments, scale=sizes[0] ** -0.5, past=past, window=window, **options)
+        out = op.attention_dense(*leaves, segments, scale=sizes[0] ** -0.5, past=past, window=window, **options)
         return out, *torch.autograd.grad(out, leaves, grad.to(out.dtype))
 
     wanted = run((q.double(), k.double(), v.double()), implementation="eager")
@@ -50,7 +50,7 @@ def test_reference_is_the_definition(layout, past, window):
     q = torch.randn(3, 7, 4, 5, dtype=torch.float64, device=DEVICE)
     k, v = torch.randn(2, 3, 40 if past else 7, 2, 5, dtype=torch.float64, device=DEVICE)
     options = {"scale": 0.3, "past": past, "window": window}
-    out = op.attention(q, k, v, segments, implementation="eager", **options)
+    out = op.attention_dense(q, k, v, segments, implementation="eager", **options)
     weights = op.attention_weights(q, k, segments, **options)
     for b, t, h in itertools.product(range(3), range(7), (1, 2)):
         own = t + (past[b] if past else 0)
@@ -81,7 +81,7 @@ def test_what_the_flash_kernels_are_given(case, monkeypatch):
             parts = zip(*(t[None].split(sizes, 1) for t in (q, k, v)))
             return torch.cat([kernel(*part, None, 0, scale, window, dropout)[0] for part in parts])
         past = (k.shape[1] - q.shape[1],) * len(q)
-        return op.attention(
+        return op.attention_dense(
             q, k, v, Segments(*q.shape[:2]), scale=scale, past=past, window=window, implementation="eager"
         )
 
@@ -94,8 +94,8 @@ def test_what_the_flash_kernels_are_given(case, monkeypatch):
 def test_dropout_is_the_same_in_backward(monkeypatch):
     monkeypatch.setattr(attention_torch, "QUERY_BLOCK", 8)
     q, k, v = torch.randn(3, 1, 20, 2, 8, device=DEVICE)
-    out = op.attention(q, k, v.requires_grad_(), Segments(1, 20), scale=0.3, dropout=0.5)
-    assert not torch.allclose(out, op.attention(q, k, v, Segments(1, 20), scale=0.3))
+    out = op.attention_dense(q, k, v.requires_grad_(), Segments(1, 20), scale=0.3, dropout=0.5)
+    assert not torch.allclose(out, op.attention_dense(q, k, v, Segments(1, 20), scale=0.3))
     # The output is linear in v.
     torch.testing.assert_close((torch.autograd.grad(out.sum(), v)[0] * v).sum(), out.sum(), atol=1e-3, rtol=1e-3)
 
@@ -103,9 +103,9 @@ def test_dropout_is_the_same_in_backward(monkeypatch):
 def test_mixed_dtypes_under_autocast():
     q, k, v = torch.randn(3, 1, 9, 2, 8, device=DEVICE)
     with torch.autocast(DEVICE.type, torch.bfloat16):
-        out = op.attention(q, k, v.bfloat16(), Segments(1, 9), scale=0.3)
+        out = op.attention_dense(q, k, v.bfloat16(), Segments(1, 9), scale=0.3)
     assert out.dtype == torch.bfloat16
-    assert_close("out", out, op.attention(q, k, v, Segments(1, 9), scale=0.3), 2e-2)
+    assert_close("out", out, op.attention_dense(q, k, v, Segments(1, 9), scale=0.3), 2e-2)
 
 
 @pytest.mark.parametrize(
@@ -114,4 +114,4 @@ def test_mixed_dtypes_under_autocast():
 )
 def test_refuses(options, message):
     with pytest.raises(ValueError, match=message):
-        op.attention(*torch.ones(3, 1, 4, 2, 8), Segments(1, 4), scale=1.0, **options)
+        op.attention_dense(*torch.ones(3, 1, 4, 2, 8), Segments(1, 4), scale=1.0, **options)

@@ -21,12 +21,13 @@ def entry_kernels():
 
 
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)
-def test_every_kernel_compiles_and_fits(architecture, tmp_path):
+def test_every_kernel_compiles_fits_and_is_rehearsed(architecture, tmp_path):
     pytest.importorskip("triton")
     env = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-m", "tests.ops.compile_kernels", str(architecture)]
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     compiled = [line.split() for line in done.stdout.splitlines()]
+    assert not [kernel for first, kernel in compiled if first == "late"]
     assert {name for name, _ in compiled} == entry_kernels()
     assert not [(name, size) for name, size in compiled if int(size) > SHARED_MEMORY[architecture]]

@@ -17,7 +17,7 @@ from .scan_cases import BACKENDS, WRAPPERS, check, check_compiles, check_wrapped
 def test_reference_is_a_depthwise_convolution():
     inputs = conv_inputs()
     with using(conv, "reference"):
-        y, state = conv.causal_conv(**inputs, segments=Segments(3, 37), keep_state=True)
+        y, state = conv.conv_dense(**inputs, segments=Segments(3, 37), keep_state=True)
     joined = torch.cat([inputs["state"], inputs["x"]], dim=1)
     want = F.silu(F.conv1d(joined.mT, inputs["weight"][:, None], inputs["bias"], groups=24)).mT
     torch.testing.assert_close((y, state), (want, joined[:, -3:]))
@@ -65,7 +65,7 @@ def test_one_token_compiles():
 def test_wrong_state_is_refused():
     inputs = conv_inputs()
     with pytest.raises(ValueError, match="state has shape"):
-        conv.causal_conv(**inputs | {"state": inputs["state"][:1]}, segments=Segments(3, 37))
+        conv.conv_dense(**inputs | {"state": inputs["state"][:1]}, segments=Segments(3, 37))
 
 
 def test_package_gets_a_contiguous_gradient(monkeypatch):

@@ -28,7 +28,7 @@ def check_kda(backend, inputs, layout, lower_bound=None, keep_state=True, tolera
     segments = make_segments(layout, *inputs["q"].shape[:2])
 
     def call(**tensors):
-        return op.kda(**tensors, segments=segments, lower_bound=lower_bound, keep_state=keep_state)
+        return op.kda_dense(**tensors, segments=segments, lower_bound=lower_bound, keep_state=keep_state)
 
     if backend == "triton":  # forward only
         with using(op, backend):
@@ -49,7 +49,7 @@ def check_kda(backend, inputs, layout, lower_bound=None, keep_state=True, tolera
 def test_reference_is_the_recurrence(lower_bound):
     t = {name: x.double() for name, x in kda_inputs(1, 6, 2, 4).items()}
     with using(op, "reference"):
-        o, final = op.kda(**t, segments=Segments(1, 6), lower_bound=lower_bound, keep_state=True)
+        o, final = op.kda_dense(**t, segments=Segments(1, 6), lower_bound=lower_bound, keep_state=True)
     for h in range(2):
         S, A = t["state"][0, h], t["A_log"][h].exp()
         for i in range(6):
@@ -90,23 +90,23 @@ def test_triton_without_states():
 def test_a_packed_document_starts_afresh():
     inputs = kda_inputs(1, 9, 2, 4)
     documents = (torch.arange(9, device=DEVICE) >= 4).int()[None]
-    o, state = op.kda(**inputs, segments=Segments(1, 9, None, documents), keep_state=True)
+    o, state = op.kda_dense(**inputs, segments=Segments(1, 9, None, documents), keep_state=True)
     second = {name: t[:, 4:] if t.dim() > 1 else t for name, t in inputs.items() if name != "state"}
-    torch.testing.assert_close((o[:, 4:], state), op.kda(**second, segments=Segments(1, 5), keep_state=True))
+    torch.testing.assert_close((o[:, 4:], state), op.kda_dense(**second, segments=Segments(1, 5), keep_state=True))
 
 
 def test_one_token_traces_whole_and_an_empty_row_keeps_its_state():
     inputs = kda_inputs(2, 1, 2, 4)
     inputs |= {"segments": Segments(2, 1, torch.tensor([1, 0], dtype=torch.int32, device=DEVICE)), "keep_state": True}
-    o, state = torch.compile(op.kda, fullgraph=True, backend="eager")(**inputs)
-    want, want_state = op.kda(**inputs)
+    o, state = torch.compile(op.kda_dense, fullgraph=True, backend="eager")(**inputs)
+    want, want_state = op.kda_dense(**inputs)
     torch.testing.assert_close((o[0], state), (want[0], want_state))
     assert torch.equal(state[1], inputs["state"][1])
 
 
 def test_refuses_wrong_shapes():
     with pytest.raises(ValueError, match=r"A_log has shape \(4,\).* needs \(2,\)"):
-        op.kda(**kda_inputs(1, 2, 2, 4) | {"A_log": torch.ones(4)}, segments=Segments(1, 2))
+        op.kda_dense(**kda_inputs(1, 2, 2, 4) | {"A_log": torch.ones(4)}, segments=Segments(1, 2))
 
 
 @pytest.mark.parametrize("layout, lower_bound", [("padded", None), ("packed", None), ("both", -5.0)])

@@ -15,7 +15,7 @@ def test_reference_sums_a_geometric_series_in_each_document():
     ones, A_log = torch.ones(1, 5, 1, device=DEVICE), torch.zeros(1, 1, device=DEVICE)
     segments = Segments(1, 5, documents=torch.tensor([[0, 0, 0, 1, 1]], dtype=torch.int32, device=DEVICE))
     with using(scan, "reference"):  # the step is log 2, so the state halves
-        y, _ = scan.selective_scan(ones, 0 * ones, A_log, ones, ones, A_log[0], segments)
+        y, _ = scan.scan_dense(ones, 0 * ones, A_log, ones, ones, A_log[0], segments)
     assert (y.flatten() / math.log(2)).tolist() == pytest.approx([1, 1.5, 1.75, 1, 1.5])
 
 
@@ -48,7 +48,7 @@ def test_autocast_and_checkpointing(backend, wrapper):
 def test_longer_calls_keep_their_kernels_under_compile():
     inputs, segments = scan_inputs(rows=1, time=2, size=1), Segments(1, 2)
     with using(scan, "triton"):
-        torch.compile(lambda: scan.selective_scan(**inputs, segments=segments), backend="eager")()
+        torch.compile(lambda: scan.scan_dense(**inputs, segments=segments), backend="eager")()
 
 
 def test_one_token_compiles():
@@ -58,7 +58,7 @@ def test_one_token_compiles():
 def test_wrong_shape_is_refused():
     inputs = scan_inputs()
     with pytest.raises(ValueError, match="B has shape"):
-        scan.selective_scan(**inputs | {"B": inputs["B"][:, 1:]}, segments=Segments(3, 37))
+        scan.scan_dense(**inputs | {"B": inputs["B"][:, 1:]}, segments=Segments(3, 37))
 
 
 def test_package_declines_what_it_cannot_serve():

@@ -20,8 +20,8 @@ def test_reference_is_the_mamba_1_scan_with_one_decay_a_head():
     flat |= {name: inputs[name].repeat_interleave(6, dim=-1) for name in ("dt", "A_log", "D", "dt_bias")}
     flat |= {"A_log": flat["A_log"][:, None].expand(-1, 5), "state": inputs["state"].flatten(1, 2)}
     with using(ssd, "reference"), using(scan, "reference"):
-        y, state = ssd.ssd(**inputs, segments=segments, keep_state=True)
-        want = scan.selective_scan(**flat, segments=segments, keep_state=True)
+        y, state = ssd.ssd_dense(**inputs, segments=segments, keep_state=True)
+        want = scan.scan_dense(**flat, segments=segments, keep_state=True)
     torch.testing.assert_close((y.flatten(2), state.flatten(1, 2)), want)
 
 
@@ -65,7 +65,7 @@ def test_autocast_and_checkpointing(backend, wrapper):
 def test_longer_calls_keep_their_kernels_under_compile():
     inputs, segments = ssd_inputs(rows=1, time=2, heads=1, groups=1), Segments(1, 2)
     with using(ssd, "triton"):
-        torch.compile(lambda: ssd.ssd(**inputs, segments=segments), backend="eager")()
+        torch.compile(lambda: ssd.ssd_dense(**inputs, segments=segments), backend="eager")()
 
 
 def test_one_token_compiles():
@@ -74,7 +74,7 @@ def test_one_token_compiles():
 
 def test_groups_must_divide_heads():
     with pytest.raises(ValueError, match="must divide"):
-        ssd.ssd(**ssd_inputs(groups=3), segments=Segments(3, 139))
+        ssd.ssd_dense(**ssd_inputs(groups=3), segments=Segments(3, 139))
 
 
 def test_package_pieces_stay_under_32_bits():

@@ -1,4 +1,4 @@
-"""Causal softmax attention with grouped heads, earlier keys, a sliding window and packed documents."""
+"""Attention on rows of queries and keys, with grouped heads, a window and packed documents."""
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ from .torch_form import attention_torch, visible
 IMPLEMENTATIONS = ("eager", "sdpa", "flash_attention_2")
 
 
-def attention(
+def attention_dense(
     q: Tensor,
     k: Tensor,
     v: Tensor,

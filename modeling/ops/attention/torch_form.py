@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..backends import has_kernels
 from ..numerics import ceil_div, needs_grad
 from ..segments import Segments
 
@@ -57,8 +58,7 @@ def _document(
     sdpa = functools.partial(
         F.scaled_dot_product_attention, dropout_p=dropout, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
     )
-    # Elsewhere SDPA builds the matrix of weights and keeps it for backward.
-    fused = q.is_cuda or (q.is_cpu and not dropout)
+    fused = _has_fused_kernel(q, k, v, dropout)
     if fused and max(past) == 0 and (window is None or window >= q.shape[2]):
         return sdpa(q, k, v, is_causal=True).transpose(1, 2)
 
@@ -71,3 +71,22 @@ def _document(
     recompute = not fused and q.shape[2] > QUERY_BLOCK and needs_grad(q, k, v)
     run = functools.partial(checkpoint, block, use_reentrant=False) if recompute else block
     return torch.cat([run(qs, i * QUERY_BLOCK) for i, qs in enumerate(q.split(QUERY_BLOCK, dim=2))], dim=1)
+
+
+def attend_one(q: Tensor, k: Tensor, v: Tensor, counts: Tensor, scale: float) -> Tensor:
+    """One query a row, (rows, 1, heads, size), on the row's first counts[row] keys."""
+    rows, _, heads, _ = q.shape
+    seen = torch.arange(k.shape[1], device=k.device) < counts.to(k.device)[:, None, None, None]
+    grouped = q.reshape(rows, k.shape[2], heads // k.shape[2], -1)  # a group's heads stand where time would
+    o = F.scaled_dot_product_attention(grouped, k.transpose(1, 2), v.transpose(1, 2), seen, scale=scale)
+    return o.reshape(rows, 1, heads, -1)
+
+
+def _has_fused_kernel(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> bool:
+    """Without one, SDPA builds the whole matrix of weights. Below Ampere, for instance, there is none for bfloat16."""
+    if torch.compiler.is_compiling():  # torch's own checks cannot be traced
+        return has_kernels(q.device) or (q.is_cpu and not dropout) or (q.is_cuda and q.dtype != torch.bfloat16)
+    if not q.is_cuda:
+        return q.is_cpu and not dropout and torch.backends.cuda.flash_sdp_enabled()  # this flag rules the CPU's too
+    call = torch.backends.cuda.SDPAParams(q, k, v, None, dropout, True, False)
+    return torch.backends.cuda.can_use_flash_attention(call) or torch.backends.cuda.can_use_efficient_attention(call)

@@ -1,4 +1,4 @@
-"""The short causal depthwise convolution in front of every recurrent mixer."""
+"""The causal convolution on rows of tokens, with its state as an argument. It chooses the back end."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from .reference import conv_reference
 from .torch_form import conv_torch, last_inputs
 
 
-def causal_conv(
+def conv_dense(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,

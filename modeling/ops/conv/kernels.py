@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..launch import launch
 from ..numerics import ceil_div
-from ..recurrence_triton import reach_of, sigmoid, silu_slope, unit_stride
+from ..recurrence_triton import lookback_of, sigmoid, silu_slope, unit_stride
 from ..segments import Segments
 
 try:
@@ -25,25 +25,25 @@ def conv_triton(
     x: Tensor, weight: Tensor, bias: Tensor | None, segments: Segments, state: Tensor | None, silu: bool
 ) -> Tensor:
     bias, state = (None if t is None else t.contiguous() for t in (bias, state))
-    return _Conv.apply(unit_stride(x), weight.contiguous(), bias, state, reach_of(segments, x.device), silu)
+    return _Conv.apply(unit_stride(x), weight.contiguous(), bias, state, lookback_of(segments, x.device), silu)
 
 
 def _run(kernel: Any, settings: dict[str, int], silu: bool, inputs: tuple, *more: Any) -> None:
-    x, weight, bias, state, reach = inputs
+    x, weight, bias, state, lookback = inputs
     rows, time, channels = x.shape
     grid = (ceil_div(channels, settings["BLOCK"]) * ceil_div(time, settings["SPAN"]), rows)
     has_state = state is not None and state.numel() > 0
-    tensors = (x, weight, bias, state if has_state else x, reach)
+    tensors = (x, weight, bias, state if has_state else x, lookback)
     constants: dict[str, Any] = {"CHANNELS": channels, "PAST": weight.shape[1] - 1, "SILU": silu, **settings}
     launch(kernel, grid, *tensors, *x.stride()[:2], time, int(has_state), *more, **constants)
 
 
 class _Conv(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, state: Any, reach: Tensor, silu: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, state: Any, lookback: Tensor, silu: bool) -> Tensor:
         y = x.new_empty(x.shape)
-        _run(_conv_forward, FORWARD, silu, (x, weight, bias, state, reach), y)
-        ctx.save_for_backward(x, weight, bias, state, reach)
+        _run(_conv_forward, FORWARD, silu, (x, weight, bias, state, lookback), y)
+        ctx.save_for_backward(x, weight, bias, state, lookback)
         ctx.silu = silu
         return y
 
@@ -70,7 +70,7 @@ def _place(CHANNELS: tl.constexpr, SPAN: tl.constexpr, BLOCK: tl.constexpr) -> t
 
 
 @triton.jit
-def _parameters(weight: tl.tensor, bias: tl.tensor, c: tl.tensor, live: tl.tensor, PAST: tl.constexpr) -> tuple:
+def conv_parameters(weight: tl.tensor, bias: tl.tensor, c: tl.tensor, live: tl.tensor, PAST: tl.constexpr) -> tuple:
     taps: tl.tuple = ()
     for k in tl.static_range(PAST + 1):
         taps += (tl.load(weight + c * (PAST + 1) + k, live, 0.0).to(tl.float32),)
@@ -95,17 +95,17 @@ def _first_window(
 
 
 @triton.jit
-def _shift(window: tl.tuple, newest: tl.tensor, reach: int, PAST: tl.constexpr) -> tuple:
+def _shift(window: tl.tuple, newest: tl.tensor, lookback: int, PAST: tl.constexpr) -> tuple:
     """Takes in a token, and clears the inputs that it cannot see."""
     shifted: tl.tuple = ()
     for k in tl.static_range(PAST):
-        shifted += (tl.where(reach >= PAST - k, window[k + 1], 0.0),)
+        shifted += (tl.where(lookback >= PAST - k, window[k + 1], 0.0),)
     return shifted + (newest.to(tl.float32),)
 
 
 @triton.jit(do_not_specialize=["time", "has_state"])
 def _conv_forward(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, state: tl.tensor, reach: tl.tensor,
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, state: tl.tensor, lookback: tl.tensor,
     x_row: tl.int64, x_token: tl.int64, time: int, has_state: int, y: tl.tensor,
     CHANNELS: tl.constexpr, PAST: tl.constexpr, SILU: tl.constexpr,
     SPAN: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
@@ -113,11 +113,11 @@ def _conv_forward(
     row, start, c = _place(CHANNELS, SPAN, BLOCK)
     live = c < CHANNELS
     x += row * x_row + c
-    taps, offset = _parameters(weight, bias, c, live, PAST)
+    taps, offset = conv_parameters(weight, bias, c, live, PAST)
     window = _first_window(x, state + row * PAST * CHANNELS + c, start, x_token, has_state, live, CHANNELS, PAST)
     for i in tl.range(0, tl.minimum(time - start, SPAN).to(tl.int32), num_stages=STAGES):
         t = start + i
-        window = _shift(window, tl.load(x + t * x_token, live, 0.0), tl.load(reach + row * time + t), PAST)
+        window = _shift(window, tl.load(x + t * x_token, live, 0.0), tl.load(lookback + row * time + t), PAST)
         out = offset
         for k in tl.static_range(PAST + 1):
             out += taps[k] * window[k]
@@ -128,7 +128,7 @@ def _conv_forward(
 
 @triton.jit(do_not_specialize=["time", "has_state"])
 def _conv_backward(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, state: tl.tensor, reach: tl.tensor,
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, state: tl.tensor, lookback: tl.tensor,
     x_row: tl.int64, x_token: tl.int64, time: int, has_state: int,
     dy: tl.tensor, dy_row: tl.int64, dy_token: tl.int64, dx: tl.tensor, dstate: tl.tensor, sums: tl.tensor,
     CHANNELS: tl.constexpr, PAST: tl.constexpr, SILU: tl.constexpr,
@@ -138,7 +138,7 @@ def _conv_backward(
     row, start, c = _place(CHANNELS, SPAN, BLOCK)
     live = c < CHANNELS
     x += row * x_row + c
-    taps, offset = _parameters(weight, bias, c, live, PAST)
+    taps, offset = conv_parameters(weight, bias, c, live, PAST)
     window = _first_window(x, state + row * PAST * CHANNELS + c, start, x_token, has_state, live, CHANNELS, PAST)
     dbias = tl.zeros((BLOCK,), tl.float32)
     dtaps: tl.tuple = ()
@@ -147,7 +147,7 @@ def _conv_backward(
     dwindow = dtaps
     for i in tl.range(0, tl.minimum(time - start, SPAN).to(tl.int32) + PAST, num_stages=STAGES):
         t = start + i
-        seen = tl.load(reach + row * time + t, t < time, -1)
+        seen = tl.load(lookback + row * time + t, t < time, -1)
         window = _shift(window, tl.load(x + t * x_token, live & (t < time), 0.0), seen, PAST)
         dout = tl.load(dy + row * dy_row + t * dy_token + c, live & (t < time), 0.0).to(tl.float32)
         if SILU:

@@ -4,10 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..activation.entry import Activation, activate, activate_reference, activated_linear, halves
-from ..backends import choose
+from ..activation.entry import KERNEL_ACTIVATIONS, Activation, activate, activate_reference, activated_linear, halves
+from ..backends import choose, has_step_kernels
 from ..numerics import at_least_float32, matmul_dtype, needs_grad, without_autocast
 
+FEW_TOKENS = 8  # beyond this, sorting the tokens so that each expert is read once is faster
 _TRACED_UP_TO = 64  # tokens for which a compiled call reads each token's experts by index
 
 
@@ -26,6 +27,11 @@ def experts(
     ):
         shapes = ", ".join(str(tuple(t.shape)) for t in (x, chosen, weights, up, down))
         raise ValueError(f"The experts' x, chosen, weights, up and down do not fit together (gated={gated}): {shapes}.")
+    ordinary = type(x) is Tensor and x.dtype == up.dtype == down.dtype and activation.name in KERNEL_ACTIVATIONS
+    if ordinary and 0 < len(x) <= FEW_TOKENS and has_step_kernels(x):
+        from .step import experts_step
+
+        return experts_step(x, chosen, weights, up, down, activation, gated)
     backend = choose("experts", x, triton=chosen.numel() > 0)
     h = x.to(matmul_dtype(x))
     with without_autocast(x):

@@ -1,14 +1,10 @@
-"""Routing and experts in a decode step: each token reads its own experts' weights, and nothing waits for the host."""
+"""Experts for a few tokens: each token reads its own experts' weights, and nothing waits for the host."""
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..activation.entry import Activation
-from ..activation.kernels import sigmoid
-from ..backends import interpreting
 from ..launch import await_inputs, launch, let_next_start
-from ..linear.step import linear_step, paired_rows, row_products, store_activated, sum_by_eight, tile_for
+from ..linear.step import paired_rows, row_products, store_activated, sum_by_eight, tile_for
 from ..numerics import as_rows, ceil_div, power_of_two
 
 try:
@@ -21,56 +17,6 @@ DOWN_TILE = 4096  # weights that a program of the down projection loads at a tim
 
 
 @triton.jit
-def _route_step(
-    LOGITS: tl.tensor, BIAS: tl.tensor, CHOSEN: tl.tensor, WEIGHTS: tl.tensor, experts: int, scale: float,
-    TOP_K: tl.constexpr, SIGMOID: tl.constexpr, RENORMALISE: tl.constexpr, SLOTS: tl.constexpr,
-    EXPERTS: tl.constexpr, OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
-    let_next_start(OVERLAP)
-    row, expert, slot = tl.program_id(0), tl.arange(0, EXPERTS), tl.arange(0, SLOTS)
-    bias = tl.zeros((EXPERTS,), tl.float32)
-    if BIAS is not None:
-        bias = tl.load(BIAS + expert, expert < experts, 0.0).to(tl.float32)
-    await_inputs(OVERLAP)
-    logits = tl.load(LOGITS + row * experts + expert, expert < experts, -float("inf")).to(tl.float32)
-    if SIGMOID:
-        scores = sigmoid(logits)
-    else:
-        scores = tl.exp(logits - tl.max(logits, 0))
-        scores /= tl.sum(scores, 0)
-    merit = tl.where(expert < experts, scores + bias, -float("inf"))
-    chosen, weights = tl.zeros((SLOTS,), tl.int32), tl.zeros((SLOTS,), tl.float32)
-    for turn in range(TOP_K):
-        # The minimum keeps the index inside the weights even if the scores are NaN.
-        best = tl.minimum(tl.min(tl.where(merit == tl.max(merit, 0), expert, EXPERTS), 0), experts - 1)
-        chosen = tl.where(slot == turn, best, chosen)
-        weights = tl.where(slot == turn, tl.sum(tl.where(expert == best, scores, 0.0), 0), weights)
-        merit = tl.where(expert == best, -float("inf"), merit)
-    if RENORMALISE:
-        weights /= tl.sum(weights, 0) + 1e-20
-    tl.store(CHOSEN + row * TOP_K + slot, chosen, slot < TOP_K)
-    tl.store(WEIGHTS + row * TOP_K + slot, weights * scale, slot < TOP_K)
-
-
-def route_step(
-    x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, top_k: int, sigmoid: bool, renormalise: bool,
-    scale: float,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The chosen experts and their weights, (rows, 1, top_k). The logits are computed in `dtype`."""
-    rows, experts = len(x), len(weight)
-    if rows == 1:
-        (logits,) = linear_step(x, [weight.contiguous()], dtype=dtype)
-    else:
-        logits = F.linear(x.to(dtype), weight.to(dtype))
-    chosen, weights = (x.new_empty(rows, 1, top_k, dtype=kind) for kind in (torch.long, torch.float32))
-    launch(
-        _route_step, (rows,), logits, bias, chosen, weights, experts, float(scale), TOP_K=top_k, SIGMOID=sigmoid,
-        RENORMALISE=renormalise, SLOTS=power_of_two(top_k), EXPERTS=power_of_two(experts), num_warps=1, overlap=True,
-    )  # fmt: skip
-    return chosen, weights
-
-
-@triton.jit
 def _experts_up(
     X: tl.tensor, CHOSEN: tl.tensor, UP: tl.tensor, Y: tl.tensor, x_stride: int, depth: int, width: int, beta: float,
     linear_beta: float, NAME: tl.constexpr, GATED: tl.constexpr, TOP_K: tl.constexpr, OUTPUTS: tl.constexpr,
@@ -80,9 +26,9 @@ def _experts_up(
     await_inputs(OVERLAP)
     pick = tl.program_id(1)
     gate = UP + tl.load(CHOSEN + pick) * width * depth * (2 if GATED else 1)
-    weight_rows = paired_rows(gate, gate + width * depth, width, depth, GATED, OUTPUTS)
-    y = row_products(X + pick // TOP_K * x_stride, weight_rows, depth, DEPTH, False)
-    store_activated(Y + pick * width, y[None, :], 1, width, beta, linear_beta, NAME, GATED)
+    weight_rows = paired_rows(gate, gate + width * depth, tl.program_id(0), width, depth, GATED, OUTPUTS)
+    y = row_products(X + pick // TOP_K * x_stride, weight_rows, depth, DEPTH, 0, False)
+    store_activated(Y + pick * width, y[None, :], tl.program_id(0), 1, width, beta, linear_beta, NAME, GATED)
 
 
 @triton.jit
@@ -111,8 +57,8 @@ def _experts_down(
 def experts_step(
     x: Tensor, chosen: Tensor, weights: Tensor, up: Tensor, down: Tensor, activation: Activation, gated: bool
 ) -> Tensor:
-    """As `experts`, for x of (rows, 1, hidden)."""
-    (rows, _, top_k), (_, hidden, inner) = chosen.shape, down.shape
+    """As `experts`."""
+    (rows, top_k), (_, hidden, inner) = chosen.shape, down.shape
     chosen, weights, up, down = (tensor.contiguous() for tensor in (chosen, weights, up, down))
     middle, y, x = x.new_empty(rows, top_k, inner), x.new_empty(x.shape), as_rows(x)
     tile = tile_for(1, top_k * up.shape[1], hidden, x, least=2)
@@ -122,7 +68,7 @@ def experts_step(
         inner, **activation.kernel_arguments, GATED=gated, TOP_K=top_k, OUTPUTS=tile.outputs, DEPTH=max(8, tile.depth),
         num_warps=tile.warps, num_stages=1, overlap=True,
     )  # fmt: skip
-    slots, outputs = power_of_two(top_k), 64 if interpreting() else 1
+    slots, outputs = power_of_two(top_k), 64 if x.is_cpu else 1  # the interpreter runs programs one by one
     launch(
         _experts_down, (ceil_div(hidden, outputs), rows), middle, chosen, weights, down, y, inner, hidden, TOP_K=top_k,
         SLOTS=slots, OUTPUTS=outputs, DEPTH=max(8, DOWN_TILE // outputs // slots), num_stages=1, overlap=True,

@@ -1,4 +1,4 @@
-"""Kimi Delta Attention: the gated delta rule with one decay for each key channel."""
+"""KDA on rows of tokens, with its state as an argument. It chooses the back end."""
 
 import torch
 from torch import Tensor
@@ -11,10 +11,10 @@ from .reference import kda_reference
 from .torch_form import kda_torch
 
 RECURRENT_UP_TO = 512  # tokens for which our loop is about as fast as fla, whose first call is slow
-_LARGEST_KERNEL_HEAD = 256
+LARGEST_KERNEL_HEAD = 256
 
 
-def kda(
+def kda_dense(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -64,7 +64,7 @@ def kda(
 
 
 def _backend(v: Tensor, training: bool) -> str:
-    fits = v.shape[-1] <= _LARGEST_KERNEL_HEAD
+    fits = v.shape[-1] <= LARGEST_KERNEL_HEAD
     wanted = training or v.shape[1] > RECURRENT_UP_TO or forced() == "package"
     # fla multiplies float32 in TF32, and its matrix products need 16 channels.
     package = fits and wanted and v.dtype in (torch.float16, torch.bfloat16) and v.shape[-1] % 16 == 0

@@ -2,32 +2,20 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from ..activation.entry import KERNEL_ACTIVATIONS, Activation, activate, activated_linear, halves
-from ..step import is_step
+from ..backends import has_step_kernels
+from ..weights import Weight, resolve
+
+MOST_STEP_TOKENS = 64  # beyond this the products are no longer bound by memory, and cuBLAS takes them
 
 
-def hooked(module: nn.Module) -> bool:
-    """Whether calling the module does more than its class's forward. accelerate replaces `forward` to offload."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-    )
-
-
-def plain(module: nn.Module, kind: type[nn.Module] = nn.Linear) -> bool:
-    """Whether reading `weight` and `bias` equals calling it: not wrapped, hooked, quantised, sharded or offloaded."""
-    return type(module) is kind and type(module.weight) is nn.Parameter and not hooked(module)
-
-
-def _fusable(x: Tensor, *linears: nn.Linear) -> bool:
-    return is_step(x) and all(plain(m) and m.weight.dtype == x.dtype and m.weight.is_contiguous() for m in linears)
+def _step_weights(x: Tensor, linears: tuple[nn.Linear, ...]) -> list[Weight] | None:
+    """The weights, if the step kernels can take x and all of them."""
+    if not (type(x) is Tensor and has_step_kernels(x) and 0 < x.numel() <= MOST_STEP_TOKENS * x.shape[-1]):
+        return None
+    weights = [w for w in map(resolve, linears) if w is not None and w.data.dtype == x.dtype and w.data.is_contiguous()]
+    return weights if len(weights) == len(linears) and len({w.bias is None for w in weights}) == 1 else None
 
 
 def project(x: Tensor, linear: nn.Linear) -> Tensor:
@@ -35,22 +23,22 @@ def project(x: Tensor, linear: nn.Linear) -> Tensor:
 
 
 def project_all(x: Tensor, *linears: nn.Linear) -> tuple[Tensor, ...]:
-    """Each linear of x; in a decode step, by one kernel."""
-    biases = [m.bias for m in linears if m.bias is not None] if _fusable(x, *linears) else None
-    if biases is not None and len(biases) in (0, len(linears)):
+    """Each linear of x; for a few tokens, by one kernel."""
+    if weights := _step_weights(x, linears):
         from .step import linear_step
 
-        return linear_step(x, [m.weight for m in linears], biases)
-    return tuple(m(x) for m in linears)
+        return linear_step(x, weights)
+    return tuple(linear(x) for linear in linears)
 
 
 def feed_forward(x: Tensor, ups: tuple[nn.Linear, ...], activation: Activation, gated: bool, down: nn.Linear) -> Tensor:
     """down(activation(gate) * up). `ups` holds the gate and up projections, one that does both, or up alone."""
-    if activation.name in KERNEL_ACTIVATIONS and _fusable(x, *ups) and all(m.bias is None for m in ups):
+    weights = _step_weights(x, ups) if activation.name in KERNEL_ACTIVATIONS else None
+    if weights and weights[0].bias is None:
         from .step import activated_step
 
-        weights = ups[0].weight.chunk(2) if gated and len(ups) == 1 else [m.weight for m in ups]
-        return project(activated_step(x, weights, activation), down)
+        matrices = weights[0].data.chunk(2) if gated and len(ups) == 1 else [weight.data for weight in weights]
+        return project(activated_step(x, matrices, activation), down)
     wide = project_all(x, *ups)
     gate, up = halves(wide[0], gated) if len(wide) == 1 else wide
     return project_activated(gate, up, activation, down)
@@ -58,6 +46,6 @@ def feed_forward(x: Tensor, ups: tuple[nn.Linear, ...], activation: Activation, 
 
 def project_activated(gate: Tensor, up: Tensor | None, activation: Activation, linear: nn.Linear) -> Tensor:
     """linear(activation(gate) * up), without keeping the product for the backward pass where that is possible."""
-    if torch.is_grad_enabled() and plain(linear):
-        return activated_linear(gate, up, activation, linear.weight, linear.bias)
+    if torch.is_grad_enabled() and (weight := resolve(linear)):
+        return activated_linear(gate, up, activation, *weight)
     return project(activate(gate, up, activation), linear)

@@ -5,8 +5,7 @@ weights stay where they are, so merging costs no memory and follows every update
 """
 
 from collections.abc import Sequence
-from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,9 +13,9 @@ from torch import Tensor
 
 from ..activation.entry import Activation, activate
 from ..activation.kernels import activated
-from ..backends import interpreting
 from ..launch import await_inputs, launch, let_next_start, processors
 from ..numerics import as_rows, ceil_div, power_of_two
+from ..weights import Weight
 
 try:
     import triton
@@ -24,7 +23,9 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-MOST_ROWS = 64  # beyond this the products are no longer bound by memory, and cuBLAS takes them
+ROWS_A_PROGRAM = 32  # of several rows; one size for all, so that no batch size compiles another kernel
+WIDE = 16000  # outputs from which several rows are faster here than in cuBLAS, which splits the depth
+PREFETCHED = 2048  # values of each weight row, after its first tile, that are fetched into L2 ahead of the input
 
 
 class Tile(NamedTuple):
@@ -38,10 +39,10 @@ class Tile(NamedTuple):
 
 def tile_for(rows: int, outputs: int, depth: int, like: Tensor, least: int = 1) -> Tile | None:
     """By measurements on an H200, with at least `least` outputs. None leaves the product to cuBLAS."""
-    if interpreting():
+    if like.is_cpu:
         return Tile(64, 32, 4)  # the interpreter runs programs one by one
-    if rows > 1:  # cuBLAS splits the depth, and so wins on all but the widest
-        return Tile(64, 128, 4, 4) if rows <= MOST_ROWS and like.itemsize == 2 and outputs >= 16000 else None
+    if rows > 1:
+        return Tile(64, 128, 4, 4) if like.itemsize == 2 and outputs >= WIDE else None
     span = power_of_two(depth)
     if outputs <= 1024:  # too few rows to hide latency, so a program loads its row at once
         return Tile(least, min(span, 8192), 4)
@@ -59,8 +60,17 @@ def sum_by_eight(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _prefetch(weight_rows: tl.tensor, first: int, depth: int, COUNT: tl.constexpr, OVERLAP: tl.constexpr) -> None:
+    """Keeps the memory busy while the small kernels before this one run. A request covers 64 values of a row."""
+    if OVERLAP and COUNT > 0:
+        column = tl.minimum(first + 64 * tl.arange(0, COUNT // 64), depth - 1)
+        addresses = (weight_rows[:, None] + column[None, :]).to(tl.int64)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [addresses], tl.int32, False, 1)
+
+
+@triton.jit
 def row_products(
-    X: tl.tensor, weight_rows: tl.tensor, depth: int, DEPTH: tl.constexpr, OVERLAP: tl.constexpr
+    X: tl.tensor, weight_rows: tl.tensor, depth: int, DEPTH: tl.constexpr, AHEAD: tl.constexpr, OVERLAP: tl.constexpr
 ) -> tl.tensor:
     """The float32 products of one vector with the rows that begin at `weight_rows`. Awaits the inputs.
 
@@ -69,6 +79,7 @@ def row_products(
     lane = tl.arange(0, DEPTH)[None, :]
     weights = weight_rows[:, None] + lane
     tile = tl.load(weights, lane < depth, 0.0, eviction_policy="evict_first")
+    _prefetch(weight_rows, DEPTH, depth, AHEAD, OVERLAP)
     await_inputs(OVERLAP)
     total = tl.zeros((weight_rows.shape[0], DEPTH // 8), tl.float32)
     for start in range(0, depth, DEPTH):
@@ -82,12 +93,13 @@ def row_products(
 @triton.jit
 def _products(
     X: tl.tensor, weight_rows: tl.tensor, x_stride: int, rows: int, depth: int, ROWS: tl.constexpr,
-    DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+    DEPTH: tl.constexpr, AHEAD: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """(ROWS, outputs) float32."""
     if ROWS == 1:
-        total = row_products(X, weight_rows, depth, DEPTH, OVERLAP)[None, :]
+        total = row_products(X, weight_rows, depth, DEPTH, AHEAD, OVERLAP)[None, :]
     else:
+        _prefetch(weight_rows, 0, depth, AHEAD, OVERLAP)
         await_inputs(OVERLAP)
         row, lane = tl.arange(0, ROWS), tl.arange(0, DEPTH)
         turned = tl.zeros((weight_rows.shape[0], ROWS), tl.float32)
@@ -102,13 +114,23 @@ def _products(
     return total
 
 
+@triton.jit
+def _place(rows: int, ROWS: tl.constexpr) -> tuple:
+    """This program's block of weights and first row. Neighbours share their weights, which so leave memory once."""
+    groups = 1 if ROWS == 1 else tl.cdiv(rows, ROWS)
+    return tl.program_id(0) // groups, tl.program_id(0) % groups * ROWS
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _linear_step(
     X: tl.tensor, WEIGHTS: tl.tuple, BIASES: tl.tuple, Y: tl.tensor, sizes: tl.tuple, x_stride: int, rows: int,
-    depth: int, width: int, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+    depth: int, width: int, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, AHEAD: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(OVERLAP)
-    block, column, size = tl.program_id(0), 0, sizes[0] + 0 * width
+    block, first = _place(rows, ROWS)
+    X, Y, rows = X + first * x_stride, Y + first * width, rows - first
+    column, size = 0, sizes[0] + 0 * width
     weight = WEIGHTS[0]
     if BIASES is not None:
         bias = BIASES[0]
@@ -127,16 +149,16 @@ def _linear_step(
     shift = tl.zeros((OUTPUTS,), tl.float32)
     if BIASES is not None:
         shift = tl.load(bias + safe).to(tl.float32)
-    y = _products(X, weight + safe.to(tl.int64) * depth, x_stride, rows, depth, ROWS, DEPTH, OVERLAP) + shift[None, :]
-    tl.store(Y + row * width + column + output[None, :], y, (row < rows) & (output < size)[None, :])
+    y = _products(X, weight + safe.to(tl.int64) * depth, x_stride, rows, depth, ROWS, DEPTH, AHEAD, OVERLAP)
+    tl.store(Y + row * width + column + output[None, :], y + shift[None, :], (row < rows) & (output < size)[None, :])
 
 
 @triton.jit
 def paired_rows(
-    GATE: tl.tensor, UP: tl.tensor, width: int, depth: int, GATED: tl.constexpr, OUTPUTS: tl.constexpr
+    GATE: tl.tensor, UP: tl.tensor, block: int, width: int, depth: int, GATED: tl.constexpr, OUTPUTS: tl.constexpr
 ) -> tl.tensor:
     """Where this program's weight rows begin. With a gate, each gate row is followed by its up row."""
-    index = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
+    index = block * OUTPUTS + tl.arange(0, OUTPUTS)
     if GATED:
         offset = tl.minimum(index // 2, width - 1).to(tl.int64) * depth
         starts = tl.where(index % 2 == 0, GATE + offset, UP + offset)
@@ -147,14 +169,14 @@ def paired_rows(
 
 @triton.jit
 def store_activated(
-    Y: tl.tensor, y: tl.tensor, rows: int, width: int, beta: float, linear_beta: float, NAME: tl.constexpr,
+    Y: tl.tensor, y: tl.tensor, block: int, rows: int, width: int, beta: float, linear_beta: float, NAME: tl.constexpr,
     GATED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Takes the products (rows, outputs) of `paired_rows`."""
     gate, up = y, y
     if GATED:
         gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
-    row, column = tl.arange(0, y.shape[0])[:, None], tl.program_id(0) * up.shape[1] + tl.arange(0, up.shape[1])[None, :]
+    row, column = tl.arange(0, y.shape[0])[:, None], block * up.shape[1] + tl.arange(0, up.shape[1])[None, :]
     tl.store(
         Y + row * width + column, activated(gate, up, NAME, GATED, beta, linear_beta), (row < rows) & (column < width)
     )
@@ -164,51 +186,54 @@ def store_activated(
 def _activated_step(
     X: tl.tensor, GATE: tl.tensor, UP: tl.tensor, Y: tl.tensor, x_stride: int, rows: int, depth: int, width: int,
     beta: float, linear_beta: float, NAME: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr,
-    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, AHEAD: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(OVERLAP)
-    y = _products(X, paired_rows(GATE, UP, width, depth, GATED, OUTPUTS), x_stride, rows, depth, ROWS, DEPTH, OVERLAP)
-    store_activated(Y, y, rows, width, beta, linear_beta, NAME, GATED)
+    block, first = _place(rows, ROWS)
+    weight_rows = paired_rows(GATE, UP, block, width, depth, GATED, OUTPUTS)
+    y = _products(X + first * x_stride, weight_rows, x_stride, rows - first, depth, ROWS, DEPTH, AHEAD, OVERLAP)
+    store_activated(Y + first * width, y, block, rows - first, width, beta, linear_beta, NAME, GATED)
 
 
-def _options(tile: Tile, rows: int) -> dict[str, Any]:
+def _options(tile: Tile, rows: int) -> dict[str, int]:
     return {
-        "ROWS": 1 if rows == 1 else max(16, power_of_two(rows)),
+        "ROWS": 1 if rows == 1 else ROWS_A_PROGRAM,
         "OUTPUTS": tile.outputs,
         "DEPTH": max(16, tile.depth),
+        "AHEAD": PREFETCHED if rows == 1 else PREFETCHED // 4,
         "num_warps": tile.warps,
         "num_stages": tile.stages,
-        "overlap": True,
     }
 
 
-def linear_step(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor] = (), dtype: torch.dtype | None = None
-) -> tuple[Tensor, ...]:
-    """x (rows, 1, depth) times each contiguous weight. There is a bias for all of them or for none."""
-    sizes = tuple(len(weight) for weight in weights)
-    rows, depth, width = len(x), x.shape[-1], sum(sizes)
+def linear_step(x: Tensor, weights: Sequence[Weight], dtype: torch.dtype | None = None) -> tuple[Tensor, ...]:
+    """x times each contiguous weight. There is a bias for all of them or for none."""
+    matrices, biases = zip(*weights)
+    sizes, depth = tuple(len(matrix) for matrix in matrices), x.shape[-1]
+    rows, width = x.numel() // depth, sum(sizes)
     tile = tile_for(rows, width, depth, x)
     if tile is None:
-        return tuple(F.linear(x, weight, bias) for weight, bias in zip_longest(weights, biases))
-    y, x = x.new_empty(rows, 1, width, dtype=dtype), as_rows(x)
-    blocks = sum(ceil_div(size, tile.outputs) for size in sizes)
+        return tuple(F.linear(x, *weight) for weight in weights)
+    y, x = x.new_empty(*x.shape[:-1], width, dtype=dtype), as_rows(x)
+    blocks = sum(ceil_div(size, tile.outputs) for size in sizes) * ceil_div(rows, ROWS_A_PROGRAM)
     launch(
-        _linear_step, (blocks,), x, tuple(weights), tuple(biases) or None, y, sizes, x.stride(0), rows, depth, width,
-        **_options(tile, rows),
+        _linear_step, (blocks,), x, matrices, None if biases[0] is None else biases, y, sizes, x.stride(0), rows, depth,
+        width, **_options(tile, rows), overlap=True,
     )  # fmt: skip
     return y.split(sizes, dim=-1) if len(sizes) > 1 else (y,)
 
 
 def activated_step(x: Tensor, weights: Sequence[Tensor], activation: Activation) -> Tensor:
     """activation(x gate^T) * (x up^T) for the weights (gate, up), or the activation of one product."""
-    rows, (width, depth), gated = len(x), weights[0].shape, len(weights) == 2
+    (width, depth), gated = weights[0].shape, len(weights) == 2
+    rows = x.numel() // depth
     tile = tile_for(rows, len(weights) * width, depth, x, least=2)
     if tile is None:
         return activate(F.linear(x, weights[0]), F.linear(x, weights[1]) if gated else None, activation)
-    y, x = x.new_empty(rows, 1, width), as_rows(x)
+    y, x = x.new_empty(*x.shape[:-1], width), as_rows(x)
+    blocks = ceil_div(len(weights) * width, tile.outputs) * ceil_div(rows, ROWS_A_PROGRAM)
     launch(
-        _activated_step, (ceil_div(len(weights) * width, tile.outputs),), x, weights[0], weights[-1], y, x.stride(0),
-        rows, depth, width, **activation.kernel_arguments, GATED=gated, **_options(tile, rows),
+        _activated_step, (blocks,), x, weights[0], weights[-1], y, x.stride(0), rows, depth, width,
+        **activation.kernel_arguments, GATED=gated, **_options(tile, rows), overlap=True,
     )  # fmt: skip
     return y

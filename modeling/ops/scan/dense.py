@@ -1,4 +1,4 @@
-"""The Mamba-1 selective scan."""
+"""The Mamba-1 scan on rows of tokens, with its state as an argument. It chooses the back end."""
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from .torch_form import scan_torch
 LARGEST_TRITON_STATE = 64  # a thread holds a channel's states in registers
 
 
-def selective_scan(
+def scan_dense(
     x: Tensor,
     dt: Tensor,
     A_log: Tensor,
@@ -69,4 +69,4 @@ def selective_scan(
 
 
 # Tracing would unroll the loop over the chunks, and hide the kernels from the choice of back end.
-_outside_graph = torch.compiler.disable(selective_scan)
+_outside_graph = torch.compiler.disable(scan_dense)

@@ -14,9 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..access_triton import STATE_AT, address, find_chunk, is_kept, record
 from ..launch import launch, processors
-from ..numerics import ceil_div
-from ..recurrence_triton import LOG2_E, reach_of, sigmoid, silu_slope, step_size, unit_stride
+from ..numerics import ceil_div, most_chunks
+from ..recurrence_triton import LOG2_E, lookback_of, sigmoid, silu_slope, step_size, unit_stride
 from ..segments import Segments
 
 try:
@@ -62,10 +63,26 @@ def scan_triton(
         D.contiguous(),
         None if dt_bias is None else dt_bias.contiguous(),
         None if state is None else state.float().contiguous(),
-        reach_of(segments, x.device),
+        lookback_of(segments, x.device),
         B,
         C,
     )
+
+
+def scan_prompts(
+    x: Tensor, dt: Tensor, A_log: Tensor, B: Tensor, C: Tensor, D: Tensor, dt_bias: Tensor | None, z: Tensor | None,
+    table: Tensor, records: Tensor, y: Tensor,
+) -> None:  # fmt: skip
+    """Writes the prompts' outputs to y, and carries their slots' states on. All tokens lie in one row."""
+    (_, time, channels), size, span, pair = x.shape, B.shape[2], span_of(x), _pair(B, C)
+    spans = most_chunks(time, len(records), span)
+    summaries = pair.new_empty(spans, size + 1, channels)
+    for mode in (SUMMARIES, OUTPUTS) if span < time else (OUTPUTS,):
+        launch(
+            _scan_walk, (ceil_div(channels, LANES.value), spans, 1), x, dt, z, A_log, D, dt_bias, table, None, pair,
+            time, span, 0, 0, x.stride(1), 0, dt.stride(1), 0, 0 if z is None else z.stride(1), summaries, y, None,
+            None, None, records, len(records), CHANNELS=channels, N=size, MODE=mode.value, num_warps=1,
+        )  # fmt: skip
 
 
 def _pair(B: Tensor, C: Tensor) -> Tensor:
@@ -75,10 +92,10 @@ def _pair(B: Tensor, C: Tensor) -> Tensor:
 
 
 def _run(kernel: Any, inputs: tuple, span: int, pair: Tensor, *more: Any, **constants: Any) -> None:
-    x, dt, z, A_log, D, dt_bias, state, reach = inputs
+    x, dt, z, A_log, D, dt_bias, state, lookback = inputs
     rows, time, channels = x.shape
     grid = (ceil_div(channels, LANES.value), ceil_div(time, span), rows)
-    tensors = (x, dt, z, A_log, D, dt_bias, pair if state is None else state, reach, pair)
+    tensors = (x, dt, z, A_log, D, dt_bias, pair if state is None else state, lookback, pair)
     sizes = (
         time,
         span,
@@ -100,8 +117,8 @@ class _Scan(torch.autograd.Function):
         summaries = pair.new_empty(rows, ceil_div(time, span), size + 1, channels)
         y, final = x.new_empty(x.shape), pair.new_empty(rows, channels, size)
         if span < time:
-            _run(_scan_walk, inputs, span, pair, summaries, None, None, None, None, MODE=SUMMARIES.value)
-        _run(_scan_walk, inputs, span, pair, summaries, y, final, None, None, MODE=OUTPUTS.value)
+            _run(_scan_walk, inputs, span, pair, summaries, None, None, None, None, None, 0, MODE=SUMMARIES.value)
+        _run(_scan_walk, inputs, span, pair, summaries, y, final, None, None, None, 0, MODE=OUTPUTS.value)
         ctx.save_for_backward(*arguments, summaries)
         ctx.span = span
         ctx.set_materialize_grads(False)
@@ -117,7 +134,7 @@ class _Scan(torch.autograd.Function):
         dy = x.new_zeros(x.shape) if dy is None else dy.contiguous()
         dx, ddt, dz = (None if t is None else t.new_empty(t.shape) for t in (x, dt, z))
         checkpoints, dsummaries = pair.new_empty(rows, tiles, size, channels), torch.empty_like(summaries)
-        more = (summaries, dz, checkpoints, dy, dsummaries)
+        more = (summaries, dz, checkpoints, dy, dsummaries, None, 0)
         _run(_scan_walk, tuple(inputs), ctx.span, pair, *more, MODE=CHECKPOINTS.value)
 
         if time % TILE.value:
@@ -192,33 +209,48 @@ def _fold(h: tl.tuple, rates: tl.tuple, summary: tl.tensor, live: tl.tensor, CHA
 
 
 @triton.jit
-def _load_token(sources: tl.tuple, strides: tl.tuple, reach: tl.tensor, t: int, inside: int, live: tl.tensor) -> tuple:
+def _load_token(
+    sources: tl.tuple, strides: tl.tuple, lookback: tl.tensor, t: int, inside: int, live: tl.tensor
+) -> tuple:
     """A token's inputs as they are stored: converting them here would wait for the loads."""
     token: tl.tuple = ()
     for i in tl.static_range(len(sources)):
         token += (tl.load(sources[i] + t * strides[i], live & inside, 0.0),)
-    return token, tl.load(reach + t, inside, -1)
+    return token, 1 if lookback is None else tl.load(lookback + t, inside, -1)
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=[*_SIZES, "sequences"])
 def _scan_walk(
     x: tl.tensor, dt: tl.tensor, z: tl.tensor, A_log: tl.tensor, D: tl.tensor, dt_bias: tl.tensor,
-    state: tl.tensor, reach: tl.tensor, pair: tl.tensor, time: int, span: int, has_state: int,
+    state: tl.tensor, lookback: tl.tensor, pair: tl.tensor, time: int, span: int, has_state: int,
     x_row: tl.int64, x_token: tl.int64, dt_row: tl.int64, dt_token: tl.int64, z_row: tl.int64, z_token: tl.int64,
     summaries: tl.tensor, out: tl.tensor, states: tl.tensor, dy: tl.tensor, dsummaries: tl.tensor,
-    CHANNELS: tl.constexpr, N: tl.constexpr, MODE: tl.constexpr,
+    records: tl.tensor, sequences: int, CHANNELS: tl.constexpr, N: tl.constexpr, MODE: tl.constexpr,
 ) -> None:  # fmt: skip
     """SUMMARIES writes `summaries`. OUTPUTS writes y to `out` and the final state to `states`.
 
     CHECKPOINTS writes dz to `out`, the state before each tile to `states`, and to `dsummaries` the gradient that
     the span's own outputs give its first state.
+
+    With `records`, the row holds several sequences and `state` is the address table. The state is then changed in
+    place, so only a sequence's first span touches it: its summary includes the state, and it writes the final one.
     """
     c = tl.program_id(0) * LANES + tl.arange(0, LANES)
     index, spans, row = tl.program_id(1), tl.num_programs(1), tl.program_id(2).to(tl.int64)
     live = c < CHANNELS
     WIDTH: tl.constexpr = (N + 3) // 4 * 4
-    start = index.to(tl.int64) * span
-    count = tl.minimum(time - start, span).to(tl.int32)
+    if records is None:
+        start = index.to(tl.int64) * span
+        count = tl.minimum(time - start, span).to(tl.int32)
+    else:
+        sequence, first = find_chunk(records, sequences, index, span)
+        slot, start, length, past = record(records, sequence)
+        start, count = start + first, tl.minimum(length - first, span)
+        if count <= 0:
+            return
+        if MODE == SUMMARIES:
+            if length <= span:
+                return
     rates: tl.tuple = ()
     for n in tl.static_range(N):
         rates += (_rate(_load(A_log + c * N + n, live)),)
@@ -226,7 +258,13 @@ def _scan_walk(
     bias = 0.0 if dt_bias is None else _load(dt_bias + c, live)
     summary = (row * spans + index) * (N + 1) * CHANNELS + c
     h = _repeat(0.0, N)
-    if MODE != SUMMARIES:
+    if records is not None:
+        stored = address(state, STATE_AT, tl.float32) + (slot * CHANNELS + c) * N
+        h = _load_vectors(stored, live & (first == 0) & (past > 0), N, 1)
+        if MODE == OUTPUTS:
+            for earlier in range(index - first // span, index):
+                h = _fold(h, rates, summaries + earlier * (N + 1) * CHANNELS + c, live, CHANNELS)
+    elif MODE != SUMMARIES:
         h = _load_vectors(state + (row * CHANNELS + c) * N, live & (has_state != 0), N, 1)
         for earlier in range(index):
             h = _fold(h, rates, summaries + (row * spans + earlier) * (N + 1) * CHANNELS + c, live, CHANNELS)
@@ -239,13 +277,14 @@ def _scan_walk(
     if MODE == CHECKPOINTS:
         sources += (dy + row * time * CHANNELS + c,)
         strides += (CHANNELS,)
-    reach += row * time
-    token, seen = _load_token(sources, strides, reach, start, count > 0, live)
+    if lookback is not None:
+        lookback += row * time
+    token, seen = _load_token(sources, strides, lookback, start, count > 0, live)
     total = tl.zeros((LANES,), tl.float32)
     kept, dh = _repeat(1.0, N), _repeat(0.0, N)  # of the span's first state: what is left of it, and its gradient
     for i in range(count):
         t = start + i
-        following, next_seen = _load_token(sources, strides, reach, t + 1, i + 1 < count, live)
+        following, next_seen = _load_token(sources, strides, lookback, t + 1, i + 1 < count, live)
         B = _load_for_all(pair + (row * time + t) * 2 * WIDTH, N)
         C = _load_for_all(pair + (row * time + t) * 2 * WIDTH + WIDTH, N)
         if MODE == CHECKPOINTS:  # noqa: SIM102 (one condition is a constant)
@@ -284,6 +323,11 @@ def _scan_walk(
         _store_vectors(summaries + summary, h + (total,), live, CHANNELS)
     elif MODE == CHECKPOINTS:
         _store_vectors(dsummaries + summary, dh + (total,), live, CHANNELS)
+    elif records is not None:
+        if first == 0:
+            for later in range(index + 1, index + tl.cdiv(length, span)):
+                h = _fold(h, rates, summaries + later * (N + 1) * CHANNELS + c, live, CHANNELS)
+            _store_vectors(stored, h, live & is_kept(state), 1)
     elif index == spans - 1:
         _store_vectors(states + (row * CHANNELS + c) * N, h, live, 1)
 
@@ -332,7 +376,7 @@ def _stack(parts: tl.tuple) -> tl.tensor:
 @triton.jit(do_not_specialize=[*_SIZES, "has_dfinal", "channels"])
 def _scan_backward(
     x: tl.tensor, dt: tl.tensor, z: tl.tensor, A_log: tl.tensor, D: tl.tensor, dt_bias: tl.tensor,
-    state: tl.tensor, reach: tl.tensor, pair: tl.tensor, time: int, span: int, has_state: int,
+    state: tl.tensor, lookback: tl.tensor, pair: tl.tensor, time: int, span: int, has_state: int,
     x_row: tl.int64, x_token: tl.int64, dt_row: tl.int64, dt_token: tl.int64, z_row: tl.int64, z_token: tl.int64,
     channels: int, dfinal: tl.tensor, has_dfinal: int, dy: tl.tensor, checkpoints: tl.tensor, dsummaries: tl.tensor,
     carries: tl.tensor, dx: tl.tensor, ddt: tl.tensor, dpair: tl.tensor, sums: tl.tensor,
@@ -375,7 +419,7 @@ def _scan_backward(
         next_rate = _load(carries + N * CHANNELS, live)
         t = (last - back) * TILE + tl.arange(0, TILE)[None, :]
         inside, at = live[:, None] & (t < time), (row * time + t) * channels + c[:, None]
-        seen = tl.load(reach + row * time + t, t < time, -1)
+        seen = tl.load(lookback + row * time + t, t < time, -1)
         inputs = _load(x + row * x_row + t * x_token + c[:, None], inside)
         raw = _load(dt + row * dt_row + t * dt_token + c[:, None], inside) + bias
         dout = _load(dy + at, inside)
@@ -417,7 +461,7 @@ def _scan_backward(
             tl.store(dpair + (tile * N + n) * LANES, _halve(_halve(_halve(_halve(dBC, 1), 2), 4), 8)[0])
 
         # Loading the inputs again, which the stores above force, frees their registers for that loop.
-        real = tl.load(reach + row * time + t, t < time, -1) >= 0
+        real = tl.load(lookback + row * time + t, t < time, -1) >= 0
         inputs = _load(x + row * x_row + t * x_token + c[:, None], inside)
         raw = _load(dt + row * dt_row + t * dt_token + c[:, None], inside) + bias
         du = _stack(dus)

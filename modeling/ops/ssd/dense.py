@@ -1,4 +1,4 @@
-"""The Mamba-2 scan (state space duality)."""
+"""The Mamba-2 scan on rows of tokens, with its state as an argument. It chooses the back end."""
 
 import math
 
@@ -8,12 +8,13 @@ from torch import Tensor
 from ..backends import choose
 from ..recurrence import check_shapes
 from ..segments import Segments
+from ..selection import Selection
 from .package import serves, ssd_package
 from .reference import ssd_reference
 from .torch_form import ssd_torch
 
 
-def ssd(
+def ssd_dense(
     x: Tensor,
     dt: Tensor,
     A_log: Tensor,
@@ -72,4 +73,12 @@ def ssd(
 
 
 # Tracing would unroll the loop over the chunks, and hide the kernels from the choice of back end.
-_outside_graph = torch.compiler.disable(ssd)
+_outside_graph = torch.compiler.disable(ssd_dense)
+
+
+def ssd_inputs(selection: Selection | tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    """dt, B and C in the shapes that `ssd_dense` takes. The projection of a Selection has no bias."""
+    if not isinstance(selection, Selection):
+        return selection
+    dt, _, B, C = selection.evaluate()
+    return dt, B[:, :, None], C[:, :, None]

@@ -3,6 +3,8 @@
 `_ssd_steps` works out each token's step and decays, `_ssd_states` carries the state across the chunks in float32,
 and `_ssd_outputs` then does all chunks at once on the tensor cores. The backward computes the states again, carries
 their gradients the other way with the same kernel, and uses no atomics, so it is repeatable.
+
+Given `records`, the three forward kernels take one row that holds several sequences, whose states lie in the pool.
 """
 
 from typing import Any
@@ -10,9 +12,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..access import LOG_PERIOD
+from ..access_triton import (
+    LOG_AT,
+    STATE_AT,
+    address,
+    chunks_before,
+    find_chunk,
+    is_kept,
+    load_float,
+    logged_tokens,
+    record,
+)
 from ..launch import launch
-from ..numerics import ceil_div
-from ..recurrence_triton import LOG2_E, reach_of, sigmoid, silu_slope, step_size, unit_stride
+from ..numerics import ceil_div, most_chunks
+from ..recurrence_triton import LOG2_E, lookback_of, sigmoid, silu_slope, step_size, unit_stride
 from ..segments import Segments
 
 try:
@@ -33,6 +47,7 @@ HEADS_PER_PROGRAM = 16  # of the group gradients
 # STEP; the running sum of the log2 decays as COARSE + FINE; the decay FROM_START and TO_END of the chunk;
 # TO_END times STEP (WEIGHT); and the derivatives of the step by dt (SLOPE) and of the log decay by the step (RATE).
 STEP, COARSE, FINE, FROM_START, TO_END, WEIGHT, SLOPE, RATE, FIELDS = (tl.constexpr(i) for i in range(9))
+_LOG_ENTRIES = tl.constexpr(LOG_PERIOD - 1)
 WIPE = tl.constexpr(-200.0)  # a log2 decay that leaves exactly nothing in float32
 
 
@@ -54,30 +69,44 @@ def ssd_triton(
         *(unit_stride(t) for t in (x, dt, A_log, B.to(x.dtype), C.to(x.dtype), D, dt_bias)),
         None if z is None else unit_stride(z),
         None if state is None else state.float().contiguous(),
-        reach_of(segments, x.device),
+        lookback_of(segments, x.device),
     )
 
 
+def ssd_prompts(
+    x: Tensor, dt: Tensor, A_log: Tensor, B: Tensor, C: Tensor, D: Tensor, dt_bias: Tensor, z: Tensor | None,
+    dt_limit: tuple[float, float], addresses: Tensor, records: Tensor, y: Tensor,
+) -> None:  # fmt: skip
+    """Writes the prompts' outputs to y, and carries their slots' states on. All tokens lie in one row."""
+    plan = _Plan(dt_limit, (x, dt, A_log, B, C, D, dt_bias, z, None, None), records)
+    states = x.new_empty(plan.chunks, *plan.state_shape)
+    grid = (plan.heads * plan.p_blocks * plan.n_blocks, len(records))
+    plan.run(_ssd_states, grid, STATES, *_strided(x), *_strided(B), addresses, 0, 0, states, None, records)
+    plan.outputs(states, out=y)
+
+
 def _strided(tensor: Tensor) -> tuple:
-    return tensor, *tensor.stride()[:3]
+    """A lone row's stride is never used. It is passed as 0, since Triton compiles again when its alignment changes."""
+    return tensor, tensor.stride(0) if len(tensor) > 1 else 0, *tensor.stride()[1:3]
 
 
 class _Plan:
     """The sizes and the table of one call, and the launches that the forward and the backward share."""
 
-    def __init__(self, limit: tuple[float, float], inputs: tuple):
-        self.x, dt, A_log, self.B, self.C, self.D, dt_bias, self.z, _, reach = inputs
+    def __init__(self, limit: tuple[float, float], inputs: tuple, records: Tensor | None = None):
+        self.x, dt, A_log, self.B, self.C, self.D, dt_bias, self.z, _, lookback = inputs
         self.rows, self.time, self.heads, head_dim = self.x.shape
         self.groups, size = self.B.shape[2:]
         blocks = BLOCKS[self.x.element_size()]
-        self.chunks = ceil_div(self.time, blocks["Q"])
+        self.sequences = (records, 1 if records is None else len(records))
+        self.chunks = most_chunks(self.time, self.sequences[1], blocks["Q"])
         self.p_blocks, self.n_blocks = ceil_div(head_dim, blocks["BP"]), ceil_div(size, blocks["BN"])
         self.head_grid = (self.chunks * self.heads * self.p_blocks, self.rows)
         self.constants = {"H": self.heads, "P": head_dim, "G": self.groups, "N": size, **blocks}
         self.state_shape = (self.heads, head_dim, size)
         self.table = self.floats(self.rows, self.heads, self.chunks, FIELDS.value, blocks["Q"])
         grid = (self.chunks, self.rows, ceil_div(self.heads, 8))
-        arguments = (self.table, dt, *dt.stride()[:2], A_log, dt_bias, reach, *limit, self.time)
+        arguments = (self.table, dt, *dt.stride()[:2], A_log, dt_bias, lookback, *limit, self.time, *self.sequences)
         launch(_ssd_steps, grid, *arguments, H=self.heads, Q=blocks["Q"], BH=8)
 
     def floats(self, *shape: int) -> Tensor:
@@ -93,16 +122,22 @@ class _Plan:
         last = self.floats(self.rows, *self.state_shape)
         grid = (self.heads * self.p_blocks * self.n_blocks, self.rows)
         given = (last, 0) if first is None else (first, 1)
-        self.run(_ssd_states, grid, STATES, *_strided(values), *_strided(keys), *given, int(reverse), states, last)
+        self.run(
+            _ssd_states, grid, STATES, *_strided(values), *_strided(keys), *given, int(reverse), states, last, None
+        )
         return states, last
 
     def operands(self) -> tuple:
         return *_strided(self.x), *_strided(self.B), *_strided(self.C)
 
-    def outputs(self, states: Tensor, dy: Tensor | None = None, dz: Tensor | None = None) -> Tensor:
-        out = self.x.new_empty(self.x.shape)
+    def outputs(
+        self, states: Tensor, dy: Tensor | None = None, dz: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        out = self.x.new_empty(self.x.shape) if out is None else out
         gate = (None, 0, 0, 0) if self.z is None else _strided(self.z)
-        self.run(_ssd_outputs, self.head_grid, OUTPUTS, *self.operands(), *gate, self.D, states, out, dy, dz)
+        self.run(
+            _ssd_outputs, self.head_grid, OUTPUTS, *self.operands(), *gate, self.D, states, out, dy, dz, *self.sequences
+        )
         return out
 
 
@@ -193,16 +228,55 @@ def _place(OUTER: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tupl
     return tl.program_id(1).to(tl.int64), chunk.to(tl.int64), outer.to(tl.int64), tl.program_id(0) % blocks * BLOCK
 
 
-@triton.jit(do_not_specialize=["time", "dt_row", "dt_token"])
+@triton.jit
+def _tokens(records: tl.tensor, sequences: int, chunk: tl.tensor, time: int, Q: tl.constexpr) -> tuple:
+    """A chunk's first token, and how many tokens its sequence has from there on."""
+    if records is None:
+        start, count = chunk * Q, (time - chunk * Q).to(tl.int32)
+    else:
+        sequence, first = find_chunk(records, sequences, chunk.to(tl.int32), Q)
+        _, start, count, _past = record(records, sequence)
+        start, count = start + first, count - first
+    return start, count
+
+
+@triton.jit
+def log_columns(
+    addresses: tl.tensor, slot: tl.tensor, head: tl.tensor, p: tl.tensor, n: tl.tensor, H: tl.constexpr,
+    P: tl.constexpr, G: tl.constexpr, N: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """Where the first entry of a slot's log holds a head's dt * x, B and log decay, and the width of an entry."""
+    width: tl.constexpr = H * P + G * N + H
+    log = address(addresses, LOG_AT, tl.float32) + slot * _LOG_ENTRIES * width
+    return log + head * P + p, log + H * P + head // (H // G) * N + n, log + H * P + G * N + head, width
+
+
+@triton.jit
+def fold_log(
+    h: tl.tensor, added: tl.tensor, B: tl.tensor, decay: tl.tensor, width: int, count: int, rows: tl.tensor,
+    columns: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """A tile of the state after the log's first `count` entries. `rows` and `columns` say which of its own exist."""
+    for j in range(count):
+        outer = load_float(added[:, None] + j * width, rows[:, None]) * load_float(
+            B[None, :] + j * width, columns[None, :]
+        )
+        h = h * tl.exp(tl.load(decay + j * width)) + outer
+    return h
+
+
+@triton.jit(do_not_specialize=["time", "dt_row", "dt_token", "sequences"])
 def _ssd_steps(
     table: tl.tensor, dt: tl.tensor, dt_row: tl.int64, dt_token: tl.int64, A_log: tl.tensor, dt_bias: tl.tensor,
-    reach: tl.tensor, lowest: float, highest: float, time: int, H: tl.constexpr, Q: tl.constexpr, BH: tl.constexpr,
+    lookback: tl.tensor, lowest: float, highest: float, time: int, records: tl.tensor, sequences: int,
+    H: tl.constexpr, Q: tl.constexpr, BH: tl.constexpr,
 ) -> None:  # fmt: skip
     chunk, row = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     head, i = tl.program_id(2) * BH + tl.arange(0, BH)[:, None], tl.arange(0, Q)[None, :]
-    t, live = chunk * Q + i, head < H
-    seen = tl.load(reach + row * time + t, t < time, -1)
-    raw = tl.load(dt + row * dt_row + t * dt_token + head, live & (t < time), 0.0).to(tl.float32)
+    start, count = _tokens(records, sequences, chunk, time, Q)
+    t, live = start + i, head < H
+    seen = tl.load(lookback + row * time + t, i < count, -1) if records is None else tl.where(i < count, 1, -1)
+    raw = tl.load(dt + row * dt_row + t * dt_token + head, live & (i < count), 0.0).to(tl.float32)
     raw += tl.load(dt_bias + head, live, 0.0).to(tl.float32)
     free = step_size(raw)
     step = tl.where(seen < 0, 0.0, tl.where(free < lowest, lowest, tl.where(free > highest, highest, free)))
@@ -228,47 +302,73 @@ def _ssd_states(
     table: tl.tensor, time: int,
     values: tl.tensor, v_row: tl.int64, v_token: tl.int64, v_head: tl.int64,
     keys: tl.tensor, k_row: tl.int64, k_token: tl.int64, k_group: tl.int64,
-    first: tl.tensor, has_first: int, reverse: int, states: tl.tensor, last: tl.tensor,
+    first: tl.tensor, has_first: int, reverse: int, states: tl.tensor, last: tl.tensor, records: tl.tensor,
     H: tl.constexpr, P: tl.constexpr, G: tl.constexpr, N: tl.constexpr,
     Q: tl.constexpr, BP: tl.constexpr, BN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Adds up outer products of x and B over the chunks, or in reverse those of dy and C."""
+    """Adds up outer products of x and B over the chunks, or in reverse those of dy and C.
+
+    With `records`, a program takes a sequence and `first` is the address table.
+    """
     row, head, p_block, n = _place((P + BP - 1) // BP, N, BN)
     p, chunks = p_block.to(tl.int32) * BP, tl.cdiv(time, Q)
-    values += row * v_row + head * v_head + p
-    keys += row * k_row + head // (H // G) * k_group + n
     corner = (head * P + p) * N + n
-    h = _load(first + row * H * P * N + corner, N, (P - p) * has_first, N - n, BP, BN)
+    if records is None:
+        values += row * v_row
+        keys += row * k_row
+        table += (row * H + head) * chunks * FIELDS * Q
+        states += row * chunks * H * P * N
+        last += row * H * P * N
+        h = _load(first + row * H * P * N + corner, N, (P - p) * has_first, N - n, BP, BN)
+        length, written = time, P - p
+    else:
+        slot, token, length, past = record(records, row)
+        if length == 0:
+            return
+        before, logged = chunks_before(records, tl.program_id(1), Q).to(tl.int64), logged_tokens(records, row)
+        values += token * v_token
+        keys += token * k_token
+        table += (head * (chunks + tl.num_programs(1) - 1) + before) * FIELDS * Q
+        states += before * H * P * N
+        last = address(first, STATE_AT, tl.float32) + slot * H * P * N
+        h = _load(last + corner, N, tl.where(past > logged, P - p, 0), N - n, BP, BN)
+        rows, columns = p + tl.arange(0, BP), n + tl.arange(0, BN)
+        added, B, decay_at, width = log_columns(first, slot, head, rows, columns, H, P, G, N)
+        h = fold_log(h, added, B, decay_at, width, logged, rows < P, columns < N)
+        chunks, written = tl.cdiv(length, Q), tl.where(is_kept(first), P - p, 0)
+    values += head * v_head + p
+    keys += head // (H // G) * k_group + n
     field = tl.where(reverse != 0, FROM_START, WEIGHT)
-    table += (row * H + head) * chunks * FIELDS * Q
     decays = table + FROM_START * Q + Q - 1
     decay = tl.load(decays + tl.where(reverse != 0, chunks - 1, 0) * FIELDS * Q)
     for i in range(chunks):
         chunk = tl.where(reverse != 0, chunks - 1 - i, i)
-        start, count = chunk.to(tl.int64) * Q, time - chunk * Q
+        start, count = chunk.to(tl.int64) * Q, length - chunk * Q
         following = tl.load(decays + tl.where(reverse != 0, chunk - 1, chunk + 1) * FIELDS * Q, i + 1 < chunks, 0.0)
         v = _load(values + start * v_token, v_token, count, P - p, Q, BP)
         k = _load(keys + start * k_token, k_token, count, N - n, Q, BN)
-        _store(states + (row * chunks + chunk) * H * P * N + corner, N, P - p, N - n, h)
+        _store(states + chunk.to(tl.int64) * H * P * N + corner, N, P - p, N - n, h)
         h = _dot(tl.trans(v) * _field(table + chunk * FIELDS * Q, field, Q)[None, :], k, h * decay)
         decay = following
-    _store(last + row * H * P * N + corner, N, P - p, N - n, h)
+    _store(last + corner, N, written, N - n, h)
 
 
-@triton.jit(do_not_specialize=["time"])
+@triton.jit(do_not_specialize=["time", "sequences"])
 def _ssd_outputs(
     table: tl.tensor, time: int, x: tl.tensor, x_row: tl.int64, x_token: tl.int64, x_head: tl.int64,
     B: tl.tensor, B_row: tl.int64, B_token: tl.int64, B_group: tl.int64,
     C: tl.tensor, C_row: tl.int64, C_token: tl.int64, C_group: tl.int64,
     z: tl.tensor, z_row: tl.int64, z_token: tl.int64, z_head: tl.int64,
-    D: tl.tensor, states: tl.tensor, out: tl.tensor, dy: tl.tensor, dz: tl.tensor,
+    D: tl.tensor, states: tl.tensor, out: tl.tensor, dy: tl.tensor, dz: tl.tensor, records: tl.tensor, sequences: int,
     H: tl.constexpr, P: tl.constexpr, G: tl.constexpr, N: tl.constexpr,
     Q: tl.constexpr, BP: tl.constexpr, BN: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes y to `out`. Given dy, it writes dz, and to `out` the gradient of y before the gate."""
     row, chunk, head, p = _place(H, P, BP)
-    start, chunks, group = chunk * Q, tl.cdiv(time, Q), head // (H // G)
-    count = (time - start).to(tl.int32)
+    start, count = _tokens(records, sequences, chunk, time, Q)
+    if count <= 0:
+        return
+    chunks, group = tl.cdiv(time, Q) + sequences - 1, head // (H // G)
     entry = table + ((row * H + head) * chunks + chunk) * FIELDS * Q
     B += row * B_row + start * B_token + group * B_group
     C += row * C_row + start * C_token + group * C_group

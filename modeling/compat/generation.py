@@ -1,0 +1,24 @@
+"""The private attributes that generate() leaves on its config and its cache."""
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+from transformers.cache_utils import Cache
+
+
+def dropped_mask_length(config: GenerationConfig, default: int) -> int:
+    """generate() drops a mask without padding, but its length says whether the input repeats the cached text."""
+    return getattr(config, "_mask_length", default)
+
+
+def pad_token(config: GenerationConfig, device: torch.device) -> Tensor | None:
+    """What fills a row after its end: the pad token, or else the first end token."""
+    return None if config._pad_token_tensor is None else config._pad_token_tensor.to(device)
+
+
+def mark_as_callers(cache: Cache) -> None:
+    cache._is_user_defined = True
+
+
+def is_callers(cache: Cache) -> bool:
+    return getattr(cache, "_is_user_defined", False)

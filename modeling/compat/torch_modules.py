@@ -1,0 +1,60 @@
+"""What we read of an nn.Module's private attributes: its hooks, children and tensors."""
+
+from collections.abc import Iterable
+from itertools import chain
+from operator import itemgetter
+
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+_HOOKS = itemgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_TENSORS = itemgetter("_parameters", "_buffers")
+
+
+def _has_global_hooks() -> bool:
+    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+
+
+def hooked(module: nn.Module) -> bool:
+    """Whether calling the module does more than its class's forward. accelerate replaces `forward` to offload."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+    )
+
+
+def any_hooked(modules: Iterable[nn.Module]) -> bool:
+    """`hooked` for many modules. It runs before every decode step, so the loops are left to builtins."""
+    attributes = list(map(vars, modules))
+    replaced = any(["forward" in names for names in attributes])
+    return replaced or _has_global_hooks() or any(chain.from_iterable(map(_HOOKS, attributes)))
+
+
+def any_observed(modules: Iterable[nn.Module]) -> bool:
+    """Whether a hook sees the input or output of one of the modules, or their gradients."""
+    return _has_global_hooks() or any(chain.from_iterable(map(_HOOKS, map(vars, modules))))
+
+
+def children(modules: Iterable[nn.Module]) -> list[nn.Module | None]:
+    return [child for module in modules for child in module._modules.values()]
+
+
+def tensors(modules: Iterable[nn.Module]) -> list[Tensor]:
+    """The modules' own parameters and buffers."""
+    tables = filter(None, chain.from_iterable(map(_TENSORS, map(vars, modules))))
+    return [tensor for table in tables for tensor in table.values() if tensor is not None]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether the caller compiled the module or its forward."""
+    return hasattr(module.forward, "_torchdynamo_orig_callable") or module._compiled_call_impl is not None
+
+
+def is_offloaded(module: nn.Module) -> bool:
+    """Whether accelerate replaced the module's forward, to move its weights or its arguments."""
+    return "_hf_hook" in vars(module)

@@ -1,0 +1,90 @@
+"""The two ways in which an operation finds a layer's state.
+
+`Slots` is for inference on a GPU: the tokens of all sequences lie in one row, and kernels change the pool in place.
+`RecurrentRows` and `KeyValueRows` serve everything else: each sequence is a row, and the state is read out of the
+pool and written back, so that gradients pass through it.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from .segments import Segments
+
+# The columns of a sequence's record: its slot, where its new tokens start, their count, the tokens before them, how
+# many of those are still in the log (see ssd/step.py), and the tokens, old and new, of the sequences before it.
+SLOT, START, COUNT, PAST, LOGGED, EARLIER, COLUMNS = range(7)
+# The columns of a layer's row in the address table. A recurrent layer has up to three convolutions from CONV on.
+STATE, LOG, CONV = range(3)
+ENTRIES, PAGE_TABLE, PAGE_COLUMNS = range(3)
+ADDRESSES = 6
+PAGE_TOKENS = 64
+LOG_PERIOD = 8  # steps between two writes of a Mamba-2 state
+
+
+def page_size(window: int | None) -> int:
+    return min(PAGE_TOKENS, window or PAGE_TOKENS)
+
+
+class Slots(NamedTuple):
+    """One layer's state, as the kernels see it. A record whose count is 0 is padding and changes nothing.
+
+    table: the layer's row of the address table. A recurrent layer whose addresses are 0 keeps no state.
+    steps: the records (sequences, COLUMNS) of the sequences that decode one token, or None.
+    prompts: those of the sequences that read any number of tokens, or None.
+    window: of an attention layer. Token p has the cell p % window of its sequence's pages.
+    writes: false for a layer that attends on another layer's entries.
+    gather: returns the stored entries of the prompts, end to end. It is None where the pass may become a graph.
+    """
+
+    table: Tensor
+    steps: Tensor | None
+    prompts: Tensor | None
+    window: int | None = None
+    writes: bool = True
+    gather: Callable[[], Tensor] | None = None
+
+
+class Rows(Protocol):
+    """Operations on rows want each row's real tokens at its front. `compact` puts them there if they are not."""
+
+    @property
+    def segments(self) -> Segments: ...
+
+    @property
+    def caching(self) -> bool: ...
+
+    def compact(self, x: Tensor) -> Tensor: ...
+
+    def restore(self, x: Tensor) -> Tensor: ...
+
+
+class RecurrentRows(Rows, Protocol):
+    def read(self, part: int) -> Tensor | None:
+        """The rows' STATE, or the last inputs of convolution CONV + i. None stands for zeros."""
+
+    def write(self, part: int, value: Tensor | None) -> None: ...
+
+
+class KeyValueRows(Rows, Protocol):
+    @property
+    def window(self) -> int | None: ...
+
+    @property
+    def past(self) -> tuple[int, ...] | None:
+        """How many earlier entries `extend` puts before each row's new ones. None when no row has any."""
+
+    @property
+    def past_on_device(self) -> Tensor: ...
+
+    @property
+    def weights(self) -> list[tuple[Tensor, int | None]] | None:
+        """Collects each layer's attention weights and window, if the caller asked for them."""
+
+    def extend(self, new: Tensor) -> Tensor:
+        """Stores the compacted entries (rows, time, width), and returns all that their queries can see."""
+
+
+Recurrent = Slots | RecurrentRows
+KeyValue = Slots | KeyValueRows

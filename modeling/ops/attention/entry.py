@@ -1,0 +1,160 @@
+"""Causal softmax attention on a layer's cache: grouped, differential and latent."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...compat.torch_modules import hooked
+from ..access import KeyValue, KeyValueRows, Slots
+from ..weights import NormModule, resolve
+from .dense import attention_dense, attention_weights
+from .torch_form import attend_one
+
+LARGEST_PROMPT_HEAD = 256  # of the in-place kernel, whose tiles have to fit into shared memory
+
+
+class Settings(NamedTuple):
+    scale: float
+    dropout: float
+    implementation: str
+
+
+class DifferenceModule(Protocol):
+    """Takes (rows, time, heads, size) to the normed differences of neighbouring heads."""
+
+    lambda_init: float
+
+    @property
+    def subln(self) -> NormModule: ...
+
+    @property
+    def lambdas(self) -> Sequence[Tensor]: ...
+
+    def __call__(self, heads: Tensor) -> Tensor: ...
+
+
+def visible(k: Tensor, v: Tensor, state: KeyValue) -> tuple[Tensor, Tensor]:
+    """From the new keys and values (rows, time, heads, size) to the ones that `attention` takes.
+
+    Rows get their earlier entries joined to them. The kernels read and write the pool themselves.
+    """
+    if isinstance(state, Slots):
+        return k, v
+    if not state.caching:
+        return state.compact(k), state.compact(v)
+    entries = state.extend(state.compact(torch.cat([k, v], dim=2).flatten(2)))
+    keys, values = entries.unflatten(2, (2, *k.shape[2:])).unbind(2)
+    return keys, values
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, state: KeyValue, settings: Settings) -> Tensor:
+    """q (rows, time, heads, size) on the keys and values that `visible` returned."""
+    if isinstance(state, Slots):
+        from .step import attention_in_place
+
+        return attention_in_place(q, k, v, state, settings.scale)
+    return _attend_rows(q, k, v, state, settings)
+
+
+def differential_attention(
+    q: Tensor, k: Tensor, v: Tensor, difference: DifferenceModule, state: KeyValue, settings: Settings
+) -> Tensor:
+    """Heads 2p and 2p + 1 score against the two halves of one double-width key, and read one double-width value.
+
+    Padding their queries to [q, 0] and [0, q] makes that ordinary attention, which reads the cache once.
+    """
+    if isinstance(state, Slots):
+        from .step import differential_in_place
+
+        return differential_in_place(q, k, v, difference, state, settings.scale)
+    first, second = q.unflatten(2, (-1, 2)).unbind(3)
+    q = torch.cat([F.pad(first, (0, k.shape[-1])), second], dim=-1).view(*q.shape[:3], -1)
+    return difference(_attend_rows(q, k, v, state, settings))
+
+
+def latent_attention(
+    q: Tensor, latent: Tensor, rope: Tensor, kv_b_proj: nn.Linear, state: KeyValue, settings: Settings
+) -> Tensor:
+    """Each head's key is a projection of the latent (the nope part), then `rope`, which all heads share.
+
+    The cache holds the latent and `rope`. For few queries, kv_b_proj is absorbed into the queries and the output, so
+    that attention reads the latents alone. For many, projecting all keys and values takes less arithmetic.
+    """
+    (_, time, heads, size), rank = q.shape, latent.shape[-1]
+    nope = size - rope.shape[-1]
+
+    def expanded(entries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        kv = kv_b_proj(entries[..., :rank]).unflatten(-1, (heads, -1))
+        return kv[..., :nope], kv[..., nope:], entries[..., rank:]
+
+    if isinstance(state, Slots):
+        from .prompts import attend_gathered, store_prompts
+        from .step import attention_in_place
+
+        if state.gather is None:
+            absorbed = _Absorbed(kv_b_proj, q, nope)
+            rotary = (q[..., nope:], rope)
+            o = attention_in_place(absorbed.queries, latent[:, :, None], None, state, settings.scale, rotary)
+            return absorbed.output(o)
+        assert state.prompts is not None
+        store_prompts(latent, rope, state)
+        k, v, k_rope = expanded(state.gather())
+        o = attend_gathered(q[..., :nope], k, v, (q[..., nope:], k_rope), state.prompts, settings.scale)
+        if state.steps is not None:  # their tokens come first
+            steps, count = state._replace(prompts=None, gather=None), len(state.steps)
+            o[:, :count] = latent_attention(
+                q[:, :count], latent[:, :count], rope[:, :count], kv_b_proj, steps, settings
+            )
+        return o
+
+    entries = state.compact(torch.cat([latent, rope], dim=-1))
+    entries = state.extend(entries) if state.caching else entries
+    if _is_decoding(time, state, settings) and not hooked(kv_b_proj):
+        absorbed, keys = _Absorbed(kv_b_proj, q, nope), entries[:, :, None]
+        queries = torch.cat([absorbed.queries, q[..., nope:]], dim=-1)
+        return absorbed.output(_attend_rows(queries, keys, keys[..., :rank], state, settings))
+    k, v, rope = expanded(entries)
+    return _attend_rows(q, torch.cat([k, rope[:, :, None].expand(-1, -1, heads, -1)], dim=-1), v, state, settings)
+
+
+class _Absorbed:
+    """kv_b_proj, applied to the queries before attention and to its output after."""
+
+    def __init__(self, kv_b_proj: nn.Linear, q: Tensor, nope: int) -> None:
+        if weight := resolve(kv_b_proj):
+            matrix, bias = weight
+        else:  # an adapted or quantised module is still affine: it gives its bias for 0, and its weight beside that
+            rank = kv_b_proj.in_features
+            answers = kv_b_proj(torch.eye(rank + 1, rank, dtype=q.dtype, device=q.device))
+            matrix, bias = (answers[:-1] - answers[-1]).T, answers[-1]
+        by_head = matrix.unflatten(0, (q.shape[2], -1))
+        self.queries, self._to_value = _by_head(q[..., :nope], by_head[:, :nope]), by_head[:, nope:].mT
+        # The keys' bias adds the same to all of a query's scores, so only the values' has an effect.
+        self._bias = None if bias is None else bias.view(q.shape[2], -1)[:, nope:]
+
+    def output(self, mixed: Tensor) -> Tensor:
+        o = _by_head(mixed, self._to_value)
+        return o if self._bias is None else o + self._bias
+
+
+def _by_head(x: Tensor, weight: Tensor) -> Tensor:
+    """(rows, time, heads, in) times (heads, in, out)."""
+    return torch.bmm(x.flatten(0, 1).transpose(0, 1), weight).transpose(0, 1).unflatten(0, x.shape[:2])
+
+
+def _is_decoding(time: int, state: KeyValueRows, settings: Settings) -> bool:
+    return time == 1 and state.past is not None and state.weights is None and not settings.dropout
+
+
+def _attend_rows(q: Tensor, k: Tensor, v: Tensor, state: KeyValueRows, settings: Settings) -> Tensor:
+    q, segments, past, window = state.compact(q), state.segments, state.past, state.window
+    if _is_decoding(q.shape[1], state, settings):
+        return attend_one(q, k, v, state.past_on_device + 1, settings.scale)
+    if state.weights is not None:
+        state.weights.append(
+            (attention_weights(q, k, segments, scale=settings.scale, past=past, window=window), window)
+        )
+    return state.restore(attention_dense(q, k, v, segments, past=past, window=window, **settings._asdict()))

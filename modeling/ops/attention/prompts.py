@@ -1,0 +1,166 @@
+"""Attention of prompts on the pool: earlier keys come from the pages, and new ones from the pass itself.
+
+The new entries are stored afterwards, since in a window they would overwrite keys that earlier queries still see.
+"""
+
+import math
+
+from torch import Tensor
+
+from ..access import Slots, page_size
+from ..access_triton import earlier_tokens, find_chunk, record
+from ..launch import launch, shared_memory
+from ..numerics import ceil_div, most_chunks
+from .pages import LOWEST, Operands, accumulate, cells, entry_parts, load_queries, sequence_pages, tile_scores
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError as error:
+    raise ImportError("The triton back end needs Triton.") from error
+
+# Queries and keys of a tile, warps and stages, in the order of preference. The first that fits is taken.
+TILES = ((128, 128, 8, 3), (128, 64, 8, 3), (64, 32, 8, 3), (64, 32, 4, 2), (16, 32, 4, 2), (16, 16, 4, 1))
+FLOAT32_TILES = ((32, 32, 4, 1), (16, 16, 4, 1))
+_STORED_TOKENS, _STORED_VALUES = 16, 256
+
+
+@triton.jit(do_not_specialize=["sequences"])
+def _attend_prompts(
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, Q_ROPE: tl.tensor, K_ROPE: tl.tensor, strides: tl.tuple,
+    table: tl.tensor, records: tl.tensor, OUT: tl.tensor, sequences: int, scale: float, size: tl.constexpr,
+    value: tl.constexpr, rope: tl.constexpr, SIZE: tl.constexpr, VALUE: tl.constexpr, ROPE: tl.constexpr,
+    kv_heads: tl.constexpr, group: tl.constexpr, PAIRED: tl.constexpr, WINDOW: tl.constexpr, PAGE: tl.constexpr,
+    STORED: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A tile's queries are consecutive pairs of a token and a head of the group.
+
+    Without `table`, K and V hold every sequence's earlier tokens too. With STORED, the pages hold the new ones too.
+    """
+    # The last tiles see the most keys, so they start first.
+    tile, kv_head = (tl.num_programs(0) - 1 - tl.program_id(0)) // kv_heads, tl.program_id(0) % kv_heads
+    sequence, first = find_chunk(records, sequences, tile, QUERIES, group)
+    slot, start, count, past = record(records, sequence)
+    if first >= count * group:
+        return
+    pair = first + tl.arange(0, QUERIES)
+    token, head, asking = start + pair // group, kv_head * group + pair % group, pair < count * group
+    queries = load_queries(Q, Q_ROPE, strides, token, head, asking, size, rope, SIZE, ROPE, PAIRED)
+    position, earliest = (past + pair // group)[:, None], past + first // group
+    end = past + tl.minimum((first + QUERIES - 1) // group + 1, count)
+    begin = tl.maximum(earliest - WINDOW + 1, 0) if WINDOW else 0
+    top, total = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    mixed = tl.zeros((QUERIES, VALUE), tl.float32)
+    if table is None:
+        origin = earlier_tokens(records, sequence)
+    else:
+        origin, stop = start - past, end if STORED else past
+        entries, pages = sequence_pages(table, slot, Q.dtype.element_ty)
+        for lowest in range(begin, stop, KEYS):
+            key = lowest + tl.arange(0, KEYS)
+            rows = entry_parts(entries, cells(pages, key, key < stop, WINDOW, PAGE), kv_head, kv_heads, size, rope)
+            scores, v = tile_scores(queries, rows, key < stop, size, value, rope, VALUE, V is None)
+            scores = _masked(scores, lowest, stop, position, earliest, end, WINDOW)
+            top, total, mixed = accumulate(scores, v, scale, top, total, mixed)
+        begin = tl.maximum(begin, stop)
+    if not STORED:
+        for lowest in range(begin, end, KEYS):
+            key = lowest + tl.arange(0, KEYS)
+            k_rows = K + (origin + key) * strides[2] + kv_head * strides[3]
+            v_rows = k_rows if V is None else V + (origin + key) * strides[4] + kv_head * strides[5]
+            rows = (k_rows, v_rows, k_rows if K_ROPE is None else K_ROPE + (origin + key) * strides[8])
+            scores, v = tile_scores(queries, rows, key < end, size, value, rope, VALUE, V is None)
+            scores = _masked(scores, lowest, end, position, earliest, end, WINDOW)
+            top, total, mixed = accumulate(scores, v, scale, top, total, mixed)
+    d = tl.arange(0, VALUE)[None, :]
+    out = OUT + (token * kv_heads * group + head)[:, None] * value + d
+    tl.store(out, mixed / tl.where(asking, total, 1.0)[:, None], asking[:, None] & (d < value))
+
+
+@triton.jit
+def _masked(
+    scores: tl.tensor, lowest: int, stop: int, position: tl.tensor, earliest: int, end: int, WINDOW: tl.constexpr
+) -> tl.tensor:
+    """Hides the keys from `stop` on and those that a query cannot see. Most tiles have none."""
+    edge = lowest + scores.shape[1] > tl.minimum(stop, earliest + 1)
+    if WINDOW:
+        edge |= lowest < end - WINDOW
+    if edge:
+        key = lowest + tl.arange(0, scores.shape[1])[None, :]
+        seen = key <= tl.minimum(position, stop - 1)
+        if WINDOW:
+            seen &= key > position - WINDOW
+        scores = tl.where(seen, scores, -float("inf"))
+    return scores
+
+
+@triton.jit(do_not_specialize=["sequences"])
+def _store_prompts(
+    FIRST: tl.tensor, SECOND: tl.tensor, table: tl.tensor, records: tl.tensor, first_stride: int, second_stride: int,
+    sequences: int, cut: tl.constexpr, width: tl.constexpr, WINDOW: tl.constexpr, PAGE: tl.constexpr,
+    TOKENS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    sequence, first = find_chunk(records, sequences, tl.program_id(0), TOKENS)
+    slot, start, count, past = record(records, sequence)
+    t, i = first + tl.arange(0, TOKENS)[:, None], tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    live = (t < count) & (t >= count - WINDOW) if WINDOW else t < count
+    entries, pages = sequence_pages(table, slot, FIRST.dtype.element_ty)
+    entry = entries + cells(pages, past + t, live, WINDOW, PAGE) * width + i
+    tl.store(entry, tl.load(FIRST + (start + t) * first_stride + i, live & (i < cut)), live & (i < cut))
+    rest = live & (i >= cut) & (i < width)
+    tl.store(entry, tl.load(SECOND + (start + t) * second_stride + (i - cut), rest), rest)
+
+
+def store_prompts(first: Tensor, second: Tensor, slots: Slots) -> None:
+    """Stores two (1, tokens, size) tensors side by side as the prompts' entries."""
+    assert slots.prompts is not None
+    sequences, cut, width = len(slots.prompts), first.shape[-1], first.shape[-1] + second.shape[-1]
+    launch(
+        _store_prompts, (most_chunks(first.shape[1], sequences, _STORED_TOKENS), ceil_div(width, _STORED_VALUES)),
+        first, second, slots.table, slots.prompts, first.stride(1), second.stride(1), sequences, cut=cut, width=width,
+        WINDOW=slots.window or 0, PAGE=page_size(slots.window), TOKENS=_STORED_TOKENS, BLOCK=_STORED_VALUES,
+    )  # fmt: skip
+
+
+def _tile(operands: Operands, constants: dict[str, int]) -> tuple[int, int, int, int]:
+    q = operands.q
+    query = constants["SIZE"] + (constants["ROPE"] if constants["rope"] else 0)
+    entry = query + (0 if operands.v is None else constants["VALUE"])
+    tiles = FLOAT32_TILES if q.itemsize == 4 else TILES
+    for queries, keys, warps, stages in tiles:
+        in_registers = queries * constants["VALUE"] <= 128 * 32 * warps and queries * query <= 2**16
+        if in_registers and (queries * query + stages * keys * entry) * q.itemsize < 0.85 * shared_memory(q.device):
+            return queries, keys, warps, stages
+    return tiles[-1]
+
+
+def _run(
+    operands: Operands, table: Tensor | None, records: Tensor, window: int | None, scale: float, stored: bool
+) -> Tensor:
+    constants, (_, tokens, heads, _) = operands.constants(window), operands.q.shape
+    queries, keys, warps, stages = _tile(operands, constants)
+    out = operands.q.new_empty(1, tokens, heads, constants["value"])
+    tiles = most_chunks(tokens * constants["group"], len(records), queries)
+    launch(
+        _attend_prompts, (tiles * constants["kv_heads"],), *operands.arguments(), table, records, out, len(records),
+        scale / math.log(2), **constants, STORED=stored, QUERIES=queries, KEYS=keys, num_warps=warps, num_stages=stages,
+    )  # fmt: skip
+    return out
+
+
+def attend_prompts(operands: Operands, slots: Slots, scale: float) -> Tensor:
+    """The outputs (1, tokens, heads, value size), written at the prompts' tokens only."""
+    assert slots.prompts is not None
+    out = _run(operands, slots.table, slots.prompts, slots.window, scale, stored=not slots.writes)
+    if slots.writes:
+        second = operands.rotary[1] if operands.rotary else operands.v
+        assert second is not None
+        store_prompts(operands.k.flatten(2), second.flatten(2), slots)
+    return out
+
+
+def attend_gathered(
+    q: Tensor, k: Tensor, v: Tensor, rotary: tuple[Tensor, Tensor], records: Tensor, scale: float
+) -> Tensor:
+    """As `attend_prompts`, on keys and values that hold all tokens of each prompt's sequence, end to end."""
+    return _run(Operands(q, k, v, rotary), None, records, None, scale, stored=False)

@@ -1,0 +1,84 @@
+"""The causal convolution in place on the pool. A slot holds its sequence's last inputs, (K - 1, channels)."""
+
+from torch import Tensor
+
+from ..access import Slots
+from ..access_triton import CONV_AT, address, find_chunk, is_kept, load_float, record
+from ..launch import await_inputs, launch, let_next_start
+from ..numerics import ceil_div, most_chunks
+from ..recurrence_triton import sigmoid
+from .kernels import conv_parameters
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError as error:
+    raise ImportError("The triton back end needs Triton.") from error
+
+CHANNELS_A_PROGRAM, SPAN = 256, 32
+
+
+@triton.jit(do_not_specialize=["sequences", "index"])
+def _conv_in_place(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, table: tl.tensor, records: tl.tensor, y: tl.tensor,
+    x_token: tl.int64, sequences: int, index: int, CHANNELS: tl.constexpr, RUN: tl.constexpr, RUN_STRIDE: tl.constexpr,
+    PAST: tl.constexpr, SILU: tl.constexpr, SPAN: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program walks SPAN tokens. Only a sequence's first span touches the slot, so SPAN is 1 or at least PAST."""
+    let_next_start(OVERLAP)
+    c = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    if SPAN == 1:
+        sequence, first = tl.program_id(0), 0
+    else:
+        sequence, first = find_chunk(records, sequences, tl.program_id(0), SPAN)
+    slot, start, count, past = record(records, sequence)
+    live = (c < CHANNELS) & (first < count)
+    opens = live & (first == 0)
+    history = address(table, CONV_AT + index, x.dtype.element_ty) + slot * PAST * CHANNELS + c
+    taps, offset = conv_parameters(weight, bias, c, live, PAST)
+    stored: tl.tuple = ()
+    for k in tl.static_range(PAST):
+        stored += (load_float(history + k * CHANNELS, opens & (past > 0)),)
+    kept = is_kept(table)
+    x += start * x_token + (c if RUN == CHANNELS else c // RUN * RUN_STRIDE + c % RUN)
+    await_inputs(OVERLAP)
+
+    window = stored
+    if SPAN == 1:
+        window += (load_float(x, live),)
+        tl.store(y + start * CHANNELS + c, _convolved(window, taps, offset, SILU), live)
+        last = window[1:]
+    else:
+        window = ()
+        last = ()
+        for k in tl.static_range(PAST):
+            window += (stored[k] + load_float(x + (first - PAST + k) * x_token, live & (first > 0)),)
+            older = load_float(history + (count + k) * CHANNELS, opens & (past > 0) & (count + k < PAST))
+            last += (older + load_float(x + (count - PAST + k) * x_token, opens & (count + k >= PAST)),)
+        for t in tl.range(first, tl.minimum(first + SPAN, count), num_stages=4):
+            inputs = window + (load_float(x + t * x_token, live),)
+            tl.store(y + (start + t) * CHANNELS + c, _convolved(inputs, taps, offset, SILU), live)
+            window = inputs[1:]
+    for k in tl.static_range(PAST):
+        tl.store(history + k * CHANNELS, last[k], opens & kept)
+
+
+@triton.jit
+def _convolved(inputs: tl.tuple, taps: tl.tuple, offset: tl.tensor, SILU: tl.constexpr) -> tl.tensor:
+    for k in tl.static_range(len(taps)):
+        offset += taps[k] * inputs[k]
+    return offset * sigmoid(offset) if SILU else offset
+
+
+def conv_in_place(x: Tensor, weight: Tensor, bias: Tensor | None, slots: Slots, index: int, silu: bool) -> Tensor:
+    tokens, (channels, width) = x.shape[1], weight.shape
+    y = x.new_empty(1, tokens, channels)
+    for records, span, warps in ((slots.prompts, max(SPAN, width), 1), (slots.steps, 1, 4)):
+        if records is not None:
+            spans = len(records) if span == 1 else most_chunks(tokens, len(records), span)
+            launch(
+                _conv_in_place, (spans, ceil_div(channels, CHANNELS_A_PROGRAM)), x, weight, bias, slots.table, records,
+                y, x.stride(1), len(records), index, CHANNELS=channels, RUN=x.shape[-1], RUN_STRIDE=x.stride(2),
+                PAST=width - 1, SILU=silu, SPAN=span, BLOCK=CHANNELS_A_PROGRAM, num_warps=warps, overlap=True,
+            )  # fmt: skip
+    return y

@@ -1,0 +1,1 @@
+"""Copies of slots and pages."""

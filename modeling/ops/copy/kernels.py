@@ -1,0 +1,36 @@
+"""The Triton kernel of `copy_rows`: one launch for all tensors and rows, since a beam search forks at every step."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ..access_triton import address
+from ..launch import launch
+from ..numerics import ceil_div
+from ..transfer import upload
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError as error:
+    raise ImportError("The triton back end needs Triton.") from error
+
+WORDS, MOST_PROGRAMS_A_ROW = 4096, 32
+
+
+@triton.jit
+def _copy_rows(plan: tl.tensor, WORDS: tl.constexpr) -> None:
+    """`plan` holds each pair's source and target, then each tensor's address and the 16-byte units in its rows."""
+    pair, tensor = plan + 2 * tl.program_id(0), plan + 2 * (tl.num_programs(0) + tl.program_id(1))
+    rows, words = address(tensor, 0, tl.int32), 4 * tl.load(tensor + 1)
+    source, target = rows + tl.load(pair) * words, rows + tl.load(pair + 1) * words
+    for first in range(tl.program_id(2) * WORDS, words, tl.num_programs(2) * WORDS):
+        i = first + tl.arange(0, WORDS)
+        tl.store(target + i, tl.load(source + i, i < words), i < words)
+
+
+def copy_rows_triton(tensors: Sequence[Tensor], sources: Sequence[int], targets: Sequence[int]) -> None:
+    places = [(tensor.data_ptr(), tensor.nbytes // (16 * len(tensor))) for tensor in tensors]
+    programs = min(ceil_div(4 * max(units for _, units in places), WORDS), MOST_PROGRAMS_A_ROW)
+    plan = upload([*zip(sources, targets), *places], tensors[0].device)
+    launch(_copy_rows, (len(sources), len(tensors), max(programs, 1)), plan, WORDS=WORDS, num_warps=8)

@@ -1,0 +1,62 @@
+"""Kimi Delta Attention: the gated delta rule with one decay for each key channel."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from torch import Tensor, nn
+
+from ..access import STATE, Recurrent, Slots
+from ..weights import NormModule
+from .dense import kda_dense
+
+
+class ConvModule(Protocol):
+    weight: nn.Parameter
+
+    def __call__(self, x: Tensor, state: Recurrent, index: int = 0) -> Tensor: ...
+
+
+def kda(
+    qkv: Sequence[Tensor],
+    convs: Sequence[ConvModule],
+    decay: Tensor,
+    beta: Tensor,
+    gate: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    norm: NormModule,
+    state: Recurrent,
+    lower_bound: float | None,
+) -> Tensor:
+    """All between a mixer's projections, which a step does in one kernel: convolutions, `kda_dense`, a gated norm.
+
+    q, k, v, decay, gate and the result are (rows, time, heads * size). beta is (rows, time, heads).
+    """
+    by_head = (beta.shape[-1], -1)
+
+    def convolved(state: Recurrent) -> list[Tensor]:
+        return [conv(x, state, index).unflatten(-1, by_head) for index, (conv, x) in enumerate(zip(convs, qkv))]
+
+    def normed(o: Tensor) -> Tensor:
+        return norm(o, gate.unflatten(-1, by_head)).flatten(-2)
+
+    if not isinstance(state, Slots):
+        q, k, v, decay, beta = map(state.compact, (*convolved(state), decay.unflatten(-1, by_head), beta))
+        o, final = kda_dense(
+            q, k, v, decay, beta, A_log, dt_bias, state.segments, state.read(STATE),
+            lower_bound=lower_bound, keep_state=state.caching,
+        )  # fmt: skip
+        state.write(STATE, final)
+        return normed(state.restore(o))
+    from .chunks import kda_prompts
+    from .step import kda_step
+
+    if state.prompts is None:
+        y = gate.new_empty(gate.shape)
+    else:
+        q, k, v = convolved(state._replace(steps=None))
+        y = normed(kda_prompts(q, k, v, decay, beta, A_log, dt_bias, lower_bound, state.table, state.prompts))
+    if state.steps is not None:
+        taps = [conv.weight for conv in convs]
+        kda_step(qkv, taps, decay, beta, gate, A_log, dt_bias, lower_bound, norm, state.table, state.steps, y)
+    return y

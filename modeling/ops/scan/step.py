@@ -1,0 +1,93 @@
+"""The Mamba-1 scan in place on the pool. A slot holds the float32 state, (channels, N)."""
+
+from torch import Tensor
+
+from ..access import Slots
+from ..access_triton import STATE_AT, address, load_float, record, rms
+from ..activation.kernels import sigmoid
+from ..launch import await_inputs, launch, let_next_start, softplus
+from ..numerics import ceil_div, power_of_two
+from ..selection import Selection
+from ..weights import resolve
+from .kernels import scan_prompts
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError as error:
+    raise ImportError("The triton back end needs Triton.") from error
+
+CHANNELS_A_PROGRAM = 32
+FEW_TOKENS = 4  # up to here, each token of a step may read dt_proj's weight again
+
+
+@triton.jit
+def _scan_step(
+    X: tl.tensor, Z: tl.tensor, DT: tl.tensor, B_IN: tl.tensor, C_IN: tl.tensor, DT_WEIGHT: tl.tensor,
+    DT_BIAS: tl.tensor, NORMS: tl.tuple, A_LOG: tl.tensor, D: tl.tensor, table: tl.tensor, records: tl.tensor,
+    Y: tl.tensor, z_stride: int, dt_stride: int, B_stride: int, C_stride: int, channels: int, eps: float,
+    rank: tl.constexpr, size: tl.constexpr, RANK: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """With DT_WEIGHT, DT is dt_proj's input, and NORMS are still to be applied to it, B and C."""
+    let_next_start(OVERLAP)
+    slot, token, count, past = record(records, tl.program_id(1))
+    channel, n, r = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, SIZE), tl.arange(0, RANK)
+    inside = (channel < channels) & (count > 0)
+    at, within = channel[:, None] * size + n[None, :], inside[:, None] & (n < size)[None, :]
+    states = address(table, STATE_AT, tl.float32) + slot * channels * size + at
+    state, A_log = load_float(states, within & (past > 0)), load_float(A_LOG + at, within)
+    skip, dt = load_float(D + channel, inside), tl.zeros((BLOCK,), tl.float32)
+    if DT_BIAS is not None:
+        dt = load_float(DT_BIAS + channel, inside)
+    if DT_WEIGHT is not None:
+        used = inside[:, None] & (r < rank)[None, :]
+        dt_weight = tl.load(DT_WEIGHT + channel[:, None] * rank + r[None, :], used, 0.0)
+    if NORMS is not None:
+        r_scale = load_float(NORMS[0] + r, r < rank)
+        B_scale, C_scale = load_float(NORMS[1] + n, n < size), load_float(NORMS[2] + n, n < size)
+    await_inputs(OVERLAP)
+    B, C = load_float(B_IN + token * B_stride + n, n < size), load_float(C_IN + token * C_stride + n, n < size)
+    x = load_float(X + token * channels + channel, inside)
+    if Z is not None:
+        z = load_float(Z + token * z_stride + channel, inside)
+    if DT_WEIGHT is not None:
+        low_rank = load_float(DT + token * dt_stride + r, r < rank)
+        if NORMS is not None:
+            low_rank, B, C = (
+                rms(low_rank, rank, eps) * r_scale,
+                rms(B, size, eps) * B_scale,
+                rms(C, size, eps) * C_scale,
+            )
+        dt += tl.sum(dt_weight.to(tl.float32) * low_rank[None, :], 1)
+    else:
+        dt += load_float(DT + token * dt_stride + channel, inside)
+    dt = softplus(dt)
+    state = state * tl.exp(-tl.exp(A_log) * dt[:, None]) + (dt * x)[:, None] * B[None, :]
+    y = tl.sum(state * C[None, :], 1) + skip * x
+    if Z is not None:
+        y *= z * sigmoid(z)
+    tl.debug_barrier()  # a small tile is held by several warps
+    tl.store(states, state, within)
+    tl.store(Y + token * channels + channel, y, inside)
+
+
+def scan_in_place(x: Tensor, selection: Selection, A_log: Tensor, D: Tensor, slots: Slots, z: Tensor | None) -> Tensor:
+    y, (channels, size), rank = x.new_empty(x.shape), A_log.shape, selection.sizes[0]
+    weight = resolve(selection.dt_proj) if slots.prompts is None and x.shape[1] <= FEW_TOKENS else None
+    if weight is None:
+        dt, dt_bias, B, C = selection.evaluate()
+        dt_weight, norms, block = None, None, 4 * CHANNELS_A_PROGRAM
+    else:
+        (dt, B, C), dt_bias = selection.projected.split(selection.sizes, dim=-1), weight.bias
+        dt_weight, norms, block = weight.data.contiguous(), tuple(selection.norms) or None, CHANNELS_A_PROGRAM
+    if slots.prompts is not None:
+        scan_prompts(x, dt, A_log, B, C, D, dt_bias, z, slots.table, slots.prompts, y)
+    if slots.steps is not None:
+        strides = (0 if t is None else t.stride(1) for t in (z, dt, B, C))
+        launch(
+            _scan_step, (ceil_div(channels, block), len(slots.steps)), x, z, dt, B, C, dt_weight, dt_bias, norms, A_log,
+            D, slots.table, slots.steps, y, *strides, channels, float(selection.eps), rank=rank, size=size,
+            RANK=power_of_two(rank), SIZE=power_of_two(size), BLOCK=block, overlap=True,
+        )  # fmt: skip
+    return y

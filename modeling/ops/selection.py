@@ -1,0 +1,42 @@
+"""The time step, B and C that a selective recurrence derives from one projection of its input."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .norm.parts import norm_parts
+from .weights import resolve
+
+
+class Selection(NamedTuple):
+    """A step kernel applies the norms and `dt_proj` itself, which saves two launches. Others call `evaluate`.
+
+    projected: (rows, time, sum(sizes)), in three parts: r, B and C, or with `rank_last` B, C and r.
+    norms: the weights of the parts' RMS norms, or none. With `modules`, those are called in their place.
+    dt_proj: takes the normed r to the time step before its softplus.
+    """
+
+    projected: Tensor
+    sizes: tuple[int, int, int]
+    dt_proj: nn.Linear
+    norms: Sequence[Tensor] = ()
+    eps: float = 0.0
+    rank_last: bool = False
+    modules: Sequence[Callable[[Tensor], Tensor]] = ()
+
+    def ordered(self, parts: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """From the order in `projected` to r, B and C."""
+        return (*parts[2:], *parts[:2]) if self.rank_last else tuple(parts)
+
+    def evaluate(self) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
+        """dt, its bias, B and C. The bias is kept apart: added in half precision, it would cost dt most digits."""
+        parts: Sequence[Tensor] = self.projected.split(self.sizes, dim=-1)
+        if self.modules:
+            parts = [module(part) for module, part in zip(self.modules, parts)]
+        elif self.norms:
+            parts = norm_parts(self.projected, self.norms, self.eps)
+        r, B, C = self.ordered(parts)
+        weight = resolve(self.dt_proj)
+        return (self.dt_proj(r), None, B, C) if weight is None else (F.linear(r, weight.data), weight.bias, B, C)

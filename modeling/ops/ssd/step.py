@@ -1,0 +1,104 @@
+"""The Mamba-2 scan in place on the pool. A slot holds the float32 state, (heads, P, N), and its log (see log.py)."""
+
+from torch import Tensor
+
+from ..access import LOG_PERIOD, Slots
+from ..access_triton import STATE_AT, address, load_float, logged_tokens, record, rms
+from ..activation.kernels import sigmoid
+from ..launch import await_inputs, launch, let_next_start, softplus
+from ..numerics import ceil_div, power_of_two
+from ..selection import Selection
+from ..weights import resolve
+from .dense import ssd_inputs
+from .kernels import fold_log, log_columns, ssd_prompts
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError as error:
+    raise ImportError("The triton back end needs Triton.") from error
+
+TILE, WARPS = 4096, 4  # the values of the state that a program holds
+
+
+@triton.jit
+def _ssd_step(
+    X: tl.tensor, Z: tl.tensor, DT: tl.tensor, DT_WEIGHT: tl.tensor, DT_BIAS: tl.tensor, B_IN: tl.tensor,
+    C_IN: tl.tensor, NORMS: tl.tuple, A_LOG: tl.tensor, D: tl.tensor, table: tl.tensor, records: tl.tensor,
+    Y: tl.tensor, x_stride: int, z_stride: int, z_head_stride: int, dt_stride: int, B_stride: int, C_stride: int,
+    low: float, high: float, eps: float, H: tl.constexpr, P: tl.constexpr, G: tl.constexpr, N: tl.constexpr,
+    rank: tl.constexpr, RANK: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, PERIOD: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """With DT_WEIGHT, DT is dt_proj's input, and NORMS are still to be applied to it, B and C."""
+    let_next_start(OVERLAP)
+    slot, token, count, past = record(records, tl.program_id(2))
+    logged, head = logged_tokens(records, tl.program_id(2)), tl.program_id(1)
+    p, n, r = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, SIZE), tl.arange(0, RANK)
+    inside, channel, shared = (p < P) & (count > 0), head * P + p, head // (H // G) * N + n
+    within = inside[:, None] & (n < N)[None, :]
+    states = address(table, STATE_AT, tl.float32) + (slot * H * P + channel[:, None]) * N + n[None, :]
+    state = tl.load(states, within & (past > logged), 0.0, eviction_policy="evict_first")
+    added_at, B_at, decay_at, width = log_columns(table, slot, head, p, n, H, P, G, N)
+    j = tl.arange(0, PERIOD)[:, None]
+    added = load_float(added_at[None, :] + j * width, (j < logged) & inside[None, :])
+    earlier_B = load_float(B_at[None, :] + j * width, (j < logged) & (n < N)[None, :])
+    later = tl.arange(0, PERIOD)[None, :]
+    decays = load_float(decay_at + later * width, later < logged)
+    fades, fade = tl.exp(tl.sum(tl.where(later > j, decays, 0.0), 1)), tl.exp(tl.sum(decays))
+    A = -tl.exp(tl.load(A_LOG + head).to(tl.float32))
+    skip, dt = tl.load(D + head).to(tl.float32), tl.load(DT_BIAS + head).to(tl.float32)
+    if DT_WEIGHT is not None:
+        dt_weight = load_float(DT_WEIGHT + head * rank + r, r < rank) * load_float(NORMS[0] + r, r < rank)
+        B_scale, C_scale = load_float(NORMS[1] + n, n < N), load_float(NORMS[2] + n, n < N)
+    await_inputs(OVERLAP)
+    B, C = load_float(B_IN + token * B_stride + shared, n < N), load_float(C_IN + token * C_stride + shared, n < N)
+    x = load_float(X + token * x_stride + channel, inside)
+    if Z is not None:
+        z = load_float(Z + token * z_stride + head * z_head_stride + p, inside)
+    if DT_WEIGHT is not None:
+        dt += tl.sum(dt_weight * rms(load_float(DT + token * dt_stride + r, r < rank), rank, eps), 0)
+        B, C = rms(B, N, eps) * B_scale, rms(C, N, eps) * C_scale
+    else:
+        dt += tl.load(DT + token * dt_stride + head).to(tl.float32)
+    dt = tl.minimum(tl.maximum(softplus(dt), low), high)
+    y = fade * tl.sum(state * C[None, :], 1) + tl.sum(added * (fades * tl.sum(earlier_B * C[None, :], 1))[:, None], 0)
+    y = y * tl.exp(A * dt) + (dt * tl.sum(B * C, 0) + skip) * x
+    if Z is not None:
+        y *= z * sigmoid(z)
+    tl.store(Y + token * H * P + channel, y, inside)
+    if logged == PERIOD - 1:
+        state = fold_log(state, added_at, B_at, decay_at, width, logged, inside, n < N)
+        tl.debug_barrier()  # a small tile is held by several warps
+        tl.store(states, state * tl.exp(A * dt) + (dt * x)[:, None] * B[None, :], within)
+    else:
+        leads = (tl.program_id(0) == 0) & (count > 0)
+        tl.store(added_at + logged * width, dt * x, inside)
+        tl.store(B_at + logged * width, B, (n < N) & leads & (head % (H // G) == 0))
+        tl.store(decay_at + logged * width, A * dt, leads)
+
+
+def ssd_in_place(
+    x: Tensor, selection: Selection | tuple[Tensor, Tensor, Tensor], A_log: Tensor, D: Tensor, dt_bias: Tensor,
+    slots: Slots, dt_limit: tuple[float, float], z: Tensor | None,
+) -> Tensor:  # fmt: skip
+    y, (heads, head_dim), limit = x.new_empty(x.shape), x.shape[2:], (float(dt_limit[0]), min(dt_limit[1], 3e38))
+    dt_weight, norms, eps = None, None, 0.0
+    if isinstance(selection, Selection) and slots.prompts is None and (weight := resolve(selection.dt_proj)):
+        dt, B, C = selection.ordered(selection.projected[:, :, None].split(selection.sizes, dim=-1))
+        dt_weight, norms, eps = weight.data.contiguous(), selection.ordered(selection.norms), float(selection.eps)
+    else:
+        dt, B, C = ssd_inputs(selection)
+    if slots.prompts is not None:
+        ssd_prompts(x, dt, A_log, B, C, D, dt_bias, z, limit, slots.table, slots.prompts, y)
+    if slots.steps is not None:
+        (groups, size), rank = B.shape[2:], 1 if dt_weight is None else dt.shape[-1]
+        block = min(max(1, TILE // power_of_two(size)), head_dim & -head_dim if head_dim % 16 == 0 else 16)
+        launch(
+            _ssd_step, (ceil_div(head_dim, block), heads, len(slots.steps)), x, z, dt, dt_weight, dt_bias, B, C, norms,
+            A_log, D, slots.table, slots.steps, y, x.stride(1), *((0, 0) if z is None else z.stride()[1:3]),
+            dt.stride(1), B.stride(1), C.stride(1), *limit, eps, H=heads, P=head_dim, G=groups, N=size, rank=rank,
+            RANK=power_of_two(rank), SIZE=power_of_two(size), BLOCK=block, PERIOD=LOG_PERIOD,
+            num_warps=max(1, min(WARPS, WARPS * block * power_of_two(size) // TILE)), overlap=True,
+        )  # fmt: skip
+    return y

@@ -1,0 +1,37 @@
+"""The sizes to which a pass is padded, so that a few graphs serve all short calls."""
+
+from ..ops.numerics import ceil_div, power_of_two
+from ..state.flat_batch import Shape
+
+MOST_STEPS, MOST_PROMPTS, MOST_TOKENS = 512, 256, 2048  # larger passes keep the GPU busy without a graph
+
+
+def _rounded(size: int, least: int, per_doubling: int) -> int:
+    """Rounds up to a multiple of `least`, or of the step that gives this many sizes to each doubling."""
+    step = max(least, power_of_two(size) // (2 * per_doubling))
+    return ceil_div(size, step) * step
+
+
+def exact(counts: list[int], steps: int, kept: int) -> Shape:
+    """The shape of a pass in which the first `steps` sequences decode and the others read counts[i] tokens."""
+    tokens, outputs = sum(counts), sum(min(count, kept) for count in counts)
+    if not kept or outputs == tokens:
+        return Shape(steps, len(counts) - steps, tokens)
+    return Shape(steps, len(counts) - steps, tokens, kept, outputs)
+
+
+def padded(shape: Shape, least_rows: int = 0) -> Shape | None:
+    """The bucket that holds the shape, or None if it is too large for a graph.
+
+    A padding record costs next to nothing, and a padding token a row of every matrix product.
+    """
+    if shape.steps > MOST_STEPS or shape.prompts > MOST_PROMPTS or shape.tokens > MOST_TOKENS:
+        return None
+    if not shape.prompts:
+        steps = max(shape.steps, min(least_rows, MOST_STEPS))
+        steps = steps if steps <= 8 else _rounded(steps, 4, 4)
+        return Shape(steps, 0, steps)
+    steps = power_of_two(max(shape.steps, least_rows)) if shape.steps else 0
+    prompts = power_of_two(max(shape.prompts, 8) if steps else shape.prompts)
+    tokens = _rounded(shape.tokens, 16, 2 if shape.tokens <= 256 else 4)
+    return Shape(steps, prompts, tokens, shape.kept, min(tokens, (steps + prompts) * shape.kept))

@@ -1,0 +1,74 @@
+"""When a call becomes a CUDA graph, and how long the graph is kept."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..ops.backends import say_once
+from ..ops.graphs import TURNSTILE, Graph, GraphPool, graphs_enabled
+from ..ops.transfer import arrived
+
+_RETRY_AFTER = 64  # calls, when other threads did not let a capture begin
+_REMEMBERED = 1024  # keys that have run once
+
+
+class Graphs:
+    """The `most` recently used graphs of some functions. A key stands for a function and its arguments' shapes.
+
+    A key is captured when it comes a second time, so a call that is never repeated pays nothing.
+    The graphs of a device share their working memory, which is thus about that of the largest.
+    """
+
+    def __init__(self, most: int, enabled: bool = True) -> None:
+        self.most, self.enabled = most, enabled
+        self.kept: OrderedDict[Hashable, Graph] = OrderedDict()
+        self._seen: OrderedDict[Hashable, None] = OrderedDict()
+        self._pools: dict[torch.device, GraphPool] = {}
+        self._lock, self._delay = threading.Lock(), 0
+
+    def run(self, key: Hashable, function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
+        """The first argument lies on the device. The others may be staged on the host."""
+        device = arguments[0].device
+        if self.enabled and graphs_enabled(device):
+            TURNSTILE.between_steps()
+            with self._lock:
+                graph, again = self.kept.get(key), key in self._seen
+                _use(self._seen if graph is None else self.kept, key, _REMEMBERED)
+            if graph is None and again:
+                graph = self._capture(key, function, arguments)
+            if graph is not None:
+                return graph(*arguments)
+        return function(*(arrived(argument, device) for argument in arguments))
+
+    def _capture(self, key: Hashable, function: Callable[..., Tensor], arguments: Sequence[Tensor]) -> Graph | None:
+        self._delay -= 1
+        if self._delay > 0:
+            return None
+        device = arguments[0].device
+        with TURNSTILE.alone() as alone:
+            self._delay = 0 if alone else _RETRY_AFTER
+            if not alone or key in self.kept:
+                return self.kept.get(key)
+            if device not in self._pools:
+                self._pools[device] = GraphPool(device)
+            try:
+                graph = Graph(function, arguments, self._pools[device])
+            except RuntimeError as error:
+                self.enabled = False
+                say_once(f"inference runs without CUDA graphs, which is much slower. A capture failed: {error}")
+                return None
+            with self._lock:
+                self.kept[key] = graph
+                _use(self.kept, key, self.most)
+            return graph
+
+
+def _use(entries: OrderedDict, key: Hashable, most: int) -> None:
+    """Makes `key` the most recently used, and drops the least recently used beyond `most`."""
+    entries.setdefault(key)
+    entries.move_to_end(key)
+    while len(entries) > most:
+        entries.popitem(last=False)

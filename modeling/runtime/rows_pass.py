@@ -1,0 +1,70 @@
+"""A pass in which each sequence is a row and the layers are called as modules. It serves every call."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..state.layout import Layout, fill_padding
+from ..state.row_batch import RowBatch
+from ..state.row_store import RowStore
+from .stage import Decoder, is_observed, run_layers
+
+
+@dataclass
+class Wanted:
+    """What a caller wants of a forward.
+
+    kept: the number of final positions, or 0 for all.
+    weights: collects each attention layer's weights and window, if they are wanted.
+    skip: a bool on the device. If it is true, a decode step changes no state and its output means nothing.
+    least_rows: a decode step takes the graph of at least this many rows.
+    """
+
+    kept: int = 0
+    hidden_states: bool = False
+    router_logits: bool = False
+    weights: list[tuple[Tensor, int | None]] | None = None
+    skip: Tensor | None = None
+    least_rows: int = 0
+
+    @property
+    def inner(self) -> bool:
+        return self.hidden_states or self.router_logits or self.weights is not None
+
+
+def rows_pass(
+    model: Decoder,
+    embeddings: Tensor,
+    real: Tensor | None,
+    starts: Tensor | None,
+    wanted: Wanted,
+    store: RowStore | None,
+) -> list[Tensor]:
+    """The outputs of `run_layers`, at the caller's positions."""
+    (rows, time, _), device = embeddings.shape, embeddings.device
+    layout = Layout(rows, time, *(None if marks is None else marks.to(device) for marks in (real, starts)))
+    kept = wanted.kept if wanted.kept < time else 0
+    # Compacting once saves every operation from doing so, but a hook would see the tokens moved.
+    moves = real is not None and bool((real[:, 1:] > real[:, :-1]).any())
+    observed = (moves or kept > 0) and is_observed(model)
+    batch = RowBatch(
+        layout.segments, embeddings.dtype, device, store, layout if observed and moves else None,
+        [] if wanted.router_logits else None, wanted.weights,
+    )  # fmt: skip
+    if observed:
+        outputs = run_layers(model, embeddings, batch, None, False, wanted.hidden_states)
+        return [(x if real is None else fill_padding(x, real))[:, -kept:] for x in outputs]
+    tail = batch.tail(layout, kept, narrowed=model.positionwise_from is not None) if kept else None
+    outputs = run_layers(model, layout.compact(embeddings), batch, tail, False, wanted.hidden_states)
+    return [layout.restore(output) for output in outputs]
+
+
+def last_documents(rows: int, time: int, real: Tensor | None, starts: Tensor | None) -> tuple[list[int], list[int]]:
+    """How many real tokens each row's last document has, and how many come before it."""
+    counts = [time] * rows if real is None else real.sum(dim=1).tolist()
+    if starts is None:
+        return counts, [0] * rows
+    earlier = starts.cumsum(dim=1) < starts.sum(dim=1, keepdim=True)
+    firsts = torch.sum(earlier if real is None else earlier & real.to(earlier.device), dim=1).tolist()
+    return [count - first for count, first in zip(counts, firsts)], firsts

@@ -1,0 +1,195 @@
+"""The memory of a set of sequences: a slot of recurrent states for each, and pages of keys and values."""
+
+import heapq
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..ops.access import ADDRESSES, CONV, ENTRIES, PAGE_COLUMNS, PAGE_TABLE
+from ..ops.copy.entry import copy_rows
+from ..ops.transfer import upload
+from .pages import PageTable
+from .sequence import Sequence
+from .specs import KeyValueSpec, Specs, adopted
+
+Part = tuple[int, int]  # a layer, and a column of its row in the address table
+
+
+class StatePool:
+    """Only the pool allocates, forks and frees. A part of a layer is allocated where and when it is first written.
+
+    Nothing is cleared. Every reader takes a sequence without a past for zeros, and reads no entry beyond its length.
+    A pool without `recurrent` has pages alone, which is enough for a single pass.
+    """
+
+    def __init__(self, specs: Specs, recurrent: bool = True) -> None:
+        self.specs, self.recurrent, self.capacity = adopted(specs), recurrent, 0
+        windows = {layer: spec.window for layer, spec in self.specs.items() if isinstance(spec, KeyValueSpec)}
+        self.tables = {window: PageTable(window) for window in dict.fromkeys(windows.values())}
+        self._windows = windows
+        self._tensors: dict[Part, Tensor] = {}
+        self._free: list[int] = []  # a heap
+        self._addresses: tuple[NDArray[np.int64], torch.dtype, torch.device] | None = None
+        self._uploaded: dict[
+            tuple[int | None, torch.device], tuple[int, Tensor]
+        ] = {}  # page tables, with their versions
+        self._has_gradients = False
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_addresses": None, "_uploaded": {}}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._tensors.values())
+
+    @property
+    def used(self) -> int:
+        """The slots that sequences have."""
+        return self.capacity - len(self._free)
+
+    def add(self, count: int) -> list[Sequence]:
+        self.resize(self.used + count)
+        return [Sequence(heapq.heappop(self._free)) for _ in range(count)]
+
+    def free(self, sequences: Iterable[Sequence]) -> None:
+        for sequence in sequences:
+            heapq.heappush(self._free, sequence.slot)
+            for table in self.tables.values():
+                table.release(sequence.slot)
+
+    def fork(self, parents: list[Sequence]) -> list[Sequence]:
+        """A copy of each sequence. This is the one thing that copies recurrent states."""
+        children = self.add(len(parents))
+        for parent, child in zip(parents, children):
+            child.progress, parent.room = parent.progress, 0
+            for table in self.tables.values():
+                table.assign(child.slot, table.held(parent.slot))
+        pairs = [(parent.slot, child.slot) for parent, child in zip(parents, children) if parent.length]
+        if pairs:
+            self._detach_unless_training()
+            copy_rows([t for (layer, _), t in self._tensors.items() if layer not in self._windows], *zip(*pairs))
+        return children
+
+    def select(self, sequences: list[Sequence], rows: list[int]) -> list[Sequence]:
+        """The sequences at `rows`. Those left out are freed, and one that is named again is forked."""
+        first = {row: place for place, row in reversed(list(enumerate(rows)))}
+        self.free(sequence for row, sequence in enumerate(sequences) if row not in first)
+        forks = iter(self.fork([sequences[row] for place, row in enumerate(rows) if first[row] != place]))
+        return [sequences[row] if first[row] == place else next(forks) for place, row in enumerate(rows)]
+
+    def reserve(self, sequences: list[Sequence], counts: list[int]) -> None:
+        """Makes the pool ready for a pass that writes counts[i] more tokens of sequences[i]."""
+        self._detach_unless_training()
+        short = [(s, count) for s, count in zip(sequences, counts) if count and s.progress.length + count > s.room]
+        if not short:
+            return
+        for window, table in self.tables.items():
+            copies = table.claim([(sequence.slot, sequence.length, count) for sequence, count in short])
+            self._grow()
+            copy_rows([self._tensors[part] for part in self._paged(window)], *copies)
+        for sequence, count in short:
+            end = sequence.length + count
+            sequence.room = end + min((table.room_after(end) for table in self.tables.values()), default=2**62)
+
+    def resize(self, slots: int) -> None:
+        """Makes room for this many sequences in all."""
+        if slots > self.capacity:
+            self._free.extend(range(self.capacity, slots))
+            self.capacity = slots
+            for table in self.tables.values():
+                table.resize(slots)
+            self._grow()
+
+    def copy(self, sequences: list[Sequence]) -> tuple["StatePool", list[Sequence]]:
+        """An independent pool that holds these sequences and nothing else."""
+        pool, slots = StatePool(self.specs), [sequence.slot for sequence in sequences]
+        pool.capacity, pool._has_gradients, pages = len(slots), self._has_gradients, {}
+        for window, table in self.tables.items():
+            pool.tables[window], pages[window] = table.compacted(slots)
+        with _outside_inference_mode():
+            for (layer, column), tensor in self._tensors.items():
+                rows = pages[self._windows[layer]] if layer in self._windows else slots
+                pool._tensors[layer, column] = tensor.index_select(0, upload(rows, tensor.device))
+        return pool, [Sequence(slot, sequence.progress) for slot, sequence in enumerate(sequences)]
+
+    def stored(self, layer: int, column: int) -> Tensor | None:
+        """(slots, ...) of a recurrent layer's part, or (pages, page size, width) of an attention layer's ENTRIES."""
+        return self._tensors.get((layer, column))
+
+    def writable(self, layer: int, column: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """As `stored`, and of this dtype and on this device from now on."""
+        tensor, spec = self._tensors.get((layer, column)), self.specs[layer]
+        self._has_gradients |= torch.is_grad_enabled()
+        if tensor is not None and tensor.dtype == dtype and tensor.device == device:
+            return tensor
+        with _outside_inference_mode():
+            if tensor is not None:
+                tensor = tensor.to(device, dtype)
+            elif isinstance(spec, KeyValueSpec):
+                table = self.tables[spec.window]
+                tensor = torch.empty(table.capacity, table.size, spec.width, dtype=dtype, device=device)
+            else:
+                tensor = torch.empty(self.capacity, *spec.shapes()[column], dtype=dtype, device=device)
+        self._tensors[layer, column], self._addresses = tensor, None
+        return tensor
+
+    def addresses(self, dtype: torch.dtype, device: torch.device) -> NDArray[np.int64]:
+        """The table (layers, ADDRESSES) by which kernels find the pool, so that it can grow under a captured graph."""
+        for window, table in self.tables.items():
+            version, _ = self._uploaded.get((window, device), (None, None))
+            if version != table.version:
+                fresh = upload(table.rows, device, np.int32)
+                self._uploaded[window, device] = table.version, fresh
+                if self._addresses is not None:
+                    self._point_at(self._addresses[0], window, fresh)
+        if self._addresses is None or self._addresses[1:] != (dtype, device):
+            addresses = np.zeros((max(self.specs, default=0) + 1, ADDRESSES), dtype=np.int64)
+            for layer, spec in self.specs.items():
+                if isinstance(spec, KeyValueSpec):
+                    owner = layer if spec.source is None else spec.source
+                    addresses[layer, ENTRIES] = self.writable(owner, ENTRIES, dtype, device).data_ptr()
+                elif self.recurrent:
+                    for column in spec.shapes():
+                        part = self.writable(layer, column, dtype if column >= CONV else torch.float32, device)
+                        addresses[layer, column] = part.data_ptr()
+            for window in self.tables:
+                self._point_at(addresses, window, self._uploaded[window, device][1])
+            self._addresses = addresses, dtype, device
+        return self._addresses[0]
+
+    def _point_at(self, addresses: NDArray[np.int64], window: int | None, page_table: Tensor) -> None:
+        layers = [layer for layer, own in self._windows.items() if own == window]
+        addresses[layers, PAGE_TABLE], addresses[layers, PAGE_COLUMNS] = page_table.data_ptr(), page_table.shape[1]
+
+    def _paged(self, window: int | None) -> list[Part]:
+        return [part for part in self._tensors if part[0] in self._windows and self._windows[part[0]] == window]
+
+    def _grow(self) -> None:
+        """Brings the tensors to their capacities one by one, so that little memory is held twice."""
+        for layer, column in list(self._tensors):
+            old = self._tensors[layer, column]
+            rows = self.tables[self._windows[layer]].capacity if layer in self._windows else self.capacity
+            if old.shape[0] < rows:
+                with _outside_inference_mode():
+                    grown = old.new_empty(rows, *old.shape[1:])
+                    grown[: len(old)] = old
+                self._tensors[layer, column], self._addresses = grown, None
+
+    def _detach_unless_training(self) -> None:
+        """What is written without gradients must not inherit the history of what stood in its place."""
+        if self._has_gradients and not torch.is_grad_enabled():
+            with _outside_inference_mode():
+                self._tensors = {part: tensor.detach() for part, tensor in self._tensors.items()}
+            self._has_gradients = False
+
+
+@contextmanager
+def _outside_inference_mode() -> Iterator[None]:
+    """A tensor that inference mode made could be neither written nor differentiated after it."""
+    training = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(training):
+        yield

@@ -1,0 +1,57 @@
+"""What a mixer keeps for each sequence. They are tuples, so that specs from two copies of this code compare equal."""
+
+from typing import NamedTuple
+
+from ..ops.access import CONV, LOG, LOG_PERIOD, STATE
+from ..ops.ssd.log import entry_width
+
+
+class RecurrentSpec(NamedTuple):
+    """A float32 state, and the last `conv_width - 1` inputs of each of `convs` convolutions.
+
+    groups: of a Mamba-2 state, which then has a log too (see ops/ssd/log.py). 0 for other recurrences.
+    """
+
+    state: tuple[int, ...]
+    conv_channels: int
+    conv_width: int
+    convs: int = 1
+    groups: int = 0
+
+    def shapes(self) -> dict[int, tuple[int, ...]]:
+        """The shape of each part of a slot, by its column in the address table."""
+        shapes = {STATE: self.state, **{CONV + i: (self.conv_width - 1, self.conv_channels) for i in range(self.convs)}}
+        if self.groups:
+            heads, head_dim, size = self.state
+            shapes[LOG] = (LOG_PERIOD - 1, entry_width(heads, head_dim, self.groups, size))
+        return shapes
+
+    def divided(self, parts: int) -> "RecurrentSpec":
+        """One process's share under tensor parallelism."""
+        state, groups = (self.state[0] // parts, *self.state[1:]), -(-self.groups // parts)
+        return self._replace(state=state, conv_channels=self.conv_channels // parts, groups=groups)
+
+
+class KeyValueSpec(NamedTuple):
+    """An entry of `width` values for each token, or for the last `window`, which counts the query itself.
+
+    source: the layer whose entries this one attends on, if it keeps none of its own.
+    """
+
+    width: int
+    window: int | None = None
+    source: int | None = None
+
+    def divided(self, parts: int) -> "KeyValueSpec":
+        return self._replace(width=self.width // parts)
+
+
+StateSpec = RecurrentSpec | KeyValueSpec
+Specs = dict[int, StateSpec]  # by layer
+
+
+def adopted(specs: Specs) -> Specs:
+    """The same specs in our classes. A cache of the package may be filled by an export's model, and the reverse."""
+    return {
+        layer: (KeyValueSpec if hasattr(spec, "window") else RecurrentSpec)._make(spec) for layer, spec in specs.items()
+    }

@@ -1,0 +1,106 @@
+"""When graphs are captured, replayed and dropped. A stand-in for a graph keeps the function that it was given."""
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from modeling.runtime import graphs
+from modeling.runtime.buckets import MOST_STEPS, MOST_TOKENS, exact, padded
+from modeling.runtime.runner import stage_of
+
+from ..tiny import random_ids, tiny_model, using
+
+X = torch.ones(2)
+
+
+@pytest.fixture
+def log(monkeypatch):
+    events = []
+
+    class Graph:
+        def __init__(self, function, examples, pool):
+            if getattr(function, "fails", False):
+                raise RuntimeError("it waits for the device")
+            self.function, self.shapes = function, [example.shape for example in examples]
+            events.append("capture")
+
+        def __call__(self, *arguments):
+            assert [argument.shape for argument in arguments] == self.shapes
+            events.append("replay")
+            return self.function(*arguments)
+
+    monkeypatch.setattr(graphs, "Graph", Graph)
+    monkeypatch.setattr(graphs, "GraphPool", lambda device: None)
+    monkeypatch.setattr(graphs, "graphs_enabled", lambda device: True)
+    return events
+
+
+def test_a_call_is_captured_only_when_it_comes_again(log):
+    kept = graphs.Graphs(most=4)
+    for expected in ([], ["capture", "replay"], ["capture", "replay", "replay"]):
+        assert kept.run("a", torch.neg, X).tolist() == [-1, -1] and log == expected
+
+
+def test_the_least_recently_used_graph_is_dropped(log):
+    kept = graphs.Graphs(most=2)
+    for key in "aabbacc":
+        kept.run(key, torch.neg, X)
+    assert list(kept.kept) == ["a", "c"]
+
+
+def test_a_failed_capture_turns_graphs_off_and_the_call_still_runs(log):
+    def waiting(x):
+        return -x
+
+    kept, waiting.fails = graphs.Graphs(most=2), True
+    assert [kept.run("a", waiting, X).tolist() for _ in range(3)] == [[-1, -1]] * 3
+    assert not kept.enabled and not log
+
+
+def test_buckets_are_few_and_waste_little():
+    prompts = {padded(exact([tokens], 0, 0)): tokens for tokens in range(MOST_TOKENS, 0, -1)}
+    steps = {padded(exact([1] * rows, rows, 0)): rows for rows in range(MOST_STEPS, 0, -1)}
+    assert len(prompts) <= 20 and len(steps) <= 30
+    assert all(least <= shape.tokens <= max(16, 1.5 * least + 8) for shape, least in (prompts | steps).items())
+    assert padded(exact([MOST_TOKENS + 1], 0, 0)) is None
+
+
+@pytest.mark.once
+@torch.no_grad()
+def test_one_graph_serves_prompts_and_later_turns_of_its_bucket_on_any_cache(log):
+    model, ids = tiny_model("nemotron_h", hybrid_override_pattern="M*"), random_ids(1, 21)
+    with using("torch"):
+        want = model(ids).logits
+    with using("triton"):
+        model(ids[:, :3])
+        first = model(ids[:, :12])
+        second = model(ids[:, 12:], past_key_values=first.past_key_values)
+    assert log == ["capture", "replay", "replay"]
+    torch.testing.assert_close(torch.cat([first.logits, second.logits], 1), want, atol=3e-4, rtol=0)
+
+
+def test_every_change_that_a_graph_would_miss_drops_the_graphs():
+    model = get_peft_model(tiny_model("jamba"), LoraConfig(r=2, target_modules=["q_proj"])).eval()
+    inner = model.get_decoder()
+    mamba = inner.layers[0].mamba
+    changes = {
+        "new storage": lambda: setattr(mamba.D, "data", mamba.D.data.clone()),
+        "new parameter": lambda: setattr(mamba, "D", torch.nn.Parameter(mamba.D + 1)),
+        "new module": lambda: setattr(mamba, "out_proj", torch.nn.Linear(64, 32, bias=False)),
+        "new class": lambda: setattr(mamba.in_proj, "__class__", type("Other", (torch.nn.Linear,), {})),
+        "fewer layers": lambda: setattr(inner, "layers", inner.layers[:2]),
+        "training": model.train,
+        "adapter off": model.base_model.disable_adapter_layers,
+        "adapter on": model.base_model.enable_adapter_layers,
+        "scale": lambda: inner.layers[1].self_attn.q_proj.set_scale("default", 3),
+        "merge": model.merge_adapter,
+        "move": inner.double,
+        "forward": lambda: setattr(mamba.x_proj, "forward", mamba.x_proj.forward),
+        "hook": lambda: mamba.register_forward_hook(lambda *_: None),
+    }
+    for name, change in changes.items():
+        stage = stage_of(inner)
+        mamba.D.data.add_(1)  # a graph reads the new values
+        assert stage_of(inner) is stage
+        change()
+        assert stage_of(inner) is not stage, name
