@@ -13,7 +13,7 @@ RELATIVE_IMPORT = re.compile(r"^([ \t]*from )(\.[\w.]*)(?= import\b)", re.MULTIL
 
 
 def flat_name(module: str) -> str:
-    """`modeling.core.model` is `core_model`. A file named after its folder, such as `modeling_jamba`, keeps its name."""
+    """`modeling.core.model` is `core_model`. A file named after its folder, as `modeling_jamba` is, keeps its name."""
     parts = module.split(".")[1:]
     return parts[-1] if parts[-1].endswith(f"_{parts[0]}") else "_".join(parts)
 

@@ -36,7 +36,8 @@ def turn(message: dict[str, Any], thinking: bool) -> Pieces:
     inside: Pieces = [part["text"] for part in parts]
     if role == "assistant":
         reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
-        inside = (element("think", [reasoning]) if thinking else []) + element("response", inside)
+        thought = element("think", [reasoning] if reasoning.strip() else [])  # as the publisher's code does
+        inside = (thought if thinking else []) + element("response", inside)
     return [*element("message", inside, role=role, name=message.get("name")), END]
 
 
@@ -47,6 +48,7 @@ def apply_k3_chat(
     *,
     add_generation_prompt: bool = False,
     thinking: bool = True,
+    enable_thinking: bool | None = None,
     thinking_effort: str | None = "max",
     tokenize: bool = True,
     padding: bool | str = False,
@@ -62,6 +64,8 @@ def apply_k3_chat(
         raise ValueError(f"thinking_effort is {thinking_effort!r}. Choose one of {', '.join(EFFORTS)}.")
     if not conversation:
         raise ValueError("The conversation is empty. Give it at least one message.")
+    if enable_thinking is not None:  # the name that tools know from other models' templates
+        thinking = thinking and enable_thinking
     start: Pieces = []
     if thinking and thinking_effort:
         prompt = EFFORT_PROMPT.format(thinking_effort)

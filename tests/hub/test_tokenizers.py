@@ -129,6 +129,18 @@ def test_kimi_k3_chat(tmp_path):
         tokenizer.apply_chat_template([{"role": "tool", "content": "4"}])
 
 
+def test_kimi_k3_chat_drops_blank_reasoning_and_trims_no_other(tmp_path):
+    write_kimi(tmp_path, markers=KIMI_K3_MARKERS)
+    tokenizer = TikTokenTokenizer.from_pretrained(tmp_path)
+
+    def ids(options=None, **reasoning):
+        return tokenizer.apply_chat_template([{"role": "assistant", "content": "b", **reasoning}], **options or {})
+
+    assert ids(reasoning_content=" \n\t") == ids(reasoning="\u3000") == ids()
+    assert "<|sep|> r\n<|close|>think" in tokenizer.decode(ids(reasoning_content=" r\n").input_ids)
+    assert ids({"enable_thinking": False}) == ids({"thinking": False}) != ids()
+
+
 @pytest.mark.parametrize(("write", "cls"), [(write_plamo, Plamo2Tokenizer), (write_kimi, TikTokenTokenizer)])
 def test_vocabulary_files_as_windows_saves_them_and_damaged(tmp_path, write, cls):
     write(tmp_path)

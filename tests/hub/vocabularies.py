@@ -64,16 +64,22 @@ def write_kimi(folder, seed=0, markers=KIMI_LINEAR_MARKERS):
     return {token: rank for rank, token in enumerate(tokens)}
 
 
-def write_tokenizer_json(folder, declared):
-    """A byte-level BPE, as the other three families ship, under the class name that their publishers declare."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+def write_tokenizer_json(folder, declared, own_pattern=False):
+    """A byte-level BPE, as the other three families ship, under the class name that their publishers declare.
+
+    With `own_pattern` it splits numbers into threes, as Phi's does and GPT2Tokenizer does not.
+    """
+    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=300, initial_alphabet=alphabet, special_tokens=["<|endoftext|>"])
-    backend.train_from_iterator([ALPHABET * 3], trainer)
+    backend.train_from_iterator([ALPHABET * 3, *["34", "34", "123"] * 9 * own_pattern], trainer)
+    if own_pattern:
+        split = pre_tokenizers.Split(Regex(r"\p{N}{1,3}| ?\p{L}+|\s+"), "isolated")
+        backend.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
     backend.save(str(folder / "tokenizer.json"))
     markers = dict.fromkeys(["eos_token", "pad_token"], "<|endoftext|>")
     settings = {"tokenizer_class": declared, "chat_template": TEMPLATE, **markers}
