@@ -1,12 +1,13 @@
 """Publishes a verified export in one commit. The hub keeps every file that it has received, so a rerun resumes."""
 
+import re
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
 from huggingface_hub.utils import validate_repo_id
 
 from modeling.loading.files import INDEX, WEIGHTS, read_text
@@ -33,7 +34,18 @@ def files_to_send(folder: Path, code_only: bool) -> list[str]:
 def status_of(error: BaseException | None) -> int | None:
     if isinstance(error, HfHubHTTPError):
         return error.response.status_code
+    # hf_xet raises ConnectionError for a refusal too, and has the status only in its text.
+    if isinstance(error, ConnectionError) and (found := re.search(r"HTTP status \w+ error \((\d{3})", str(error))):
+        return int(found[1])
     return status_of(error.__cause__) if error else None
+
+
+def may_pass(error: Exception, status: int | None) -> bool:
+    if status:
+        return status >= 500 or status in (408, 429)
+    if isinstance(error, OfflineModeIsEnabled):  # a ConnectionError too
+        return False
+    return isinstance(error, (ConnectionError, TimeoutError)) or not isinstance(error, (ValueError, OSError))
 
 
 def with_retries(attempt: Callable[[], str], pauses: tuple[int, ...]) -> str:
@@ -43,8 +55,7 @@ def with_retries(attempt: Callable[[], str], pauses: tuple[int, ...]) -> str:
         status = status_of(error)
         if status in (401, 403):
             raise PermissionError(f"The hub refused: {error}\nRun `hf auth login` with a write token.") from error
-        passing = status >= 500 or status == 429 if status else not isinstance(error, (ValueError, OSError))
-        if not passing:
+        if not may_pass(error, status):
             raise OSError(f"The upload failed: {error}") from error
         if not pauses:
             raise OSError(f"The upload failed: {error}\nRun the same command again to resume it.") from error

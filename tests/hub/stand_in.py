@@ -1,9 +1,10 @@
-"""A stand-in for the hub's upload API on the loopback interface, which can be told to fail."""
+"""A stand-in for the hub's upload API and its Xet storage on the loopback interface, which can be told to fail."""
 
 import base64
 import hashlib
 import json
 import re
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 TOKEN = "hf_onlyForTheStandIn"
@@ -15,8 +16,14 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.private = None  # the one repo does not exist yet
         self.branches, self.blobs = {"main": {}}, {}
+        self.xet_shards = []  # each lists the hashes of the files that Xet has stored
         self.requests = []
         self.faults = []  # (part of a path, a status or "drop"), each used once
+
+    def has_xet_file(self, sha256):
+        """A shard holds a hash as four little-endian words."""
+        stored = b"".join(bytes.fromhex(sha256[i : i + 16])[::-1] for i in range(0, 64, 16))
+        return any(stored in shard for shard in self.xet_shards)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -34,12 +41,17 @@ class Handler(BaseHTTPRequestHandler):
             status, answer = fault[1], {"error": "the stand-in failed"}
         elif self.command != "PUT" and authorization != f"Bearer {TOKEN}":
             status, answer = 401, {"error": f"unknown credentials {authorization}"}
+        elif re.match(r"/v\d+/(?!xorbs/)", self.path) and self.path != "/v1/shards":  # Xet can do without the rest
+            status, answer = 404, {}
         else:
             status, answer = 200, self.answer(hub, body)
         data = json.dumps(answer).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(data)))
+        if "/xet-write-token/" in self.path and status == 200:
+            for header, key in [("Cas-Url", "casUrl"), ("Access-Token", "accessToken"), ("Token-Expiration", "exp")]:
+                self.send_header(f"X-Xet-{header}", answer[key])
         self.end_headers()
         self.wfile.write(data)
 
@@ -50,6 +62,13 @@ class Handler(BaseHTTPRequestHandler):
         if self.command == "PUT":
             hub.blobs[hashlib.sha256(body).hexdigest()] = body
             return {}
+        if "/xet-write-token/" in path:
+            return {"casUrl": hub.url, "accessToken": TOKEN, "exp": int(time.time()) + 3600}
+        if "/xorbs/" in path:
+            return {"was_inserted": True}
+        if path.endswith("/shards"):
+            hub.xet_shards.append(body)
+            return {"result": 1}
         if path == "/api/repos/create":
             wish = json.loads(body)
             if hub.private is None:
@@ -57,7 +76,9 @@ class Handler(BaseHTTPRequestHandler):
             return {"url": f"{hub.url}/{wish['organization']}/{wish['name']}"}
         if path.endswith("/lfs/objects/batch"):
             wanted = {"actions": {"upload": {"href": f"{hub.url}/blob"}}}
-            return {"objects": [o | ({} if o["oid"] in hub.blobs else wanted) for o in json.loads(body)["objects"]]}
+            wish = json.loads(body)
+            objects = [o | ({} if o["oid"] in hub.blobs else wanted) for o in wish["objects"]]
+            return {"objects": objects, "transfer": "xet" if "xet" in wish["transfers"] else "basic"}
         if path == "/api/validate-yaml":
             return {}
         repo, action, branch = re.fullmatch(r"/api/models/([^/]+/[^/]+)/?([^/]*)/?(.*)", path).groups()
@@ -76,10 +97,12 @@ class Handler(BaseHTTPRequestHandler):
                 kind, value = line["key"], line["value"]
                 if kind == "deletedFile":
                     del files[value["path"]]
+                elif kind == "file":
+                    files[value["path"]] = base64.b64decode(value["content"])
+                elif hub.has_xet_file(value["oid"]):
+                    files[value["path"]] = value["oid"]
                 else:
-                    files[value["path"]] = (
-                        base64.b64decode(value["content"]) if kind == "file" else hub.blobs[value["oid"]]
-                    )
+                    files[value["path"]] = hub.blobs[value["oid"]]
             hub.branches["refs/pr/1" if "create_pr" in query else branch] = files
             url = f"{hub.url}/{repo}"
             return {"commitUrl": f"{url}/commit/1", "commitOid": "1" * 40, "pullRequestUrl": f"{url}/discussions/1"}

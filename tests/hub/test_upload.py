@@ -1,8 +1,10 @@
+import hashlib
 import shutil
 import threading
 
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.utils._xet import abort_xet_session
 
 from hub_upload import upload
 from hub_upload.card import published
@@ -23,6 +25,22 @@ def hub(monkeypatch):
     yield server
     server.shutdown()
     server.server_close()
+
+
+@pytest.fixture
+def xet_hub(hub, tmp_path, monkeypatch):
+    """With Xet on, as it is by default. hf_xet's own retries are off, so that each fault reaches us."""
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    settings = {
+        "CACHE": tmp_path / "xet",
+        "CLIENT_RETRY_MAX_ATTEMPTS": 0,
+        "DATA_DEFAULT_CAS_ENDPOINT": hub.url,
+        "TELEMETRY_ENABLED": "false",
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(f"HF_XET_{name}", str(value))
+    yield hub
+    abort_xet_session()  # a session keeps the settings that it began with
 
 
 @pytest.fixture
@@ -94,3 +112,31 @@ def test_dry_runs_and_bad_folders_send_nothing(hub, folder, sources, capsys):
     next(folder.glob("*.safetensors")).write_bytes(b"cut")
     fails("cut short", *arguments(folder))
     assert not hub.requests
+
+
+def test_passing_faults_are_retried_with_xet(xet_hub, folder, capsys):
+    xet_hub.faults = [("/xet-write-token", 503), ("/xorbs", "drop"), ("/shards", 429)]
+    command(*arguments(folder))
+    assert capsys.readouterr().err.count("trying again") == 3 and not xet_hub.blobs
+    for path in folder.glob("*.safetensors"):
+        assert xet_hub.branches["main"][path.name] == hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+@pytest.mark.parametrize(
+    ("faults", "message"),
+    [
+        ([("/xet-write-token", 403)], "hf auth login"),
+        ([("/xorbs", 413)], "failed.*413"),
+        ([("/xorbs", 500)] * (len(upload.PAUSES) + 1), "again to resume"),
+    ],
+)
+def test_with_xet_a_refusal_is_final_and_so_is_the_last_attempt(xet_hub, folder, faults, message):
+    xet_hub.faults = list(faults)
+    fails(message, *arguments(folder))
+    assert not xet_hub.faults and not xet_hub.branches["main"]
+
+
+def test_offline_mode_is_not_retried(hub, folder, monkeypatch, capsys):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    fails("HF_HUB_OFFLINE", *arguments(folder))
+    assert "trying again" not in capsys.readouterr().err
