@@ -3,27 +3,36 @@
 import copy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 
+from modeling.compat.tokenizers import TokenizerClass
 from modeling.families import FAMILIES
 from modeling.loading.files import CheckpointError, Shapes, describe, read_headers, read_json, weight_files
 from modeling.loading.quant_settings import check_modelopt, for_transformers
 from modeling.loading.quant_tensors import find_packings, unpacked_shapes
 from modeling.loading.quantised import MODELOPT_FILE
 from modeling.loading.tensors import check_tensors
-from modeling.tokenization import TOKENIZERS
+from modeling.tokenization import TOKENIZER_CONFIG, TOKENIZERS, tokenizer_class
 
 from .flatten import flatten, reference
 
 CONFIG = "config.json"
-TOKENIZER_CONFIG = "tokenizer_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+Settings = dict[str, object]
 
 
 def family_name(model_type: str) -> str:
     """The folder in modeling/, which several model types may share."""
     return FAMILIES[model_type].config.__module__.split(".")[1]
+
+
+FAMILY_NAMES = tuple(dict.fromkeys(map(family_name, FAMILIES)))
+
+
+def holds_model(folder: Path) -> bool:
+    return (folder / CONFIG).exists() or (folder / ADAPTER_CONFIG).exists() or any(folder.glob("modeling_*.py"))
 
 
 def auto_classes(model_type: str) -> dict[str, type]:
@@ -40,15 +49,15 @@ def family_code(name: str) -> dict[str, str]:
 @dataclass
 class Checkpoint:
     folder: Path
-    settings: dict[str, Any]  # config.json as it stands
-    config: Any
-    tokenizer_settings: dict[str, Any]
+    settings: Settings  # config.json as it stands
+    config: PreTrainedConfig
+    tokenizer_settings: Settings
 
     @classmethod
     def read(cls, folder: Path) -> "Checkpoint":
         if not folder.is_dir():
             raise CheckpointError(f"{folder} is not a folder. Name the folder that holds {CONFIG}.")
-        if (folder / "adapter_config.json").exists() and not (folder / CONFIG).exists():
+        if (folder / ADAPTER_CONFIG).exists() and not (folder / CONFIG).exists():
             raise CheckpointError(f"{folder} holds an adapter, not a model. Save `model.merge_and_unload()` first.")
         settings = read_json(folder / CONFIG)
         model_type = settings.get("model_type")
@@ -64,27 +73,35 @@ class Checkpoint:
 
     @property
     def model_type(self) -> str:
-        return self.settings["model_type"]
+        return str(self.settings["model_type"])
+
+    @property
+    def architectures(self) -> list[object]:
+        names = self.settings.get("architectures")
+        return names if isinstance(names, list) else [names] if names else []
 
     @property
     def auto_class(self) -> str:
         """The Auto class whose model wrote the weights."""
-        models, saved_as = FAMILIES[self.model_type].models, self.settings.get("architectures") or []
-        return next((auto for auto, cls in models.items() if cls.__name__ in saved_as), "AutoModelForCausalLM")
+        models, saved_as = FAMILIES[self.model_type].models, self.architectures
+        found = (auto for auto, cls in models.items() if cls.__name__ in saved_as or auto in saved_as)
+        return next(found, "AutoModelForCausalLM")
 
     @property
-    def own_tokenizer(self) -> Any:
-        """Our tokenizer class, unless the family has none or the checkpoint was trained with another."""
-        cls = TOKENIZERS.get(self.model_type)
+    def tokenizer_class(self) -> TokenizerClass | None:
         declared = self.tokenizer_settings.get("tokenizer_class")
-        uses_it = cls and (declared == cls.__name__ or (self.folder / cls.vocab_files_names["vocab_file"]).exists())
-        return cls if uses_it else None
+        return tokenizer_class(self.model_type, declared, lambda name: (self.folder / name).exists())
+
+    @property
+    def own_tokenizer(self) -> TokenizerClass | None:
+        """Our tokenizer class, unless the family has none or the checkpoint was trained with another."""
+        return cls if (cls := self.tokenizer_class) in TOKENIZERS.values() else None
 
     def auto_map(self, code_repo: str | None = None) -> dict[str, str]:
         return {auto: reference(cls, code_repo) for auto, cls in auto_classes(self.model_type).items()}
 
     def tokenizer_auto_map(self, code_repo: str | None = None) -> dict[str, list[str | None]] | None:
-        return self.own_tokenizer and {"AutoTokenizer": [reference(self.own_tokenizer, code_repo), None]}
+        return {"AutoTokenizer": [reference(cls, code_repo), None]} if (cls := self.own_tokenizer) else None
 
     def code(self) -> dict[str, str]:
         return flatten(filter(None, [*auto_classes(self.model_type).values(), self.own_tokenizer]))

@@ -17,6 +17,12 @@ def parser() -> argparse.ArgumentParser:
     export.add_argument("--revision", help="the branch, tag or commit of a hub id")
     export.add_argument("--code-only", action="store_true", help="leave the weights out")
     export.add_argument("--code-repo", metavar="ORG/NAME", help="leave the code out, and point at this code repo")
+    export.add_argument(
+        "--auto-architecture",
+        action=argparse.BooleanOptionalAction,
+        help="name an Auto class in `architectures`, so that `transformers serve` and TRL run the export's code; "
+        "vLLM cannot read that (default: as the source has it)",
+    )
     export.add_argument("--force", action="store_true", help="replace an earlier export")
 
     verify = commands.add_parser("verify", help="check a checkpoint's tensors, then run it in a clean process")
@@ -26,6 +32,7 @@ def parser() -> argparse.ArgumentParser:
         command.add_argument("--headers-only", action="store_true", help="check names and shapes, but do not run")
         command.add_argument("--code-only", action="store_true", help="leave the weights out")
         command.add_argument("--device", default="cpu", help="where to run: cpu (the default), cuda or auto")
+    verify.add_argument("--compare", action="store_true", help="also compare the logits with transformers' own class")
     upload.add_argument("repo", metavar="REPO", help="ORG/NAME, created if need be")
     upload.add_argument("--private", action="store_true", help="create a private repo, and refuse a public one")
     upload.add_argument("--revision", help="the branch, created if need be")
@@ -43,6 +50,8 @@ def run(arguments: list[str] | None) -> None:
         parent = options.pop("all")
         if any(options[key] for key in ("source", "revision", "code_repo")) if parent else not options["destination"]:
             parser().error("export takes SRC DST, or --all DIR")
+        if parent and options["auto_architecture"] is not None:
+            parser().error("--all writes code repos, which have no `architectures`")
         from .export import export, export_all
 
         if parent:

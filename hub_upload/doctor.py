@@ -17,13 +17,17 @@ def version(distribution: str) -> str:
 
 
 def advice(operation: str, chosen: str, device: torch.device) -> str:
-    """Why no faster back end serves the operation, and the command that would bring one."""
-    if forced() and chosen != PREFERENCE[operation][0] and (has_kernels(device) or chosen == "reference"):
+    """What would make the operation faster. The other packages only stand in for Triton, so they are never advised."""
+    fastest = "triton" if "triton" in PREFERENCE[operation] and has_kernels(device) else "torch"
+    if forced() and chosen not in (fastest, PREFERENCE[operation][0]):
         return f"HYBRIDLM_BACKEND is {forced()}. For full speed: unset HYBRIDLM_BACKEND"
-    if not has_kernels(device) or chosen == PREFERENCE[operation][0]:
+    if fastest == "torch":
         return ""
-    package = TRITON if PREFERENCE[operation][0] == "triton" else PACKAGES[operation]
-    return f"{obstacle(package)}. For full speed: {package.install}"
+    if reason := obstacle(TRITON):
+        return f"{reason}. For full speed: {TRITON.install}"
+    if operation == "kda" and (reason := obstacle(PACKAGES[operation])):
+        return f"{reason}. To train Kimi at full speed: {PACKAGES[operation].install}"
+    return ""
 
 
 def doctor() -> None:
@@ -42,7 +46,7 @@ def doctor() -> None:
     print(f"\n{'operation':<15}back end")
     like = torch.empty(0, dtype=torch.bfloat16, device=device)
     for operation in PREFERENCE:
-        chosen = choose(operation, like)
+        chosen = choose(operation, like, package=operation != "attention")  # flash-attn runs only if it is asked for
         print(f"{operation:<15}{chosen:<11}{advice(operation, chosen, like.device)}".rstrip())
     if not has_kernels(like.device):
         print("\nThe faster back ends need an NVIDIA GPU (Ampere or newer) and a CUDA build of torch.")

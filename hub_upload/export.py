@@ -4,8 +4,8 @@ import json
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
@@ -14,19 +14,21 @@ from tokenizers import Tokenizer
 from transformers import GenerationConfig
 
 from modeling.families import FAMILIES
-from modeling.loading.files import INDEX, WEIGHTS, check_present, read_json, read_text, weight_files
+from modeling.loading.files import INDEX, WEIGHTS, CheckpointError, check_present, read_json, read_text, weight_files
+from modeling.tokenization import TOKENIZER_CONFIG, TOKENIZER_FILE
 
-from . import card
-from .checkpoint import CONFIG, TOKENIZER_CONFIG, Checkpoint, family_code, family_name
+from . import card, documents
+from .card_metadata import Metadata
+from .checkpoint import ADAPTER_CONFIG, CONFIG, FAMILY_NAMES, Checkpoint, Settings, family_code, family_name
 from .flatten import code_licence
-from .staging import check_destination, staged
+from .staging import check_destination, check_spared, staged
 
 GENERATION_CONFIG = "generation_config.json"
 # Written again as UTF-8 without a byte-order mark, which is all that transformers reads.
 TEXT_FILES = [
     GENERATION_CONFIG,
     TOKENIZER_CONFIG,
-    "tokenizer.json",
+    TOKENIZER_FILE,
     "tokenizer.jsonl",
     "tiktoken.model",
     "vocab.json",
@@ -38,7 +40,9 @@ TEXT_FILES = [
     "additional_chat_templates/*.jinja",
     "*quant*_config.json",
 ]
-COPIED_FILES = ["tokenizer.model", "*[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "COPYING*", "*POLICY*"]
+COPIED_FILES = ["tokenizer.model"]
+# transformers' class that reads tokenizer.json as it stands, under the name that every version knows.
+GENERIC_TOKENIZER = "PreTrainedTokenizerFast"
 
 
 def files_matching(folder: Path, patterns: list[str]) -> list[str]:
@@ -51,7 +55,7 @@ def write_text(path: Path, text: str) -> None:
     path.write_bytes(text.encode())
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: Settings) -> None:
     write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 
 
@@ -68,20 +72,28 @@ def download(repo: str, revision: str | None, code_only: bool) -> Path:
         validate_repo_id(repo)
     except HFValidationError:
         raise FileNotFoundError(f"{repo} is neither a folder nor a hub id (ORG/NAME).") from None
-    patterns = [CONFIG, INDEX, "adapter_config.json", "README.md", card.SOURCE_CARD, *TEXT_FILES, *COPIED_FILES]
 
-    def fetch(*weights: str) -> Path:
-        wanted = [*patterns, *weights]
+    def fetch(wanted: list[str], unwanted: list[str]) -> Path:
         try:
-            return Path(snapshot_download(repo, revision=revision, allow_patterns=wanted, ignore_patterns="*.py"))
+            return Path(snapshot_download(repo, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted))
         except OSError as error:
             raise OSError(f"{repo} is not a folder, and the hub did not deliver it: {error}") from error
 
-    folder = fetch()
+    folder = fetch([CONFIG, INDEX, ADAPTER_CONFIG, *TEXT_FILES, *COPIED_FILES], ["*.py"])
     Checkpoint.read(folder)
-    if code_only:
-        return folder
-    return fetch(WEIGHTS, *(path.relative_to(folder).as_posix() for path in weight_files(folder)))
+    fetch([*documents.HUB_PATTERNS, f"*/{CONFIG}"], documents.NO_DOCUMENTS)  # a config marks another model's folder
+    weights = [] if code_only else [WEIGHTS, *(path.relative_to(folder).as_posix() for path in weight_files(folder))]
+    if fetch([CONFIG, *documents.linked_names(folder), *weights], ["*.py"]) != folder:
+        raise OSError(f"{repo} changed during the download. Run the same command again.")
+    return folder
+
+
+def needed_files(source: Path) -> list[Path]:
+    names = documents.document_names(source) + files_matching(source, TEXT_FILES)
+    files = [source / name for name in names] + [path for path in source.iterdir() if path.is_file()]
+    with suppress(CheckpointError):  # --code-only needs no sound index
+        files += weight_files(source)
+    return files
 
 
 def write_weights(checkpoint: Checkpoint, files: list[Path], target: Path, place: Callable[[Path, Path], None]) -> None:
@@ -93,58 +105,77 @@ def write_weights(checkpoint: Checkpoint, files: list[Path], target: Path, place
         write_json(target / INDEX, {"metadata": {}, **read_json(checkpoint.folder / INDEX)})
 
 
-def without_auto_maps(settings: dict[str, Any]) -> dict[str, Any]:
+def without_auto_maps(settings: Settings) -> Settings:
     """An `auto_map`, a nested config's too, names the source's code, which is not exported."""
     kept = {key: value for key, value in settings.items() if key != "auto_map"}
     return {key: without_auto_maps(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
-def write_settings(checkpoint: Checkpoint, target: Path, code_repo: str | None) -> None:
-    """The configs, the tokenizer and the licences."""
+def architectures(checkpoint: Checkpoint, auto_architecture: bool | None) -> Settings:
+    """The change to the config's `architectures`. Without a wish, it stays as the source has it."""
+    if auto_architecture:
+        return {"architectures": [checkpoint.auto_class]}
+    if auto_architecture is False and checkpoint.auto_class in checkpoint.architectures:
+        return {"architectures": [FAMILIES[checkpoint.model_type].models[checkpoint.auto_class].__name__]}
+    return {}
+
+
+def write_settings(
+    checkpoint: Checkpoint, target: Path, code_repo: str | None, auto_architecture: bool | None = None
+) -> None:
+    """The configs and the tokenizer."""
     source = checkpoint.folder
     for name in files_matching(source, TEXT_FILES):
         if name.endswith(".json"):
             read_json(source / name)
         write_text(target / name, read_text(source / name))
-    if (target / "tokenizer.json").exists():
+    if (target / TOKENIZER_FILE).exists():
         try:
-            Tokenizer.from_file(str(target / "tokenizer.json"))
+            Tokenizer.from_file(str(target / TOKENIZER_FILE))
         except Exception as error:  # the library raises nothing narrower
-            raise ValueError(f"{source / 'tokenizer.json'} is no tokenizer: {error}. Download it again.") from None
+            raise ValueError(f"{source / TOKENIZER_FILE} is no tokenizer: {error}. Download it again.") from None
     for name in files_matching(source, COPIED_FILES):
         check_present(source / name)
         shutil.copyfile(source / name, target / name)
 
-    write_json(target / CONFIG, {**without_auto_maps(checkpoint.settings), "auto_map": checkpoint.auto_map(code_repo)})
-    if checkpoint.auto_class == "AutoModelForCausalLM" and not (target / GENERATION_CONFIG).exists():
-        write_text(target / GENERATION_CONFIG, GenerationConfig.from_model_config(checkpoint.config).to_json_string())
-
-    tokenizer_settings = without_auto_maps(checkpoint.tokenizer_settings)
+    settings, tokenizer_settings = map(without_auto_maps, (checkpoint.settings, checkpoint.tokenizer_settings))
+    settings.update(architectures(checkpoint, auto_architecture), auto_map=checkpoint.auto_map(code_repo))
     if cls := checkpoint.own_tokenizer:
         tokenizer_settings.update(tokenizer_class=cls.__name__, auto_map=checkpoint.tokenizer_auto_map(code_repo))
+    elif checkpoint.tokenizer_class:
+        tokenizer_settings.update(tokenizer_class=GENERIC_TOKENIZER)
+    if checkpoint.tokenizer_class and settings.get("tokenizer_class"):
+        settings["tokenizer_class"] = tokenizer_settings["tokenizer_class"]
+    write_json(target / CONFIG, settings)
     if tokenizer_settings:
         write_json(target / TOKENIZER_CONFIG, tokenizer_settings)
+    if checkpoint.auto_class == "AutoModelForCausalLM" and not (target / GENERATION_CONFIG).exists():
+        write_text(target / GENERATION_CONFIG, GenerationConfig.from_model_config(checkpoint.config).to_json_string())
     if cls:
         try:
             tokenizer = cls.from_pretrained(target)
         except ValueError as error:
             raise ValueError(str(error).replace(str(target), str(source))) from error
         if tokenizer.is_fast:  # so that transformers splits text rightly even without trust_remote_code
-            tokenizer.backend_tokenizer.save(str(target / "tokenizer.json"))
+            tokenizer.backend_tokenizer.save(str(target / TOKENIZER_FILE))
 
 
-def write_card(checkpoint: Checkpoint, target: Path, origin: str | None, code_repo: str | None) -> None:
-    metadata: dict[str, Any] = {"base_model": origin} if origin else {}
-    for path in (checkpoint.folder / card.SOURCE_CARD, checkpoint.folder / "README.md"):
-        if path.exists():
-            text = read_text(path)
-            metadata = {**card.kept_metadata(text, str(path)), **({"base_model": origin} if origin else {})}
-            if card.SIGNATURE not in text:
-                write_text(target / card.SOURCE_CARD, text)
-    files = {path.name for path in target.iterdir()}
-    chat = "chat_template.jinja" in files or bool(checkpoint.tokenizer_settings.get("chat_template"))
-    family = family_name(checkpoint.model_type)
-    write_text(target / "README.md", card.model_card(family, checkpoint.auto_class, metadata, files, chat, code_repo))
+def write_card(source: Path, target: Path, replaced: Path, origin: str | None, code_repo: str | None) -> None:
+    written, files = Checkpoint.read(target), {path.name for path in target.iterdir()}
+    contents = card.Contents(
+        family=family_name(written.model_type),
+        auto_class=written.auto_class,
+        code_repo=code_repo,
+        auto_architecture=written.auto_class in written.architectures,
+        weights=WEIGHTS in files or INDEX in files,
+        tokenizer=any(name.startswith("tokenizer") for name in files),
+        chat="chat_template.jinja" in files or bool(written.tokenizer_settings.get("chat_template")),
+        source_card=card.SOURCE_CARD in files,
+    )
+    metadata: Metadata = {"pipeline_tag": card.TASKS[contents.auto_class], "tags": ["hybridlm", contents.family]}
+    if origin:
+        metadata["base_model"] = origin
+    documents.write_card(target, card.model_paragraphs(contents), metadata, source=source, replaced=replaced)
 
 
 def write_code(code: dict[str, str], target: Path) -> None:
@@ -160,33 +191,37 @@ def export(
     code_only: bool = False,
     code_repo: str | None = None,
     force: bool = False,
+    auto_architecture: bool | None = None,
 ) -> None:
     if code_repo:
         validate_repo_id(code_repo)
     local = Path(source).exists()
     if local and revision:
         raise ValueError(f"--revision is for a hub id, but {source} is a folder.")
-    if local and Path(source).resolve().is_relative_to(destination.resolve()):
-        raise ValueError(f"Writing {destination} would replace the source. Name a new folder.")
+    if local:
+        check_spared(Path(source), [], destination)
     check_destination(destination, force)
     checkpoint = Checkpoint.read(Path(source) if local else download(source, revision, code_only))
+    check_spared(checkpoint.folder, needed_files(checkpoint.folder), destination)
     files = [] if code_only else checkpoint.checked_weights()[0]
     with staged(destination, force) as target:
-        write_settings(checkpoint, target, code_repo)
+        write_settings(checkpoint, target, code_repo, auto_architecture)
+        documents.copy_documents(checkpoint.folder, target)
         if not code_repo:
             write_code(checkpoint.code(), target)
         if files:
             write_weights(checkpoint, files, target, link_or_copy)
-        write_card(checkpoint, target, None if local else source, code_repo)
+        write_card(checkpoint.folder, target, destination, None if local else source, code_repo)
 
 
 def export_all(parent: Path, force: bool = False) -> list[Path]:
     """One code repo for each family."""
-    destinations = {name: parent / name for name in map(family_name, FAMILIES)}
+    destinations = {name: parent / name for name in FAMILY_NAMES}
     for destination in destinations.values():
         check_destination(destination, force)
     for name, destination in destinations.items():
         with staged(destination, force) as target:
             write_code(family_code(name), target)
-            write_text(target / "README.md", card.code_card(name))
+            metadata: Metadata = {"license": "apache-2.0", "tags": ["hybridlm", name]}
+            documents.write_card(target, card.code_paragraphs(name), metadata, source=None, replaced=destination)
     return list(destinations.values())

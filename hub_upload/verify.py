@@ -1,4 +1,4 @@
-"""Checks a checkpoint: its code, its tensors' names and shapes, and a run in a clean process."""
+"""Checks a checkpoint: its code, its tokenizer, its tensors' names and shapes, and a run in a clean process."""
 
 import json
 import math
@@ -12,9 +12,14 @@ import psutil
 
 from modeling.families import FAMILIES
 from modeling.loading.files import INDEX, CheckpointError, read_json, read_text
+from modeling.ops.backends import PACKAGES
+from modeling.tokenization import TOKENIZER_CONFIG
 
-from .checkpoint import CONFIG, Checkpoint, family_code, family_name
+from .checkpoint import CONFIG, FAMILY_NAMES, Checkpoint, family_code
 from .export import TEXT_FILES, files_matching, link_or_copy, write_code, write_settings, write_weights
+from .passages import PASSAGES, TOKENIZER_PROBES
+from .token_ids import check_ids, check_tokenizer
+from .trial import Job, Report
 
 TOLERANCE = {"float32": 1e-2, "auto": 0.2}  # relative; some GPU kernels round float32 products to 10 bits
 HEADROOM = 1.3
@@ -37,7 +42,7 @@ def why_no_export(checkpoint: Checkpoint) -> str | None:
     if auto_map != checkpoint.auto_map(code_repo):
         return f"the auto_map of {CONFIG} does not name our classes"
     if checkpoint.tokenizer_settings.get("auto_map") != checkpoint.tokenizer_auto_map(code_repo):
-        return "the auto_map of tokenizer_config.json does not name our class"
+        return f"the auto_map of {TOKENIZER_CONFIG} does not name our class"
     if code_repo:
         print(f"code: in {code_repo}, which is not checked; this version's code stands in for it")
     else:
@@ -57,60 +62,121 @@ def free_memory() -> int:
     return free
 
 
-def run_trial(checkpoint: Checkpoint, files: list[Path], dtype: str, device: str) -> None:
-    """Runs a scratch export of the folder, so that no code but ours is run."""
-    with tempfile.TemporaryDirectory() as scratch:
-        repo = Path(scratch, "repo")
-        repo.mkdir()
-        write_settings(checkpoint, repo, None)
-        write_code(checkpoint.code(), repo)
-        write_weights(checkpoint, files, repo, link_or_copy if os.name == "nt" else os.symlink)
-        script = Path(__file__).with_name("trial.py")
-        done = subprocess.run(
-            [sys.executable, script, repo, checkpoint.auto_class, dtype, device],
-            env={**os.environ, "HF_MODULES_CACHE": str(Path(scratch, "modules")), "HF_HUB_OFFLINE": "1"},
-            capture_output=True,
-            text=True,
-        )
+def peer_class(checkpoint: Checkpoint) -> str:
+    """Where transformers would keep its own class for the checkpoint. Its top-level names may be ours."""
+    name = FAMILIES[checkpoint.model_type].models[checkpoint.auto_class].__name__.removeprefix("Hybrid")
+    return f"transformers.models.{checkpoint.model_type}.modeling_{checkpoint.model_type}.{name}"
+
+
+def run_trial(job: Job, folder: Path) -> Report:
+    modules = Path(job["folder"]).with_name("modules")
+    done = subprocess.run(
+        [sys.executable, Path(__file__).with_name("trial.py"), json.dumps(job)],
+        env={**os.environ, "HF_MODULES_CACHE": str(modules), "HF_HUB_OFFLINE": "1"},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
     if done.returncode:
         cause = "it was killed, perhaps for lack of memory" if done.returncode < 0 else done.stderr.strip()[-1500:]
-        raise CheckpointError(f"{checkpoint.folder} does not run (--headers-only skips this step): {cause}")
-    result = json.loads(done.stdout.splitlines()[-1])
-    if not result["finite"]:
-        raise CheckpointError(f"{checkpoint.folder} gives NaN or infinite outputs. Check the run that wrote it.")
-    if "error" not in result:
+        raise CheckpointError(f"{folder} does not run (--headers-only skips this step): {cause}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def judge_run(report: Report, tolerance: float, folder: Path) -> None:
+    if not report["finite"]:
+        raise CheckpointError(f"{folder} gives NaN or infinite outputs. Check the run that wrote it.")
+    if "cached" not in report:
         print("run: outputs are finite")
-    elif result["error"] > TOLERANCE[dtype]:
+        return
+    error = report["cached"]["relative"]
+    if error > tolerance:
         raise CheckpointError(
-            f"{checkpoint.folder}: cached and uncached logits differ by {result['error']:.1e}, more than "
-            f"{TOLERANCE[dtype]}. Try HYBRIDLM_BACKEND=torch, and report it with the output of `hybridlm doctor`."
+            f"{folder}: cached and uncached logits differ by {error:.1e}, more than {tolerance}. "
+            "Try HYBRIDLM_BACKEND=torch, and report it with the output of `hybridlm doctor`."
         )
-    else:
-        print(f"run: generated {result['text']!r}; cached and uncached logits differ by {result['error']:.1e}")
+    print(f"run: generated {report['generated']!r}; cached and uncached logits differ by {error:.1e}")
+    guessing = math.log(report["vocabulary"])
+    for language in PASSAGES:
+        if (loss := report["losses"].get(language)) is None:
+            print(f"loss: skipped for {language}, since the folder has no tokenizer that reads it")
+        else:
+            verdict = ", so this model does no better" if loss >= guessing else ""
+            print(f"loss: {loss:.2f} a token on the {language} passage; guessing gives {guessing:.2f}{verdict}")
 
 
-def verify(folder: Path, *, code_only: bool = False, headers_only: bool = False, device: str = "cpu") -> str | None:
+def judge_comparison(report: Report, peer: str, tolerance: float, folder: Path) -> None:
+    if "peer_failure" in report:
+        raise CheckpointError(
+            f"{folder} runs with our code, but not with {peer}, so nothing was compared. Drop --compare. "
+            f"Its error: {report['peer_failure'][:1500]}"
+        )
+    if "peer" not in report:
+        print(f"compare: skipped, since transformers has no {peer.rpartition('.')[2]}")
+        return
+    error, largest = report["peer"]["relative"], report["peer"]["largest"]
+    finding = f"{peer} differs from ours by {error:.1e}, and by {largest:.1e} at most in one output"
+    if not error <= tolerance:  # NaN too
+        raise CheckpointError(
+            f"{folder}: {finding}. The limit is {tolerance}. Either class may be wrong; "
+            "report it with the config and the output of `hybridlm doctor`."
+        )
+    print(f"compare: {finding}")
+
+
+def verify(
+    folder: Path, *, code_only: bool = False, headers_only: bool = False, device: str = "cpu", compare: bool = False
+) -> str | None:
     """Raises if the checkpoint is bad. Returns why a sound one must be exported before it is published, or None."""
-    if not (folder / CONFIG).exists() and not any(folder.glob("*.safetensors")):
-        for name in map(family_name, FAMILIES):
+    if compare and (code_only or headers_only):
+        raise ValueError("--compare runs the model. Drop it, or drop --headers-only and --code-only.")
+    if not compare and not (folder / CONFIG).exists() and not any(folder.glob("*.safetensors")):
+        for name in FAMILY_NAMES:
             if (folder / f"modeling_{name}.py").exists():
                 check_code(folder, family_code(name))
                 return None
     checkpoint = Checkpoint.read(folder)
     print(f"config: {checkpoint.model_type}")
     reason = why_no_export(checkpoint)
-    if code_only:
-        return reason
-    files, shapes = checkpoint.checked_weights()
-    stored = sum(file.stat().st_size for file in files)
-    print(f"tensors: {len(shapes):,} in {len(files)} file(s), {stored / 1e6:,.1f} MB; they fit the config")
-    quantised = any(hasattr(c, "quantization_config") for c in (checkpoint.config, checkpoint.config.get_text_config()))
-    in_float32, free = 4 * sum(map(math.prod, shapes.values())), free_memory()
-    if headers_only:
-        print("run: skipped")
-    elif device == "cpu" and HEADROOM * stored > free:
-        print(f"run: skipped, since only {free / 1e9:.1f} GB of memory is free; --device auto uses GPUs too")
-    else:
-        exact = device == "cpu" and not quantised and HEADROOM * in_float32 <= free
-        run_trial(checkpoint, files, "float32" if exact else "auto", device)
+    with tempfile.TemporaryDirectory() as scratch:
+        repo = Path(scratch, "repo")  # a scratch export is what runs, so that no code but ours is run
+        repo.mkdir()
+        write_settings(checkpoint, repo, None)
+        ids = check_tokenizer(checkpoint, repo if reason else folder)
+        if code_only:
+            return reason
+        files, shapes = checkpoint.checked_weights()
+        stored = sum(file.stat().st_size for file in files)
+        print(f"tensors: {len(shapes):,} in {len(files)} file(s), {stored / 1e6:,.1f} MB; they fit the config")
+        if headers_only:
+            print("run: skipped")
+            return reason
+        free = free_memory()
+        if device == "cpu" and HEADROOM * stored > free:
+            shortage = f"only {free / 1e9:.1f} GB of memory is free; --device auto uses GPUs too"
+            if compare:
+                raise ValueError(f"--compare runs the model, but {shortage}.")
+            print(f"run: skipped, since {shortage}")
+            return reason
+        write_code(checkpoint.code(), repo)
+        write_weights(checkpoint, files, repo, link_or_copy if os.name == "nt" else os.symlink)
+        configs = (checkpoint.config, checkpoint.config.get_text_config())
+        quantised = any(hasattr(config, "quantization_config") for config in configs)
+        exact = device == "cpu" and not quantised and HEADROOM * 4 * sum(map(math.prod, shapes.values())) <= free
+        job = Job(
+            folder=str(repo),
+            auto_class=checkpoint.auto_class,
+            dtype="float32" if exact else "auto",
+            device=device,
+            passages=PASSAGES,
+            probes=TOKENIZER_PROBES,
+            peer=peer_class(checkpoint) if compare else None,
+            kernel_packages=sorted({package.module.partition(".")[0] for package in PACKAGES.values()}),
+        )
+        report = run_trial(job, folder)
+    if ids is not None:
+        check_ids(report["probe_ids"], ids, "Without hybridlm, AutoTokenizer", f"the tokenizer file in {folder}")
+    judge_run(report, TOLERANCE[job["dtype"]], folder)
+    if job["peer"]:
+        judge_comparison(report, job["peer"], TOLERANCE[job["dtype"]], folder)
     return reason

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -8,9 +9,9 @@ from ..tiny import tiny_model
 from .vocabularies import KIMI_K3_MARKERS, write_kimi, write_plamo, write_tokenizer_json
 
 TOKENIZER_WRITERS = {
-    "phi4flash": lambda folder: write_tokenizer_json(folder, "GPT2Tokenizer"),
-    "jamba": lambda folder: write_tokenizer_json(folder, "LlamaTokenizer"),
-    "nemotron_h-moe": lambda folder: write_tokenizer_json(folder, "PreTrainedTokenizerFast"),
+    "phi4flash": lambda folder: write_tokenizer_json(folder, "GPT2Tokenizer", own_pattern=True),
+    "jamba": lambda folder: write_tokenizer_json(folder, "LlamaTokenizer", own_pattern=True),
+    "nemotron_h-moe": lambda folder: write_tokenizer_json(folder, "PreTrainedTokenizerFast", own_pattern=True),
     "kimi_linear": write_kimi,
     "kimi_k3": lambda folder: write_kimi(folder, markers=KIMI_K3_MARKERS),
     "plamo2": write_plamo,
@@ -43,3 +44,8 @@ def exports(sources, tmp_path_factory):
     for name, source in sources.items():
         export(str(source), parent / name)
     return {name: parent / name for name in sources}
+
+
+@pytest.fixture
+def source(sources, tmp_path):
+    return shutil.copytree(sources["jamba"], tmp_path / "source")

@@ -19,9 +19,10 @@ from modeling.ops.backends import PACKAGES, TRITON
 from ..snippets import ROOT, page, snippets
 from .helpers import command, contents, put_in_cache, run
 
-TEXT, CHAT = "日本語の中文 camelCase'S      😀", [{"role": "user", "content": "aab 中文"}]
+TEXT, CHAT = "日本語の中文 camelCase'S      😀1234", [{"role": "user", "content": "aab 中文"}]
 USER = """
-import json, sys
+import builtins, json, os, sys
+builtins.input = lambda question: (print(question), os._exit(1))
 sys.modules.update(dict.fromkeys(["modeling", "hub_upload", "triton", "fla", "tiktoken", "accelerate"]))
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -38,7 +39,7 @@ text, chat, repos, snippets = json.loads(sys.argv[1])
 results = {}
 for repo in repos:
     model, tokenizer, results[repo] = use(repo)
-    if repo in ("org/plamo2", "org/kimi_k3"):
+    if repo in ("org/plamo2", "org/kimi_k3", "org/phi4flash"):
         model.save_pretrained(f"saved-{repo}")
         tokenizer.save_pretrained(f"saved-{repo}")
         results[f"saved-{repo}"] = use(f"saved-{repo}")[2]
@@ -83,8 +84,29 @@ def test_exports_load_by_hub_id_without_hybridlm_or_triton(sources, exports, tmp
     got = json.loads(run(sys.executable, "-c", USER, job, cwd=tmp_path, PYTHONPATH=path).splitlines()[-1])
 
     want = {f"org/{name}": ["transformers_modules", *by_the_package(folder)] for name, folder in sources.items()}
-    want |= {f"saved-{repo}": want[repo] for repo in ("org/plamo2", "org/kimi_k3")}
+    want |= {f"saved-{repo}": want[repo] for repo in ("org/plamo2", "org/kimi_k3", "org/phi4flash")}
     assert got == want | {"org/thin": want["org/jamba"], "package": ["modeling", *want["org/jamba"][1:]]}
+
+
+BY_NAME = """
+import sys
+sys.modules.update(dict.fromkeys(["hybridlm", "modeling"]))
+import transformers
+from trl.trainer.utils import create_model_from_path
+
+for folder in sys.argv[1:]:
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
+    as_serve_does = getattr(transformers, config.architectures[0]).from_pretrained(folder, trust_remote_code=True)
+    for model in (as_serve_does, create_model_from_path(folder, trust_remote_code=True)):
+        print(type(model).__module__.split(".")[0])
+"""
+
+
+def test_with_auto_architecture_tools_that_go_by_name_run_the_exports_code(sources, tmp_path):
+    """transformers has a class of Jamba's name, and none of PLaMo's."""
+    for name in ("jamba", "plamo2"):
+        command("export", sources[name], tmp_path / name, "--auto-architecture")
+    assert run(sys.executable, "-c", BY_NAME, "jamba", "plamo2", cwd=tmp_path).split() == ["transformers_modules"] * 4
 
 
 @pytest.fixture(scope="module")

@@ -1,25 +1,16 @@
-import errno
 import json
-import os
 import shutil
-import signal
 
 import pytest
 import yaml
 from huggingface_hub import constants
-from transformers import AutoTokenizer, TokenizersBackend
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, TokenizersBackend
 
-from hub_upload import export
-
+from ..tiny import tiny_model
 from .conftest import SOURCE_CARD, STALE_FILES
 from .helpers import command, contents, edit_json, fails, put_in_cache
 
 FAMILY_NAMES = {"phi4flash", "jamba", "nemotron_h", "kimi_linear", "plamo2"}
-
-
-@pytest.fixture
-def source(sources, tmp_path):
-    return shutil.copytree(sources["jamba"], tmp_path / "source")
 
 
 def test_an_export_holds_its_family_and_the_sources_files(sources, exports):
@@ -63,6 +54,10 @@ def test_a_hub_id_and_the_hub_caches_links(source, exports, tmp_path, monkeypatc
     want, by_id = contents(exports["jamba"]), contents(tmp_path / "by id")
     assert contents(tmp_path / "by path") == want
     assert by_id["README.md"].count(b"base_model: org/model\n") == 1
+    command("export", tmp_path / "by id", tmp_path / "again")
+    assert contents(tmp_path / "again") == by_id
+    command("export", source, tmp_path / "again", "--force")  # the earlier source is not this one's base
+    assert contents(tmp_path / "again") == want
     assert {**by_id, "README.md": want["README.md"]} == want
     assert not any(path.is_symlink() for path in (tmp_path / "by id").iterdir())
     fails("org/absent is not a folder", "export", "org/absent", tmp_path / "absent")
@@ -92,53 +87,6 @@ def test_all_writes_five_code_repos(exports, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == FAMILY_NAMES
     code = {name: data for name, data in contents(exports["kimi_k3"]).items() if name.endswith(".py")}
     assert code.items() <= contents(tmp_path / "kimi_linear").items()
-
-
-def test_nothing_is_overwritten_by_accident(source, tmp_path):
-    other, before = tmp_path / "other", contents(source)
-    other.mkdir()
-    (other / "thesis.txt").write_text("years of work")
-    fails("even --force", "export", source, other, "--force")
-    (other / "config.json").write_text("{}")
-    fails("with --force", "export", source, other)
-    for destination in (source, tmp_path):
-        fails("replace the source", "export", source, destination, "--force")
-    (other / ".git").mkdir()
-    fails("Git clone", "export", source, other, "--force")
-    assert contents(source) == before and set(contents(other)) == {"thesis.txt", "config.json"}
-
-
-def full_disk(*_):
-    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-
-@pytest.mark.parametrize(
-    ("fault", "message"), [(full_disk, "No space"), (lambda *_: signal.raise_signal(signal.SIGTERM), "interrupted")]
-)
-def test_a_failed_export_leaves_things_as_they_were(source, exports, tmp_path, monkeypatch, fault, message):
-    shutil.copytree(exports["plamo2"], tmp_path / "old")
-    before = contents(tmp_path)
-    monkeypatch.setattr(export, "link_or_copy", fault)
-    for name in ("old", "new"):
-        fails(message, "export", source, tmp_path / name, "--force")
-    assert contents(tmp_path) == before and len(list(tmp_path.iterdir())) == 2
-
-
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_killed_export_leaves_no_destination_and_the_next_tidies_up(source, exports, tmp_path, monkeypatch):
-    if not (child := os.fork()):
-        try:
-            export.link_or_copy = lambda *_: signal.raise_signal(signal.SIGKILL)
-            command("export", source, tmp_path / "out")
-        finally:
-            os._exit(0)
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
-    assert not (tmp_path / "out").exists()
-    monkeypatch.setattr(os, "link", full_disk)  # any failure to link, as across file systems, means copying
-    command("export", source, tmp_path / "out")
-    assert contents(tmp_path / "out") == contents(exports["jamba"])
-    assert {path.name for path in tmp_path.iterdir()} == {"source", "out"}
 
 
 def test_outside_text_stays_text(source, exports, tmp_path):
@@ -172,3 +120,24 @@ def test_a_bad_config_is_named(source, tmp_path, text, message):
 def test_a_bad_tokenizer_is_named(source, tmp_path):
     edit_json(source / "tokenizer.json", model={"type": "BPE", "vocab": {"a": "n/a"}, "merges": []})
     fails("tokenizer.json is no tokenizer", "export", source, tmp_path / "out")
+
+
+def test_auto_architecture_lasts_until_it_is_undone(source, exports, tmp_path, capsys):
+    command("export", source, tmp_path / "auto", "--auto-architecture")
+    auto = contents(tmp_path / "auto")
+    assert json.loads(auto["config.json"])["architectures"] == ["AutoModelForCausalLM"]
+    assert b"names an Auto class" in auto["README.md"] and b"export --auto-architecture" not in auto["README.md"]
+    command("export", tmp_path / "auto", tmp_path / "again")
+    assert contents(tmp_path / "again") == auto
+    command("export", tmp_path / "auto", tmp_path / "plain", "--no-auto-architecture")
+    assert contents(tmp_path / "plain") == contents(exports["jamba"])
+    fails("^2$", "export", "--all", tmp_path / "code", "--auto-architecture")
+    assert "no `architectures`" in capsys.readouterr().err
+
+
+def test_auto_architecture_names_a_classifiers_own_auto_class(tmp_path):
+    tiny_model("plamo2", AutoModelForSequenceClassification).save_pretrained(tmp_path / "source")
+    command("export", tmp_path / "source", tmp_path / "out", "--auto-architecture")
+    config = json.loads((tmp_path / "out" / "config.json").read_text())
+    assert config["architectures"] == ["AutoModelForSequenceClassification"]
+    command("verify", tmp_path / "out", "--headers-only")
