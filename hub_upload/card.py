@@ -25,7 +25,7 @@ Paragraphs = dict[str, str]  # by their role, in order; empty where a role does 
 _REPO_LINE = 'repo = "."  # this folder, or its hub id'
 _LOAD_ARGUMENTS = "repo, trust_remote_code=True)"
 _ANY_REPO = "ORG/NAME"
-_COPIED = re.compile(r"^<!-- Checksums of what came from the source:([0-9a-f ]*) -->$\n{0,2}", re.MULTILINE)
+_COPIED = re.compile(r"\s*<!-- Checksums of what came from the source:([0-9a-f ]*) -->")
 _REQUIREMENTS = """\
 It needs only `pip install torch "transformers>=5.17"`, and runs on the CPU and on GPUs. Keep `trust_remote_code=True`:
 without it, transformers loads Jamba, Nemotron-H and Kimi Linear with its own classes, and cannot load the others."""
@@ -97,8 +97,9 @@ def code_paragraphs(family: str) -> Paragraphs:
 
 
 def _pattern(paragraph: str) -> str:
-    """It also matches the paragraph with any code repo, and as `published` leaves it."""
+    """It also matches the paragraph with any code repo, with spaces after its lines, and as `published` leaves it."""
     loose = {
+        "\n": " *\n",
         f"`{_ANY_REPO}`": r"`[\w./-]+`",
         _REPO_LINE: rf'(?:{re.escape(_REPO_LINE)}|repo = "[\w./-]+")',
         _LOAD_ARGUMENTS: r"repo, (?:revision='[^'\n]*', )?trust_remote_code=True\)",
@@ -120,7 +121,7 @@ def _patterns() -> dict[str, re.Pattern[str]]:
     cards += map(code_paragraphs, FAMILY_NAMES)
     wordings = {role: sorted({text for card in cards if (text := card.get(role))}) for role in cards[0]}
     return {
-        role: re.compile(rf"^(?:{'|'.join(map(_pattern, texts))})$(\n{{0,2}})", re.MULTILINE)
+        role: re.compile(rf"^(?:{'|'.join(map(_pattern, texts))}) *$(\n{{0,2}})", re.MULTILINE)
         for role, texts in wordings.items()
     }
 

@@ -46,7 +46,7 @@ class Card:
 
     @classmethod
     def read(cls, path: Path) -> "Card":
-        text = read_text(path).replace("\r\n", "\n")
+        text = re.sub(r"\r\n?", "\n", read_text(path))
         header = _HEADER.match(text)
         try:
             metadata = yaml.load(header[1], _Loader) if header else None

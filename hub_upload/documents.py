@@ -115,7 +115,7 @@ class Edits:
 
     @classmethod
     def read(cls, export: Path | None) -> "Edits | None":
-        if export is None or not is_export(export) or not (path := _readme(export)):
+        if export is None or not is_export(export) or not (path := _readme(export)) or not path.stat().st_size:
             return None
         edited, before = Card.read(path), {**_source_metadata(export), "library_name": "transformers"}
         metadata = {key: value for key, value in edited.metadata.items() if key != "tags" and before.get(key) != value}

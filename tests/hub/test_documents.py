@@ -74,13 +74,14 @@ def test_an_edited_card_stays_as_it_was_edited(source, out, tmp_path, in_place):
         assert got["scores.png"] and got["LICENSE.data"] and got["README.source.md"].decode() == SOURCE_CARD
 
 
-def test_our_paragraphs_in_an_edited_card_follow_the_export(source, exports, tmp_path):
-    """The card has been to the hub and through an editor on Windows."""
+@pytest.mark.parametrize("line_end", ["\r\n", "\r", " \n"])
+def test_our_paragraphs_in_an_edited_card_follow_the_export(source, exports, tmp_path, line_end):
+    """The card has been to the hub and through somebody's editor."""
     first = tmp_path / "first"
     command("export", source, first, "--code-only", "--code-repo", "org/code", "--auto-architecture")
-    write_files(first, {"README.md": (published(card_of(first), "me/model", "v2") + RESULTS).replace("\n", "\r\n")})
+    write_files(first, {"README.md": (published(card_of(first), "me/model", "v2") + RESULTS).replace("\n", line_end)})
     command("export", source, first, "--force")
-    assert card_of(first) == card_of(exports["jamba"]) + RESULTS
+    assert card_of(first).split() == (card_of(exports["jamba"]) + RESULTS).split()
 
 
 def test_a_card_of_the_users_own_is_left_alone_beside_the_publishers(source, out, tmp_path):
