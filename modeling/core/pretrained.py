@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers import initialization as init
 
+from ..compat.bitsandbytes import keep_exact_on_cpus
 from ..loading.checked_load import checked_load
 from ..loading.files import check_folder
 from ..loading.names import without_idle_rules
@@ -94,6 +95,7 @@ class HybridPreTrainedModel(PreTrainedModel):
         finally:
             loading.reset(outer)
         model = result[0] if isinstance(result, tuple) else result
+        keep_exact_on_cpus(model)
         unpack_for_inner_model(model)
         unpack_float8_head(model)
         return result

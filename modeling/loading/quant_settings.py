@@ -4,6 +4,8 @@ import copy
 from dataclasses import dataclass
 from typing import Any
 
+from transformers.quantizers.auto import AutoQuantizationConfig
+
 from .files import CheckpointError
 
 _SUPPORTED = "bitsandbytes, compressed-tensors (MXFP4 too), GPTQ, and ModelOpt's FP8 and NVFP4"
@@ -63,9 +65,10 @@ def requested(settings: Any) -> Any:
     """from_pretrained's `quantization_config`, with our choice of what bitsandbytes leaves out if it names none."""
     if not for_transformers(settings):
         raise ValueError("These weights need no `quantization_config` argument. Leave it out.")
-    if getattr(settings, "llm_int8_skip_modules", ()) is None:
-        settings = copy.copy(settings)
-        settings.llm_int8_skip_modules = list(_UNQUANTISED)
+    settings = AutoQuantizationConfig.from_dict(dict(settings)) if isinstance(settings, dict) else settings
+    if hasattr(settings, "llm_int8_skip_modules"):
+        settings, skipped = copy.copy(settings), settings.llm_int8_skip_modules
+        settings.llm_int8_skip_modules = list(_UNQUANTISED if skipped is None else skipped)
     return settings
 
 

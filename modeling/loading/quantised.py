@@ -9,6 +9,7 @@ from torch import nn
 from transformers.integrations.accelerate import _get_device_map
 from transformers.utils import cached_file
 
+from ..compat.bitsandbytes import is_quantised_layer
 from ..layers.experts import Experts
 from ..layers.packed import PackedLinear
 from .files import CheckpointError, Shapes, Types, read_json
@@ -39,6 +40,7 @@ def dequantise_model(model: Any) -> None:
 def fit_to_checkpoint(model: Any, shapes: Shapes, types: Types, load_config: Any, where: str) -> None:
     """Raises unless every quantised weight that the model will read lands in a module that knows its format."""
     quantiser = load_config.hf_quantizer
+    _spare_tied_head(model, load_config)
     if getattr(quantiser, "pre_quantized", False):
         _correct_quantiser(model, shapes, types, load_config, where)
         return
@@ -75,6 +77,16 @@ def fit_to_checkpoint(model: Any, shapes: Shapes, types: Types, load_config: Any
         placed = _get_device_map(model, placement.device_map, placement.max_memory, None)
         load_config.device_map.clear()
         load_config.device_map.update(placed)
+
+
+def _spare_tied_head(model: Any, load_config: Any) -> None:
+    """A user's list of modules to skip replaces transformers' own, but a head that is the embedding has no codes."""
+    for path in (name.removesuffix(".weight") for name in model.all_tied_weights_keys):
+        if is_quantised_layer(head := model.get_submodule(path)):
+            sizes = head.in_features, head.out_features
+            model.set_submodule(path, nn.Linear(*sizes, bias=False, device="meta", dtype=load_config.dtype))
+            for settings in (load_config.hf_quantizer.quantization_config, model.config.quantization_config):
+                settings.llm_int8_skip_modules = sorted({*settings.llm_int8_skip_modules, path})
 
 
 def _modelopt_settings(load_config: Any) -> dict[str, Any] | None:

@@ -1,5 +1,8 @@
 """bitsandbytes in 8 and 4 bits, and QLoRA, on the GPU where there is one."""
 
+import copy
+import json
+
 import bitsandbytes as bnb
 import pytest
 import torch
@@ -10,7 +13,7 @@ from hub_upload.verify import verify
 
 from ..ops.compare import DEVICE
 from ..tiny import TINY, WITH_EXPERTS, random_ids, tiny_model
-from .checkpoints import assert_same, load, read, write
+from .checkpoints import assert_same, edit_config, load, read, write
 
 SETTINGS = {
     4: {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
@@ -18,8 +21,14 @@ SETTINGS = {
 }
 
 
-def in_bits(folder, bits, **options):
-    return load(folder, quantization_config=BitsAndBytesConfig(**SETTINGS[bits]), device_map=DEVICE, **options)
+@pytest.fixture(autouse=True)
+def as_with_avx512_bf16(monkeypatch):
+    """On such a CPU, a 4-bit layer that is left to itself repacks its weight at its first use."""
+    monkeypatch.setattr(bnb.nn.modules, "has_avx512bf16", lambda: True)
+
+
+def in_bits(folder, bits, device=DEVICE, **changes):
+    return load(folder, quantization_config=BitsAndBytesConfig(**SETTINGS[bits] | changes), device_map=device)
 
 
 def quantised_layers(model):
@@ -98,6 +107,57 @@ def test_qlora(tmp_path, name, bits):
             assert "stack_experts=False" in str(error)
         else:
             torch.testing.assert_close(stacked(ids).logits, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_inference_on_a_cpu_leaves_the_weights_fit_to_save_train_and_merge(tmp_path, nested):
+    """These widths are among those that bitsandbytes can repack."""
+    tiny_model("phi4flash", intermediate_size=64).save_pretrained(tmp_path)
+    skipped = ["x_proj", "dt_proj"]
+    model = in_bits(tmp_path, 4, "cpu", bnb_4bit_use_double_quant=nested, llm_int8_skip_modules=skipped)
+    before, ids = copy.deepcopy(model.state_dict()), random_ids(2, 9)
+    with torch.no_grad():
+        logits = model(ids).logits
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    torch.testing.assert_close(copy.deepcopy(model).dequantize()(ids).logits, logits, atol=1e-4, rtol=0)
+    adapted = get_peft_model(model, LoraConfig(target_modules=["in_proj"])).train()
+    adapted(ids, labels=ids).loss.backward()
+    assert all(p.grad.any() for name, p in adapted.named_parameters() if "lora_B" in name)
+    merged = adapted.merge_and_unload().eval()  # the adapter is still zero, and the merge quantises again
+    assert (merged(ids).logits - logits).abs().max() < (0.3 if nested else 1e-3)
+
+
+def test_the_cpu_kernel_is_never_given_rows_that_end_inside_a_block(tmp_path, monkeypatch):
+    """Its AVX-512 form would take the wrong scales for them. The tiny widths are 32 and 48, and a block is 64."""
+    name, shapes = "cdequantize_blockwise_cpu_nf4_fp32", []
+    kernel = getattr(bnb.cextension.lib._lib, name)
+
+    def recorded(*arguments):
+        shapes.append([size.value for size in arguments[-3:]])
+        kernel(*arguments)
+
+    monkeypatch.setattr(bnb.cextension.lib, name, recorded)
+    tiny_model("nemotron_h").save_pretrained(tmp_path)
+    model = in_bits(tmp_path, 4, "cpu")
+    model(random_ids(1, 3))
+    assert {rows == 1 for block, rows, columns in shapes} == {True, False}
+    assert all(rows == 1 or columns % block == 0 for block, rows, columns in shapes)
+    up, path = model.backbone.layers[1].mixer.up_proj, "backbone.layers.1.mixer.up_proj.weight"
+    assert (up(torch.eye(32)).T - read(tmp_path)[path]).abs().max() < 0.1
+
+
+@pytest.mark.parametrize("bits", SETTINGS)
+def test_a_users_skip_list_keeps_a_tied_head(tmp_path, bits):
+    tiny_model("jamba", tie_word_embeddings=True).save_pretrained(tmp_path)
+    skipped = ["in_proj"]
+    model, ids = in_bits(tmp_path, bits, llm_int8_skip_modules=skipped), random_ids(2, 9).to(DEVICE)
+    assert model.lm_head.weight is model.get_input_embeddings().weight and skipped == ["in_proj"]
+    assert {path.rpartition(".")[2] for path in quantised_layers(model)} & {"in_proj", "dt_proj"} == {"dt_proj"}
+    model.save_pretrained(tmp_path / "saved")
+    settings = json.loads((tmp_path / "saved" / "config.json").read_text())["quantization_config"]
+    assert settings["llm_int8_skip_modules"] == ["in_proj", "lm_head"]
+    edit_config(tmp_path / "saved", quantization_config=settings | {"llm_int8_skip_modules": skipped})
+    torch.testing.assert_close(load(tmp_path / "saved", device_map=DEVICE)(ids).logits, model(ids).logits)
 
 
 @pytest.mark.parametrize("name", WITH_EXPERTS)
