@@ -13,7 +13,7 @@ from ..compat.bitsandbytes import keep_exact_on_cpus
 from ..loading.checked_load import checked_load
 from ..loading.files import check_folder
 from ..loading.names import without_idle_rules
-from ..loading.quant_libraries import prepare_gptq_for_saving, unpack_float8_head, unpack_for_inner_model
+from ..loading.quant_libraries import dequantise_float8_head, dequantise_for_inner_model, prepare_gptq_for_saving
 from ..loading.quant_settings import Loading, requested, unsupported
 from ..loading.quantised import MODELOPT_FILE, dequantise_model, unstack_experts
 from ..ops.attention.dense import IMPLEMENTATIONS
@@ -96,8 +96,8 @@ class HybridPreTrainedModel(PreTrainedModel):
             loading.reset(outer)
         model = result[0] if isinstance(result, tuple) else result
         keep_exact_on_cpus(model)
-        unpack_for_inner_model(model)
-        unpack_float8_head(model)
+        dequantise_for_inner_model(model)
+        dequantise_float8_head(model)
         return result
 
     @staticmethod
@@ -124,7 +124,7 @@ class HybridPreTrainedModel(PreTrainedModel):
         super().set_use_kernels(False)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Any:
-        """As in transformers, and for packed weights too."""
+        """As in transformers, and for quantised weights too."""
         if not hasattr(self, "_modelopt_settings"):
             return super().dequantize(dtype or self.dtype)
         dequantise_model(self if dtype is None else self.to(dtype))

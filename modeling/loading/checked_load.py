@@ -17,7 +17,7 @@ from .names import OlderName, adopt_shapes, older_name_rules
 from .quant_tensors import spelling
 from .quantised import fit_to_checkpoint
 from .reading import read_weights
-from .tensors import compare, refuse_misshapen, refuse_missing, refuse_packed
+from .tensors import compare, refuse_misshapen, refuse_missing, refuse_quantised
 
 _EXPERT = re.compile(r"(.+\.experts)\.\d+\.")
 
@@ -65,7 +65,7 @@ def checked_load(model: Any, state_dict: Any, files: list[str] | None, load_conf
         adopt_shapes(model, stored)
     else:
         found = compare(model, stored, load_config.weight_mapping)
-        refuse_packed(found, where)
+        refuse_quantised(found, where)
         if not load_config.ignore_mismatched_sizes:
             refuse_misshapen(found, where)
         if not allow_missing:

@@ -5,24 +5,24 @@ from typing import Any
 
 import torch
 
-from ..layers.packed import PackedLinear
+from ..layers.quantised import QuantisedLinear
 
 
-def unpack_for_inner_model(model: Any) -> None:
+def dequantise_for_inner_model(model: Any) -> None:
     """compressed-tensors applies its scales when the outer model is first called, and TRL calls only the inner one."""
     if hasattr(model, "ct_decompress_hook") and model.base_model is not model:
-        model.base_model.register_forward_pre_hook(partial(_unpack, model))
+        model.base_model.register_forward_pre_hook(partial(_decompress, model))
 
 
-def _unpack(model: Any, *_: Any) -> None:
+def _decompress(model: Any, *_: Any) -> None:
     if hasattr(model, "ct_decompress_hook"):
         model.hf_quantizer.compressor.decompress_model(model)
 
 
-def unpack_float8_head(model: Any) -> None:
+def dequantise_float8_head(model: Any) -> None:
     """TRL multiplies by the head's `weight` itself. In FP8 that has the right shape, but lacks its scale."""
     head = model.get_output_embeddings()
-    if isinstance(head, PackedLinear) and head.form.per_byte == 1 and not hasattr(head, "_hf_hook"):
+    if isinstance(head, QuantisedLinear) and head.form.per_byte == 1 and not hasattr(head, "_hf_hook"):
         model.set_output_embeddings(head.unpacked(model.dtype))
 
 

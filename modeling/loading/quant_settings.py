@@ -1,4 +1,4 @@
-"""Decides from a `quantization_config` who loads the weights: our packed layers, transformers, or nobody."""
+"""Decides from a `quantization_config` who loads the weights: our quantised layers, transformers, or nobody."""
 
 import copy
 from dataclasses import dataclass
@@ -75,7 +75,7 @@ def requested(settings: Any) -> Any:
 class QuantizationEntry:
     """A config's `quantization_config`, which from_pretrained sees only if one of transformers' quantisers is to act.
 
-    Otherwise transformers would ask for a library that our packed layers do not need, or skip an unknown format.
+    Otherwise transformers would ask for a library that our quantised layers do not need, or skip an unknown format.
     """
 
     def __get__(self, config: Any, owner: type | None = None) -> Any:

@@ -1,4 +1,4 @@
-"""Tells from a checkpoint's headers which weights are packed, and how. One file can mix formats."""
+"""Tells from a checkpoint's headers which weights are quantised, and how. One file can mix formats."""
 
 import math
 from collections import defaultdict
@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
-from ..layers.packed import FORMATS, Format
+from ..layers.quantised import FORMATS, Format
 from .files import CheckpointError, Shapes, Types
 from .quant_settings import unsupported
-from .tensors import packed_module
+from .tensors import quantised_module
 
 SPARE = ("input_scale", "k_scale", "v_scale")  # for activations and the cache, which we do not quantise
 FULL_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -17,7 +17,7 @@ _SPELLING = {torch.float8_e4m3fn: "F8_E4M3", torch.uint8: "U8", **{dtype: name f
 
 
 @dataclass
-class Packing:
+class QuantisedWeight:
     form: Format
     shape: tuple[int, int]  # of the weight that it stands for
     parts: Shapes
@@ -36,7 +36,7 @@ def quantised_parts(types: Types) -> dict[str, Types]:
     modules: dict[str, Types] = defaultdict(dict)
     for name, kind in types.items():
         narrow = name.endswith(".weight") and kind not in FULL_TYPES
-        module = name.removesuffix(".weight") if narrow else packed_module(name)
+        module = name.removesuffix(".weight") if narrow else quantised_module(name)
         if module and not is_spare(name):
             modules[module][name[len(module) + 1 :]] = kind
     for module, parts in modules.items():
@@ -45,23 +45,23 @@ def quantised_parts(types: Types) -> dict[str, Types]:
     return modules
 
 
-def find_packings(shapes: Shapes, types: Types, where: str) -> dict[str, Packing]:
+def find_quantised(shapes: Shapes, types: Types, where: str) -> dict[str, QuantisedWeight]:
     """By module. Raises for tensors of any other format, and for a weight whose scales are missing or misshapen."""
-    packings = {}
+    weights = {}
     for module, kinds in quantised_parts(types).items():
         parts = {part: shapes[f"{module}.{part}"] for part in kinds}
-        packing = next(filter(None, (_as_format(form, parts, kinds) for form in FORMATS)), None)
-        if packing is None:
+        weight = next(filter(None, (_as_format(form, parts, kinds) for form in FORMATS)), None)
+        if weight is None:
             listed = ", ".join(f"{part} ({kinds[part]} {list(shape)})" for part, shape in parts.items())
             raise CheckpointError(
                 f"{where} holds quantised weights that cannot be read: {module} has {listed}. If it has lost a "
                 f"scale or the `quantization_config` of its config.json, restore that. {unsupported(_guess(kinds))}"
             )
-        packings[module] = packing
-    return packings
+        weights[module] = weight
+    return weights
 
 
-def _as_format(form: Format, parts: Shapes, kinds: Types) -> Packing | None:
+def _as_format(form: Format, parts: Shapes, kinds: Types) -> QuantisedWeight | None:
     if set(parts) != set(filter(None, form.parts)) or kinds[form.codes] != _SPELLING[form.code_type]:
         return None
     if len(parts[form.codes]) != 2:
@@ -72,7 +72,7 @@ def _as_format(form: Format, parts: Shapes, kinds: Types) -> Packing | None:
             return None
     if form.scale and (kinds[form.scale] not in FULL_TYPES or math.prod(parts[form.scale]) != 1):
         return None
-    return Packing(form, (rows, columns), parts)
+    return QuantisedWeight(form, (rows, columns), parts)
 
 
 def _guess(kinds: Types) -> str:
@@ -80,8 +80,8 @@ def _guess(kinds: Types) -> str:
     return next((name for part, name in marks.items() if part in kinds), " + ".join(kinds))
 
 
-def unpacked_shapes(shapes: Shapes, packings: dict[str, Packing]) -> Shapes:
-    """The names and shapes that the checkpoint had before it was packed."""
-    packed = {f"{module}.{part}" for module, packing in packings.items() for part in packing.parts}
-    plain = {name: shape for name, shape in shapes.items() if name not in packed and not is_spare(name)}
-    return {**plain, **{f"{module}.weight": packing.shape for module, packing in packings.items()}}
+def dequantised_shapes(shapes: Shapes, weights: dict[str, QuantisedWeight]) -> Shapes:
+    """The names and shapes that the checkpoint had before it was quantised."""
+    quantised = {f"{module}.{part}" for module, weight in weights.items() for part in weight.parts}
+    plain = {name: shape for name, shape in shapes.items() if name not in quantised and not is_spare(name)}
+    return {**plain, **{f"{module}.weight": weight.shape for module, weight in weights.items()}}

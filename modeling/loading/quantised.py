@@ -11,11 +11,11 @@ from transformers.utils import cached_file
 
 from ..compat.bitsandbytes import is_quantised_layer
 from ..layers.experts import Experts
-from ..layers.packed import PackedLinear
+from ..layers.quantised import QuantisedLinear
 from .files import CheckpointError, Shapes, Types, read_json
 from .names import renamer
 from .quant_settings import check_modelopt
-from .quant_tensors import Packing, find_packings, is_spare, quantised_parts
+from .quant_tensors import QuantisedWeight, find_quantised, is_spare, quantised_parts
 
 MODELOPT_FILE = "hf_quant_config.json"
 
@@ -28,7 +28,7 @@ def unstack_experts(model: nn.Module) -> None:
 
 
 def dequantise_model(model: Any) -> None:
-    for path in [path for path, module in model.named_modules() if isinstance(module, PackedLinear)]:
+    for path in [path for path, module in model.named_modules() if isinstance(module, QuantisedLinear)]:
         model.set_submodule(path, model.get_submodule(path).unpacked(model.dtype))
     for module in model.modules():
         for name in list(filter(is_spare, module._buffers)):
@@ -52,19 +52,19 @@ def fit_to_checkpoint(model: Any, shapes: Shapes, types: Types, load_config: Any
     if not quantised_parts(types) and not any(map(is_spare, shapes)):
         return
     settings = _modelopt_settings(load_config)
-    packings = find_packings(shapes, types, where)
+    weights = find_quantised(shapes, types, where)
     if quantiser is not None or load_config.device_mesh is not None:
         raise CheckpointError(
             f"{where} is quantised already, and can be neither quantised again nor sharded over processes. "
             "Load it without `quantization_config` and `distributed_config`."
         )
     locate = _locator(model, load_config)
-    if any(".experts." in name and locate(name.partition(".experts.")[0]) for name in packings):
+    if any(".experts." in name and locate(name.partition(".experts.")[0]) for name in weights):
         unstack_experts(model)
         locate = _locator(model, load_config)
-    for name, packing in packings.items():
+    for name, weight in weights.items():
         if path := locate(name):
-            model.set_submodule(path, _packed(model, path, packing, where))
+            model.set_submodule(path, _quantised(model, path, weight, where))
     for name in filter(is_spare, shapes):
         module, _, part = name.rpartition(".")
         if path := locate(module):
@@ -73,7 +73,7 @@ def fit_to_checkpoint(model: Any, shapes: Shapes, types: Types, load_config: Any
     model._modelopt_settings = settings
     placement = model.config._loading.get()
     if placement is not None and placement.device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
-        # transformers placed the layers by their unpacked sizes, and dispatches by this same dict afterwards.
+        # transformers placed the layers by their dequantised sizes, and dispatches by this same dict afterwards.
         placed = _get_device_map(model, placement.device_map, placement.max_memory, None)
         load_config.device_map.clear()
         load_config.device_map.update(placed)
@@ -105,20 +105,20 @@ def _locator(model: Any, load_config: Any) -> Callable[[str], str | None]:
     return lambda name: paths.get(rename(f"{name}.weight").removesuffix(".weight").removeprefix(prefix))
 
 
-def _packed(model: Any, path: str, packing: Packing, where: str) -> PackedLinear:
-    linear, form = model.get_submodule(path), packing.form
+def _quantised(model: Any, path: str, weight: QuantisedWeight, where: str) -> QuantisedLinear:
+    linear, form = model.get_submodule(path), weight.form
     if type(linear) is not nn.Linear or f"{path}.weight" in model.all_tied_weights_keys:
         raise CheckpointError(
             f"In {where}, {path} is in {form.name}, but only an untied projection can be. Quantise again without it."
         )
-    if packing.shape != linear.weight.shape:
+    if weight.shape != linear.weight.shape:
         raise CheckpointError(
-            f"In {where}, the {form.name} weight of {path} unpacks to {packing.shape}, but the config gives "
+            f"In {where}, the {form.name} weight of {path} dequantises to {weight.shape}, but the config gives "
             f"{tuple(linear.weight.shape)}. Check that config.json belongs to these weights."
         )
     types = dict(zip(form.parts, (form.code_type, form.block_type, torch.float32)))
-    tensors = {part: torch.empty(shape, dtype=types[part], device="meta") for part, shape in packing.parts.items()}
-    return PackedLinear(linear, form, tensors)
+    tensors = {part: torch.empty(shape, dtype=types[part], device="meta") for part, shape in weight.parts.items()}
+    return QuantisedLinear(linear, form, tensors)
 
 
 def _correct_quantiser(model: Any, shapes: Shapes, types: Types, load_config: Any, where: str) -> None:

@@ -11,12 +11,12 @@ from ..layers.experts import Experts
 from .files import CheckpointError, Shapes
 from .names import adopt_shapes, checkpoint_shapes, older_name_rules, renamer
 
-_PACKED_PART = re.compile(r"(.+)\.(?:weight[._].+|\w+_scale\w*|qweight|qzeros|scales|g_idx|SCB)")
+_QUANTISED_PART = re.compile(r"(.+)\.(?:weight[._].+|\w+_scale\w*|qweight|qzeros|scales|g_idx|SCB)")
 
 
-def packed_module(name: str) -> str | None:
+def quantised_module(name: str) -> str | None:
     """The module that a tensor of a quantised format belongs to. A new format's tensor names are added here."""
-    match = _PACKED_PART.fullmatch(name)
+    match = _QUANTISED_PART.fullmatch(name)
     return match[1] if match else None
 
 
@@ -27,7 +27,7 @@ class Comparison:
     missing: Shapes
     misshapen: dict[str, tuple[tuple[int, ...], tuple[int, ...]]]  # as stored, and as the config has it
     unknown: list[str]
-    packed: list[str]  # parts of quantised weights for which the model has no place. Those weights are not judged.
+    quantised: list[str]  # parts of quantised weights for which the model has no place. Those weights are not judged.
 
 
 def compare(model: Any, stored: Shapes, conversions: Iterable[Any] | None = None) -> Comparison:
@@ -55,18 +55,18 @@ def compare(model: Any, stored: Shapes, conversions: Iterable[Any] | None = None
     found = Comparison({}, {}, [], [])
     wanted_short = {name.removeprefix(prefix) for name in wanted}
     ignored = [re.compile(pattern) for pattern in model._keys_to_ignore_on_load_unexpected or ()]
-    packed_weights = set()
+    quantised_weights = set()
     for short, name in names.items():
         if short in wanted_short:
             continue
-        if (module := packed_module(short)) and f"{module}.weight" in wanted_short:
-            packed_weights.add(f"{module}.weight")
-            found.packed.append(name)
+        if (module := quantised_module(short)) and f"{module}.weight" in wanted_short:
+            quantised_weights.add(f"{module}.weight")
+            found.quantised.append(name)
         elif not any(pattern.search(name) for pattern in ignored):
             found.unknown.append(name)
     for name, shape in wanted.items():
         short = name.removeprefix(prefix)
-        if short in packed_weights:
+        if short in quantised_weights:
             continue
         if short not in names:
             found.missing[stored_prefix + short if inner_only or name != short else name] = shape
@@ -97,10 +97,10 @@ def refuse_misshapen(found: Comparison, where: str) -> None:
         )
 
 
-def refuse_packed(found: Comparison, where: str) -> None:
-    if found.packed:
+def refuse_quantised(found: Comparison, where: str) -> None:
+    if found.quantised:
         raise CheckpointError(
-            f"{where} holds quantised weights ({_listed(found.packed)}), but config.json has no `quantization_config` "
+            f"{where} holds quantised weights ({_listed(found.quantised)}), but config.json has no `quantization_config` "
             "that can be loaded here. Restore that entry, or use the checkpoint that is not quantised."
         )
 
@@ -109,7 +109,7 @@ def check_tensors(model: Any, stored: Shapes, where: str) -> None:
     """Raises unless the checkpoint is this model's, whole and with nothing to spare."""
     found = compare(model, stored)
     if not hasattr(model.config, "quantization_config"):
-        refuse_packed(found, where)
+        refuse_quantised(found, where)
     refuse_misshapen(found, where)
     refuse_missing(found.missing, where)
     if found.unknown:

@@ -73,15 +73,15 @@ def load(folder, **options):
 def quantise(model, folder, format_of, settings=None):
     """Saves `model` with each weight in the format `format_of(module)`, if any. Returns it dequantised."""
     model.save_pretrained(folder)
-    plain, packed = read(folder), {}
+    plain, quantised = read(folder), {}
     for name in list(plain):
         module = name.removesuffix(".weight")
-        if plain[name].ndim == 2 and name != module and (pack := format_of(module)):
-            parts, plain[name] = pack(plain[name])
-            packed.update({f"{module}.{part}": tensor for part, tensor in parts.items()})
+        if plain[name].ndim == 2 and name != module and (encode := format_of(module)):
+            parts, plain[name] = encode(plain[name])
+            quantised.update({f"{module}.{part}": tensor for part, tensor in parts.items()})
         else:
-            packed[name] = plain[name]
-    write(folder, packed)
+            quantised[name] = plain[name]
+    write(folder, quantised)
     if settings:
         edit_config(folder, quantization_config=settings)
     assert not model.load_state_dict(plain, strict=False).unexpected_keys
@@ -123,7 +123,7 @@ def nemotron_mixed(folder):
     return model
 
 
-PACKED = {writer.__name__: writer for writer in (k3_mxfp4, nemotron_fp8, nemotron_nvfp4, nemotron_mixed)}
+QUANTISED = {writer.__name__: writer for writer in (k3_mxfp4, nemotron_fp8, nemotron_nvfp4, nemotron_mixed)}
 
 
 def nibbles(values):
@@ -168,7 +168,7 @@ SCHEMES = {
 
 
 def compressed(folder, name, scheme):
-    model, (pack, weights) = tiny_model(name), SCHEMES[scheme]
+    model, (encode, weights) = tiny_model(name), SCHEMES[scheme]
     linears = {path for path, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
     ignored = sorted(path for path in linears if path.endswith(("lm_head", "dt_proj")))
     settings = {
@@ -178,7 +178,9 @@ def compressed(folder, name, scheme):
         "ignore": ignored,
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": {**weights, "symmetric": True}}},
     }
-    return quantise(model, folder, lambda m: (m in linears or ".experts." in m) and m not in ignored and pack, settings)
+    return quantise(
+        model, folder, lambda m: (m in linears or ".experts." in m) and m not in ignored and encode, settings
+    )
 
 
 def gptq_plamo(folder, converted):

@@ -10,7 +10,7 @@ from hub_upload.export import export
 
 from ..hub.helpers import put_in_cache, run
 from ..tiny import tiny_model
-from .checkpoints import PACKED, compressed, generated, gptq_plamo, load
+from .checkpoints import QUANTISED, compressed, generated, gptq_plamo, load
 
 USER = """
 import sys, torch
@@ -50,7 +50,7 @@ def test_quantised_exports(tmp_path):
         "bitsandbytes": to_quantise_on_load,
         "int4": lambda folder: compressed(folder, "plamo2", "pack-quantized"),
     }
-    check({**{name: PACKED[name] for name in ("k3_mxfp4", "nemotron_fp8", "nemotron_nvfp4")}, **others}, tmp_path)
+    check({**{name: QUANTISED[name] for name in ("k3_mxfp4", "nemotron_fp8", "nemotron_nvfp4")}, **others}, tmp_path)
     assert (tmp_path / "saved-nemotron_fp8" / "hf_quant_config.json").exists()
 
 

@@ -26,7 +26,7 @@ def test_compressed_tensors(tmp_path, name, scheme):
     assert_same(load(tmp_path / "used"), plain)
 
 
-def test_a_config_that_ignores_packed_weights_is_refused(tmp_path):
+def test_a_config_that_ignores_quantised_weights_is_refused(tmp_path):
     pytest.importorskip("compressed_tensors")
     settings = {"quant_method": "compressed-tensors", "format": "float-quantized", "quantization_status": "compressed"}
     groups = {"group_0": {"targets": ["re:.*q_proj"], "weights": SCHEMES["float-quantized"][1]}}

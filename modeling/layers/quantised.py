@@ -38,7 +38,7 @@ FORMATS = (
 )
 
 
-class PackedLinear(nn.Linear):
+class QuantisedLinear(nn.Linear):
     """Its tensors are frozen parameters, since buffers are not offloaded. It is a Linear so that PEFT adapts it."""
 
     def __init__(self, linear: nn.Linear, form: Format, tensors: dict[str, Tensor]) -> None:
@@ -59,10 +59,10 @@ class PackedLinear(nn.Linear):
         return super().__getattr__(self.form.codes if name == "weight" else name)
 
     def initialise(self, std: float) -> None:
-        """A packed weight only ever comes from a checkpoint."""
+        """A quantised weight only ever comes from a checkpoint."""
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> "PackedLinear":
-        """`model.to(dtype)` moves the packed tensors and leaves their types."""
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> "QuantisedLinear":
+        """`model.to(dtype)` moves the quantised tensors and leaves their types."""
 
         def keeping_type(tensor: Tensor) -> Tensor:
             if any(tensor is part for part in self.stored()):

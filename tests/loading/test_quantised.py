@@ -15,16 +15,16 @@ from modeling.ops.backends import interpreting
 from modeling.ops.linear import dequantise as ops
 
 from ..tiny import random_ids, tiny_model, using
-from .checkpoints import PACKED, assert_same, edit_config, fp8, load, mxfp4, nvfp4, quantise, read, write
+from .checkpoints import QUANTISED, assert_same, edit_config, fp8, load, mxfp4, nvfp4, quantise, read, write
 
 
 @pytest.fixture(scope="module")
 def published(tmp_path_factory):
-    folders = {name: tmp_path_factory.mktemp(name) for name in PACKED}
-    return {name: (folder, PACKED[name](folder)) for name, folder in folders.items()}
+    folders = {name: tmp_path_factory.mktemp(name) for name in QUANTISED}
+    return {name: (folder, QUANTISED[name](folder)) for name, folder in folders.items()}
 
 
-@pytest.fixture(params=PACKED)
+@pytest.fixture(params=QUANTISED)
 def case(request, published):
     return published[request.param]
 
@@ -41,11 +41,11 @@ def test_known_bytes():
     ]
 
 
-def test_a_large_weight_is_unpacked_in_parts(monkeypatch):
+def test_a_large_weight_is_dequantised_in_parts(monkeypatch):
     monkeypatch.setattr(ops, "_AT_ONCE", 100)
     parts, values = nvfp4(torch.randn(7, 64))
-    unpacked = ops.dequantise(parts["weight"], parts["weight_scale"], parts["weight_scale_2"], torch.float32)
-    torch.testing.assert_close(unpacked, values)
+    dequantised = ops.dequantise(parts["weight"], parts["weight_scale"], parts["weight_scale_2"], torch.float32)
+    torch.testing.assert_close(dequantised, values)
 
 
 def test_generates_as_dequantised_and_saves_what_it_read(case, tmp_path):
@@ -69,12 +69,12 @@ def test_generates_as_dequantised_and_saves_what_it_read(case, tmp_path):
 
 
 @pytest.mark.once
-def test_half_precision_leaves_the_packed_tensors(case):
+def test_half_precision_leaves_the_quantised_tensors(case):
     folder, plain = case
-    packed = {name: t for name, t in read(folder).items() if t.itemsize == 1 or "weight_scale" in name}
+    quantised = {name: t for name, t in read(folder).items() if t.itemsize == 1 or "weight_scale" in name}
     ids = random_ids(2, 9)
     for model in (load(folder, dtype=torch.bfloat16), copy.deepcopy(load(folder)).to(torch.bfloat16)):
-        assert as_bytes({name: model.get_parameter(name).data for name in packed}) == as_bytes(packed)
+        assert as_bytes({name: model.get_parameter(name).data for name in quantised}) == as_bytes(quantised)
         assert (model(ids).logits - plain(ids).logits).abs().median() < 0.05
 
 
@@ -91,7 +91,7 @@ def test_offloaded(case, tmp_path):
     folder, plain = case
     size = sum(t.nbytes for t in read(folder).values())
     fitting = load(folder, device_map="auto", max_memory={"cpu": int(1.3 * size)})
-    assert not any(p.is_meta for p in fitting.parameters())  # it is placed by its packed size
+    assert not any(p.is_meta for p in fitting.parameters())  # it is placed by its quantised size
     model = load(folder, device_map="auto", max_memory={"cpu": size * 3 // 4}, offload_folder=tmp_path / "disk")
     assert any(p.is_meta and p.itemsize == 1 for p in model.parameters())
     assert_same(model, plain)
@@ -116,7 +116,7 @@ def test_lora_trains_as_on_the_dequantised_weights(case, tmp_path):
         model.merge_and_unload()
 
 
-def test_backward_keeps_no_unpacked_weight():
+def test_backward_keeps_no_dequantised_weight():
     parts, values = mxfp4(torch.randn(64, 64))
     x, saved = torch.randn(3, 64, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
@@ -167,7 +167,7 @@ UP = "backbone.layers.1.mixer.up_proj"
     ],
 )
 def test_damaged_tensors_are_refused(tmp_path, change, message):
-    PACKED["nemotron_fp8"](tmp_path)
+    QUANTISED["nemotron_fp8"](tmp_path)
     change(tensors := read(tmp_path))
     write(tmp_path, tensors)
     for reader in (load, verify):
@@ -176,19 +176,19 @@ def test_damaged_tensors_are_refused(tmp_path, change, message):
 
 
 def test_the_side_file_names_another_format(tmp_path):
-    PACKED["nemotron_fp8"](tmp_path)
+    QUANTISED["nemotron_fp8"](tmp_path)
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "W4A8_AWQ"}}))
     for reader in (load, verify):
         with pytest.raises(ValueError, match="W4A8_AWQ"):
             reader(tmp_path)
 
 
-def test_a_float8_head_is_unpacked(tmp_path):
+def test_a_float8_head_is_dequantised(tmp_path):
     plain = quantise(tiny_model("nemotron_h"), tmp_path, lambda module: module == "lm_head" and fp8)
     torch.testing.assert_close(load(tmp_path).lm_head.weight, plain.lm_head.weight)
 
 
-def test_only_projections_can_be_packed(tmp_path):
+def test_only_projections_can_be_quantised(tmp_path):
     quantise(tiny_model("jamba"), tmp_path, lambda module: module.endswith("router") and fp8)
     with pytest.raises(ValueError, match="router is in FP8"):
         load(tmp_path)
