@@ -11,7 +11,7 @@ from modeling.compat.tokenizers import TokenizerClass
 from modeling.families import FAMILIES
 from modeling.loading.files import CheckpointError, Shapes, describe, read_headers, read_json, weight_files
 from modeling.loading.quant_settings import check_modelopt, for_transformers
-from modeling.loading.quant_tensors import find_packings, unpacked_shapes
+from modeling.loading.quant_tensors import dequantised_shapes, find_quantised
 from modeling.loading.quantised import MODELOPT_FILE
 from modeling.loading.tensors import check_tensors
 from modeling.tokenization import TOKENIZER_CONFIG, TOKENIZERS, tokenizer_class
@@ -120,6 +120,6 @@ class Checkpoint:
         if not for_transformers(getattr(self.config, "quantization_config", None)):
             if (self.folder / MODELOPT_FILE).exists():
                 check_modelopt(read_json(self.folder / MODELOPT_FILE))
-            unpacked = unpacked_shapes(shapes, find_packings(shapes, types, where))
+            unpacked = dequantised_shapes(shapes, find_quantised(shapes, types, where))
         check_tensors(model, unpacked, where)
         return files, shapes

@@ -7,7 +7,7 @@ from transformers import BitsAndBytesConfig
 
 from modeling.core.cache import CACHE_KEY
 
-from ..loading.checkpoints import PACKED, SCHEMES, assert_same, compressed, load, placed
+from ..loading.checkpoints import QUANTISED, SCHEMES, assert_same, compressed, load, placed
 from ..tiny import TINY, random_ids, tiny_model
 
 pytestmark = pytest.mark.gpu
@@ -51,9 +51,9 @@ def test_layers_run_on_two_devices(name):
         torch.testing.assert_close(split.grad, expected.grad, atol=TOLERANCE, rtol=0.02, check_device=False)
 
 
-@pytest.mark.parametrize("name", PACKED)
+@pytest.mark.parametrize("name", QUANTISED)
 def test_packed_formats(tmp_path, name):
-    plain = PACKED[name](tmp_path)
+    plain = QUANTISED[name](tmp_path)
     model = load(tmp_path, device_map="cuda")
     assert any(p.is_cuda and p.itemsize == 1 for p in model.parameters())
     assert_same(model, plain, TOLERANCE)
