@@ -135,8 +135,14 @@ class KimiLayer(Layer):
 
     @property
     def older_names(self) -> dict[str, str]:
-        """transformers' own class saves a dense block under the expert block's name."""
-        return {} if self.routed else {"block_sparse_moe": "mlp"}
+        """transformers' own class calls both kinds of block `mlp`, and saves both as `block_sparse_moe`."""
+        gate = {f"self_attn.forget_gate.{x}": f"self_attn.{x}" for x in ("f_a_proj", "f_b_proj", "dt_bias", "A_log")}
+        return {**gate, **({"mlp": "block_sparse_moe"} if self.routed else {"block_sparse_moe": "mlp"})}
+
+    @property
+    def joined_names(self) -> dict[str, tuple[str, ...]]:
+        """transformers' own class holds the rows of the three convolutions in one."""
+        return {"self_attn.conv1d": tuple(f"self_attn.{x}_conv1d" for x in "qkv")}
 
     def run(self, hidden: Tensor, branch: Tensor | None, batch: Batch, *bank: Tensor) -> tuple[Tensor, ...]:
         if self.banked:

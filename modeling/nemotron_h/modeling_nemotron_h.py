@@ -113,6 +113,7 @@ class _NemotronH:
 
 class HybridNemotronHModel(_NemotronH, HybridModel):
     embedding_name, norm_name = "embeddings", "norm_f"
+    older_names = {"embedding": "embeddings"}
 
     def __init__(self, config: NemotronHConfig) -> None:
         super().__init__(config)
