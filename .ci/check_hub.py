@@ -1,4 +1,4 @@
-"""Checks that each published config builds a model with exactly the published tensors' names and shapes.
+"""Checks that each published config builds a model with the published tensors' names and shapes, and no warning.
 
 Usage: check_hub.py FOLDER, where each subfolder has a config.json and a tensors.json that maps names to shapes.
 """
@@ -6,6 +6,7 @@ Usage: check_hub.py FOLDER, where each subfolder has a config.json and a tensors
 import json
 import re
 import sys
+import warnings
 from pathlib import Path
 
 import torch
@@ -17,7 +18,7 @@ SKIPPED = ("mtp.", "vision_tower.", "mm_projector.")  # drafting and vision
 
 
 def published_shapes(path: Path) -> dict[str, tuple[int, ...]]:
-    """`{0..7}` in a name stands for eight tensors. A packed weight holds two numbers a byte."""
+    """`{0..7}` in a name stands for eight tensors. An MXFP4 weight holds two numbers a byte."""
     shapes = {}
     for name, shape in json.loads(path.read_text()).items():
         if name.startswith(SKIPPED) or name.endswith(".weight_scale"):
@@ -35,7 +36,8 @@ def main(hub: Path) -> None:
     if not lists:
         sys.exit(f"No subfolder of {hub} has a tensors.json.")
     for path in lists:
-        with torch.device("meta"):
+        with torch.device("meta"), warnings.catch_warnings():
+            warnings.simplefilter("error")
             model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(path.parent))
         ours, published = checkpoint_shapes(model), published_shapes(path)
         wrong = sorted(name for name in ours.keys() | published.keys() if ours.get(name) != published.get(name))

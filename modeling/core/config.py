@@ -2,32 +2,51 @@
 
 import copy
 import inspect
+import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from numbers import Real
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from transformers import PreTrainedConfig
 
 from ..loading.quant_settings import Loading, QuantizationEntry
+from ..ops.backends import say_once
 
 # Far above any published model, and low enough that a mistyped size fails at once.
 MAX_LAYERS, MAX_HEADS, MAX_EXPERTS, MAX_WIDTH, MAX_VOCABULARY, MAX_WINDOW = 2**10, 2**12, 2**14, 2**20, 2**23, 2**31 - 1
 MAX_CONV_WIDTH, MAX_STATE = 2**6, 2**12
+# Keys by which other families' code, or transformers itself, builds a model that is none of ours.
+_ALWAYS_OFF = (
+    *("add_cross_attention", "is_encoder_decoder", "pruned_heads", "per_layer_config", "block_configs"),
+    *("attn_logit_softcapping", "final_logit_softcapping", "attention_chunk_size"),
+)
+_STANDARD_KINDS = {"mamba": "linear_attention", "attention": "full_attention", "mlp": "moe"}
+
+
+def rotary_options(settings: object) -> object:
+    """What a `rope_scaling` or `rope_parameters` asks for beyond plain rotation with one base, if anything."""
+    if not isinstance(settings, dict):
+        return settings
+    plain = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1}
+    return {key: value for key, value in settings.items() if key != "rope_theta" and value != plain.get(key)}
 
 
 class HybridConfig(PreTrainedConfig):
     """A family's config declares its keys as annotated class attributes, and derives everything else on demand.
 
-    Keys that it does not know are kept, and a key is saved under the spelling that it came by.
+    Keys that it does not know are kept, and a key is saved under the spelling that it came by. A key that was not
+    given is saved only if it says something about this model.
     """
 
     keys_to_ignore_at_inference: ClassVar[list[str]] = ["past_key_values", "cache", "aux_loss", "router_logits"]
     spellings: ClassVar[dict[str, str]] = {}  # another spelling of a key -> the key
     quantization_config = QuantizationEntry()
     # Here and not in a module, since remote code can load a config and its model from two copies of these files.
-    _loading: ClassVar[ContextVar[Loading | None]] = ContextVar("loading", default=None)
+    # An annotation would make it a dataclass field of each subclass, and dill copies those.
+    _loading = ContextVar[Loading | None]("loading", default=None)
+    rope_scaling = None  # a key like any other, in place of transformers' deprecated alias of `rope_parameters`
 
     vocab_size: int = 32000
     hidden_size: int = 4096
@@ -39,24 +58,30 @@ class HybridConfig(PreTrainedConfig):
     bos_token_id: int | None = 1
     eos_token_id: int | list[int] | None = 2
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         if "__init__" not in vars(cls):  # transformers would generate one
             cls.__init__ = cls.__init__  # type: ignore[method-assign]
         cls.attribute_map = dict(cls.spellings)
         super().__init_subclass__(**options)
 
-    def __init__(self, **keys: Any) -> None:
+    def __init__(self, **keys: object) -> None:
         # A file's own choice of attention must not stop it from loading where that is not installed.
         keys.pop("_attn_implementation", None)
         spelled = {other: key in keys for other, key in self.spellings.items() if other in keys}
         for other in spelled:
             value = keys.pop(other)
-            if keys.get(self.spellings[other]) is None:
-                keys[self.spellings[other]] = value
+            if (first := keys.get(key := self.spellings[other])) is None and value is not None:
+                keys[key] = value
+            elif value not in (None, first):
+                say_once(
+                    f"this {self.model_type} config has `{key}` {first!r}, so its `{other}` {value!r} is not used."
+                )
         self._spelled = spelled  # whether the key itself stood beside its other spelling
         self._given = sorted(keys)
         for name, _, default in self._declared():
             self.__dict__[name] = copy.deepcopy(keys.get(name, default))
+        # transformers would act on these two before we could check them.
+        self.__dict__.update({name: keys[name] for name in ("rope_scaling", "per_layer_config") if keys.get(name)})
         self.complete()  # transformers compares the layer count with layer_types; again below, with all keys set
         self.check()  # before transformers builds layer_types, which has an entry for each of any number of layers
         super().__init__(**{name: value for name, value in keys.items() if name not in vars(self)})
@@ -64,13 +89,17 @@ class HybridConfig(PreTrainedConfig):
         self.check()
 
     @classmethod
-    def _declared(cls) -> Iterator[tuple[str, Any, Any]]:
+    def _declared(cls) -> Iterator[tuple[str, object, object]]:
         """Each key's name, annotation and default, the base class's first."""
         for owner in reversed(cls.__mro__):
             if issubclass(owner, HybridConfig):
                 for name, annotation in inspect.get_annotations(owner).items():
                     if "ClassVar" not in str(annotation):
                         yield name, annotation, vars(owner)[name]
+
+    def __dir__(self) -> list[str]:
+        """Trainers read every name that is listed."""
+        return [name for name in super().__dir__() if name != "quantization_config" or hasattr(self, name)]
 
     def complete(self) -> None:
         """Fills in the keys that follow from others."""
@@ -87,11 +116,23 @@ class HybridConfig(PreTrainedConfig):
     def standard_layer_types(self) -> list[str]:
         raise NotImplementedError
 
-    def to_dict(self) -> dict[str, Any]:
-        keys = super().to_dict()
-        del keys["_given"]
+    def unused_keys(self) -> set[str]:
+        """Declared keys for parts that this model lacks. Converters take their presence to mean that it has them."""
+        return set()
+
+    def fixed_keys(self) -> dict[str, object]:
+        """Keys that would change the model, each with the only value that we implement. Null always passes."""
+        return {**dict.fromkeys(_ALWAYS_OFF), "is_causal": True}
+
+    def to_dict(self) -> dict[str, object]:
+        keys, unused = super().to_dict(), self.unused_keys()
+        given = keys.pop("_given")
+        for name, default in {name: default for name, _, default in self._declared()}.items():
+            says_nothing = name in unused or (default is None and not name.endswith("_token_id"))
+            if says_nothing and name not in given and keys.get(name) == default:
+                keys.pop(name, None)
         spelled = keys.pop("_spelled")
-        keys.update({other: keys[self.spellings[other]] for other in spelled})
+        keys.update({other: getattr(self, other, None) for other in spelled})
         for other, beside in spelled.items():
             if not beside:
                 keys.pop(self.spellings[other], None)
@@ -99,6 +140,7 @@ class HybridConfig(PreTrainedConfig):
 
     def check(self) -> None:
         """Raises a ValueError for a config that describes no model. It runs again when a model is built."""
+        self.need(not getattr(self, "per_layer_attributes", None), "per_layer_config", "left out", "set")
         self.need_sizes(MAX_VOCABULARY, "vocab_size")
         self.need_sizes(MAX_WIDTH, "hidden_size")
         self.need_sizes(MAX_LAYERS, "num_hidden_layers")
@@ -112,14 +154,38 @@ class HybridConfig(PreTrainedConfig):
                 self.need(value in (True, False, None), key, "true or false, without quotes")
             elif annotation is float:
                 self.need(isinstance(value, Real) and 0 <= float(value) < math.inf, key, "a number, and not negative")
+        self.need_fixed(vars(self), self.fixed_keys())
+        self.check_positions()
 
-    def need(self, holds: bool, key: str, wanted: str, value: Any = ...) -> None:
+    def check_positions(self) -> None:
+        """For the families without position encoding, whose publishers' code does not read these keys either."""
+        for key in ("rope_scaling", "rope_parameters"):
+            if rotary_options(vars(self).get(key)):
+                say_once(f"`{key}` has no effect, since a {self.model_type} model has no position encoding.")
+
+    def check_layer_types(self) -> None:
+        """A `layer_types` that the config was given must be the layout that its own keys describe."""
+        given, ours = vars(self).get("layer_types"), self.standard_layer_types()
+        if given is None:
+            return
+        kinds = [_STANDARD_KINDS.get(str(kind), kind) for kind in given] if isinstance(given, list | tuple) else []
+        if "sliding_attention" in kinds:  # some files only mark the windows, and call every other layer full
+            ours = ours if "linear_attention" in kinds else [k.replace("linear", "full") for k in ours]
+        self.need(kinds == ours, "layer_types", "left out, or the layout that the other keys give", given)
+
+    def need_fixed(self, keys: Mapping[str, object], fixed: Mapping[str, object]) -> None:
+        for key, only in fixed.items():
+            value, shown = keys.get(key), json.dumps(only)
+            holds = value is None or value == only or not (value or only)
+            self.need(holds, key, f"{shown} or left out: what it would change is not implemented", value)
+
+    def need(self, holds: bool, key: str, wanted: str, value: object = ...) -> None:
         if not holds:
             shown = repr(getattr(self, key) if value is ... else value)
             shown = shown if len(shown) <= 120 else shown[:117] + "..."
             raise ValueError(f"In this {self.model_type} config.json, `{key}` is {shown}. It must be {wanted}.")
 
-    def need_size(self, limit: int, key: str, value: Any, least: int = 1) -> None:
+    def need_size(self, limit: int, key: str, value: object, least: int = 1) -> None:
         self.need(type(value) is int and least <= value <= limit, key, f"a whole number from {least} to {limit}", value)
 
     def need_sizes(self, limit: int, *keys: str, optional: bool = False) -> None:

@@ -52,6 +52,27 @@ class JambaConfig(HybridConfig):
     def standard_layer_types(self) -> list[str]:
         return ["full_attention" if self.is_attention(i) else "linear_attention" for i in range(self.num_hidden_layers)]
 
+    def _layer_lists(self) -> dict[str, object]:
+        layers = range(self.num_hidden_layers)
+        return {
+            "layers_block_type": ["attention" if self.is_attention(i) else "mamba" for i in layers],
+            "layers_num_experts": [self.num_experts if self.has_experts(i) else 1 for i in layers],
+        }
+
+    def __getattr__(self, name: str) -> object:
+        """Tools read these two lists from transformers' own class."""
+        if name in ("layers_block_type", "layers_num_experts"):
+            return self._layer_lists()[name]
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def unused_keys(self) -> set[str]:
+        routing = {"num_experts_per_tok", "expert_layer_period", "expert_layer_offset", "router_aux_loss_coef"}
+        return set() if self.num_experts > 1 else routing
+
+    def fixed_keys(self) -> dict[str, object]:
+        off = {"sliding_window": None, "attention_bias": False, "mlp_bias": False}
+        return {**super().fixed_keys(), **off, "mamba_inner_layernorms": True}
+
     def check(self) -> None:
         super().check()
         self.need_sizes(MAX_WIDTH, "intermediate_size")
@@ -68,6 +89,8 @@ class JambaConfig(HybridConfig):
         self.need_sizes(MAX_STATE, "mamba_d_state")
         if self.mamba_dt_rank != "auto":
             self.need_sizes(MAX_WIDTH, "mamba_dt_rank")
-        self.need(getattr(self, "mamba_inner_layernorms", True), "mamba_inner_layernorms", "true")
         self.need_positive("rms_norm_eps")
         self.need_activations("hidden_act")
+        self.check_layer_types()
+        derived = {"head_dim": self.hidden_size // self.num_attention_heads, **self._layer_lists()}
+        self.need_fixed(vars(self), derived)

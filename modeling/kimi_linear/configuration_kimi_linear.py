@@ -1,6 +1,6 @@
 """The configs of Kimi-Linear and of Kimi-K3's text model."""
 
-from typing import Any
+from typing import TypedDict
 
 from ..core.config import MAX_CONV_WIDTH, MAX_HEADS, MAX_LAYERS, MAX_STATE, MAX_WIDTH, HybridConfig
 
@@ -10,6 +10,25 @@ _KDA_SIZES = {
     "head_dim": ("linear_head_dim", 128, MAX_STATE),
     "short_conv_kernel_size": ("linear_conv_kernel_dim", 4, MAX_CONV_WIDTH),
 }
+_EXPERT_KEYS = {
+    *("num_shared_experts", "first_k_dense_replace", "moe_layer_freq", "moe_router_activation_func"),
+    *("moe_renormalize", "routed_scaling_factor", "num_expert_group", "topk_group", "output_router_logits"),
+}
+# Their defaults leave out something that only Kimi-K3 has, or that only our training adds.
+_OPTIONS = {
+    *("mla_use_output_gate", "latent_moe_use_norm", "num_nextn_predict_layers", "logit_scale"),
+    *("router_aux_loss_coef", "router_bias_update_rate"),
+}
+
+
+class LinearAttention(TypedDict, total=False):
+    kda_layers: list[int]
+    full_attn_layers: list[int]
+    num_heads: int
+    head_dim: int
+    short_conv_kernel_size: int
+    use_full_rank_gate: bool
+    gate_lower_bound: float | None
 
 
 class HybridKimiLinearConfig(HybridConfig):
@@ -22,6 +41,8 @@ class HybridKimiLinearConfig(HybridConfig):
         "n_shared_experts": "num_shared_experts",
         "norm_topk_prob": "moe_renormalize",
         "n_group": "num_expert_group",
+        "scoring_func": "moe_router_activation_func",
+        "model_max_length": "max_position_embeddings",
     }
 
     vocab_size: int = 163840
@@ -30,7 +51,7 @@ class HybridKimiLinearConfig(HybridConfig):
     activation_situ_beta: float | None = None
     activation_situ_linear_beta: float | None = None
     rms_norm_eps: float = 1e-6
-    linear_attn_config: dict[str, Any] | None = None
+    linear_attn_config: LinearAttention | None = None
     num_attention_heads: int = 32
     q_lora_rank: int | None = None
     kv_lora_rank: int = 512
@@ -65,7 +86,7 @@ class HybridKimiLinearConfig(HybridConfig):
 
     def kda_size(self, key: str) -> int:
         other, default, _ = _KDA_SIZES[key]
-        return (self.linear_attn_config or {}).get(key, getattr(self, other, default))
+        return (self.linear_attn_config or {}).get(key, getattr(self, other, default))  # type: ignore[return-value]
 
     def is_kda(self, layer: int) -> bool:
         if self.linear_attn_config is not None:
@@ -81,9 +102,22 @@ class HybridKimiLinearConfig(HybridConfig):
     def standard_layer_types(self) -> list[str]:
         return ["linear_attention" if self.is_kda(i) else "full_attention" for i in range(self.num_hidden_layers)]
 
+    def unused_keys(self) -> set[str]:
+        if not any(map(self.has_experts, range(self.num_hidden_layers))):
+            return _OPTIONS | _EXPERT_KEYS
+        listed = getattr(self, "mlp_layer_types", None) is not None
+        return _OPTIONS | ({"first_k_dense_replace", "moe_layer_freq"} if listed else set())
+
+    def fixed_keys(self) -> dict[str, object]:
+        off = {"dsa_config": None, "sliding_window": None, "attention_bias": False, "mlp_bias": False}
+        fixed = {**super().fixed_keys(), **off, "num_key_value_heads": self.num_attention_heads}
+        grouping = {"use_grouped_topk": True} if self.num_expert_group != self.topk_group else {}
+        return {**fixed, **grouping, "topk_method": "noaux_tc"}
+
     def check(self) -> None:
         super().check()
         self._check_layout()
+        self.check_layer_types()
         for key, (_, _, limit) in _KDA_SIZES.items():
             self.need_size(limit, f"linear_attn_config.{key}", self.kda_size(key))
         self.need_sizes(MAX_WIDTH, "intermediate_size", "kv_lora_rank")
@@ -117,6 +151,8 @@ class HybridKimiLinearConfig(HybridConfig):
         if lists is None:
             return
         self.need(isinstance(lists, dict), "linear_attn_config", "a mapping or null")
+        unknown = {f"linear_attn_config.{k}": v for k, v in lists.items() if k not in LinearAttention.__annotations__}
+        self.need_fixed(unknown, dict.fromkeys(unknown))
         for key in ("kda_layers", "full_attn_layers"):
             layers = lists.get(key)
             fits = isinstance(layers, list) and all(type(layer) is int and 1 <= layer <= count for layer in layers)
@@ -145,7 +181,7 @@ class KimiK3Config(KimiLinearConfig):
     _ON_TOP = ("architectures", "auto_map", "dtype", "torch_dtype", "transformers_version", "id2label", "label2id")
     _RUN_TIME = ("attn_implementation", "experts_implementation", "name_or_path", "num_labels", "output_attentions")
 
-    def __init__(self, text_config: dict[str, Any] | None = None, **keys: Any) -> None:
+    def __init__(self, text_config: dict[str, object] | None = None, **keys: object) -> None:
         self.need(text_config is None or isinstance(text_config, dict), "text_config", "a mapping", text_config)
         text = dict(keys if text_config is None else text_config)
         outer = {} if text_config is None else keys
@@ -157,14 +193,16 @@ class KimiK3Config(KimiLinearConfig):
         text.update({key: outer.pop(key) for key in (*self._ON_TOP, *self._RUN_TIME) if key in outer})
         if "quantization_config" in outer:
             text["quantization_config"] = outer.pop("quantization_config")
+        text.update({key: outer[key] for key, _, _ in self._declared() if key in outer and key not in text})
         super().__init__(**text)
+        self.need_fixed(outer, self.fixed_keys())
         self._outer, self._text_only = outer, own
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         """Flat, since transformers reads settings from it. `to_diff_dict`, which is what gets saved, nests it."""
         return {key: value for key, value in super().to_dict().items() if key not in ("_outer", "_text_only")}
 
-    def to_diff_dict(self) -> dict[str, Any]:
+    def to_diff_dict(self) -> dict[str, object]:
         text = super().to_diff_dict()
         outer = {key: text.get(key, value) for key, value in self._outer.items() if not key.startswith("_")}
         outer.update({key: text.pop(key) for key in self._ON_TOP if key in text}, model_type=self.model_type)

@@ -1,14 +1,56 @@
 """Nemotron-H's config, in every published spelling."""
 
+import copy
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Generic, TypeVar
 
 import torch
 
 from ..core.config import MAX_CONV_WIDTH, MAX_HEADS, MAX_LAYERS, MAX_STATE, MAX_WIDTH, HybridConfig
 
+Spelling = TypeVar("Spelling")
+Other = TypeVar("Other")
 _LETTERS = {"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*", "mlp": "-", "moe": "E"}
 _PATTERN_OF_8B = "M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M-"
+_KINDS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
+_KEYS_OF = {
+    "M": {"mamba_hidden_act", "mamba_num_heads", "mamba_head_dim", "n_groups", "ssm_state_size", "conv_kernel"},
+    "-": {"intermediate_size"},
+    "E": {
+        *("n_routed_experts", "num_experts_per_tok", "moe_intermediate_size", "moe_shared_expert_intermediate_size"),
+        *("n_group", "topk_group", "norm_topk_prob", "routed_scaling_factor", "output_router_logits"),
+    },
+}
+
+
+def _as_letters(kinds: list[str]) -> str:
+    return "".join(_LETTERS[kind] for kind in kinds)
+
+
+def _as_kinds(letters: str) -> list[str]:
+    return [_KINDS[letter] for letter in letters]
+
+
+class _Layout(Generic[Spelling, Other]):
+    """One of a layout's two spellings. It can be read whichever the file has, and a save has only the file's."""
+
+    def __init__(self, other: str, convert: Callable[[Other], Spelling]) -> None:
+        self.other, self.convert = other, convert
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, config: object, owner: type | None = None) -> Spelling | None:
+        keys = {} if config is None else vars(config)
+        if keys.get(self.name) is None and keys.get(self.other) is not None:
+            return self.convert(keys[self.other])
+        return keys.get(self.name)
+
+    def __set__(self, config: object, layout: Spelling | None) -> None:
+        if layout is not None:
+            vars(config).pop(self.other, None)
+        vars(config)[self.name] = layout
 
 
 class NemotronHConfig(HybridConfig):
@@ -28,10 +70,12 @@ class NemotronHConfig(HybridConfig):
         "mamba_conv_bias": "use_conv_bias",
         "num_local_experts": "n_routed_experts",
     }
+    hybrid_override_pattern = _Layout("layers_block_type", _as_letters)
+    layers_block_type = _Layout("hybrid_override_pattern", _as_kinds)
+    mtp_hybrid_override_pattern = _Layout("mtp_layers_block_type", _as_letters)
+    mtp_layers_block_type = _Layout("mtp_hybrid_override_pattern", _as_kinds)
 
     vocab_size: int = 131072
-    hybrid_override_pattern: str | None = None
-    layers_block_type: list[str] | None = None
     num_attention_heads: int = 32
     num_key_value_heads: int = 8
     head_dim: int = 128
@@ -68,28 +112,38 @@ class NemotronHConfig(HybridConfig):
     router_aux_loss_coef: float = 0.0
     router_bias_update_rate: float = 0.0
 
+    def __init__(self, **keys: object) -> None:
+        layouts = [name for name, member in vars(NemotronHConfig).items() if isinstance(member, _Layout)]
+        self.__dict__.update({name: copy.copy(keys[name]) for name in layouts if name in keys})
+        if keys.get("hybrid_override_pattern") is None and keys.get("layers_block_type") is None:
+            if keys.get("layer_types") is None:
+                self.hybrid_override_pattern = _PATTERN_OF_8B
+            else:  # transformers' own class has this third name
+                self.__dict__["layers_block_type"] = keys.pop("layer_types")
+        super().__init__(**keys)
+
     def complete(self) -> None:
-        if self.hybrid_override_pattern is None and self.layers_block_type is None:
-            self.hybrid_override_pattern = _PATTERN_OF_8B
-        layout = self.layers_block_type if self.hybrid_override_pattern is None else self.hybrid_override_pattern
-        if ("num_hidden_layers" not in self._given or self.num_hidden_layers is None) and isinstance(
-            layout, str | list
-        ):
+        layout = vars(self).get("hybrid_override_pattern") or vars(self).get("layers_block_type")
+        uncounted = "num_hidden_layers" not in self._given or self.num_hidden_layers is None
+        if uncounted and isinstance(layout, str | list):
             self.num_hidden_layers = len(layout)
         if self.num_key_value_heads is None:
             self.num_key_value_heads = self.num_attention_heads
         if self.head_dim is None:
             self.head_dim = 128
 
-    def to_dict(self) -> dict[str, Any]:
-        unused = ("hybrid_override_pattern", "layers_block_type", "time_step_limit")
-        return {k: v for k, v in super().to_dict().items() if v is not None or k not in unused or k in self._given}
+    def unused_keys(self) -> set[str]:
+        absent = (keys for letter, keys in _KEYS_OF.items() if letter not in self.pattern)
+        return {"router_aux_loss_coef", "router_bias_update_rate"}.union(*absent)
+
+    def fixed_keys(self) -> dict[str, object]:
+        shared = {"n_shared_experts": 1} if "E" in self.pattern else {}
+        biases = {} if self.use_bias else {"mamba_proj_bias": False}
+        return {**super().fixed_keys(), "sliding_window": None, **shared, **biases}
 
     @property
     def pattern(self) -> str:
-        if self.hybrid_override_pattern is not None:
-            return self.hybrid_override_pattern
-        return "".join(_LETTERS[kind] for kind in self.layers_block_type or ())
+        return self.hybrid_override_pattern or ""
 
     @property
     def dt_limit(self) -> tuple[float, float]:
@@ -136,13 +190,14 @@ class NemotronHConfig(HybridConfig):
             self.need_routing("n_routed_experts", "num_experts_per_tok", "n_group", "topk_group")
             self.need_sizes(MAX_WIDTH, "moe_intermediate_size", "moe_shared_expert_intermediate_size")
             self.need_sizes(MAX_WIDTH, "moe_latent_size", optional=True)
+        self.check_layer_types()
 
     def _check_layout(self) -> None:
-        letters, kinds = self.hybrid_override_pattern, self.layers_block_type
+        letters, kinds = map(vars(self).get, ("hybrid_override_pattern", "layers_block_type"))
         if kinds is not None:
             known = isinstance(kinds, list) and all(isinstance(kind, str) and kind in _LETTERS for kind in kinds)
             self.need(known, "layers_block_type", f"a list of {', '.join(_LETTERS)}")
-            same = letters is None or letters == "".join(_LETTERS[kind] for kind in kinds)
+            same = letters is None or letters == _as_letters(kinds)
             self.need(same, "hybrid_override_pattern", "the layers of `layers_block_type`, or one of them left out")
         if letters is not None:
             self.need(isinstance(letters, str), "hybrid_override_pattern", "a string")

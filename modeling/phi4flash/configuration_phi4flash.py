@@ -1,11 +1,12 @@
 """Phi-4-mini-flash's config."""
 
-from typing import Any
+import math
 
 from ..core.config import MAX_CONV_WIDTH, MAX_HEADS, MAX_STATE, MAX_WIDTH, MAX_WINDOW, HybridConfig
+from ..ops.backends import say_once
 
 
-def _numbers(value: Any) -> set[Any]:
+def _numbers(value: object) -> set[object]:
     if isinstance(value, list):
         return set().union(*map(_numbers, value))
     return set() if value is None else {value if isinstance(value, int) else repr(value)}
@@ -38,7 +39,7 @@ class Phi4FlashConfig(HybridConfig):
             self.num_key_value_heads = self.num_attention_heads
         # The publisher's class saves a list with an entry for each layer, and nests it again on every load.
         if isinstance(self.sliding_window, list) and len(windows := _numbers(self.sliding_window)) <= 1:
-            self.sliding_window = next(iter(windows), None)
+            vars(self)["sliding_window"] = next(iter(windows), None)
 
     @property
     def middle(self) -> int:
@@ -51,6 +52,10 @@ class Phi4FlashConfig(HybridConfig):
     def standard_layer_types(self) -> list[str]:
         attention = ["sliding_attention" if self.window(i) else "full_attention" for i in range(self.num_hidden_layers)]
         return [kind if layer % 2 else "linear_attention" for layer, kind in enumerate(attention)]
+
+    def fixed_keys(self) -> dict[str, object]:
+        biases = {"mamba_conv_bias": True, "attention_bias": True, "mamba_proj_bias": False, "mlp_bias": False}
+        return {**super().fixed_keys(), **biases, "lm_head_bias": False}
 
     def check(self) -> None:
         super().check()
@@ -66,3 +71,8 @@ class Phi4FlashConfig(HybridConfig):
         self.need_sizes(MAX_STATE, "mamba_d_state")
         self.need_positive("layer_norm_eps")
         self.need_activations("hidden_act")
+        self.check_layer_types()
+        if vars(self).get("mamba_dt_rank") != "auto":
+            self.need_fixed(vars(self), {"mamba_dt_rank": math.ceil(self.hidden_size / 16)})
+        if vars(self).get("embd_pdrop"):
+            say_once("`embd_pdrop` has no effect: as in the publisher's code, the embeddings have no dropout.")

@@ -1,6 +1,17 @@
 """PLaMo 2's config."""
 
-from ..core.config import MAX_CONV_WIDTH, MAX_HEADS, MAX_LAYERS, MAX_STATE, MAX_WIDTH, MAX_WINDOW, HybridConfig
+import re
+
+from ..core.config import (
+    MAX_CONV_WIDTH,
+    MAX_HEADS,
+    MAX_LAYERS,
+    MAX_STATE,
+    MAX_WIDTH,
+    MAX_WINDOW,
+    HybridConfig,
+    rotary_options,
+)
 
 # Keys of the publisher's class that switch on other models than the published text ones.
 _MUST_BE_OFF = (
@@ -13,6 +24,7 @@ class Plamo2Config(HybridConfig):
     """One layer in `mamba_step` is attention, with a window unless `full_attention_idx` names it."""
 
     model_type = "plamo2"
+    spellings = {"sliding_window": "attention_window_size"}
 
     intermediate_size: int = 13312
     num_attention_heads: int = 32
@@ -35,8 +47,28 @@ class Plamo2Config(HybridConfig):
         respelled = getattr(self, "rope_parameters", None)  # where transformers 5 moves it in the publisher's class
         if "rope_theta" not in self._given and isinstance(respelled, dict):
             self.rope_theta = respelled.get("rope_theta", self.rope_theta)
-        if "sliding_window" not in self._given:  # for transformers' caches and other engines; the model never reads it
-            self.sliding_window = self.attention_window_size
+        if names := vars(self).get("architectures"):  # tools look them up, and the first PLaMo has the older one too
+            self.architectures = [re.sub(r"^(Plamo|PLaMo2)(?=For|Model)", "Plamo2", name) for name in names]
+
+    def to_dict(self) -> dict[str, object]:
+        """Other engines read the window under one name, and the publisher's code under the other."""
+        window = dict.fromkeys(("attention_window_size", "sliding_window"), self.attention_window_size)
+        return {**super().to_dict(), **window}
+
+    def unused_keys(self) -> set[str]:
+        return set() if self.mamba_enabled else {"mamba_num_heads", "mamba_d_state", "mamba_d_conv", "mamba_step"}
+
+    def fixed_keys(self) -> dict[str, object]:
+        biases = dict.fromkeys(("attention_bias", "mlp_bias", "mamba_conv_bias", "mamba_proj_bias"), False)
+        plain = {"hidden_act": "silu", "partial_rotary_factor": 1.0}
+        return {**super().fixed_keys(), **dict.fromkeys(_MUST_BE_OFF), **biases, **plain}
+
+    def check_positions(self) -> None:
+        for key in ("rope_scaling", "rope_parameters"):
+            settings = vars(self).get(key)
+            self.need(not rotary_options(settings), key, "null or left out: only plain RoPE is implemented", settings)
+            base = (settings or {}).get("rope_theta", self.rope_theta)
+            self.need(base == self.rope_theta, f"{key}.rope_theta", f"as `rope_theta` ({self.rope_theta})", base)
 
     def is_attention(self, layer: int) -> bool:
         if not self.mamba_enabled:
@@ -68,5 +100,4 @@ class Plamo2Config(HybridConfig):
         listed = isinstance(full, list) and all(type(i) is int and 0 <= i < self.num_hidden_layers for i in full)
         self.need(listed, "full_attention_idx", f"a list of layers from 0 to {self.num_hidden_layers - 1}")
         self.need_positive("rms_norm_eps", "rope_theta", "rope_local_theta")
-        for key in _MUST_BE_OFF:
-            self.need(not getattr(self, key, None), key, "null: only the plain text model is supported")
+        self.check_layer_types()
