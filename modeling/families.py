@@ -1,8 +1,10 @@
 """The classes of each model type."""
 
 from dataclasses import dataclass
-from typing import Any
 
+from .core.config import HybridConfig
+from .core.heads import WithHead
+from .core.pretrained import HybridPreTrainedModel
 from .jamba.modeling_jamba import JambaForCausalLM, JambaForSequenceClassification, JambaForTokenClassification
 from .kimi_linear.modeling_kimi_linear import (
     KimiK3ForConditionalGeneration,
@@ -29,12 +31,12 @@ from .plamo2.modeling_plamo2 import Plamo2ForCausalLM, Plamo2ForSequenceClassifi
 class Family:
     """`models` maps the name of an Auto class to ours."""
 
-    config: Any
-    models: dict[str, Any]
+    config: type[HybridConfig]
+    models: dict[str, type[HybridPreTrainedModel]]
 
 
-def _family(causal: Any, sequence: Any, token: Any) -> Family:
-    models = {
+def _family(causal: type[WithHead], sequence: type[WithHead], token: type[WithHead]) -> Family:
+    models: dict[str, type[HybridPreTrainedModel]] = {
         "AutoModel": causal.inner_class,
         "AutoModelForCausalLM": causal,
         "AutoModelForSequenceClassification": sequence,

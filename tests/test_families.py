@@ -1,10 +1,13 @@
 """The families against transformers' own classes, their configs, their heads and their starting weights."""
 
+import copy
 import json
-import sys
+import re
 import time
 import timeit
+import warnings
 
+import dill
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,7 +16,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from modeling.families import FAMILIES
+from modeling.ops.backends import say_once
 
+from .loading.checkpoints import stock_class
 from .tiny import TINY, random_ids, tiny_config, tiny_model, using
 
 
@@ -32,11 +37,10 @@ def close(got, want):
         ("kimi_linear", {"q_lora_rank": 16, "num_experts": 8, "num_expert_group": 4, "topk_group": 2}),
     ],
 )
-def test_equals_the_class_in_transformers_and_reads_what_it_saves(name, changes, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "fla", None)  # transformers 5.17 would call its GPU kernels on the CPU
+def test_equals_the_class_in_transformers_and_reads_what_it_saves(name, changes, tmp_path):
     model, ids = tiny_model(name, **changes), random_ids(2, 45)
     model.save_pretrained(tmp_path / "ours")
-    native = getattr(transformers, type(model).__name__).from_pretrained(tmp_path / "ours")
+    native = stock_class(name).from_pretrained(tmp_path / "ours")
     assert type(native).__module__.startswith("transformers.")
     got, want = (m(ids, labels=ids, use_cache=False) for m in (model, native))
     close((got.logits, got.loss, got.get("aux_loss")), (want.logits, want.loss, want.get("aux_loss")))
@@ -144,6 +148,120 @@ def test_every_spelling_of_nemotron_h_is_read_and_kept(layout, limit, tmp_path):
     assert [config.mlp_width(layer) for layer in (1, 3)] == [40, 56]
     assert {**layout, **older}.items() <= saved.items() and "head_dim" not in saved
     assert len({"hybrid_override_pattern", "layers_block_type"} & set(saved)) == 1
+    kinds = layout.get("layers_block_type", ["mamba", "mlp", "attention", "mlp", "moe"])
+    assert (config.hybrid_override_pattern, config.layers_block_type) == ("M-*-E", kinds)
+
+
+def test_either_spelling_of_nemotron_hs_layout_replaces_the_other():
+    config = tiny_config("nemotron_h", mtp_hybrid_override_pattern="*E")
+    config.layers_block_type = ["mamba", "mlp", "attention", "attention", "mlp"]
+    assert config.hybrid_override_pattern == "M-**-" and "hybrid_override_pattern" not in config.to_dict()
+    config.hybrid_override_pattern = "MM*M-"
+    assert config.layers_block_type[1] == "mamba" and "layers_block_type" not in config.to_dict()
+    assert config.mtp_layers_block_type == ["attention", "moe"]
+    assert type(config)(layer_types=["linear_attention", "mlp"]).pattern == "M-"
+
+
+@pytest.mark.parametrize(
+    "name, changes, absent",
+    [
+        ("nemotron_h", {}, "expert|moe|rout|topk|n_group$"),
+        ("nemotron_h-moe", {}, "bias_update|time_step_limit"),
+        ("jamba", {"num_experts": 1}, "per_tok|expert_layer_period|aux"),
+        ("kimi_linear", {}, "situ|attn_res|latent|routed_expert|logit_scale|output_gate|q_lora|nextn"),
+        ("kimi_linear", {"first_k_dense_replace": 3}, "group|router|renormalize|freq"),
+        ("kimi_linear", {"mlp_layer_types": ["dense", "sparse", "dense"]}, "moe_layer_freq"),
+        ("plamo2", {"mamba_enabled": False}, "mamba_step|mamba_d_conv"),
+    ],
+)
+def test_a_save_adds_no_key_of_a_part_that_the_model_lacks(name, changes, absent, tmp_path):
+    keys = {**TINY[name], **changes}
+    config, saved = reloaded(keys, tmp_path)
+    assert keys.items() <= saved.items()
+    assert not [key for key in saved.keys() - keys.keys() if re.search(absent, key)]
+    assert not [key for key, value in saved.items() if value is None and not key.endswith("_token_id")]
+    config.router_aux_loss_coef = 0.5
+    assert json.loads(config.to_json_string())["router_aux_loss_coef"] == 0.5
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_a_config_is_read_without_a_warning_and_can_be_walked_and_dilled(name, tmp_path, caplog):
+    keys = copy.deepcopy(TINY[name])
+    keys.get("text_config", keys).update(rope_scaling=None, rope_theta=10000.0, pruned_heads={})
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        config, _ = reloaded(keys, tmp_path)
+    assert not caplog.records
+    assert all(hasattr(config, key) for key in dir(config))
+    assert dill.loads(dill.dumps(config)).to_dict() == config.to_dict()
+    config.quantization_config = {"quant_method": "gptq"}
+    assert "quantization_config" in dir(config)
+
+
+@pytest.mark.parametrize(
+    "name, key, value",
+    [
+        ("plamo2", "rope_scaling", {"rope_type": "yarn", "factor": 4.0}),
+        ("plamo2", "rope_parameters", {"rope_type": "linear", "factor": 2.0, "rope_theta": 10000}),
+        ("plamo2", "rope_parameters", {"full_attention": {"rope_theta": 5.0}}),
+        ("plamo2", "partial_rotary_factor", 0.5),
+        ("plamo2", "hidden_act", "gelu"),
+        ("nemotron_h", "sliding_window", 8),
+        ("nemotron_h", "mamba_proj_bias", True),
+        ("nemotron_h", "layer_types", ["full_attention"] * 5),
+        ("nemotron_h-moe", "n_shared_experts", 2),
+        ("jamba", "sliding_window", 8),
+        ("jamba", "head_dim", 16),
+        ("jamba", "mamba_inner_layernorms", False),
+        ("jamba", "layers_block_type", ["attention", "mamba", "mamba"]),
+        ("jamba", "is_causal", False),
+        ("jamba", "per_layer_config", {"1": {"intermediate_size": 8}}),
+        ("kimi_linear", "dsa_config", {"dsa_layers": [2]}),
+        ("kimi_linear", "attention_bias", True),
+        ("kimi_linear", "num_key_value_heads", 2),
+        ("kimi_linear", "layer_types", ["full_attention"] * 3),
+        ("kimi_linear", "linear_attn_config", {**TINY["kimi_linear"]["linear_attn_config"], "allow_neg_eigval": True}),
+        ("kimi_k3", "dsa_config", {"dsa_layers": [2]}),
+        ("kimi_k3", "use_grouped_topk", False),
+        ("phi4flash", "mamba_dt_rank", 16),
+        ("phi4flash", "mamba_conv_bias", False),
+        ("phi4flash", "lm_head_bias", True),
+        ("phi4flash", "final_logit_softcapping", 30.0),
+    ],
+)
+def test_a_key_that_would_change_the_model_is_refused(name, key, value):
+    with pytest.raises(ValueError, match=f"`{key}"):
+        tiny_config(name, **{key: value})
+    config = tiny_config(name)
+    setattr(config, key, value)  # as from_pretrained does with its keywords
+    with pytest.raises(ValueError, match=f"`{key}"):
+        AutoModel.from_config(config)
+
+
+@pytest.mark.parametrize(
+    "name, changes",
+    [
+        ("kimi_linear", {"rope_scaling": {"type": "yarn", "factor": 4}, "rope_theta": 10000.0}),
+        ("phi4flash", {"embd_pdrop": 0.1}),
+        ("plamo2", {"sliding_window": 99}),
+    ],
+)
+def test_a_key_that_the_publishers_code_ignores_too_is_mentioned(name, changes, caplog):
+    say_once.cache_clear()
+    tiny_config(name, **changes)
+    assert [f"`{next(iter(changes))}`" in record.message for record in caplog.records] == [True]
+
+
+def test_keys_that_agree_with_the_model_pass(tmp_path):
+    marked = ["sliding_attention" if layer in (1, 3) else "full_attention" for layer in range(8)]
+    assert tiny_config("phi4flash", layer_types=marked, mamba_dt_rank="auto").layer_types[0] == "linear_attention"
+    assert tiny_config("jamba").layers_block_type == ["mamba", "attention", "mamba"]
+    plain = {"rope_type": "default", "rope_theta": 500.0}
+    keys = {**TINY["plamo2"], "rope_parameters": plain, "architectures": ["PlamoForCausalLM"]}
+    config, saved = reloaded(keys, tmp_path)
+    assert (config.rope_theta, saved["sliding_window"], saved["architectures"]) == (500, 6, ["Plamo2ForCausalLM"])
+    assert AutoConfig.from_pretrained(tmp_path, sliding_window=9).window(1) == 10
+    assert reloaded({**TINY["kimi_k3"], "eos_token_id": 7}, tmp_path)[0].eos_token_id == 7
 
 
 @pytest.mark.parametrize("window", [7, [None, 7, None, None], [None, [None, 7, None, None], None, None]])

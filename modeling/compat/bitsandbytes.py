@@ -12,10 +12,6 @@ CPU_DEQUANTISERS = [
 ]
 
 
-def is_quantised_layer(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("bitsandbytes.")
-
-
 @dataclass
 class _InWholeBlocks:
     """Blocks run on from one row into the next, but the AVX-512 kernel starts a new block with each row.

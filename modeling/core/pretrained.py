@@ -1,44 +1,61 @@
 """The base of every model class: initialisation, loading and saving."""
 
 import json
+import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import nn
-from transformers import PreTrainedModel
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers import initialization as init
+from transformers.distributed import DistributedConfig
 
+from ..compat.base_model import TransformersModel
 from ..compat.bitsandbytes import keep_exact_on_cpus
+from ..compat.distributed import set_sharding_plan, tensor_group
+from ..compat.loader import DeviceMap, LoadConfig, LoadResult, MaxMemory, has_adapters, load_result, was_loaded
+from ..compat.peft import patch_peft, set_adapter_tensors
+from ..compat.quantisers import decompress_for_inner_model, prepare_gptq_for_saving
+from ..layers.time_step import like_parameter
+from ..loading.adapters import AdapterFitter
 from ..loading.checked_load import checked_load
-from ..loading.files import check_folder
-from ..loading.names import without_idle_rules
-from ..loading.quant_libraries import dequantise_float8_head, dequantise_for_inner_model, prepare_gptq_for_saving
+from ..loading.files import CheckpointError, check_folder, listed
 from ..loading.quant_settings import Loading, requested, unsupported
-from ..loading.quantised import MODELOPT_FILE, dequantise_model, unstack_experts
+from ..loading.quantised import MODELOPT_FILE, dequantise_float8_head, dequantise_model, unstack_experts
+from ..loading.reading import mapped_tensors
+from ..loading.spellings import Spellings
 from ..ops.attention.dense import IMPLEMENTATIONS
+from ..parallel.modes import refuse_other_modes, sharding_plan
 from ..parallel.tensor import divide, plan_division
 from .config import HybridConfig
 
 
-def _is_unquantised(weight: torch.Tensor | None) -> bool:
+def _is_unquantised(weight: Tensor | None) -> bool:
     return weight is not None and weight.is_floating_point() and weight.itemsize > 1
 
 
-class HybridPreTrainedModel(PreTrainedModel):
-    config: Any
+def _is_foreign(config: object) -> bool:
+    """Not by class, since remote code can load a config and its model from two copies of these files."""
+    return isinstance(config, PreTrainedConfig) and not hasattr(config, "_loading")
+
+
+class HybridPreTrainedModel(TransformersModel):
+    config: HybridConfig
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
-    _supports_sdpa = True
-    _supports_flash_attn = True
-    _skip_keys_device_placement = ["past_key_values", "cache"]
 
     def __init__(self, config: HybridConfig) -> None:
+        if _is_foreign(config):
+            raise TypeError(
+                f"{type(self).__name__} is hybridlm's class, but its config is from {type(config).__module__}. "
+                f"Pass {type(self).__name__}.config_class.from_dict(config.to_dict())."
+            )
         config.check()  # from_pretrained sets its overrides after the config was built
         super().__init__(config)
-        if config._attn_implementation not in IMPLEMENTATIONS:
+        if self.attention_implementation not in IMPLEMENTATIONS:
             raise ValueError(
-                f"attn_implementation={config._attn_implementation!r} is not supported. "
+                f"attn_implementation={self.attention_implementation!r} is not supported. "
                 "Use 'sdpa' (the default), 'flash_attention_2' or 'eager'."
             )
 
@@ -47,95 +64,135 @@ class HybridPreTrainedModel(PreTrainedModel):
         if loading and (quantised or not loading.stack_experts):
             unstack_experts(self)
         super().post_init()
-        for key in ("_no_split_modules", "_keys_to_ignore_on_load_unexpected"):  # it gathers them from children only
-            getattr(self, key).update(getattr(self.base_model, key))
+        set_sharding_plan(self, sharding_plan(self))
 
-    @torch.no_grad()
-    def _init_weights(self, module: Any) -> None:
+    def initialise_module(self, module: nn.Module) -> None:
         """Our modules have `initialise`. transformers visits no parent on a Linear's behalf, so it carries a rule."""
         std = self.config.initializer_range
-        if hasattr(module, "initialise"):
-            module.initialise(std)
-        elif hasattr(module, "initialiser"):
-            module.initialiser(module)
+        if callable(initialise := getattr(module, "initialise", None)):
+            initialise(std)
+        elif callable(initialiser := getattr(module, "initialiser", None)):
+            initialiser(module)
         elif isinstance(module, (nn.Linear, nn.Embedding)) and _is_unquantised(getattr(module, "weight", None)):
-            loaded = getattr(module.weight, "_is_hf_initialized", False)
-            init.normal_(module.weight, std=std)
+            weight = module.weight
+            init.normal_(weight, std=std)
             if getattr(module, "bias", None) is not None:
                 init.zeros_(module.bias)
-            if isinstance(module, nn.Embedding) and module.padding_idx is not None and not loaded:
-                module.weight[module.padding_idx].zero_()
+            if isinstance(module, nn.Embedding) and module.padding_idx is not None and not was_loaded(weight):
+                # A product, since indexing a sharded weight would change a copy.
+                real = torch.arange(len(weight), device=weight.device) != module.padding_idx
+                weight.mul_(like_parameter(real[:, None].to(weight.dtype), weight))
 
     @classmethod
     def from_pretrained(
         cls,
-        pretrained_model_name_or_path: Any,
-        *args: Any,
+        pretrained_model_name_or_path: str | os.PathLike[str] | None,
+        *args: object,
+        config: PreTrainedConfig | str | os.PathLike[str] | None = None,
+        device_map: DeviceMap = None,
+        max_memory: MaxMemory = None,
         allow_missing_weights: bool = False,
         stack_experts: bool = True,
-        **kwargs: Any,
-    ) -> Any:
+        **kwargs: object,
+    ) -> PreTrainedModel | tuple[PreTrainedModel, dict[str, object]]:
         """As in transformers, but a tensor that the checkpoint lacks is an error, unless `allow_missing_weights`.
 
         Without `stack_experts` each expert is a module, as in a quantised model, so that a QLoRA adapter fits.
         """
         other_files = kwargs.get("variant") or kwargs.get("use_safetensors") is False
         if pretrained_model_name_or_path is not None and not other_files:
-            check_folder(Path(pretrained_model_name_or_path, kwargs.get("subfolder") or ""))
+            check_folder(Path(pretrained_model_name_or_path, str(kwargs.get("subfolder") or "")))
         if kwargs.get("gguf_file"):
             raise unsupported("GGUF")
         if kwargs.get("quantization_config") is not None:
             kwargs["quantization_config"] = requested(kwargs["quantization_config"])
-        loading = getattr(kwargs.get("config"), "_loading", HybridConfig._loading)
-        outer = loading.set(
-            Loading(kwargs.get("device_map"), kwargs.get("max_memory"), stack_experts, allow_missing_weights)
-        )
+        if isinstance(config, PreTrainedConfig) and _is_foreign(config):
+            config = cls.config_class.from_dict(config.to_dict())
+        loading = getattr(config, "_loading", HybridConfig._loading)
+        outer = loading.set(Loading(device_map, max_memory, stack_experts, allow_missing_weights))
         try:
+            kwargs.update(config=config, device_map=device_map, max_memory=max_memory)
             result = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
         finally:
             loading.reset(outer)
         model = result[0] if isinstance(result, tuple) else result
         keep_exact_on_cpus(model)
-        dequantise_for_inner_model(model)
+        decompress_for_inner_model(model)
         dequantise_float8_head(model)
         return result
 
-    @staticmethod
-    def _load_pretrained_model(
-        model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, expected_keys: Any = None
-    ) -> Any:
-        if expected_keys is None:  # they are given for an adapter
-            return checked_load(model, state_dict, checkpoint_files, load_config)
-        load_config = without_idle_rules(model, load_config)
-        return PreTrainedModel._load_pretrained_model(model, state_dict, checkpoint_files, load_config, expected_keys)
+    def read_checkpoint(self, tensors: dict[str, Tensor] | None, files: list[str], config: LoadConfig) -> LoadResult:
+        return checked_load(self, tensors, files, config)
+
+    def respell(self, tensors: dict[str, Tensor], prefix: str) -> None:
+        """Trainer resumes by load_state_dict, perhaps from a checkpoint that another class saved."""
+        ours = {name.removeprefix(prefix): tensors.pop(name) for name in list(tensors) if name.startswith(prefix)}
+        respelled = Spellings(self).respelled(ours, in_memory=self.base_model is self)
+        tensors.update({prefix + name: tensor for name, tensor in respelled.items()})
+
+    def load_adapter(
+        self, peft_model_id: str | None = None, adapter_name: str | None = None, *args: object, **kwargs: object
+    ) -> object:
+        """As in transformers, but an adapter that would not load whole is an error, and is removed again."""
+        self._incoming_adapter = name = "default" if adapter_name is None else adapter_name
+        is_new = name not in getattr(self, "peft_config", ())
+        try:
+            return super().load_adapter(peft_model_id, name, *args, **kwargs)
+        except CheckpointError:
+            if is_new:
+                self.delete_adapter(name)
+            raise
+
+    def read_adapter(self, tensors: dict[str, Tensor] | None, files: list[str], config: LoadConfig) -> LoadResult:
+        """PEFT does it, since transformers' own reading would stack separate experts' adapters and drop some others."""
+        name, tensors = self._incoming_adapter, mapped_tensors(files, config) if tensors is None else tensors
+        if offloaded := [key for key, weight in self.named_parameters() if weight.is_meta and name in key.split(".")]:
+            raise CheckpointError(
+                f"The adapter's {listed(offloaded)} would be lost, since those layers are offloaded. Merge the adapter "
+                "into the weights first, or load the model without offloading."
+            )
+        return load_result(set_adapter_tensors(self, tensors, name, config.ignore_mismatched_sizes))
 
     @classmethod
-    def maybe_distribute_model(cls, model: Any, distributed_config: Any, *args: Any, **kwargs: Any) -> Any:
+    def prepare_distribute_model(
+        cls, distributed_config: DistributedConfig | Mapping[str, object] | None, *args: object, **kwargs: object
+    ) -> tuple[object, ...]:
+        if distributed_config is not None:
+            refuse_other_modes(distributed_config)
+        return super().prepare_distribute_model(distributed_config, *args, **kwargs)
+
+    @classmethod
+    def maybe_distribute_model(
+        cls, model: PreTrainedModel, distributed_config: DistributedConfig, *args: object, **kwargs: object
+    ) -> PreTrainedModel:
         """The plan depends on the number of processes, so it is made here. A caller's own plan replaces it."""
         size = getattr(distributed_config, "tp_size", None) or 1
         blocks = plan_division(model, size) if size > 1 and not isinstance(distributed_config.tp_plan, dict) else []
         model = super().maybe_distribute_model(model, distributed_config, *args, **kwargs)
         if blocks:
-            divide(blocks, model._device_mesh)
+            divide(blocks, tensor_group(model))
         return model
 
-    def set_use_kernels(self, use_kernels: Any, *args: Any, **kwargs: Any) -> None:
+    def set_use_kernels(self, use_kernels: bool, *args: object, **kwargs: object) -> None:
         """No layer of ours has a kernel on the hub, so loading needs neither the `kernels` package nor a network."""
         super().set_use_kernels(False)
 
-    def dequantize(self, dtype: torch.dtype | None = None) -> Any:
-        """As in transformers, and for quantised weights too."""
+    def dequantize(self, dtype: torch.dtype | None = None) -> PreTrainedModel:
+        """As in transformers, and for MXFP4, FP8 and NVFP4 weights too."""
         if not hasattr(self, "_modelopt_settings"):
             return super().dequantize(dtype or self.dtype)
         dequantise_model(self if dtype is None else self.to(dtype))
         return self
 
-    def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: object, **kwargs: object) -> None:
         if not self.is_remote_code():  # no code is copied, so a source checkpoint's auto_map would name absent files
-            vars(self.config).pop("auto_map", None)
-        if not getattr(self, "_hf_peft_config_loaded", False):
+            self.config.__dict__.pop("auto_map", None)
+        if not has_adapters(self):
             prepare_gptq_for_saving(self)
         if (settings := getattr(self, "_modelopt_settings", None)) and not Path(save_directory).is_file():
             Path(save_directory).mkdir(parents=True, exist_ok=True)  # other engines read the formats from this file
             Path(save_directory, MODELOPT_FILE).write_text(json.dumps(settings, indent=2))
-        return super().save_pretrained(save_directory, *args, **kwargs)
+        super().save_pretrained(save_directory, *args, **kwargs)
+
+
+patch_peft(HybridPreTrainedModel, AdapterFitter)

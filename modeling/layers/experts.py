@@ -1,7 +1,6 @@
 """The routed experts of a layer, held stacked and stored one by one."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -60,17 +59,13 @@ class Experts(nn.Module):
         self,
         state_dict: dict[str, Tensor],
         prefix: str,
-        metadata: dict[str, Any],
+        metadata: dict[str, object],
         strict: bool,
         missing: list[str],
         unexpected: list[str],
         errors: list[str],
     ) -> None:
         """Also takes the per-expert names, one at a time: Trainer resumes this way, and a layer can span shards."""
-        if any(name.startswith(prefix) and ".lora_" in name for name in state_dict):  # PEFT would drop them silently
-            errors.append(
-                f"This adapter is for separate experts at {prefix[:-1]}. Load the model with stack_experts=False."
-            )
         absent, found = [], set()
         for name, stacked, where in self.slices():
             value = state_dict.pop(prefix + name, None)
@@ -94,6 +89,11 @@ class Experts(nn.Module):
 
 class ExpertList(nn.ModuleList):
     """Experts as separate MLPs, for those that cannot be stacked. It waits for the device, so it is slower."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """An expert's projections."""
+        return next(module.names for module in self.modules() if isinstance(module, MLP))
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         tokens, slots, weights = x.flatten(0, -2), chosen.flatten(), weights.flatten()

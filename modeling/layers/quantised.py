@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -54,14 +53,14 @@ class QuantisedLinear(nn.Linear):
             param.requires_grad_(False)
         super().register_parameter(name, param)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Tensor | nn.Module:
         """`weight` is the codes in every format, since PEFT asks it for the layer's device."""
         return super().__getattr__(self.form.codes if name == "weight" else name)
 
     def initialise(self, std: float) -> None:
         """A quantised weight only ever comes from a checkpoint."""
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> "QuantisedLinear":
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantisedLinear":
         """`model.to(dtype)` moves the quantised tensors and leaves their types."""
 
         def keeping_type(tensor: Tensor) -> Tensor:
@@ -71,11 +70,11 @@ class QuantisedLinear(nn.Linear):
                     return tensor.to(probe.device)
             return fn(tensor)
 
-        return super()._apply(keeping_type, *args, **kwargs)
+        return super()._apply(keeping_type, recurse)
 
-    def stored(self) -> tuple[Any, Any, Any]:
-        codes, blocks, scale = (name and self._parameters[name] for name in self.form.parts)
-        return codes, blocks, scale
+    def stored(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        blocks, scale = (getattr(self, name) if name else None for name in self.form.parts[1:])
+        return getattr(self, self.form.codes), blocks, scale
 
     def forward(self, x: Tensor) -> Tensor:
         y = packed_linear(x, *self.stored())

@@ -4,7 +4,10 @@ import math
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import initialization as init
+
+from ..compat.loader import was_loaded
 
 
 def float32(*shape: int) -> nn.Parameter:
@@ -12,17 +15,28 @@ def float32(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, dtype=torch.float32))
 
 
+def like_parameter(values: Tensor, parameter: Tensor) -> Tensor:
+    """`values` in a form that can meet a sharded parameter. Every process then has the first one's."""
+    return distribute_tensor(values.contiguous(), parameter.device_mesh) if isinstance(parameter, DTensor) else values
+
+
+def initialise_as(parameter: Tensor, values: Tensor) -> None:
+    """Sets a parameter, sharded or not, to the whole `values`, unless it was loaded."""
+    if not was_loaded(parameter):
+        init.copy_(parameter, like_parameter(values, parameter))
+
+
 def draw_time_steps(bias: Tensor, low: float = 1e-3, high: float = 0.1, floor: float = 1e-4) -> None:
     """Sets `bias` so that softplus(bias) is log-uniform in [low, high]."""
     dt = torch.empty(bias.shape, dtype=torch.float32, device=bias.device).uniform_(math.log(low), math.log(high))
     dt = dt.exp().clamp(min=floor)
-    init.copy_(bias, dt + torch.log(-torch.expm1(-dt)))
+    initialise_as(bias, dt + torch.log(-torch.expm1(-dt)))
 
 
 def count_decay_rates(A_log: Tensor) -> None:
     """Sets the decay rates exp(A_log) to 1, 2, 3, ... along the last axis."""
     rates = torch.arange(1, A_log.shape[-1] + 1, dtype=torch.float32, device=A_log.device)
-    init.copy_(A_log, rates.log().expand(A_log.shape))
+    initialise_as(A_log, rates.log().expand(A_log.shape))
 
 
 def initialise_time_step_projection(linear: nn.Linear) -> None:

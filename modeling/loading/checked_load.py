@@ -3,26 +3,29 @@
 import logging
 import re
 import tempfile
-from dataclasses import replace
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.modeling_utils import load_state_dict
 
+from ..compat.loader import LoadConfig, LoadResult, may_be_missing
 from .files import INDEX, Shapes, Types, describe, read_headers, shard_names
-from .names import OlderName, adopt_shapes, older_name_rules
+from .names import adopt_shapes
 from .quant_tensors import spelling
 from .quantised import fit_to_checkpoint
 from .reading import read_weights
+from .spellings import Source, Spellings
 from .tensors import compare, refuse_misshapen, refuse_missing, refuse_quantised
 
 _EXPERT = re.compile(r"(.+\.experts)\.\d+\.")
 
 
-def stored_tensors(state_dict: Any, files: list[str]) -> tuple[Shapes, Types]:
+def stored_tensors(state_dict: dict[str, Tensor] | None, files: list[str]) -> tuple[Shapes, Types]:
     if state_dict is None and all(str(file).endswith(".safetensors") for file in files):
         return read_headers(files)
     parts = [state_dict] if state_dict is not None else [load_state_dict(file, "meta") for file in files]
@@ -30,7 +33,7 @@ def stored_tensors(state_dict: Any, files: list[str]) -> tuple[Shapes, Types]:
     return {name: tuple(t.shape) for name, t in tensors}, {name: spelling(t.dtype) for name, t in tensors}
 
 
-def without_new_head(model: Any, missing: Any) -> list[str]:
+def without_new_head(model: PreTrainedModel, missing: Iterable[str]) -> list[str]:
     """A language-model head is new only on a checkpoint that was saved from another kind of model."""
     saved_as = model.config.architectures or ["ForCausalLM"]
     had_head = any(name.endswith(("ForCausalLM", "ForConditionalGeneration")) for name in saved_as)
@@ -40,7 +43,7 @@ def without_new_head(model: Any, missing: Any) -> list[str]:
     return [name for name in missing if name not in head]
 
 
-def fresh_experts(model: Any, missing: Shapes, stored: Shapes) -> dict[str, torch.Tensor]:
+def fresh_experts(model: PreTrainedModel, missing: Shapes, stored: Shapes) -> dict[str, Tensor]:
     """transformers initialises whole parameters only, so the gaps in a layer's stack of experts are filled first."""
     started = {match[1] for match in map(_EXPERT.match, stored) if match}
     gaps = [name for name in missing if (match := _EXPERT.match(name)) and match[1] in started]
@@ -49,22 +52,25 @@ def fresh_experts(model: Any, missing: Shapes, stored: Shapes) -> dict[str, torc
     return {name: torch.randn(missing[name], device="cpu") * model.config.initializer_range for name in gaps}
 
 
-def checked_load(model: Any, state_dict: Any, files: list[str] | None, load_config: Any) -> Any:
-    files, source = files or [], load_config.pretrained_model_name_or_path
+def checked_load(
+    model: PreTrainedModel, state_dict: dict[str, Tensor] | None, files: list[str], load_config: LoadConfig
+) -> LoadResult:
+    source = load_config.pretrained_model_name_or_path
     loading = model.config._loading.get()
     allow_missing = loading is not None and loading.allow_missing_weights
     if load_config.sharded_metadata:
         shard_names(load_config.sharded_metadata["weight_map"], f"{source}/{INDEX}")
     where = describe(source, files) if files else "The state dict"
     (stored, types), fresh = stored_tensors(state_dict, files), {}
-    if older := older_name_rules(model, stored):
-        load_config = replace(load_config, weight_mapping=[*older, *(load_config.weight_mapping or ())])
+    sources = Spellings(model).sources(stored)
+    stored = {name: origin.shape(stored) for name, origin in sources.items()}
+    types = {name: types[origin.name] for name, origin in sources.items()}
     fit_to_checkpoint(model, stored, types, load_config, where)
     # A quantiser has its own names and shapes, and ZeRO-3 hides the model's. Those loads are checked only afterwards.
     if getattr(load_config.hf_quantizer, "pre_quantized", False) or is_deepspeed_zero3_enabled():
         adopt_shapes(model, stored)
     else:
-        found = compare(model, stored, load_config.weight_mapping)
+        found = compare(model, stored, load_config.weight_mapping or ())
         refuse_quantised(found, where)
         if not load_config.ignore_mismatched_sizes:
             refuse_misshapen(found, where)
@@ -76,16 +82,14 @@ def checked_load(model: Any, state_dict: Any, files: list[str] | None, load_conf
         if fresh and state_dict is None:
             files = [*files, str(Path(scratch, "fresh.safetensors"))]
             save_file(fresh, files[-1])
-        elif fresh:
+        elif fresh and state_dict is not None:
             state_dict = {**state_dict, **fresh}
-        report, offloaded = read_weights(model, state_dict, files, stored, types, load_config)
-    if older:  # save_pretrained reverses the rules that are listed here
-        model._weight_conversions = [rule for rule in model._weight_conversions if not isinstance(rule, OlderName)]
+        sources.update({name: Source(name) for name in fresh})
+        report, offloaded = read_weights(model, state_dict, files, sources, stored, types, load_config)
 
     if not allow_missing:
         tied = [set(pair) for pair in model.all_tied_weights_keys.items()]
         missing = set(report.missing_keys).difference(*(pair for pair in tied if not pair <= set(report.missing_keys)))
-        excused = model._keys_to_ignore_on_load_missing or ()
-        missing = {name for name in missing if not any(re.search(pattern, name) for pattern in excused)}
+        missing = {name for name in missing if not may_be_missing(model, name)}
         refuse_missing(without_new_head(model, sorted(missing)), where)
     return report, offloaded

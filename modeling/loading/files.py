@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -16,6 +16,11 @@ Types = dict[str, str]  # as safetensors spells them
 
 class CheckpointError(ValueError, RuntimeError):
     """A checkpoint is damaged, or does not fit its config. Code written for transformers expects a RuntimeError."""
+
+
+def listed(names: Collection[str]) -> str:
+    first = next(iter(names))
+    return first if len(names) == 1 else f"{first} and {len(names) - 1:,} more"
 
 
 def check_present(path: Path) -> None:
@@ -45,7 +50,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def shard_names(weight_map: Any, index: str | Path) -> list[str]:
+def shard_names(weight_map: object, index: str | Path) -> list[str]:
     """The files that an index names. Symbolic links may lead out of its folder, as the hub cache's do; names not."""
     if not isinstance(weight_map, dict) or not weight_map or not all(isinstance(v, str) for v in weight_map.values()):
         raise CheckpointError(f"{index} has no `weight_map` from tensor names to file names. Download it again.")

@@ -1,15 +1,21 @@
-"""Between a checkpoint's names and shapes and the model's."""
+"""Between a checkpoint's tensors, one for each expert, and the model's stacked ones."""
 
 import copy
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor, nn
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
-from transformers.core_model_loading import Chunk, Concatenate, MergeModulelist, WeightConverter, WeightRenaming
+from transformers.core_model_loading import (
+    Chunk,
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    WeightTransform,
+)
 
+from ..compat.loader import LoadConfig
 from ..layers.experts import Experts, stacked_up_name
 from .files import Shapes
 
@@ -17,7 +23,13 @@ from .files import Shapes
 class _Part(Chunk):
     """Gives views. transformers' own would copy all the gate and up weights before it writes the first shard."""
 
-    def convert(self, tensors: Any, source_patterns: Any, target_patterns: Any, **_: Any) -> dict[str, Tensor]:
+    def convert(
+        self,
+        tensors: dict[str, Tensor | list[Tensor]],
+        source_patterns: list[str],
+        target_patterns: list[str],
+        **_: object,
+    ) -> dict[str, Tensor]:
         (stack,) = tensors.values()
         stack = stack[0] if isinstance(stack, list) else stack
         return dict(zip(target_patterns, stack.chunk(len(target_patterns), self.dim)))
@@ -29,32 +41,14 @@ class _Join(Concatenate):
         return _Part(self.dim)
 
 
-class _Stacking(WeightConverter):
-    """PEFT derives its rules for adapters from these, by class. They must leave separate experts' adapters alone."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.sources: list[tuple[str, str]] = []
-
-    def add_tensor(self, target_key: str, source_key: str, source_pattern: str, future: Any) -> None:
-        self.sources.append((source_key, source_pattern))
-        super().add_tensor(target_key, source_key, source_pattern, future)
-
-    def convert(self, layer_name: str, model: Any = None, **kwargs: Any) -> Any:
-        if ".lora_" not in layer_name or any(isinstance(module, Experts) for module in model.modules()):
-            return super().convert(layer_name, model=model, **kwargs)
-        tensors = self.materialize_tensors()
-        return {name: tensors[pattern].pop(0) for name, pattern in self.sources}
-
-
-def without_idle_rules(model: nn.Module, load_config: Any) -> Any:
+def without_idle_rules(model: nn.Module, load_config: LoadConfig) -> LoadConfig:
     """`load_config` without the stacking rules if the model's experts are separate."""
     if any(isinstance(module, Experts) for module in model.modules()):
         return load_config
     return replace(load_config, weight_mapping=[r for r in load_config.weight_mapping or () if not stacks_experts(r)])
 
 
-def stacks_experts(rule: Any) -> bool:
+def stacks_experts(rule: WeightTransform) -> bool:
     return isinstance(rule, WeightConverter) and ".experts." in rule.target_patterns[0]
 
 
@@ -67,13 +61,13 @@ def stack_experts_on_load(model_class: type, path: str, names: tuple[str, ...]) 
     *ups, down = (f"{path}.*.{name}.weight" for name in names)
     joining = [_Join(dim=1)] if len(ups) > 1 else []
     rules = [
-        _Stacking(ups, f"{path}.{stacked_up_name(names)}", operations=[MergeModulelist(dim=0), *joining]),
-        _Stacking(down, f"{path}.down_proj", operations=[MergeModulelist(dim=0)]),
+        WeightConverter(ups, f"{path}.{stacked_up_name(names)}", operations=[MergeModulelist(dim=0), *joining]),
+        WeightConverter(down, f"{path}.down_proj", operations=[MergeModulelist(dim=0)]),
     ]
     register_checkpoint_conversion_mapping(model_class.__name__, rules, overwrite=True)
 
 
-def renamer(rules: Iterable[Any]) -> Callable[[str], str]:
+def renamer(rules: Iterable[WeightTransform]) -> Callable[[str], str]:
     """Applies the renamings among a load's rules. It works on copies, since a rule remembers that it was used."""
     renamings = [copy.deepcopy(rule) for rule in rules if isinstance(rule, WeightRenaming)]
 
@@ -83,21 +77,6 @@ def renamer(rules: Iterable[Any]) -> Callable[[str], str]:
         return name
 
     return rename
-
-
-class OlderName(WeightRenaming):
-    """A renaming that saving does not reverse."""
-
-
-def older_name_rules(model: Any, stored: Shapes) -> list[Any]:
-    """The renamings for those of the layers' `older_names` that a checkpoint has in place of today's."""
-    tails = "\n".join(f"layers.{name.partition('layers.')[2]}" for name in stored)  # whatever the prefix
-    paths = [
-        (f"layers.{index}.{old}.", f"layers.{index}.{new}.")
-        for index, layer in enumerate(model.base_model.blocks)
-        for old, new in getattr(layer, "older_names", {}).items()
-    ]
-    return [OlderName(re.escape(old), new) for old, new in paths if old in tails and new not in tails]
 
 
 def checkpoint_shapes(model: nn.Module) -> Shapes:
@@ -116,9 +95,8 @@ def checkpoint_shapes(model: nn.Module) -> Shapes:
 def adopt_shapes(model: nn.Module, shapes: Shapes) -> None:
     """Lets modules whose tensors are published in several shapes take on a checkpoint's."""
     by_layer = {name.partition("layers.")[2]: shape for name, shape in shapes.items()}  # whatever the prefix
-    module: Any
     for path, module in model.named_modules():
-        if hasattr(module, "adopt_shape"):
+        if callable(adopt_shape := getattr(module, "adopt_shape", None)):
             for name, _ in list(module.named_parameters(recurse=False)):
                 if shape := by_layer.get(f"{path}.{name}".partition("layers.")[2]):
-                    module.adopt_shape(name, shape)
+                    adopt_shape(name, shape)

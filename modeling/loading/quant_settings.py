@@ -2,10 +2,12 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any
 
+from transformers import PreTrainedConfig
 from transformers.quantizers.auto import AutoQuantizationConfig
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from ..compat.loader import DeviceMap, MaxMemory
 from .files import CheckpointError
 
 _SUPPORTED = "bitsandbytes, compressed-tensors (MXFP4 too), GPTQ, and ModelOpt's FP8 and NVFP4"
@@ -18,20 +20,20 @@ _UNQUANTISED = ["lm_head", "score", "classifier", "dt_proj", "f_b_proj"]
 class Loading:
     """The arguments of a running from_pretrained, as the caller gave them."""
 
-    device_map: Any
-    max_memory: Any
+    device_map: DeviceMap
+    max_memory: MaxMemory
     stack_experts: bool
     allow_missing_weights: bool
 
 
-def unsupported(name: Any) -> CheckpointError:
+def unsupported(name: object) -> CheckpointError:
     return CheckpointError(
         f"The quantisation format {name!r} is not supported. These are: {_SUPPORTED}. "
         "Load the checkpoint that is not quantised, with a BitsAndBytesConfig if it must be smaller."
     )
 
 
-def check_modelopt(settings: Any) -> None:
+def check_modelopt(settings: object) -> None:
     """`settings` is hf_quant_config.json, or its copy in config.json."""
     if isinstance(settings, dict):
         if settings.get("quant_algo") not in _MODELOPT_ALGORITHMS:
@@ -41,7 +43,7 @@ def check_modelopt(settings: Any) -> None:
             check_modelopt(inner)
 
 
-def for_transformers(settings: Any) -> bool:
+def for_transformers(settings: object) -> bool:
     """Whether a quantiser of transformers loads such weights. Raises if we do not either."""
     if settings is None:
         return False
@@ -61,7 +63,7 @@ def for_transformers(settings: Any) -> bool:
     raise unsupported(method or keys)
 
 
-def requested(settings: Any) -> Any:
+def requested(settings: QuantizationConfigMixin | dict[str, object]) -> QuantizationConfigMixin:
     """from_pretrained's `quantization_config`, with our choice of what bitsandbytes leaves out if it names none."""
     if not for_transformers(settings):
         raise ValueError("These weights need no `quantization_config` argument. Leave it out.")
@@ -78,7 +80,7 @@ class QuantizationEntry:
     Otherwise transformers would ask for a library that our quantised layers do not need, or skip an unknown format.
     """
 
-    def __get__(self, config: Any, owner: type | None = None) -> Any:
+    def __get__(self, config: PreTrainedConfig, owner: type | None = None) -> object:
         keys = {} if config is None else vars(config)
         settings = keys.get("quantization_config", self)
         if settings is self or (
@@ -87,9 +89,9 @@ class QuantizationEntry:
             raise AttributeError("quantization_config")
         return settings
 
-    def __set__(self, config: Any, settings: Any) -> None:
+    def __set__(self, config: PreTrainedConfig, settings: object) -> None:
         vars(config)["quantization_config"] = settings
 
-    def __delete__(self, config: Any) -> None:
+    def __delete__(self, config: PreTrainedConfig) -> None:
         if vars(config).pop("quantization_config", self) is self:
             raise AttributeError("quantization_config")

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
-from transformers.integrations.accelerate import _get_device_map
-from transformers.utils import cached_file
+from transformers import PreTrainedModel
 
-from ..compat.bitsandbytes import is_quantised_layer
+from ..compat.loader import LoadConfig, file_beside_weights, is_dispatched, place_again
+from ..compat.quantisers import is_converted
 from ..layers.experts import Experts
 from ..layers.quantised import QuantisedLinear
 from .files import CheckpointError, Shapes, Types, read_json
@@ -27,28 +26,32 @@ def unstack_experts(model: nn.Module) -> None:
             model.set_submodule(path, module.separate())
 
 
-def dequantise_model(model: Any) -> None:
+def dequantise_model(model: PreTrainedModel) -> None:
     for path in [path for path, module in model.named_modules() if isinstance(module, QuantisedLinear)]:
         model.set_submodule(path, model.get_submodule(path).unpacked(model.dtype))
     for module in model.modules():
-        for name in list(filter(is_spare, module._buffers)):
+        for name in [name for name, _ in module.named_buffers(recurse=False) if is_spare(name)]:
             delattr(module, name)
     vars(model.config).pop("quantization_config", None)
     vars(model).pop("_modelopt_settings", None)
 
 
-def fit_to_checkpoint(model: Any, shapes: Shapes, types: Types, load_config: Any, where: str) -> None:
+def dequantise_float8_head(model: PreTrainedModel) -> None:
+    """TRL multiplies by the head's `weight` itself. In FP8 that has the right shape, but lacks its scale."""
+    head = model.get_output_embeddings()
+    if isinstance(head, QuantisedLinear) and head.form.per_byte == 1 and not is_dispatched(head):
+        model.set_output_embeddings(head.unpacked(model.dtype))
+
+
+def fit_to_checkpoint(
+    model: PreTrainedModel, shapes: Shapes, types: Types, load_config: LoadConfig, where: str
+) -> None:
     """Raises unless every quantised weight that the model will read lands in a module that knows its format."""
     quantiser = load_config.hf_quantizer
     _spare_tied_head(model, load_config)
     if getattr(quantiser, "pre_quantized", False):
         _correct_quantiser(model, shapes, types, load_config, where)
         return
-    if quantiser is not None and any(name.endswith(".experts.down_proj") for name in shapes):
-        raise CheckpointError(
-            f"{where} holds its experts stacked, and they can only be quantised one by one. Load it without "
-            "`quantization_config`, call save_pretrained, and quantise that copy."
-        )
     if not quantised_parts(types) and not any(map(is_spare, shapes)):
         return
     settings = _modelopt_settings(load_config)
@@ -73,31 +76,29 @@ def fit_to_checkpoint(model: Any, shapes: Shapes, types: Types, load_config: Any
     model._modelopt_settings = settings
     placement = model.config._loading.get()
     if placement is not None and placement.device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
-        # transformers placed the layers by their dequantised sizes, and dispatches by this same dict afterwards.
-        placed = _get_device_map(model, placement.device_map, placement.max_memory, None)
-        load_config.device_map.clear()
-        load_config.device_map.update(placed)
+        # transformers placed the layers by their dequantised sizes.
+        place_again(model, load_config, placement.device_map, placement.max_memory)
 
 
-def _spare_tied_head(model: Any, load_config: Any) -> None:
+def _spare_tied_head(model: PreTrainedModel, load_config: LoadConfig) -> None:
     """A user's list of modules to skip replaces transformers' own, but a head that is the embedding has no codes."""
     for path in (name.removesuffix(".weight") for name in model.all_tied_weights_keys):
-        if is_quantised_layer(head := model.get_submodule(path)):
+        head = model.get_submodule(path)
+        if is_converted(head) and hasattr(model.config.quantization_config, "llm_int8_skip_modules"):
             sizes = head.in_features, head.out_features
             model.set_submodule(path, nn.Linear(*sizes, bias=False, device="meta", dtype=load_config.dtype))
             for settings in (load_config.hf_quantizer.quantization_config, model.config.quantization_config):
                 settings.llm_int8_skip_modules = sorted({*settings.llm_int8_skip_modules, path})
 
 
-def _modelopt_settings(load_config: Any) -> dict[str, Any] | None:
-    source, options = load_config.pretrained_model_name_or_path, load_config.download_kwargs or {}
-    path = source and cached_file(source, MODELOPT_FILE, _raise_exceptions_for_missing_entries=False, **options)
+def _modelopt_settings(load_config: LoadConfig) -> dict[str, object] | None:
+    path = file_beside_weights(MODELOPT_FILE, load_config)
     settings = read_json(Path(path)) if path else None
     check_modelopt(settings)
     return settings
 
 
-def _locator(model: Any, load_config: Any) -> Callable[[str], str | None]:
+def _locator(model: PreTrainedModel, load_config: LoadConfig) -> Callable[[str], str | None]:
     """From a module's name in the checkpoint to its path in the model, if it is there."""
     prefix = f"{model.base_model_prefix}."
     paths = {path.removeprefix(prefix): path for path, _ in model.named_modules()}
@@ -105,7 +106,7 @@ def _locator(model: Any, load_config: Any) -> Callable[[str], str | None]:
     return lambda name: paths.get(rename(f"{name}.weight").removesuffix(".weight").removeprefix(prefix))
 
 
-def _quantised(model: Any, path: str, weight: QuantisedWeight, where: str) -> QuantisedLinear:
+def _quantised(model: PreTrainedModel, path: str, weight: QuantisedWeight, where: str) -> QuantisedLinear:
     linear, form = model.get_submodule(path), weight.form
     if type(linear) is not nn.Linear or f"{path}.weight" in model.all_tied_weights_keys:
         raise CheckpointError(
@@ -121,15 +122,16 @@ def _quantised(model: Any, path: str, weight: QuantisedWeight, where: str) -> Qu
     return QuantisedLinear(linear, form, tensors)
 
 
-def _correct_quantiser(model: Any, shapes: Shapes, types: Types, load_config: Any, where: str) -> None:
+def _correct_quantiser(
+    model: PreTrainedModel, shapes: Shapes, types: Types, load_config: LoadConfig, where: str
+) -> None:
     """A quantiser picks modules by its config, and would drop scales or read floats as codes. The tensors decide."""
     settings, locate = load_config.hf_quantizer.quantization_config, _locator(model, load_config)
     stored = set(map(locate, quantised_parts(types)))
     plain = {locate(name.removesuffix(".weight")): shape for name, shape in shapes.items() if name.endswith(".weight")}
     for path in sorted(filter(None, stored.union(plain))):
         module = model.get_submodule(path)
-        converted = type(module).__module__.startswith(("bitsandbytes.", "gptqmodel.", "transformers.integrations."))
-        converted = converted or getattr(getattr(module, "quantization_scheme", None), "weights", None) is not None
+        converted = is_converted(module)
         if getattr(settings, "dequantize", False) and path in stored:
             converted = isinstance(module, nn.Linear)
         shape = tuple(getattr(module, size, None) for size in ("out_features", "in_features"))

@@ -2,33 +2,38 @@
 
 import math
 import re
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from types import EllipsisType
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
+from transformers.modeling_utils import load_state_dict
 
+from ..compat.loader import LoadConfig, LoadResult, read_with_transformers, reverse_on_save
 from ..layers.experts import Experts
 from .files import Shapes, Types
 from .names import stacks_experts, without_idle_rules
 from .quant_tensors import FULL_TYPES
+from .spellings import Source
 
 _FIRST_EXPERT = re.compile(r"(.+\.experts)\.0\.")
 
 
 @dataclass
-class _Whole:
+class _Stored:
     """A tensor that is read when transformers asks for it."""
 
-    file: Any
-    name: str
+    file: safe_open
+    source: Source
 
-    def __getitem__(self, index: Any) -> Tensor:
-        return self.file.get_tensor(self.name)[index]
+    def __getitem__(self, index: EllipsisType) -> Tensor:
+        name, part = self.source.name, self.source.index
+        return (self.file.get_slice(name)[part] if part else self.file.get_tensor(name))[index]
 
 
 @dataclass
@@ -37,16 +42,29 @@ class _Stack:
 
     shape: torch.Size
     dtype: torch.dtype
-    pieces: list[tuple[tuple[int, slice], Any]]
+    pieces: list[tuple[tuple[int, slice], _Stored]]
 
-    def __getitem__(self, index: Any) -> Tensor:
+    def __getitem__(self, index: EllipsisType) -> Tensor:
         stack = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         for where, piece in self.pieces:
             stack[where] = piece[...]
         return stack[index]
 
 
-def read_weights(model: Any, state_dict: Any, files: list[str], shapes: Shapes, types: Types, load_config: Any) -> Any:
+def mapped_tensors(files: Iterable[str], load_config: LoadConfig) -> dict[str, Tensor]:
+    options = {"weights_only": load_config.weights_only, "disable_mmap": load_config.disable_mmap}
+    return {name: tensor for file in files for name, tensor in load_state_dict(file, **options).items()}
+
+
+def read_weights(
+    model: PreTrainedModel,
+    state_dict: dict[str, Tensor] | None,
+    files: list[str],
+    sources: dict[str, Source],
+    shapes: Shapes,
+    types: Types,
+    load_config: LoadConfig,
+) -> LoadResult:
     """transformers maps the files, which is free for tensors that are used as stored and is left to it then.
 
     Where it stacks, casts or quantises them, the mapped pages would stay resident beside the result.
@@ -61,25 +79,32 @@ def read_weights(model: Any, state_dict: Any, files: list[str], shapes: Shapes, 
     changed = (experts is not None or cast) if quantiser is None else not quantiser.pre_quantized
     with ExitStack() as opened:
         if changed and on_disk and whole:
-            state_dict = {}
+            homes: dict[str, safe_open] = {}
             for path in files:
                 file = opened.enter_context(safe_open(path, framework="pt", backend="pread"))  # type: ignore[call-arg]
-                state_dict.update({name: _Whole(file, name) for name in file.keys()})  # noqa: SIM118
-            if experts is not None:
-                _stack(state_dict, experts, shapes)
-        result = PreTrainedModel._load_pretrained_model(model, state_dict, files or None, load_config)
-    if experts is not None:  # save_pretrained reverses the rules that are listed here
-        model._weight_conversions = [r for r in load_config.weight_mapping if r.was_used() or stacks_experts(r)]
+                homes.update(dict.fromkeys(file.keys(), file))
+            unread = {name: _Stored(homes[source.name], source) for name, source in sources.items()}
+            stacks = {} if experts is None else _take_stacks(unread, experts, shapes)
+            result = read_with_transformers(model, {**unread, **stacks}, files, load_config)
+        else:
+            if any(source != Source(name) for name, source in sources.items()):
+                stored = mapped_tensors(files, load_config) if state_dict is None else state_dict
+                state_dict = {name: source.take(stored) for name, source in sources.items()}
+            result = read_with_transformers(model, state_dict, files, load_config)
+    if experts is not None:
+        reverse_on_save(model, (r for r in load_config.weight_mapping if r.was_used() or stacks_experts(r)))
     return result
 
 
-def _stack(tensors: dict[str, Any], experts: Experts, shapes: Shapes) -> None:
+def _take_stacks(tensors: dict[str, _Stored], experts: Experts, shapes: Shapes) -> dict[str, _Stack]:
     """All layers' experts are alike. A layer with a gap or a misshapen expert is left for transformers to report."""
     parameters = dict(experts.named_parameters())
     slices = [(name, stacked, where, parameters[stacked][where].shape) for name, stacked, where in experts.slices()]
+    stacks: dict[str, _Stack] = {}
     for path in {match[1] for match in map(_FIRST_EXPERT.match, tensors) if match}:
         if all(shapes.get(f"{path}.{name}") == shape for name, _, _, shape in slices):
             for name, stacked, where, _ in slices:
                 like = parameters[stacked]
-                stack = tensors.setdefault(f"{path}.{stacked}", _Stack(like.shape, like.dtype, []))
+                stack = stacks.setdefault(f"{path}.{stacked}", _Stack(like.shape, like.dtype, []))
                 stack.pieces.append((where, tensors.pop(f"{path}.{name}")))
+    return stacks

@@ -3,13 +3,16 @@
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
 
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightTransform
 
+from ..compat.loader import may_be_skipped
 from ..layers.experts import Experts
-from .files import CheckpointError, Shapes
-from .names import adopt_shapes, checkpoint_shapes, older_name_rules, renamer
+from .files import CheckpointError, Shapes, listed
+from .names import adopt_shapes, checkpoint_shapes, renamer
+from .spellings import Spellings
 
 _QUANTISED_PART = re.compile(r"(.+)\.(?:weight[._].+|\w+_scale\w*|qweight|qzeros|scales|g_idx|SCB)")
 
@@ -22,7 +25,7 @@ def quantised_module(name: str) -> str | None:
 
 @dataclass
 class Comparison:
-    """Tensors go by their names in the checkpoint, or by those that they would have there."""
+    """Tensors go by the hub's names, with the inner model's prefix if the checkpoint has one."""
 
     missing: Shapes
     misshapen: dict[str, tuple[tuple[int, ...], tuple[int, ...]]]  # as stored, and as the config has it
@@ -30,11 +33,9 @@ class Comparison:
     quantised: list[str]  # parts of quantised weights for which the model has no place. Those weights are not judged.
 
 
-def compare(model: Any, stored: Shapes, conversions: Iterable[Any] | None = None) -> Comparison:
+def compare(model: PreTrainedModel, stored: Shapes, conversions: Iterable[WeightTransform]) -> Comparison:
     """As from_pretrained would match them: renamed, with or without the inner model's prefix, stacked or not."""
     prefix = f"{model.base_model_prefix}."
-    if conversions is None:
-        conversions = [*older_name_rules(model, stored), *get_model_conversion_mapping(model)]
     rename = renamer(conversions)
     names = {rename(name).removeprefix(prefix): name for name in stored}  # without the prefix -> as stored
     adopt_shapes(model, {short: stored[name] for short, name in names.items()})
@@ -54,7 +55,6 @@ def compare(model: Any, stored: Shapes, conversions: Iterable[Any] | None = None
     stored_prefix = prefix if any(name.startswith(prefix) for name in stored) else ""
     found = Comparison({}, {}, [], [])
     wanted_short = {name.removeprefix(prefix) for name in wanted}
-    ignored = [re.compile(pattern) for pattern in model._keys_to_ignore_on_load_unexpected or ()]
     quantised_weights = set()
     for short, name in names.items():
         if short in wanted_short:
@@ -62,7 +62,7 @@ def compare(model: Any, stored: Shapes, conversions: Iterable[Any] | None = None
         if (module := quantised_module(short)) and f"{module}.weight" in wanted_short:
             quantised_weights.add(f"{module}.weight")
             found.quantised.append(name)
-        elif not any(pattern.search(name) for pattern in ignored):
+        elif not may_be_skipped(model, name):
             found.unknown.append(name)
     for name, shape in wanted.items():
         short = name.removeprefix(prefix)
@@ -75,15 +75,10 @@ def compare(model: Any, stored: Shapes, conversions: Iterable[Any] | None = None
     return found
 
 
-def _listed(names: Collection[str]) -> str:
-    first = next(iter(names))
-    return first if len(names) == 1 else f"{first} and {len(names) - 1:,} more"
-
-
 def refuse_missing(names: Collection[str], where: str) -> None:
     if names:
         raise CheckpointError(
-            f"{where} lacks {_listed(names)}. Check that config.json and all the shards come from one checkpoint. "
+            f"{where} lacks {listed(names)}. Check that config.json and all the shards come from one checkpoint. "
             "To initialise what is missing afresh, pass allow_missing_weights=True to from_pretrained."
         )
 
@@ -100,20 +95,22 @@ def refuse_misshapen(found: Comparison, where: str) -> None:
 def refuse_quantised(found: Comparison, where: str) -> None:
     if found.quantised:
         raise CheckpointError(
-            f"{where} holds quantised weights ({_listed(found.quantised)}), but config.json has no `quantization_config` "
-            "that can be loaded here. Restore that entry, or use the checkpoint that is not quantised."
+            f"{where} holds quantised weights ({listed(found.quantised)}), but config.json has no "
+            "`quantization_config` that can be loaded here. Restore that entry, or use the checkpoint that is not "
+            "quantised."
         )
 
 
-def check_tensors(model: Any, stored: Shapes, where: str) -> None:
+def check_tensors(model: PreTrainedModel, stored: Shapes, where: str) -> None:
     """Raises unless the checkpoint is this model's, whole and with nothing to spare."""
-    found = compare(model, stored)
+    respelled = {name: source.shape(stored) for name, source in Spellings(model).sources(stored).items()}
+    found = compare(model, respelled, get_model_conversion_mapping(model))
     if not hasattr(model.config, "quantization_config"):
         refuse_quantised(found, where)
     refuse_misshapen(found, where)
     refuse_missing(found.missing, where)
     if found.unknown:
         raise CheckpointError(
-            f"{where} holds {_listed(found.unknown)}, for which {type(model).__name__} has no place. "
+            f"{where} holds {listed(found.unknown)}, for which {type(model).__name__} has no place. "
             "Check `architectures` and the layers in config.json."
         )

@@ -8,30 +8,40 @@ gradient of anything whole is only this process's part, so those of whole weight
 import re
 from collections import defaultdict
 from functools import partial
-from typing import Any
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from transformers import PreTrainedModel
 
+from ..compat.distributed import set_tensor_plan, weights_replaced
 from ..layers.division import Division
 from ..ops.backends import say_once
+
+
+class _Context(Protocol):
+    """What the functions below keep for the backward pass."""
+
+    group: ProcessGroup
+    gradient: bool
 
 
 class _Sum(torch.autograd.Function):
     """Sums over the processes in the forward pass, the backward pass or both."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Any, value: bool, gradient: bool) -> Tensor:
+    def forward(ctx: _Context, x: Tensor, group: ProcessGroup, value: bool, gradient: bool) -> Tensor:
         ctx.group, ctx.gradient = group, gradient
         return _summed(x, group) if value else x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         return _summed(grad, ctx.group) if ctx.gradient else grad, None, None, None
 
 
-def _summed(x: Tensor, group: Any) -> Tensor:
+def _summed(x: Tensor, group: ProcessGroup) -> Tensor:
     x = x.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(x, group=group)
     return x
@@ -41,20 +51,20 @@ class _Gather(torch.autograd.Function):
     """Joins the processes' last axes."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
+    def forward(ctx: _Context, x: Tensor, group: ProcessGroup) -> Tensor:
         ctx.group, pieces = group, [x.new_empty(x.shape) for _ in range(group.size())]
         dist.all_gather(pieces, x.contiguous(), group=group)
         return torch.cat(pieces, dim=-1)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor, None]:
         return _summed(grad, ctx.group).chunk(ctx.group.size(), dim=-1)[ctx.group.rank()], None
 
 
 class _Share:
     """Stands in for a block's forward."""
 
-    def __init__(self, block: Any, division: Division, group: Any) -> None:
+    def __init__(self, block: nn.Module, division: Division, group: ProcessGroup) -> None:
         self.block, self.division, self.group, self.size = block, division, group, group.size()
         self.forward, self.modules = block.forward, dict(block.named_modules())
         for name in division.counts:
@@ -71,11 +81,11 @@ class _Share:
         pieces = x.narrow(axis, 0, sum(parts)).split(parts, axis) if parts else (x,)
         return torch.cat([piece.chunk(self.size, axis)[self.group.rank()] for piece in pieces], axis)
 
-    def _regroup(self, parts: tuple[int, ...], module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    def _regroup(self, parts: tuple[int, ...], module: nn.Module, inputs: object, output: Tensor) -> Tensor:
         """A shard is a run of rows as stored, which is not this process's share of each part."""
         return self._own(_Gather.apply(output, self.group), -1, parts)
 
-    def _local(self, name: str, weight: Any) -> Tensor:
+    def _local(self, name: str, weight: Tensor) -> Tensor:
         if hasattr(weight, "to_local"):
             return weight.to_local()
         weight = _Sum.apply(weight, self.group, False, True)
@@ -84,7 +94,7 @@ class _Share:
             return self._own(weight, axis, self.division.small[name])
         return weight / self.size if name == f"{self.division.last}.bias" else weight
 
-    def __call__(self, *inputs: Any, **options: Any) -> Any:
+    def __call__(self, *inputs: object, **options: object) -> Tensor | tuple[Tensor, ...]:
         if dict(self.block.named_modules()) != self.modules or hasattr(self.block, "parametrizations"):
             raise ValueError(
                 "A model that is split by tp_plan cannot take adapters. Merge them into the checkpoint first, or "
@@ -92,16 +102,8 @@ class _Share:
             )
         whole = self.division.inputs
         inputs = tuple(_Sum.apply(x, self.group, False, True) if i in whole else x for i, x in enumerate(inputs))
-        stored = [(path, module, dict(module._parameters)) for path, module in self.modules.items()]
-        try:
-            for path, module, weights in stored:
-                for name, weight in weights.items():
-                    if weight is not None:
-                        module._parameters[name] = self._local(f"{path}.{name}".lstrip("."), weight)
+        with weights_replaced(self.modules, self._local):
             result = self.forward(*inputs, **options)
-        finally:
-            for _, module, weights in stored:
-                module._parameters.update(weights)
         if isinstance(result, tuple):  # what Phi-4-mini-flash's layers hand on stays divided
             return _Sum.apply(result[0], self.group, True, False), *result[1:]
         return _Sum.apply(result, self.group, True, False)
@@ -126,13 +128,13 @@ def _styles(block: nn.Module, division: Division) -> dict[str, str]:
     return plan
 
 
-def plan_division(model: Any, size: int) -> list[Any]:
+def plan_division(model: PreTrainedModel, size: int) -> list[nn.Module]:
     """Sets the model's plan for `size` processes, and returns the blocks that it divides."""
     places = defaultdict(list)  # a plan cannot tell layers apart, so blocks with the same names divide all or none
     for path, module in model.named_modules():
         if hasattr(module, "division"):
             places[re.sub(r"\.\d+(?=\.|$)", ".*", path), module.division().last].append(module)
-    divided, model._tp_plan = [], {}
+    divided, plan = [], {}
     for (place, last), blocks in places.items():
         uneven = sorted({block.division().units for block in blocks if block.division().units % size})
         if uneven:
@@ -140,13 +142,13 @@ def plan_division(model: Any, size: int) -> list[Any]:
             continue
         divided += blocks
         for block in blocks:
-            model._tp_plan.update({f"{place}.{k}": style for k, style in _styles(block, block.division()).items()})
+            plan.update({f"{place}.{k}": style for k, style in _styles(block, block.division()).items()})
     if not divided:
         raise ValueError(f"No part of this model divides between {size} processes. Use a power of two, or FSDP2.")
+    set_tensor_plan(model, plan)
     return divided
 
 
-def divide(blocks: list[Any], mesh: Any) -> None:
-    group = mesh.get_group("tp" if mesh.ndim > 1 else None)
+def divide(blocks: list[nn.Module], group: ProcessGroup) -> None:
     for block in blocks:
-        block.forward = _Share(block, block.division(), group)
+        block.forward = _Share(block, block.division(), group)  # type: ignore[operator]

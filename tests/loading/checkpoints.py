@@ -1,12 +1,15 @@
 """Writes tiny checkpoints in the publishers' quantised layouts, with the plain model that each stands for."""
 
+import importlib
 import json
+import sys
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from ..tiny import random_ids, tiny_model
+from ..tiny import TINY, random_ids, tiny_model
 
 FLOAT4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 FLOAT8 = torch.float8_e4m3fn
@@ -68,6 +71,15 @@ def write(folder, tensors):
 
 def load(folder, **options):
     return AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+def stock_class(name, head="ForCausalLM"):
+    """transformers' own class for a tiny model's family."""
+    model_type = TINY[name]["model_type"]
+    family = {"jamba": "Jamba", "nemotron_h": "NemotronH", "kimi_linear": "KimiLinear"}[model_type]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "fla", None)  # transformers 5.17 would call its GPU kernels on the CPU
+        return getattr(importlib.import_module(f"transformers.models.{model_type}"), family + head)
 
 
 def quantise(model, folder, format_of, settings=None):

@@ -73,8 +73,7 @@ def test_runs_as_dequantised_and_reloads(tmp_path, name, bits):
 def test_qlora(tmp_path, name, bits):
     tiny_model(name).save_pretrained(tmp_path / "plain")
     base, ids = prepare_model_for_kbit_training(in_bits(tmp_path / "plain", bits)), random_ids(4, 16).to(DEVICE)
-    refused_by_peft = {"out_proj"} if name.startswith("nemotron") else set()
-    targets = {path.rpartition(".")[2] for path in quantised_layers(base)} - refused_by_peft
+    targets = {path.rpartition(".")[2] for path in quantised_layers(base)}
     model = get_peft_model(base, LoraConfig(target_modules=sorted(targets), lora_alpha=16)).train()
     adapters = {path: p for path, p in model.named_parameters() if p.requires_grad}
     assert any(".experts.3." in path for path in adapters) == (name in WITH_EXPERTS)
@@ -101,12 +100,8 @@ def test_qlora(tmp_path, name, bits):
         separate = PeftModel.from_pretrained(load(tmp_path / "full", stack_experts=False), tmp_path / "adapter")
         separate.merge_and_unload().save_pretrained(tmp_path / "merged")
         torch.testing.assert_close(load(tmp_path / "merged")(ids).logits, expected, atol=1e-4, rtol=0)
-        try:  # PEFT can stack the adapters of some families
-            stacked = PeftModel.from_pretrained(load(tmp_path / "full"), tmp_path / "adapter")
-        except RuntimeError as error:
-            assert "stack_experts=False" in str(error)
-        else:
-            torch.testing.assert_close(stacked(ids).logits, expected, atol=1e-4, rtol=0)
+        with pytest.raises(ValueError, match="stack_experts=False"):
+            PeftModel.from_pretrained(load(tmp_path / "full"), tmp_path / "adapter")
 
 
 @pytest.mark.parametrize("nested", [False, True])
@@ -189,9 +184,7 @@ def test_the_tensors_decide_where_the_config_disagrees(tmp_path):
     assert torch.equal(load(tmp_path / "saved").get_submodule(up).weight.cpu(), plain[f"{up}.weight"])
 
 
-def test_a_stacked_checkpoint_names_the_way_out(tmp_path):
+def test_a_checkpoint_with_stacked_experts_is_quantised_like_any_other(tmp_path):
     tiny_model("jamba").save_pretrained(tmp_path / "stacked", save_original_format=False)
-    with pytest.raises(ValueError, match="call save_pretrained"):
-        in_bits(tmp_path / "stacked", 4)
-    load(tmp_path / "stacked").save_pretrained(tmp_path / "copy")
-    assert quantised_layers(in_bits(tmp_path / "copy", 4))
+    tiny_model("jamba").save_pretrained(tmp_path / "plain")
+    torch.testing.assert_close(*(in_bits(tmp_path / name, 4).state_dict() for name in ("stacked", "plain")))

@@ -6,12 +6,13 @@ import sys
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from tests.loading.checkpoints import load
 from tests.snippets import ROOT
-from tests.tiny import tiny_model
+from tests.tiny import tiny_config, tiny_model
 
-from ..tuning.helpers import assert_same
+from ..tuning.helpers import assert_same, batch, gradients
 from .worker import RATE, SHARDED, SPLIT, balancing, generated, own_loop, through_trainer, with_adapters
 
 pytestmark = pytest.mark.once
@@ -74,3 +75,21 @@ def test_fsdp2_equals_one_process_and_resumes(name, folder, ranks, tmp_path):
 
 def test_adapters_under_fsdp2_and_its_own_checkpointing(folder, ranks, tmp_path):
     assert_same(ranks[0]["adapters"], through_trainer(with_adapters(folder / "jamba"), tmp_path)[1])
+
+
+@pytest.mark.parametrize("name", SHARDED)
+def test_transformers_own_fsdp2_equals_one_process(name, folder, ranks):
+    model = load(folder / name).train()
+    assert_same(ranks[0]["fsdp_size", name], gradients(model, model(**batch()).loss))
+
+
+@pytest.mark.parametrize("name", SHARDED)
+def test_a_model_initialises_after_sharding(name, ranks):
+    got = ranks[0]["initialised", name]
+    first, second = (AutoModelForCausalLM.from_config(tiny_config(name, pad_token_id=60)).state_dict() for _ in "ab")
+    for key, weight in got.items():
+        certain = first[key] == second[key]  # the decay rates, norms and the padding row
+        assert weight.isfinite().all() and torch.equal(weight[certain], first[key][certain]), key
+        assert weight[~certain].all(), key
+        if key.endswith(("dt_bias", "dt_proj.bias")):
+            assert torch.nn.functional.softplus(weight).min() > 0.00099 and weight.max() < -2.2, key

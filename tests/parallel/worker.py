@@ -11,9 +11,13 @@ import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState, DistributedType, PartialState
 from peft import LoraConfig, get_peft_model
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from transformers import AutoModelForCausalLM
+from transformers.distributed import DistributedConfig
 
 from tests.loading.checkpoints import load
-from tests.tiny import TINY, random_ids
+from tests.tiny import TINY, random_ids, tiny_config
 
 from ..tuning.helpers import FAMILIES, batch, gradients, logged, trainer, whole
 
@@ -116,6 +120,24 @@ def fully_sharded(name, source, output):
     return result, unbroken, resumed, continued
 
 
+def by_transformers_fsdp(source):
+    model = load(source, distributed_config=DistributedConfig(fsdp_size=2))
+    assert all(hasattr(layer, "unshard") for layer in model.base_model.blocks)
+    return gradients(model, model.train()(**batch()).loss)
+
+
+def initialised_after_sharding(name):
+    """As large runs start: no process ever holds the whole model."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(tiny_config(name, pad_token_id=60))
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,))).to_empty(device="cpu")
+    for weight in model.parameters():
+        weight.detach().to_local().fill_(torch.nan)
+    torch.manual_seed(dist.get_rank())
+    model.initialize_weights()
+    return whole(model.state_dict())
+
+
 def main(folder):
     rank, results = int(os.environ["RANK"]), {}
     torch.set_num_threads(1)
@@ -126,6 +148,9 @@ def main(folder):
         results["split", name] = own_loop(folder / name, folder / "split" / name, tp_plan="auto")
     with pytest.raises(ValueError, match="cannot take adapters"):
         get_peft_model(load(folder / "jamba", tp_plan="auto"), LoraConfig(target_modules=["x_proj"]))(**batch())
+    for name in SHARDED:
+        results["fsdp_size", name] = by_transformers_fsdp(folder / name)
+        results["initialised", name] = initialised_after_sharding(name)
     AcceleratorState.__init__ = choose_fsdp
     for name in SHARDED:
         results["sharded", name] = fully_sharded(name, folder / name, folder / "sharded" / name)

@@ -16,10 +16,7 @@ NARROW = {"hidden_size": 16, "num_attention_heads": 4, "num_key_value_heads": 2,
 
 
 def base(name, narrow=False):
-    model = tiny_model(name, **NARROW if narrow and name in ("phi4flash", "jamba") else {})
-    if model.config.model_type == "nemotron_h":
-        model.config.model_type = "hybrid_nemotron_h"
-    return model
+    return tiny_model(name, **NARROW if narrow and name in ("phi4flash", "jamba") else {})
 
 
 def adapted(name, narrow=False, **options):

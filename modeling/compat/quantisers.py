@@ -1,32 +1,30 @@
-"""Mends what other libraries would get wrong about quantised weights without an error."""
+"""Mends what compressed-tensors and GPTQModel would get wrong without an error."""
 
 from functools import partial
-from typing import Any
 
 import torch
+from torch import nn
+from transformers import PreTrainedModel
 
-from ..layers.quantised import QuantisedLinear
+
+def is_converted(module: nn.Module) -> bool:
+    """Whether one of transformers' quantisers has prepared the module for quantised weights."""
+    replaced = type(module).__module__.startswith(("bitsandbytes.", "gptqmodel.", "transformers.integrations."))
+    return replaced or getattr(getattr(module, "quantization_scheme", None), "weights", None) is not None
 
 
-def dequantise_for_inner_model(model: Any) -> None:
+def decompress_for_inner_model(model: PreTrainedModel) -> None:
     """compressed-tensors applies its scales when the outer model is first called, and TRL calls only the inner one."""
     if hasattr(model, "ct_decompress_hook") and model.base_model is not model:
         model.base_model.register_forward_pre_hook(partial(_decompress, model))
 
 
-def _decompress(model: Any, *_: Any) -> None:
+def _decompress(model: PreTrainedModel, *_: object) -> None:
     if hasattr(model, "ct_decompress_hook"):
         model.hf_quantizer.compressor.decompress_model(model)
 
 
-def dequantise_float8_head(model: Any) -> None:
-    """TRL multiplies by the head's `weight` itself. In FP8 that has the right shape, but lacks its scale."""
-    head = model.get_output_embeddings()
-    if isinstance(head, QuantisedLinear) and head.form.per_byte == 1 and not hasattr(head, "_hf_hook"):
-        model.set_output_embeddings(head.unpacked(model.dtype))
-
-
-def prepare_gptq_for_saving(model: Any) -> None:
+def prepare_gptq_for_saving(model: PreTrainedModel) -> None:
     """GPTQModel shifts the zero points as it loads, and its faster kernels also rearrange the weights in place."""
     layers = [module for module in model.modules() if hasattr(module, "qzero_format")]
     for layer in layers:

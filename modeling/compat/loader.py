@@ -1,0 +1,77 @@
+"""The private parts of transformers' loading and saving."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.core_model_loading import WeightTransform
+from transformers.integrations.accelerate import _get_device_map
+from transformers.modeling_utils import LoadStateDictConfig
+from transformers.utils import cached_file
+from transformers.utils.loading_report import LoadStateDictInfo
+
+LoadConfig: TypeAlias = LoadStateDictConfig
+LoadResult = tuple[LoadStateDictInfo, dict[str, object] | None]  # the report, and the index of offloaded weights
+DeviceMap = str | int | torch.device | Mapping[str, str | int | torch.device] | None
+MaxMemory = Mapping[int | str, int | str] | None
+
+
+def read_with_transformers(
+    model: PreTrainedModel, tensors: Mapping[str, object] | None, files: list[str], config: LoadConfig
+) -> LoadResult:
+    """`tensors` stand in for the files if they are given. Each may be anything that indexing reads."""
+    return PreTrainedModel._load_pretrained_model(model, tensors, files or None, config)
+
+
+def load_result(missing: Iterable[str]) -> LoadResult:
+    """The result of a load that we did ourselves."""
+    info = LoadStateDictInfo(
+        missing_keys=set(missing),
+        unexpected_keys=set(),
+        mismatched_keys=set(),
+        error_msgs=[],
+        conversion_errors={},
+        skipped_pp_keys=set(),
+    )
+    return info, None
+
+
+def reverse_on_save(model: PreTrainedModel, rules: Iterable[WeightTransform]) -> None:
+    model._weight_conversions = list(rules)
+
+
+def may_be_skipped(model: PreTrainedModel, name: str) -> bool:
+    return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_unexpected or ())
+
+
+def may_be_missing(model: PreTrainedModel, name: str) -> bool:
+    return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_missing or ())
+
+
+def was_loaded(tensor: Tensor) -> bool:
+    return getattr(tensor, "_is_hf_initialized", False)
+
+
+def has_adapters(model: PreTrainedModel) -> bool:
+    """Whether add_adapter or load_adapter gave it some. save_pretrained then writes only those."""
+    return model._hf_peft_config_loaded
+
+
+def is_dispatched(module: nn.Module) -> bool:
+    """Whether accelerate moves the module's inputs or weights for each call."""
+    return hasattr(module, "_hf_hook")
+
+
+def place_again(model: PreTrainedModel, config: LoadConfig, strategy: str, max_memory: MaxMemory) -> None:
+    """Changes the load's device map in place, since from_pretrained dispatches by that same dict afterwards."""
+    placed = _get_device_map(model, strategy, max_memory, None)
+    config.device_map.clear()
+    config.device_map.update(placed)
+
+
+def file_beside_weights(name: str, config: LoadConfig) -> str | None:
+    source, options = config.pretrained_model_name_or_path, config.download_kwargs or {}
+    return source and cached_file(source, name, _raise_exceptions_for_missing_entries=False, **options)

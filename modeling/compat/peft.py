@@ -1,0 +1,135 @@
+"""Has PEFT show us an adapter's config and tensors before it uses them. Other models are left as they were."""
+
+import copy
+import functools
+import logging
+from collections.abc import Callable
+from typing import Protocol
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from .imports import once_imported
+
+PEFT_PREFIX = "base_model.model."
+Tensors = dict[str, Tensor]
+
+
+class AdapterConfig(Protocol):
+    """The fields that all of PEFT's configs have."""
+
+    peft_type: str
+    inference_mode: bool
+
+
+class Tuner(Protocol):
+    peft_config: dict[str, AdapterConfig]
+
+
+class Fitter(Protocol):
+    def fit_config(self, config: AdapterConfig) -> None: ...
+
+    def fit_tensors(self, tensors: Tensors, name: str) -> Tensors:
+        """Takes and gives names without PEFT's prefix."""
+
+
+def patch_peft(kind: type, fitter: Callable[[PreTrainedModel], Fitter]) -> None:
+    """For models of class `kind`. The package and each export have their own, so each wraps what it finds."""
+    once_imported("peft", functools.partial(_patch, kind, fitter))
+
+
+def _patch(kind: type, fitter: Callable[[PreTrainedModel], Fitter]) -> None:
+    try:
+        from peft import peft_model
+        from peft.tuners.tuners_utils import BaseTuner
+        from peft.utils import transformers_weight_conversion as conversion
+
+        inject, check_target = BaseTuner.inject_adapter, BaseTuner._check_target_module_compatiblity
+        convert, assign = (
+            conversion.convert_peft_adapter_state_dict_for_transformers,
+            peft_model.set_peft_model_state_dict,
+        )
+    except (ImportError, AttributeError) as error:  # whoever imports PEFT may not be using it on our models
+        logging.getLogger("hybridlm").warning(
+            "hybridlm: with this version of PEFT, adapters are neither renamed nor checked (%s). Use peft 0.22.", error
+        )
+        return
+
+    def fitted(model: nn.Module, tensors: Tensors, name: str) -> Tensors | None:
+        """None for a model that is not ours."""
+        for prefix, ours in (("", model), (PEFT_PREFIX, getattr(getattr(model, "base_model", None), "model", None))):
+            if isinstance(ours, kind) and name in getattr(ours, "peft_config", ()):
+                bare = {key.removeprefix(PEFT_PREFIX): tensor for key, tensor in tensors.items()}
+                shared = {key: bare.pop(key) for key in list(bare) if key.startswith("base_model.")}  # as VeRA's
+                return shared | {prefix + key: tensor for key, tensor in fitter(ours).fit_tensors(bare, name).items()}
+        return None
+
+    @functools.wraps(inject)
+    def inject_adapter(tuner: Tuner, model: nn.Module, adapter_name: str, *args: object, **kwargs: object) -> None:
+        if isinstance(model, kind):
+            fitter(model).fit_config(tuner.peft_config[adapter_name])
+        inject(tuner, model, adapter_name, *args, **kwargs)
+
+    @functools.wraps(check_target)
+    def check_unless_ours(tuner: Tuner, peft_config: AdapterConfig, model: nn.Module, target_name: str) -> None:
+        """PEFT refuses Nemotron-H's out_proj by the model type, since other classes bypass it. Ours call it."""
+        if not isinstance(model, kind):
+            check_target(tuner, peft_config, model, target_name)
+
+    @functools.wraps(convert)
+    def convert_tensors(
+        model: nn.Module, peft_config: AdapterConfig, adapter_state_dict: Tensors, adapter_name: str = "default"
+    ) -> Tensors:
+        """set_peft_model_state_dict looks this up at each call, so it serves whoever imported that before us."""
+        tensors = fitted(model, adapter_state_dict, adapter_name)
+        return convert(model, peft_config, adapter_state_dict, adapter_name) if tensors is None else tensors
+
+    @functools.wraps(assign)
+    def assign_tensors(model: nn.Module, tensors: Tensors, adapter_name: str = "default", **kwargs: object) -> object:
+        """PEFT takes the weights of `modules_to_save` from the tensors as they were before it converted them."""
+        return assign(model, fitted(model, tensors, adapter_name) or tensors, adapter_name, **kwargs)
+
+    BaseTuner.inject_adapter, BaseTuner._check_target_module_compatiblity = inject_adapter, check_unless_ours
+    conversion.convert_peft_adapter_state_dict_for_transformers = convert_tensors
+    peft_model.set_peft_model_state_dict = assign_tensors
+
+
+def adapt_weight_of(kind: type[nn.Module], config: AdapterConfig) -> None:
+    """Lets a LoRA config name modules of `kind` as if they were Linears. The adapter changes their `weight`."""
+    config._register_custom_module({kind: _weight_adapter})  # type: ignore[attr-defined]
+
+
+def _weight_adapter(module: nn.Module, name: str, config: AdapterConfig, **options: object) -> nn.Module:
+    try:
+        from peft.tuners.lora import ParamWrapper
+    except ImportError as error:
+        raise ImportError("Adapters need PEFT.") from error
+    without_dropout = copy.copy(config)  # a change of the weight has no input of its own to drop
+    without_dropout.lora_dropout = 0.0  # type: ignore[attr-defined]
+    return ParamWrapper(module, name, config=without_dropout, **{**options, "parameter_name": "weight"})
+
+
+def is_adapted(module: nn.Module) -> bool:
+    """Whether it is one of PEFT's layers, or its wrapper for `modules_to_save` or trainable tokens."""
+    return hasattr(type(module), "adapter_layer_names")
+
+
+def lora_tensors(model: PreTrainedModel, name: str) -> Tensors:
+    """What an injected LoRA adapter would save. Sharded tensors are not gathered, as not every process may be here."""
+    try:
+        from peft import get_peft_model_state_dict
+    except ImportError as error:
+        raise ImportError("Adapters need PEFT.") from error
+    local = {key: t.to_local() if hasattr(t, "to_local") else t for key, t in model.state_dict().items()}
+    return get_peft_model_state_dict(model, local, name, save_embedding_layers=False)
+
+
+def set_adapter_tensors(model: PreTrainedModel, tensors: Tensors, name: str, ignore_mismatched: bool) -> list[str]:
+    """Returns the names of the model's tensors that were not set."""
+    try:
+        from peft import peft_model
+    except ImportError as error:
+        raise ImportError("Adapters need PEFT.") from error
+    return peft_model.set_peft_model_state_dict(
+        model, tensors, name, ignore_mismatched_sizes=ignore_mismatched
+    ).missing_keys
