@@ -4,7 +4,6 @@ import math
 
 import torch
 from torch import Tensor, nn
-from transformers import initialization as init
 
 from ..ops.kda.dense import LARGEST_KERNEL_HEAD
 from ..ops.kda.entry import kda
@@ -15,7 +14,7 @@ from .conv import CausalConv
 from .division import Division
 from .layer import RecurrentMixer
 from .norm import Norm
-from .time_step import draw_time_steps, float32
+from .time_step import draw_time_steps, float32, initialise_as
 
 
 class KDA(RecurrentMixer):
@@ -65,7 +64,7 @@ class KDA(RecurrentMixer):
         A_log = torch.zeros(self.A_log.numel(), dtype=torch.float32, device=self.A_log.device)
         if self.lower_bound is None:
             A_log[: self.heads].uniform_(1, 16).log_()
-        init.copy_(self.A_log, A_log.view(self.A_log.shape))
+        initialise_as(self.A_log, A_log.view(self.A_log.shape))
 
     def adopt_shape(self, name: str, shape: tuple[int, ...]) -> None:
         """Takes on the form in which a checkpoint holds A_log, so that it loads and saves unchanged."""
