@@ -19,7 +19,7 @@ setup(
     license="Apache-2.0",
     license_files=["LICENSE"],
     python_requires=">=3.10",
-    packages=find_packages(include=["modeling", "modeling.*", "hub_upload"]),
+    packages=find_packages(include=["hybridlm", "modeling", "modeling.*", "hub_upload"]),
     install_requires=[
         "torch>=2.11",
         "transformers>=5.17,<6",

@@ -1,14 +1,16 @@
 """TRL's trainers, on the GPU where there is one."""
 
+import math
+
 import pytest
 import torch
 from datasets import Dataset
 from transformers.trainer_callback import PrinterCallback
-from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, KTOConfig, KTOTrainer, SFTConfig, SFTTrainer
 
 from tests.tiny import random_ids, tiny_model
 
-from .helpers import QUIET, each_family, logged, tokenizer
+from .helpers import FAMILIES, QUIET, each_family, logged, tokenizer
 
 pytestmark = pytest.mark.once
 GPU = torch.cuda.is_available()
@@ -76,3 +78,28 @@ def test_grpo_raises_the_reward(name, tmp_path):
     records = [{"prompt": "w1"}, {"prompt": "w2 w3 w4"}]
     rewards = logged(run(GRPOTrainer, tiny_model(name), settings, records, reward_funcs=low_tokens), "reward")
     assert rewards[-1] > rewards[0] + 0.15, rewards
+
+
+PROMPTS = [{"prompt": "w1"}, {"prompt": "w2 w3"}]
+BY_NAME = {
+    "sft": (SFTTrainer, SFTConfig, {}, [{"text": "w1 w2 w3"}] * 2),
+    "dpo": (DPOTrainer, DPOConfig, {}, [p | {"chosen": " w2", "rejected": " w4"} for p in PROMPTS]),
+    "kto": (KTOTrainer, KTOConfig, {}, [p | {"completion": " w2", "label": i == 0} for i, p in enumerate(PROMPTS)]),
+    "grpo": (GRPOTrainer, GRPOConfig, {"beta": 0.1, "num_generations": 2, "max_completion_length": 2}, PROMPTS),
+}
+
+
+@pytest.mark.parametrize("method", BY_NAME)
+@pytest.mark.parametrize("name", [*FAMILIES, "kimi_k3"])
+def test_given_only_a_folders_name_the_policy_and_the_reference_are_ours(name, method, tmp_path):
+    model, (kind, settings, options, records) = tiny_model(name), BY_NAME[method]
+    for part in (model, tokenizer()):
+        part.save_pretrained(tmp_path)
+    rewards = (
+        {"reward_funcs": lambda completion_ids, **_: [ids[0] for ids in completion_ids]} if method == "grpo" else {}
+    )
+    arguments = settings(tmp_path / "run", max_steps=1, per_device_train_batch_size=2, **SETTINGS, **options)
+    trainer = kind(str(tmp_path), args=arguments, train_dataset=Dataset.from_list(records), **rewards)
+    trainer.remove_callback(PrinterCallback)
+    assert math.isfinite(trainer.train().training_loss)
+    assert type(trainer.model) is type(model) and (method == "sft" or type(trainer.ref_model) is type(model))
