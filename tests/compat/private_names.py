@@ -1,0 +1,67 @@
+"""What we rely on in other libraries beyond their documented interfaces. A new use adds a row here.
+
+A row is `module:path`, with the parameters that we pass or that our override takes. For an attribute that only an
+instance has, the row begins with one of the `instances` of test_private_names.py in place of a module.
+"""
+
+NAMES = {
+    "compat/base_model.py": [
+        "transformers:PreTrainedModel._supports_sdpa",
+        "transformers:PreTrainedModel._supports_flash_attn",
+        "transformers:PreTrainedModel._skip_keys_device_placement",
+        "llama:_no_split_modules.update",
+        "llama:_keys_to_ignore_on_load_unexpected.update",
+        "llama:config._attn_implementation",
+    ],
+    "compat/loader.py": [
+        "transformers:PreTrainedModel._load_pretrained_model(model, state_dict, load_config, expected_keys)",
+        "transformers.integrations.accelerate:_get_device_map(model, device_map, max_memory, hf_quantizer)",
+        "transformers.utils.hub:cached_files(_raise_exceptions_for_missing_entries)",
+        "transformers.utils.loading_report:LoadStateDictInfo(missing_keys, conversion_errors, skipped_pp_keys)",
+        "transformers.modeling_utils:LoadStateDictConfig(download_kwargs, weight_mapping, hf_quantizer, disable_mmap)",
+        "llama:_weight_conversions",
+        "llama:_keys_to_ignore_on_load_missing",
+        "llama:_keys_to_ignore_on_load_unexpected",
+        "llama:_hf_peft_config_loaded",
+        "llama:lm_head.weight._is_hf_initialized",
+        "offloaded:_hf_hook",
+    ],
+    "compat/distributed.py": [
+        "llama:_tp_plan",
+        "llama:_fsdp_plan",
+        "transformers:PreTrainedModel._device_mesh",
+        "llama:lm_head._parameters",
+    ],
+    "compat/peft.py": [
+        "peft.tuners.tuners_utils:BaseTuner.inject_adapter(self, model, adapter_name)",
+        "peft.tuners.tuners_utils:BaseTuner._check_target_module_compatiblity(self, peft_config, model, target_name)",
+        "peft.tuners.tuners_utils:BaseTunerLayer.adapter_layer_names",
+        "peft.utils.other:AuxiliaryTrainingWrapper.adapter_layer_names",
+        "peft.utils.transformers_weight_conversion:convert_peft_adapter_state_dict_for_transformers(adapter_state_dict)",
+        "peft.peft_model:set_peft_model_state_dict(model, adapter_name, ignore_mismatched_sizes)",
+        "peft:LoraConfig._register_custom_module",
+        "peft.tuners.lora:ParamWrapper(base_layer, adapter_name, parameter_name, config)",
+    ],
+    "compat/bitsandbytes.py": [
+        "four_bit:support_avx512bf16_for_cpu",
+        "bitsandbytes.cextension:lib._lib.cdequantize_blockwise_cpu_nf4_fp32",
+        "bitsandbytes.cextension:lib._lib.cdequantize_blockwise_cpu_fp4_bf16",
+    ],
+    "compat/architectures.py": ["transformers.processing_utils:transformers_module"],
+}
+
+# Private methods of other libraries that one of our classes overrides, with their first parameters in order.
+OVERRIDES = [
+    "transformers:PreTrainedModel._init_weights(self, module)",
+    "transformers:PreTrainedModel._load_pretrained_model(model, state_dict, checkpoint_files, load_config)",
+    "torch.nn:Module._load_from_state_dict(self, state_dict, prefix, local_metadata, strict, missing_keys)",
+    "torch.nn:Module._apply(self, fn, recurse)",
+    "transformers:GenerationMixin._prepare_cache_for_generation(self, generation_config, model_kwargs)",
+    "transformers:GenerationMixin._prefill(self, input_ids, generation_config, model_kwargs)",
+    "transformers:GenerationMixin._sample(self, input_ids, logits_processor, stopping_criteria, generation_config)",
+    "transformers:GenerationMixin._beam_search(self, input_ids)",
+    "transformers:PreTrainedTokenizer._tokenize(self, text)",
+    "transformers:PreTrainedTokenizer._convert_token_to_id(self, token)",
+    "transformers:PreTrainedTokenizer._convert_id_to_token(self, index)",
+    "transformers:PreTrainedTokenizer._save_pretrained(self, save_directory, file_names)",
+]
