@@ -16,8 +16,11 @@ def float32(*shape: int) -> nn.Parameter:
 
 
 def like_parameter(values: Tensor, parameter: Tensor) -> Tensor:
-    """`values` in a form that can meet a sharded parameter. Every process then has the first one's."""
-    return distribute_tensor(values.contiguous(), parameter.device_mesh) if isinstance(parameter, DTensor) else values
+    """`values` sharded as the parameter is, or whole in every process if they are to be broadcast against it."""
+    if not isinstance(parameter, DTensor):
+        return values
+    placements = parameter.placements if values.shape == parameter.shape else None
+    return distribute_tensor(values.contiguous(), parameter.device_mesh, placements)
 
 
 def initialise_as(parameter: Tensor, values: Tensor) -> None:

@@ -115,7 +115,7 @@ def snippet(word):
 
 def test_the_documented_lora_snippet(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    code, model, ids = snippet("hybrid_nemotron_h"), tiny_model("nemotron_h-moe"), random_ids(1, 5)
+    code, model, ids = snippet("all-linear"), tiny_model("nemotron_h-moe"), random_ids(1, 5)
     model.save_pretrained(re.search(r'"(nvidia/.+)"', code)[1])
     scope = run_python(code)
     assert b"out_proj.lora_A" in (tmp_path / "adapter" / "adapter_model.safetensors").read_bytes()
