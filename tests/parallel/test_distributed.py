@@ -13,7 +13,7 @@ from tests.snippets import ROOT
 from tests.tiny import tiny_config, tiny_model
 
 from ..tuning.helpers import assert_same, batch, gradients
-from .worker import RATE, SHARDED, SPLIT, balancing, generated, own_loop, through_trainer, with_adapters
+from .worker import PADDED, RATE, SHARDED, SPLIT, balancing, generated, own_loop, through_trainer, with_adapters
 
 pytestmark = pytest.mark.once
 
@@ -86,7 +86,7 @@ def test_transformers_own_fsdp2_equals_one_process(name, folder, ranks):
 @pytest.mark.parametrize("name", SHARDED)
 def test_a_model_initialises_after_sharding(name, ranks):
     got = ranks[0]["initialised", name]
-    first, second = (AutoModelForCausalLM.from_config(tiny_config(name, pad_token_id=60)).state_dict() for _ in "ab")
+    first, second = (AutoModelForCausalLM.from_config(tiny_config(name, **PADDED)).state_dict() for _ in "ab")
     for key, weight in got.items():
         certain = first[key] == second[key]  # the decay rates, norms and the padding row
         assert weight.isfinite().all() and torch.equal(weight[certain], first[key][certain]), key

@@ -31,6 +31,7 @@ SPLIT = {
 }
 SHARDED = [*FAMILIES, "kimi_k3"]
 RATE = 0.005
+PADDED = {"pad_token_id": 60, "tie_word_embeddings": False}  # the padding row is in the second process
 
 
 def generated(model):
@@ -129,7 +130,7 @@ def by_transformers_fsdp(source):
 def initialised_after_sharding(name):
     """As large runs start: no process ever holds the whole model."""
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(tiny_config(name, pad_token_id=60))
+        model = AutoModelForCausalLM.from_config(tiny_config(name, **PADDED))
     fully_shard(model, mesh=init_device_mesh("cpu", (2,))).to_empty(device="cpu")
     for weight in model.parameters():
         weight.detach().to_local().fill_(torch.nan)
