@@ -24,6 +24,8 @@ setup(
         "torch>=2.11",
         "transformers>=5.17,<6",
         "accelerate>=1.10",
+        "filelock",
+        "numpy",
         f"fla-core>=0.6.2,<0.7{LINUX}",  # pure Python; it runs on the Triton that comes with a CUDA torch
     ],
     extras_require={

@@ -36,8 +36,8 @@ def shared_memory(device: torch.device) -> int:
 def launch(kernel: triton.JITFunction, grid: tuple[int, ...], *args: object, **options: object) -> None:
     """Runs `kernel` on the device of its first argument.
 
-    With the option `overlap`, the kernel gets the constant OVERLAP, true from Hopper on, and may then start while the kernel
-    before it still runs. It calls `let_next_start` first, may load weights, and calls `await_inputs` before it
+    With the option `overlap`, the kernel gets the constant OVERLAP, true from Hopper on, and may then start while the
+    kernel before it still runs. It calls `let_next_start` first, may load weights, and calls `await_inputs` before it
     reads an activation or writes anything.
     """
     assert isinstance(args[0], torch.Tensor)

@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 
 from ..compat.distributed import set_tensor_plan, weights_replaced
 from ..layers.division import Division
+from ..layers.layer import Mixer
 from ..ops.backends import say_once
 
 
@@ -70,7 +71,7 @@ class _Share:
         for name in division.counts:
             count = getattr(block, name)
             setattr(block, name, count // self.size if isinstance(count, int) else tuple(n // self.size for n in count))
-        if division.state and hasattr(block, "spec"):
+        if division.state and isinstance(block, Mixer):
             block.spec = block.spec.divided(self.size)
         for name, parts in division.fused.items():
             self.modules[name].register_forward_hook(partial(self._regroup, parts))
