@@ -9,6 +9,8 @@ KERNELS = {
     "mamba": ["mamba-ssm>=2.3,<2.4", "causal-conv1d>=1.7,<1.8"],
     "flash": ["flash-attn>=2.8,<2.9"],
 }
+# transformers' own `serving` extra also brings `kernels`, which these models never use.
+SERVE = ["transformers>=5.27.1", "fastapi", "openai>=1.98", "pydantic>=2", "rich", "uvicorn"]
 
 setup(
     name="hybridlm",
@@ -31,7 +33,9 @@ setup(
     extras_require={
         **KERNELS,
         "kernels": [requirement for group in KERNELS.values() for requirement in group],
+        "serve": SERVE,
         "test": [
+            *SERVE,
             f"triton>=3.5,<3.10{LINUX}",
             "numpy<2.4",  # for Triton's interpreter
             "bitsandbytes",

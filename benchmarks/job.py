@@ -1,42 +1,47 @@
 """One model in one process: warms up, waits for its turn on the card, measures, and prints its figures as JSON."""
 
+import gc
 import json
 import sys
 import traceback
 from importlib.util import find_spec
-from typing import Any
 
 COMPILED_PACKAGES = ("mamba_ssm", "causal_conv1d", "flash_attn")
 MARK = "benchmark: "  # tells our lines from whatever the libraries print
 
 
-def say(**row: Any) -> None:
+def say(**row: object) -> None:
     print(MARK + json.dumps(row), flush=True)
 
 
 def main(who: str, name: str, works: list[str]) -> None:
     if who in ("ours", "export"):
         sys.modules.update(dict.fromkeys(COMPILED_PACKAGES))  # type: ignore[arg-type]
-    elif absent := [package for package in (*COMPILED_PACKAGES, "fla") if find_spec(package) is None]:
+    elif who != "vllm" and (
+        absent := [package for package in (*COMPILED_PACKAGES, "fla") if find_spec(package) is None]
+    ):
         print(f"{who} on {name} runs without {', '.join(absent)}.", file=sys.stderr)
     import torch
     import transformers
 
+    from . import vllm_peer
     from .models import NATIVE, active_bytes, build, config_keys
     from .work import PROMPT, WORK, copy_bandwidth, generate, random_ids, seconds
 
     transformers.logging.set_verbosity_error()
     keys = config_keys(name)
     native = who == "peer" and keys["model_type"] in NATIVE
-    model = build(name, "cuda", "transformers" if native else "transformers_modules" if who == "export" else "modeling")
+    home = "transformers" if native else "transformers_modules" if who == "export" else "modeling"
+    model, measures = (vllm_peer.Peer(name), vllm_peer.WORK) if who == "vllm" else (build(name, "cuda", home), WORK)
 
-    def attempt(work: str, warming: bool) -> dict[str, Any]:
+    def attempt(work: str, warming: bool) -> dict[str, object]:
         try:
-            return WORK[work](model, warming)
+            return measures[work](model, warming)
         except Exception as error:  # one failure must not cost the other figures
             traceback.print_exc()
             return {"error": f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"}
         finally:
+            gc.collect()
             torch.cuda.empty_cache()
 
     if "first_generate" in works:
@@ -46,10 +51,15 @@ def main(who: str, name: str, works: list[str]) -> None:
     say(ready=True)
     sys.stdin.readline()
     about = {"card": torch.cuda.get_device_name(), "torch": torch.__version__, "transformers": transformers.__version__}
-    about.update(bandwidth=copy_bandwidth(), active_bytes=active_bytes(model, keys))
+    if who == "vllm":
+        about.update(vllm=model.version)
+    else:
+        about.update(bandwidth=copy_bandwidth(), active_bytes=active_bytes(model, keys))
     for work in works:
         first = {key: value for key, value in warmed[work].items() if key == "first_seconds"}
         say(work=work, **(warmed[work] if "error" in warmed[work] else attempt(work, warming=False)), **first, **about)
+    if who == "vllm":
+        model.close()
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from . import vllm_peer
 from .job import MARK
 from .models import SHAPES
 from .work import WORK
@@ -63,9 +64,9 @@ def check_job(text: str) -> None:
         raise SystemExit(f"{text}: a job is WHO/MODEL/WORK,WORK.")
     who, model, works = text.split("/")
     for names, known in (
-        ([who], ["ours", "export", "installed", "packages", "peer"]),
-        ([model.partition(":")[0]], [*SHAPES]),
-        (works.split(","), ["first_generate", *WORK]),
+        ([who], ["ours", "export", "installed", "packages", "peer", "vllm"]),
+        ([model.partition(":")[0]], [*(vllm_peer.CACHE_GIB if who == "vllm" else SHAPES)]),
+        (works.split(","), [*vllm_peer.WORK] if who == "vllm" else ["first_generate", *WORK]),
     ):
         if unknown := [name for name in names if name not in known]:
             raise SystemExit(f"{text}: {unknown[0]!r} is not one of {', '.join(known)}.")
@@ -127,6 +128,7 @@ def describe(row: dict[str, Any]) -> str:
         "active_bytes",
         "cache_bytes",
         "cold",
+        "vllm",
     )
     figures = {key: value for key, value in row.items() if key not in hidden}
     if "cache_bytes" in row:

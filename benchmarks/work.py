@@ -1,22 +1,27 @@
 """The measurements. Each drives a model through transformers' public API alone, and returns its figures."""
 
+import copy
+import random
 import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
+from . import batching
+from .batching import Figures
 from .models import weight_bytes
+from .workload import FEW_TOKENS, FIRST_TOKEN_PROMPTS, MANY_TOKENS, PROMPT
 
-Figures = dict[str, float]
-PROMPT, LONG_PROMPT, PREFILL_TOKENS, TRAIN_TOKENS, LONGEST_PROMPT = 128, 32768, 8192, 4096, 262144
+LONG_PROMPT, PREFILL_TOKENS, TRAIN_TOKENS, LONGEST_PROMPT = 32768, 8192, 4096, 262144
 GIB = 2**30
+Inputs = Callable[[PreTrainedModel, int], dict[str, Tensor]]
 
 
-def seconds(call: Callable[[], Any], repeats: int = 1) -> float:
+def seconds(call: Callable[[], object], repeats: int = 1) -> float:
     """The best wall-clock time."""
     best = float("inf")
     for _ in range(repeats):
@@ -35,21 +40,21 @@ def copy_bandwidth() -> float:
     return 20 * 2 * source.nbytes / seconds(lambda: [target.copy_(source) for _ in range(20)], 3)
 
 
-def random_ids(model: Any, rows: int, length: int) -> Tensor:
+def random_ids(model: PreTrainedModel, rows: int, length: int) -> Tensor:
     return torch.randint(1000, model.config.vocab_size - 1000, (rows, length), device=model.device)
 
 
-def generate(model: Any, ids: Tensor, new: int, **options: Any) -> None:
+def generate(model: PreTrainedModel, ids: Tensor, new: int, **options: object) -> None:
     out = model.generate(ids, max_new_tokens=new, **options)
     assert getattr(out, "sequences", out).shape[1] == ids.shape[1] + new
 
 
-def decode(model: Any, warming: bool, rows: int = 1, prompt: int = PROMPT, **options: Any) -> Figures:
+def decode(model: PreTrainedModel, warming: bool, rows: int = 1, prompt: int = PROMPT, **options: object) -> Figures:
     """A step's time is the difference between two generate() calls, so the host's loop counts, but not the prompt."""
     call = partial(generate, model, random_ids(model, rows, min(prompt, 4096) if warming else prompt), **options)
-    few, many = 8, 264
+    few, many = FEW_TOKENS, MANY_TOKENS
     if warming:
-        call(4)
+        seconds(partial(call, 4), 2)
         return {}
     short = seconds(partial(call, few), 2)
     if prompt == PROMPT and short > 0.2 * (1 + rows / 32):  # fewer steps are enough to time a slow model
@@ -59,43 +64,78 @@ def decode(model: Any, warming: bool, rows: int = 1, prompt: int = PROMPT, **opt
     if not type(model).__module__.startswith("transformers."):
         with torch.no_grad():
             cache = model(random_ids(model, rows, prompt), use_cache=True, logits_to_keep=1).past_key_values
-        figures["cache_bytes"] = cache.nbytes * 16 // 17  # without the room that it keeps for growing
+        figures["cache_bytes"] = cache.nbytes
     return figures
 
 
-def _padded(model: Any, tokens: int) -> dict[str, Tensor]:
+def decode_returning_cache(model: PreTrainedModel, warming: bool) -> Figures:
+    """With an end token, so that the loop has to be able to take a step back."""
+    return decode(model, warming, return_dict_in_generate=True, eos_token_id=model.config.vocab_size - 1)
+
+
+def first_token(model: PreTrainedModel, warming: bool) -> Figures:
+    calls = {length: partial(generate, model, random_ids(model, 1, length), 1) for length in FIRST_TOKEN_PROMPTS}
+    return {f"after_{length}_ms": 1e3 * seconds(call, 2 if warming else 3) for length, call in calls.items()}
+
+
+@torch.no_grad()
+def later_turn(model: PreTrainedModel, warming: bool) -> Figures:
+    """A forward of 32 tokens on a kept cache of 8,192."""
+    cache, times = model(random_ids(model, 1, PREFILL_TOKENS), use_cache=True, logits_to_keep=1).past_key_values, []
+    for _ in range(2 if warming else 5):
+        times.append(seconds(partial(model, random_ids(model, 1, 32), past_key_values=copy.deepcopy(cache))))
+    return {"ms": 1e3 * min(times)}
+
+
+def new_shapes(model: PreTrainedModel, warming: bool) -> Figures:
+    """After one short and one long call, 24 padded batches of random shapes. Give it a job of its own."""
+    if warming:
+        for length in (16, 4096):
+            generate(model, random_ids(model, 1, length), 3)
+        return {}
+    sizes, times = random.Random(0), []
+    for _ in range(24):
+        rows = sizes.randint(1, 40)
+        ids = random_ids(model, rows, sizes.randint(1, min(2000, 6000 // rows)))
+        starts = torch.tensor([sizes.randrange(ids.shape[1]) * (row % 2) for row in range(rows)], device=ids.device)
+        mask = (torch.arange(ids.shape[1], device=ids.device) >= starts[:, None]).long()
+        times.append(seconds(partial(generate, model, ids, 3, attention_mask=mask)))
+    return {"slowest_seconds": max(times), "median_seconds": sorted(times)[12]}
+
+
+def _padded(model: PreTrainedModel, tokens: int) -> dict[str, Tensor]:
     """Four rows, left-padded by 0 to 3 sixteenths."""
     length = tokens // 4
     mask = torch.arange(length, device=model.device) >= torch.arange(4, device=model.device)[:, None] * (length // 16)
     return {"input_ids": random_ids(model, 4, length), "attention_mask": mask.long()}
 
 
-def _packed(model: Any, tokens: int) -> dict[str, Tensor]:
+def _packed(model: PreTrainedModel, tokens: int) -> dict[str, Tensor]:
     """Sixteen documents of uneven lengths in one row."""
     lengths = [tokens // 16 + (37 if document % 2 else -37) for document in range(16)]
     positions = torch.cat([torch.arange(length) for length in lengths])[None].to(model.device)
     return {"input_ids": random_ids(model, 1, tokens), "position_ids": positions}
 
 
-def _plain(model: Any, tokens: int) -> dict[str, Tensor]:
+def _plain(model: PreTrainedModel, tokens: int) -> dict[str, Tensor]:
     return {"input_ids": random_ids(model, 1, tokens)}
 
 
 @torch.no_grad()
-def prefill(model: Any, warming: bool, batch: Any = _plain, tokens: int = PREFILL_TOKENS) -> Figures:
+def prefill(model: PreTrainedModel, warming: bool, batch: Inputs = _plain, tokens: int = PREFILL_TOKENS) -> Figures:
     call = partial(model, **batch(model, min(tokens, 4096) if warming else tokens), use_cache=True, logits_to_keep=1)
     return {"tokens_a_second": tokens / seconds(call, 1 if warming else 3)}
 
 
 @torch.no_grad()
-def prefill_every_position(model: Any, warming: bool) -> Figures:
+def prefill_every_position(model: PreTrainedModel, warming: bool) -> Figures:
     """The inner model alone returns every position, so Phi-4-mini-flash sends them all through its cross-decoder."""
     call = partial(model.base_model, random_ids(model, 1, 4096 if warming else LONG_PROMPT), use_cache=True)
     return {"tokens_a_second": LONG_PROMPT / seconds(call, 1 if warming else 2)}
 
 
 @torch.no_grad()
-def prefill_longest(model: Any, warming: bool) -> Figures:
+def prefill_longest(model: PreTrainedModel, warming: bool) -> Figures:
     """One call against the same prompt in pieces of 20,000 tokens."""
     if warming:
         return {}
@@ -110,7 +150,7 @@ def prefill_longest(model: Any, warming: bool) -> Figures:
     return {"tokens_a_second": LONGEST_PROMPT / took, "peak_gib": peak / GIB, "relative_error": error}
 
 
-def train(model: Any, warming: bool, batch: Any = _plain) -> Figures:
+def train(model: PreTrainedModel, warming: bool, batch: Inputs = _plain) -> Figures:
     """Forward and backward. Both sizes are the peak memory less the weights and their gradients.
 
     For `extra_gib` the gradients are freed before each pass, and for `activation_gib` they stay, as in accumulation.
@@ -137,7 +177,7 @@ def train(model: Any, warming: bool, batch: Any = _plain) -> Figures:
         model.eval().zero_grad()
 
 
-def train_lora(model: Any, warming: bool) -> Figures:
+def train_lora(model: PreTrainedModel, warming: bool) -> Figures:
     """50 Trainer steps of LoRA on packed rows, timed from the fifth. It changes the model, so it goes last."""
     if warming:
         return {}
@@ -147,7 +187,7 @@ def train_lora(model: Any, warming: bool) -> Figures:
     ends: list[float] = []
 
     class Clock(TrainerCallback):
-        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        def on_step_end(self, *args: object, **kwargs: object) -> None:
             torch.cuda.synchronize()
             ends.append(time.perf_counter())
 
@@ -172,7 +212,16 @@ WORK: dict[str, Callable[..., Figures]] = {
     "decode": decode,
     "decode_compiled": partial(decode, cache_implementation="static", max_cache_len=512),
     "decode_sampled": partial(decode, do_sample=True, temperature=0.6, top_p=0.95),
-    "decode_returning_cache": partial(decode, return_dict_in_generate=True),
+    "decode_returning_cache": decode_returning_cache,
+    "decode_4_beams": partial(decode, num_beams=4),
+    "first_token": first_token,
+    "later_turn": later_turn,
+    "new_shapes": new_shapes,
+    "mixed": batching.mixed_workload,
+    "mixed_padded": batching.mixed_in_padded_batches,
+    "shared_prefix": batching.shared_prefix,
+    "soak": batching.soak,
+    "latency": batching.latency,
     "decode_batch_32": partial(decode, rows=32),
     "decode_after_32k": partial(decode, prompt=LONG_PROMPT),
     "prefill": prefill,

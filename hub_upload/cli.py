@@ -7,7 +7,9 @@ from pathlib import Path
 
 
 def parser() -> argparse.ArgumentParser:
-    root = argparse.ArgumentParser("hybridlm", description="Publishes hybrid language models as remote-code repos.")
+    root = argparse.ArgumentParser(
+        "hybridlm", description="Serves hybrid language models, and publishes them as remote-code repos."
+    )
     commands = root.add_subparsers(dest="command", required=True)
 
     export = commands.add_parser("export", help="write a checkpoint and its code as one repo")
@@ -39,6 +41,13 @@ def parser() -> argparse.ArgumentParser:
     upload.add_argument("--pull-request", action="store_true", help="open a pull request")
     upload.add_argument("--dry-run", action="store_true", help="verify and list the files, but send nothing")
 
+    serve = commands.add_parser("serve", help="run an OpenAI-compatible server with continuous batching")
+    serve.add_argument("model", metavar="MODEL", help="a checkpoint's folder or hub id")
+    serve.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: this machine only)")
+    serve.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes any free one")
+    serve.add_argument("--device", default="auto", help="where to run: auto (the default), cuda or cpu")
+    serve.add_argument("--dtype", default="auto", help="such as bfloat16 (default: the checkpoint's)")
+
     commands.add_parser("doctor", help="show the versions, the device and each operation's back end")
     return root
 
@@ -69,6 +78,10 @@ def run(arguments: list[str] | None) -> None:
         from .upload import upload
 
         upload(**options)
+    elif command == "serve":
+        from .serve import serve
+
+        serve(**options)
     else:
         from .doctor import doctor
 

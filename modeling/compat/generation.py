@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, GenerationMixin
 from transformers.cache_utils import Cache
 
 
@@ -22,3 +22,11 @@ def mark_as_callers(cache: Cache) -> None:
 
 def is_callers(cache: Cache) -> bool:
     return getattr(cache, "_is_user_defined", False)
+
+
+def with_defaults(
+    model: GenerationMixin, config: GenerationConfig | None, **settings: object
+) -> tuple[GenerationConfig, list[str]]:
+    """A copy with the model's and generate()'s defaults filled in, and the names that are no settings."""
+    config, rest = model._prepare_generation_config(config, **settings)
+    return config, [name for name in rest if name in settings and not hasattr(config, name)]

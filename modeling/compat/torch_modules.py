@@ -58,3 +58,8 @@ def is_compiled(module: nn.Module) -> bool:
 def is_offloaded(module: nn.Module) -> bool:
     """Whether accelerate replaced the module's forward, to move its weights or its arguments."""
     return "_hf_hook" in vars(module)
+
+
+def version(tensor: Tensor) -> int:
+    """It rises with each change in place. A tensor that inference mode made keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version

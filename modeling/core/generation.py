@@ -6,11 +6,10 @@ The methods whose names begin with an underscore override private ones of transf
 import copy
 import weakref
 from contextlib import nullcontext
-from typing import NoReturn
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StoppingCriteriaList
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 from transformers.generation import BaseStreamer, GenerateDecoderOnlyOutput, GenerationMode
 from transformers.utils import ModelOutput
 
@@ -20,6 +19,7 @@ from ..ops.backends import has_step_kernels
 from ..ops.graphs import TURNSTILE
 from ..runtime.decoding import Loop
 from ..runtime.runner import stage_of
+from .batching import BatchingMixin
 from .cache import CACHE_KEY, HybridCache, as_hybrid, given_cache, rows_of
 from .turn import Turn, begin_turn
 
@@ -29,7 +29,7 @@ _PROMPT_ARGUMENTS = {CACHE_KEY, "attention_mask", "inputs_embeds", "logits_to_ke
 _TURNS: weakref.WeakKeyDictionary[HybridCache, Turn] = weakref.WeakKeyDictionary()
 
 
-class HybridGenerationMixin(GenerationMixin):
+class HybridGenerationMixin(BatchingMixin):
     def generate(self, *args: object, **kwargs: object) -> ModelOutput | Tensor:
         cache = given_cache(kwargs)
         if cache is not None:
@@ -52,14 +52,6 @@ class HybridGenerationMixin(GenerationMixin):
             # A draft model's calls have no turn, and their recording has to outlast them.
             if cache is not None and _TURNS.pop(cache, None) is not None and not recording:
                 rows_of(cache).stop_recording()
-
-    def generate_batch(self, *args: object, **kwargs: object) -> NoReturn:
-        raise ValueError(
-            'Continuous batching (generate_batch, cache_implementation="paged") is not supported: its paged cache '
-            "has no place for recurrent states. Call generate() on a padded batch."
-        )
-
-    init_continuous_batching = generate_batch
 
     def _prepare_generated_length(
         self, generation_config: GenerationConfig, input_ids_length: int, inputs_tensor: Tensor, **options: object
@@ -85,8 +77,9 @@ class HybridGenerationMixin(GenerationMixin):
     ) -> None:
         if generation_config.cache_implementation not in _OUR_CACHES:
             raise ValueError(
-                f"cache_implementation={generation_config.cache_implementation!r} is not supported. Leave it out: "
-                "the model's own cache already holds the least that its architecture allows."
+                f"cache_implementation={generation_config.cache_implementation!r} is not supported here. Leave it "
+                "out: the model's own cache already holds the least that its architecture allows. For continuous "
+                'batching, pass cache_implementation="paged" to generate() itself, or call generate_batch().'
             )
         if generation_config.is_assistant and model_kwargs.get("inputs_embeds") is not None:
             raise ValueError("A draft model cannot read the main model's inputs_embeds. Pass input_ids.")

@@ -13,7 +13,7 @@ from ..layers.router import Router
 from ..ops.backends import prepare_triton
 from ..runtime.reading import read
 from ..runtime.rows_pass import Wanted
-from ..runtime.runner import drop_graphs
+from ..runtime.runner import drop_stale_graphs
 from ..state.batch import Batch, Tail
 from ..state.journal import Call
 from ..state.layout import place_weights
@@ -78,8 +78,9 @@ class HybridModel(HybridPreTrainedModel):
         setattr(self, self.embedding_name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "HybridModel":
-        drop_graphs(self)  # frees their memory when the model leaves the GPU
-        return super()._apply(fn, recurse)
+        super()._apply(fn, recurse)
+        drop_stale_graphs(self)  # frees their memory when the model leaves the GPU
+        return self
 
     def forward(
         self,

@@ -27,6 +27,12 @@ class Readback:
         self._host = torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
         self._arrived = torch.cuda.Event() if like.is_cuda else None
 
+    @classmethod
+    def of(cls, value: Tensor) -> "Readback":
+        readback = cls(value)
+        readback.request(value)
+        return readback
+
     def request(self, value: Tensor) -> None:
         self._host.copy_(value, non_blocking=value.is_cuda)
         if self._arrived is not None:

@@ -31,7 +31,31 @@ def padded(shape: Shape, least_rows: int = 0) -> Shape | None:
         steps = max(shape.steps, min(least_rows, MOST_STEPS))
         steps = steps if steps <= 8 else _rounded(steps, 4, 4)
         return Shape(steps, 0, steps)
-    steps = power_of_two(max(shape.steps, least_rows)) if shape.steps else 0
-    prompts = power_of_two(max(shape.prompts, 8) if steps else shape.prompts)
-    tokens = _rounded(shape.tokens, 16, 2 if shape.tokens <= 256 else 4)
+    steps, prompts, tokens = (
+        shape.steps and power_of_two(shape.steps),
+        power_of_two(shape.prompts),
+        _tokens(shape.tokens),
+    )
     return Shape(steps, prompts, tokens, shape.kept, min(tokens, (steps + prompts) * shape.kept))
+
+
+def batched(shape: Shape, seats: int, pieces: int) -> Shape | None:
+    """As `padded`, for continuous batching. Its buckets are coarser, so that all can be captured at the start."""
+    if seats > MOST_STEPS or shape.tokens > MOST_TOKENS:
+        return None
+    if not shape.prompts:
+        steps = power_of_two(shape.steps) if shape.steps <= 32 else _rounded(shape.steps, 16, 2)
+        return Shape(steps, 0, steps)
+    steps, tokens = power_of_two(seats), _tokens(max(shape.tokens, 64))
+    return Shape(steps, pieces, tokens, 1, min(tokens, steps + pieces))
+
+
+def batched_shapes(seats: int, pieces: int, tokens: int) -> list[Shape]:
+    """All that `batched` can return. The largest come first, so that the others fit into their memory."""
+    mixed = (Shape(0, 1, count) for count in range(min(tokens, MOST_TOKENS), 0, -16))
+    steps = (Shape(count, 0, count) for count in range(seats, 0, -1))
+    return [shape for shape in dict.fromkeys(batched(size, seats, pieces) for size in (*mixed, *steps)) if shape]
+
+
+def _tokens(count: int) -> int:
+    return _rounded(count, 16, 2 if count <= 256 else 4)

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 import torch
@@ -90,7 +90,7 @@ class Runner:
         embeddings: Tensor,
         kept: int = 0,
         skip: Tensor | None = None,
-        least_rows: int = 0,
+        pad: Callable[[Shape], Shape | None] = padded,
     ) -> Tensor:
         """A pass over the sequences' new tokens, (1, sum(counts), hidden). The first `steps` sequences decode.
 
@@ -101,7 +101,7 @@ class Runner:
             self._compile_kernels(embeddings)
             pool.reserve(sequences, counts)
             # Padding does not depend on whether graphs are on, so that a graph and an eager pass round alike.
-            bucket = padded(size, least_rows) if stage.graphs.enabled else None
+            bucket = pad(size) if stage.graphs.enabled else None
             shape = bucket or size
             plan = staged(write_plan(shape, pool.addresses(embeddings.dtype, device), sequences, counts, steps), device)
             if skip is not None:
@@ -149,7 +149,8 @@ class Runner:
         flat, kept = embeddings.reshape(1, rows * time, width), min(wanted.kept or time, time)
         if real is not None:
             flat = flat.index_select(1, upload(np.flatnonzero(real.numpy()), flat.device))
-        hidden = self.run_in_place(pool, sequences, counts, rows * decoding, flat, kept, wanted.skip, wanted.least_rows)
+        pad = functools.partial(padded, least_rows=wanted.least_rows)
+        hidden = self.run_in_place(pool, sequences, counts, rows * decoding, flat, kept, wanted.skip, pad)
         if real is None:
             return hidden.view(rows, kept, -1)
         read = real.numpy().cumsum(axis=1)[:, -kept:]  # the real tokens up to each wanted position
@@ -204,8 +205,9 @@ def stage_of(model: Decoder) -> Stage:
     return kept[1]
 
 
-def drop_graphs(model: Decoder) -> None:
-    _STAGES.pop(model, None)
+def drop_stale_graphs(model: Decoder) -> None:
+    if model in _STAGES and _STAGES[model][0].changed(roots(model)):
+        del _STAGES[model]
 
 
 def _with_earlier_outputs(hidden: Tensor, real: Tensor, sequences: list[Sequence]) -> Tensor:
@@ -218,4 +220,4 @@ def _with_earlier_outputs(hidden: Tensor, real: Tensor, sequences: list[Sequence
         return hidden
     zeros = hidden.new_zeros(hidden.shape[-1])
     earlier = torch.stack([zeros if output is None else output[0][output[1]].to(hidden) for output in outputs])
-    return torch.where(waiting[..., None].to(hidden.device), earlier[:, None], hidden)
+    return torch.where(arrived(waiting[..., None], hidden.device), earlier[:, None], hidden)

@@ -1,16 +1,19 @@
-"""Notices every change to a model that a captured graph would miss."""
+"""Notices the changes to a model that a captured graph or a snapshot would miss."""
 
 import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 from operator import attrgetter
 
+import torch
 from torch import Tensor, nn
 
 from ..compat.peft_layers import adapter_settings, is_adapter_layer
-from ..compat.torch_modules import any_hooked, any_observed, children, tensors
+from ..compat.torch_modules import any_hooked, any_observed, children, tensors, version
 from ..ops.backends import forced
 
 _DENSE = (Tensor, nn.Parameter)
+_SAMPLED = 256  # values of each tensor
 _TRAINING = attrgetter("training")
 
 
@@ -48,3 +51,31 @@ class Watch:
             [(t.data_ptr(), t.dtype) if type(t) in _DENSE else id(t) for t in tensors(modules)],
             [adapter_settings(modules[place]) for place in self._adapters],
         )
+
+
+class WeightsMark:
+    """Notices that weights were changed in place, which a graph follows but a state made with them does not.
+
+    A change through `.data` leaves a tensor's version alone, so a few values of each tensor can be compared too.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._versions, self._values = model, _versions(model), _values(model)
+
+    def changed(self, values_too: bool) -> bool:
+        """Comparing values waits for the device."""
+        if _versions(self._model) != self._versions:
+            return True
+        return values_too and not all(map(torch.equal, _values(self._model), self._values))
+
+
+def _versions(model: nn.Module) -> list[tuple[int, int]]:
+    return [(id(tensor), version(tensor)) for tensor in tensors(walk([model]))]
+
+
+def _values(model: nn.Module) -> list[Tensor]:
+    samples = defaultdict(list)
+    for tensor in tensors(walk([model])):
+        if type(tensor) in _DENSE and not tensor.is_meta and tensor.is_contiguous():
+            samples[tensor.dtype, tensor.device].append(tensor.view(-1)[:: tensor.numel() // _SAMPLED + 1])
+    return [torch.cat(group).detach().view(torch.uint8) for group in samples.values()]

@@ -1,7 +1,8 @@
 """Which pages each slot has. Forks share pages, and a shared page is copied when one of them writes to it."""
 
 import heapq
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,7 @@ class PageTable:
     def __init__(self, window: int | None) -> None:
         self.window, self.size = window, page_size(window)
         self.rows = np.full((0, 1), _NONE, dtype=np.int32)  # (slots, columns)
+        self.most = sys.maxsize  # pages, beyond which it keeps no room to grow
         self.version = 0  # changes with `rows`
         self._users = np.zeros(0, dtype=np.int64)
         self._free: list[int] = []  # a heap, so that a lone sequence gets consecutive pages
@@ -64,18 +66,13 @@ class PageTable:
         When the pages run out, a sixteenth more than is needed keeps both the waste and the copying small.
         """
         wanted = []
-        for slot, past, count in writes:
-            needed = self.pages_for(past + count)
-            if needed > self.rows.shape[1]:
-                self.resize(columns=2 * needed)
-            for column in self._columns(past, count):
-                page = int(self.rows[slot, column])
-                if page == _NONE or self._users[page] > 1:
-                    wanted.append((slot, column, page))
-                    if page != _NONE:
-                        self._users[page] -= 1
+        for slot, column, page in self.unowned(writes):
+            wanted.append((slot, column, page))
+            if page != _NONE:  # so the last of those that share a page keeps it
+                self._users[page] -= 1
         if len(wanted) > len(self._free):
-            self.resize(pages=(self.used + len(wanted)) * 17 // 16)
+            needed = self.used + len(wanted)
+            self.resize(pages=max(needed, min(needed * 17 // 16, self.most)))
         sources, targets = [], []
         for slot, column, shared in wanted:
             page = self.rows[slot, column] = heapq.heappop(self._free)
@@ -84,6 +81,17 @@ class PageTable:
                 sources.append(shared)
                 targets.append(page)
         return sources, targets
+
+    def unowned(self, writes: Iterable[tuple[int, int, int]]) -> Iterator[tuple[int, int, int]]:
+        """The slot, the column and the present page, if any, wherever a write has no page to itself."""
+        for slot, past, count in writes:
+            needed = self.pages_for(past + count)
+            if needed > self.rows.shape[1]:
+                self.resize(columns=2 * needed)
+            for column in self._columns(past, count):
+                page = int(self.rows[slot, column])
+                if page == _NONE or self._users[page] > 1:
+                    yield slot, column, page
 
     def room_after(self, length: int) -> int:
         """How many more tokens go into the page of the last of `length`."""

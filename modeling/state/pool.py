@@ -9,12 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..ops.access import ADDRESSES, CONV, ENTRIES, PAGE_COLUMNS, PAGE_TABLE
+from ..ops.access import ADDRESSES, ENTRIES, PAGE_COLUMNS, PAGE_TABLE
 from ..ops.copy.entry import copy_rows
 from ..ops.transfer import upload
 from .pages import PageTable
 from .sequence import Sequence
-from .specs import KeyValueSpec, Specs, adopted
+from .specs import KeyValueSpec, Specs, adopted, part_dtype
 
 Part = tuple[int, int]  # a layer, and a column of its row in the address table
 
@@ -84,7 +84,7 @@ class StatePool:
     def reserve(self, sequences: list[Sequence], counts: list[int]) -> None:
         """Makes the pool ready for a pass that writes counts[i] more tokens of sequences[i]."""
         self._detach_unless_training()
-        short = [(s, count) for s, count in zip(sequences, counts) if count and s.progress.length + count > s.room]
+        short = _short(sequences, counts)
         if not short:
             return
         for window, table in self.tables.items():
@@ -95,14 +95,26 @@ class StatePool:
             end = sequence.length + count
             sequence.room = end + min((table.room_after(end) for table in self.tables.values()), default=2**62)
 
-    def resize(self, slots: int) -> None:
-        """Makes room for this many sequences in all."""
-        if slots > self.capacity:
+    def missing_pages(self, sequences: list[Sequence], counts: list[int]) -> dict[int | None, int]:
+        """At most how many more pages of each table `reserve` would take."""
+        writes = [(sequence.slot, sequence.length, count) for sequence, count in _short(sequences, counts)]
+        return {window: sum(1 for _ in table.unowned(writes)) for window, table in self.tables.items()}
+
+    def resize(self, slots: int, pages: int = 0, most_pages: int | None = None) -> None:
+        """Makes room for this many sequences, and pages in each table. Room to grow never exceeds `most_pages`."""
+        if slots > self.capacity or pages:
             self._free.extend(range(self.capacity, slots))
-            self.capacity = slots
+            self.capacity = max(slots, self.capacity)
             for table in self.tables.values():
-                table.resize(slots)
+                table.resize(slots, pages=min(pages, slots * table.pages_for(pages * table.size)))
+                table.most = most_pages or table.most
             self._grow()
+
+    def release_memory(self) -> int:
+        """Frees the tensors, once no sequence is left. Returns their bytes."""
+        assert not self.used
+        released, self._tensors, self._addresses = self.nbytes, {}, None
+        return released
 
     def copy(self, sequences: list[Sequence]) -> tuple["StatePool", list[Sequence]]:
         """An independent pool that holds these sequences and nothing else."""
@@ -154,7 +166,7 @@ class StatePool:
                     addresses[layer, ENTRIES] = self.writable(owner, ENTRIES, dtype, device).data_ptr()
                 elif self.recurrent:
                     for column in spec.shapes():
-                        part = self.writable(layer, column, dtype if column >= CONV else torch.float32, device)
+                        part = self.writable(layer, column, part_dtype(column, dtype), device)
                         addresses[layer, column] = part.data_ptr()
             for window in self.tables:
                 self._point_at(addresses, window, self._uploaded[window, device][1])
@@ -185,6 +197,11 @@ class StatePool:
             with _outside_inference_mode():
                 self._tensors = {part: tensor.detach() for part, tensor in self._tensors.items()}
             self._has_gradients = False
+
+
+def _short(sequences: list[Sequence], counts: list[int]) -> list[tuple[Sequence, int]]:
+    """Those that will write beyond the pages that they are known to own."""
+    return [(s, count) for s, count in zip(sequences, counts) if count and s.progress.length + count > s.room]
 
 
 @contextmanager

@@ -1,6 +1,9 @@
 """What a mixer keeps for each sequence. They are tuples, so that specs from two copies of this code compare equal."""
 
+import math
 from typing import NamedTuple
+
+import torch
 
 from ..ops.access import CONV, LOG, LOG_PERIOD, STATE
 from ..ops.ssd.log import entry_width
@@ -55,3 +58,15 @@ def adopted(specs: Specs) -> Specs:
     return {
         layer: (KeyValueSpec if hasattr(spec, "window") else RecurrentSpec)._make(spec) for layer, spec in specs.items()
     }
+
+
+def part_dtype(column: int, dtype: torch.dtype) -> torch.dtype:
+    """Of a part of a slot, in a model of `dtype`."""
+    return dtype if column >= CONV else torch.float32
+
+
+def slot_bytes(specs: Specs, dtype: torch.dtype) -> int:
+    shapes = (spec.shapes() for spec in specs.values() if isinstance(spec, RecurrentSpec))
+    return sum(
+        math.prod(shape) * part_dtype(column, dtype).itemsize for parts in shapes for column, shape in parts.items()
+    )

@@ -263,7 +263,7 @@ def test_a_checkpoint_that_says_use_cache_false_still_generates_with_one():
     assert "use_cache" not in str(logger.mock_calls) and settings.use_cache is False
 
 
-@pytest.mark.parametrize("kind", ["paged", "offloaded", "offloaded_static", "quantized"])
+@pytest.mark.parametrize("kind", ["offloaded", "offloaded_static", "quantized"])
 def test_other_caches_are_refused_by_name(kind):
     with pytest.raises(ValueError, match=f"{kind}.*is not supported"):
         run(tiny_model("jamba").to(DEVICE), *prompt(), cache_implementation=kind)

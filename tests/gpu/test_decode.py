@@ -4,6 +4,7 @@ import copy
 import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from unittest import mock
 
 import pytest
@@ -11,8 +12,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from benchmarks.models import build
-from modeling.ops.graphs import MOST_GRAPHS
-from modeling.runtime import stage as decode
+from modeling import HybridCache
+from modeling.runtime import runner, stage
 
 from ..tiny import TINY, random_ids, tiny_model, using
 
@@ -25,8 +26,8 @@ PUBLISHED = {
 
 
 def graphs(model):
-    plan = decode._PLANS.get(model.get_decoder())
-    return {} if plan is None else plan.graphs.kept
+    kept = runner._STAGES.get(model.get_decoder())
+    return {} if kept is None else kept[1].graphs.kept
 
 
 def without_graphs():
@@ -79,6 +80,26 @@ def test_the_step_kernels_in_float16_and_float32(name):
         assert graphs(model) and error.median() < tolerance, f"{dtype}: {error}"
 
 
+@pytest.mark.parametrize("name", PUBLISHED)
+@torch.no_grad()
+def test_prompts_and_later_turns_by_graph_and_without_in_bfloat16(name):
+    """The last turn is too large for a graph."""
+    model, ids = build(name, "cuda"), torch.randint(1000, 60000, (2, 1400), device="cuda")
+    mask = torch.ones_like(ids)
+    mask[1, :37] = mask[0, 200:205] = 0
+    with using("torch"):
+        want = model(ids, mask, use_cache=False).logits.float()
+
+    def turns():
+        cache, cuts = HybridCache(), (0, 200, 232, 1400)
+        return torch.cat([model(ids[:, a:b], mask[:, :b], past_key_values=cache).logits for a, b in pairwise(cuts)], 1)
+
+    eager, replayed = turns(), turns()
+    assert len(graphs(model)) == 2 and torch.equal(eager, replayed)
+    error = ((replayed - want).norm(dim=-1) / want.norm(dim=-1))[mask.bool()]
+    assert error.median() < 0.04 and error.isfinite().all(), f"{error.median():.3f} from the torch back end"
+
+
 @pytest.mark.parametrize("name", TINY)
 def test_one_graph_serves_every_call_and_length(name):
     model = tiny_model(name).cuda()
@@ -88,19 +109,22 @@ def test_one_graph_serves_every_call_and_length(name):
         if length == 5:
             (first,) = graphs(model).values()
     assert list(graphs(model).values()) == [first]
+    assert greedy(model, ids[:, 1:]) == uncached(model, ids[:, 1:]) and len(graphs(model)) == 2  # its bucket came again
 
 
-def test_graphs_are_bounded_in_number_and_memory():
+def test_graphs_are_bounded_in_number_and_memory(monkeypatch):
+    monkeypatch.setattr(stage, "MOST_GRAPHS", 4)
     model = tiny_model("nemotron_h").cuda()
 
     def memory_after_a_round():
-        for rows in range(1, MOST_GRAPHS + 4):
-            greedy(model, random_ids(rows, 4).cuda(), 3)
+        for rows in range(1, 9):
+            greedy(model, random_ids(rows, 4).cuda(), 4)
         gc.collect()
         return torch.cuda.memory_allocated()
 
+    memory_after_a_round()
     assert memory_after_a_round() >= memory_after_a_round()
-    assert len(graphs(model)) == MOST_GRAPHS
+    assert len(graphs(model)) == 4
 
 
 def test_threads_share_a_model_while_one_samples_and_others_capture():
@@ -121,7 +145,7 @@ def test_threads_share_a_model_while_one_samples_and_others_capture():
         assert list(pool.map(lambda ids: greedy(model, ids, 40), prompts)) == want
         assert list(pool.map(on_a_stream_of_its_own, prompts)) == want
         assert sampled.result() == 1506
-    assert len(graphs(model)) == 3
+    assert sum(not shape.prompts for shape, _ in graphs(model)) == 3
 
 
 def test_sampling_by_graph_draws_the_tokens_of_the_stock_loop():
@@ -130,7 +154,14 @@ def test_sampling_by_graph_draws_the_tokens_of_the_stock_loop():
     for options in ({"temperature": 0.7, "top_p": 0.9}, {"temperature": 1.5, "top_k": 20, "repetition_penalty": 1.3}):
         for stock in (False, False, True):
             torch.manual_seed(5)
-            out = model.generate(ids, max_new_tokens=20, do_sample=True, return_dict_in_generate=stock, **options)
+            out = model.generate(
+                ids,
+                max_new_tokens=20,
+                do_sample=True,
+                return_dict_in_generate=stock,
+                output_hidden_states=stock,
+                **options,
+            )
             drawn.append((out.sequences if stock else out).tolist())
     assert drawn[0] == drawn[1] == drawn[2] != drawn[3] == drawn[4] == drawn[5]
 

@@ -51,9 +51,12 @@ def _kda_step(
 ) -> None:  # fmt: skip
     let_next_start(OVERLAP)
     slot, token, count, past = record(records, tl.program_id(1))
+    if count == 0:
+        await_inputs(OVERLAP)
+        return
     head, d = tl.program_id(0), tl.arange(0, SIZE)
     inner: tl.constexpr = heads * size
-    inside, channel = (d < size) & (count > 0), head * size + d
+    inside, channel = d < size, head * size + d
     within = inside[:, None] & inside[None, :]
     states = address(table, STATE_AT, tl.float32) + (slot * inner + channel[:, None]) * size + d[None, :]
     state = tl.load(states, within & (past > 0), 0.0, eviction_policy="evict_first")

@@ -32,8 +32,11 @@ def _scan_step(
     """With DT_WEIGHT, DT is dt_proj's input, and NORMS are still to be applied to it, B and C."""
     let_next_start(OVERLAP)
     slot, token, count, past = record(records, tl.program_id(1))
+    if count == 0:
+        await_inputs(OVERLAP)
+        return
     channel, n, r = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, SIZE), tl.arange(0, RANK)
-    inside = (channel < channels) & (count > 0)
+    inside = channel < channels
     at, within = channel[:, None] * size + n[None, :], inside[:, None] & (n < size)[None, :]
     states = address(table, STATE_AT, tl.float32) + slot * channels * size + at
     state, A_log = load_float(states, within & (past > 0)), load_float(A_LOG + at, within)

@@ -33,9 +33,12 @@ def _ssd_step(
     """With DT_WEIGHT, DT is dt_proj's input, and NORMS are still to be applied to it, B and C."""
     let_next_start(OVERLAP)
     slot, token, count, past = record(records, tl.program_id(2))
+    if count == 0:
+        await_inputs(OVERLAP)
+        return
     logged, head = logged_tokens(records, tl.program_id(2)), tl.program_id(1)
     p, n, r = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, SIZE), tl.arange(0, RANK)
-    inside, channel, shared = (p < P) & (count > 0), head * P + p, head // (H // G) * N + n
+    inside, channel, shared = p < P, head * P + p, head // (H // G) * N + n
     within = inside[:, None] & (n < N)[None, :]
     states = address(table, STATE_AT, tl.float32) + (slot * H * P + channel[:, None]) * N + n[None, :]
     state = tl.load(states, within & (past > logged), 0.0, eviction_policy="evict_first")
@@ -72,7 +75,7 @@ def _ssd_step(
         tl.debug_barrier()  # a small tile is held by several warps
         tl.store(states, state * tl.exp(A * dt) + (dt * x)[:, None] * B[None, :], within)
     else:
-        leads = (tl.program_id(0) == 0) & (count > 0)
+        leads = tl.program_id(0) == 0
         tl.store(added_at + logged * width, dt * x, inside)
         tl.store(B_at + logged * width, B, (n < N) & leads & (head % (H // G) == 0))
         tl.store(decay_at + logged * width, A * dt, leads)

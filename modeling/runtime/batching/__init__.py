@@ -1,0 +1,1 @@
+"""Continuous batching: requests, their scheduler, and the manager that transformers' interface returns."""

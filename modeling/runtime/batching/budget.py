@@ -1,0 +1,65 @@
+"""How many slots and pages a memory budget holds, and how large a pass may be."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from transformers import ContinuousBatchingConfig
+
+from ...ops.access import PAGE_TOKENS
+from ...ops.memory import free_bytes
+from ...ops.numerics import ceil_div
+from ...state.specs import KeyValueSpec, Specs, slot_bytes
+from ..buckets import MOST_TOKENS
+
+DEFAULT_REQUESTS, DEFAULT_SHARE = 256, 0.8
+_SLOTS_SHARE = 0.7  # of the budget, at most; the rest is for pages
+_FEWEST_SNAPSHOTS = 32
+
+
+class Budget(NamedTuple):
+    """seats: the requests that run at once. slots: theirs and the snapshots'. pages: the most in each page table.
+
+    longest: the tokens that one request can have when it runs alone. tokens: the most in one pass.
+    """
+
+    seats: int
+    slots: int
+    pages: int
+    longest: float
+    tokens: int
+
+
+def plan_budget(
+    config: ContinuousBatchingConfig, specs: Specs, dtype: torch.dtype, device: torch.device, requests: int | None
+) -> Budget:
+    """`requests` is how many will come in all, if that is known."""
+    share = DEFAULT_SHARE if config.max_memory_percent is None else config.max_memory_percent
+    if not 0 < share <= 1:
+        raise ValueError(
+            f"`max_memory_percent` is {share}. It must be a share of the free memory, above 0 and up to 1."
+        )
+    page_size = getattr(config, "page_size", config.block_size)
+    sizes = {name: getattr(config, name) for name in ("num_blocks", "max_batch_tokens", "max_requests_per_batch")}
+    for name, size in {**sizes, "page_size": page_size}.items():
+        if size is not None and (type(size) is not int or size < 1):
+            raise ValueError(f"`{name}` is {size!r}. It must be a whole number above 0.")
+    tokens, memory = config.max_batch_tokens or MOST_TOKENS, share * free_bytes(device)
+    seats = min(config.max_requests_per_batch or DEFAULT_REQUESTS, requests or tokens, tokens)
+    snapshots = max(seats, _FEWEST_SNAPSHOTS) if config.allow_block_sharing else 0
+    each = max(1, slot_bytes(specs, dtype))
+    slots = min(seats + snapshots, int(_SLOTS_SHARE * memory // each))
+    paged = [spec for spec in specs.values() if isinstance(spec, KeyValueSpec) and spec.source is None]
+    pages = int((memory - slots * each) // max(1, PAGE_TOKENS * dtype.itemsize * sum(spec.width for spec in paged)))
+    if slots < 1 or pages < 1:
+        raise ValueError(
+            f"{memory / 2**20:.1f} MiB, which is max_memory_percent={share} of the free memory, do not hold one "
+            f"sequence's {each / 2**20:.1f} MiB of state beside its keys and values. Raise it, or free some memory."
+        )
+    longest: float = pages * PAGE_TOKENS
+    if config.num_blocks is not None:
+        longest = min(longest, config.num_blocks * page_size)
+        pages = ceil_div(int(longest), PAGE_TOKENS)
+    if all((spec.window or math.inf) <= longest for spec in paged):
+        longest = math.inf
+    return Budget(min(seats, slots), slots, pages, longest, tokens)

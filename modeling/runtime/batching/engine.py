@@ -1,0 +1,194 @@
+"""Runs the scheduler's passes, one ahead of the GPU: a pass is queued before the tokens of the one before arrive."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers import ContinuousBatchingConfig, PreTrainedConfig
+from transformers.generation.continuous_batching.requests import RequestStatus
+
+from ...ops.backends import has_kernels
+from ...ops.transfer import Readback, upload
+from ...state.flat_batch import Shape
+from ...state.pool import StatePool
+from ..buckets import batched, batched_shapes
+from ..rows_pass import Wanted
+from ..runner import Runner, stage_of
+from ..stage import Decoder
+from ..watch import WeightsMark
+from .budget import plan_budget
+from .request import Request
+from .sampler import NO_TOKEN, Sampler
+from .scheduler import MOST_PIECES, Scheduler, Work
+
+_PAGES_A_SLOT = 16  # to begin with
+
+
+class LanguageModel(Protocol):
+    config: PreTrainedConfig
+    dtype: torch.dtype
+    device: torch.device
+
+    def get_decoder(self) -> Decoder: ...
+
+    def logits(self, hidden: Tensor) -> Tensor: ...
+
+
+class Flight(NamedTuple):
+    """The steps of a pass that has been queued, and their tokens and log-probabilities on the way to the host."""
+
+    requests: list[Request]
+    tokens: Readback
+    logprobs: Readback | None
+
+
+class Engine:
+    """Only one thread calls it at a time. `report` gets each request that has a new token to stream, or has ended."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        config: ContinuousBatchingConfig,
+        requests: int | None,
+        report: Callable[[Request], None],
+    ) -> None:
+        self._model, self._decoder, self._report = model, model.get_decoder(), report
+        self._device = torch.device("cpu") if model.device.type == "meta" else model.device
+        self._stage = stage_of(self._decoder)
+        self.budget = plan_budget(config, self._stage.specs, model.dtype, self._device, requests)
+        self._pool = StatePool(self._stage.specs)
+        self._pool.resize(
+            self.budget.slots, min(self.budget.pages, _PAGES_A_SLOT * self.budget.slots), self.budget.pages
+        )
+        self.scheduler = Scheduler(self._pool, self.budget, config.allow_block_sharing)
+        self._sampler = Sampler(self.budget.seats, model.config.vocab_size, self._device, config.return_logprobs)
+        graphs = config.use_cuda_graph
+        self._graphs = graphs is None or all(graphs if isinstance(graphs, tuple) else [graphs])
+        self._ahead = config.use_async_batching is not False and (
+            has_kernels(self._device) or config.use_async_batching
+        )
+        self._flight: Flight | None = None
+        self._mark: WeightsMark | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._flight or self.scheduler.active_requests or self.scheduler.waiting_requests)
+
+    def warm_up(self, capture: bool) -> None:
+        """Compiles the kernels, and with `capture` makes every graph that the passes can need."""
+        runner, token = Runner(self._decoder), torch.zeros(1, 1, dtype=torch.long, device=self._device)
+        embeddings = self._decoder.get_input_embeddings()(token) if has_kernels(self._device) else None
+        if embeddings is None or not runner.works_in_place(embeddings, decoding=False):
+            return
+        sequences = self._pool.add(1)
+        graphs, budget = runner.stage.graphs, self.budget
+        runner.run_in_place(self._pool, sequences, [1], 1, embeddings, pad=lambda _: None)
+        for shape in batched_shapes(budget.seats, MOST_PIECES, budget.tokens) if capture and self._graphs else ():
+            for _ in range(0 if (shape, embeddings.dtype) in graphs.kept or not graphs.enabled else 2):
+                runner.run_in_place(self._pool, sequences, [1], 1, embeddings, pad=functools.partial(_constant, shape))
+        self._pool.free(sequences)
+
+    def turn(self) -> None:
+        """Queues a pass, and takes in the tokens of the one before."""
+        runner, scheduler = Runner(self._decoder), self.scheduler
+        if scheduler.waiting_requests and len(scheduler.active_requests) < self.budget.seats:
+            self._check_weights(runner)
+            for request in scheduler.admit():
+                self._sampler.seat(request)
+        work = scheduler.schedule()
+        earlier, self._flight = self._flight, self._launch(runner, work) if work.requests else None
+        scheduler.take_snapshots(work)
+        if earlier is not None:
+            self._collect(earlier)
+        if not self._ahead:
+            self.settle()
+
+    def settle(self) -> None:
+        """Takes in the tokens of the last pass."""
+        flight, self._flight = self._flight, None
+        if flight is not None:
+            self._collect(flight)
+
+    def end(self, request: Request, error: str | None, report: bool = True) -> None:
+        request.end(error)
+        self.scheduler.remove(request)
+        if report:
+            self._report(request)
+
+    def _check_weights(self, runner: Runner) -> None:
+        """No snapshot outlives the weights that made it. Their values are compared only when nothing is running."""
+        assert isinstance(self._model, nn.Module)
+        idle = not self.scheduler.active_requests
+        if self._mark is None or runner.stage is not self._stage or self._mark.changed(values_too=idle):
+            self.scheduler.forget_prefixes()
+            self._stage, self._mark = runner.stage, WeightsMark(self._model)
+
+    def _launch(self, runner: Runner, work: Work) -> Flight | None:
+        steps, ids = work.requests[: work.steps], []
+        for request, sequence, count in zip(*(part[work.steps :] for part in work[:3])):  # type: ignore[index]
+            ids += request.tokens[sequence.length : sequence.length + count]
+        known = [NO_TOKEN if request.in_flight else request.tokens[-1] for request in steps]
+        seats, tokens = upload([request.seat for request in steps] + known + ids, self._device).tensor_split(
+            [len(steps)]
+        )
+        tokens[: len(steps)] = torch.where(tokens[: len(steps)] < 0, self._sampler.latest[seats], tokens[: len(steps)])
+        hidden = self._read(runner, work, self._decoder.get_input_embeddings()(tokens[None]))
+        if not steps:
+            return None
+        tokens, logprobs = self._sampler.choose(self._model.logits(hidden), steps, seats)
+        for request in steps:
+            request.in_flight, request.status = request.in_flight + 1, RequestStatus.DECODING
+        return Flight(steps, Readback.of(tokens), None if logprobs is None else Readback.of(logprobs))
+
+    def _read(self, runner: Runner, work: Work, embeddings: Tensor) -> Tensor:
+        """The steps' final hidden states."""
+        _, sequences, counts, steps = work
+        if runner.works_in_place(embeddings, decoding=steps == len(counts)):
+            hidden = runner.run_in_place(self._pool, sequences, counts, steps, embeddings, kept=1, pad=self._pad)
+            runner.commit(sequences, counts, steps)
+            return hidden[0, :steps]
+        hidden, *pieces = embeddings[0].split([steps, *counts[steps:]])
+        for sequence, piece in zip(sequences[steps:], pieces):  # one by one, since rows would be padded to the longest
+            runner.forward(self._pool, [sequence], piece[None], None, None, Wanted(kept=1))
+        if steps:
+            hidden = runner.forward(self._pool, sequences[:steps], hidden[:, None], None, None, Wanted())[0][:, 0]
+        return hidden
+
+    def _pad(self, shape: Shape) -> Shape | None:
+        return batched(shape, self.budget.seats, MOST_PIECES) if self._graphs else None
+
+    def _collect(self, flight: Flight) -> None:
+        tokens = flight.tokens.result().tolist()
+        logprobs, now = None if flight.logprobs is None else flight.logprobs.result().tolist(), time.perf_counter()
+        for row, (request, token) in enumerate(zip(flight.requests, tokens)):
+            request.in_flight -= 1
+            if request.ended:
+                continue
+            if token == NO_TOKEN:
+                self.end(request, "The model's logits for this request hold NaN or inf.")
+                continue
+            request.tokens.append(token)
+            if logprobs is not None:
+                request.logprobs.append(logprobs[row])
+            if request.timestamps is not None:
+                request.timestamps.append(now)
+            if token in request.end_tokens or len(request.tokens) - len(request.prompt) >= request.most_tokens:
+                self.end(request, None)
+            elif len(request.tokens) > self.budget.longest:
+                self.end(request, too_long(len(request.tokens), self.budget.longest))
+            elif request.streaming:
+                self._report(request)
+
+
+def _constant(shape: Shape, _: Shape) -> Shape:
+    return shape
+
+
+def too_long(tokens: float, longest: float) -> str:
+    return (
+        f"This request needs room for {tokens:.0f} tokens, but the cache holds at most {longest:.0f} for one request. "
+        "Shorten it, or raise `num_blocks` or `max_memory_percent`."
+    )
