@@ -77,7 +77,7 @@ def shared_prefix(model: PreTrainedModel, warming: bool) -> Figures:
 
 
 def soak(model: PreTrainedModel, warming: bool) -> Figures:
-    """Ten mixed workloads on one manager. A tenth of the requests are cancelled when they have got their first token."""
+    """Ten mixed workloads on one manager. A tenth of the requests are cancelled after their first token."""
     speeds, memory = [], []
     if warming:
         return {}

@@ -16,6 +16,11 @@ def pad_token(config: GenerationConfig, device: torch.device) -> Tensor | None:
     return None if config._pad_token_tensor is None else config._pad_token_tensor.to(device)
 
 
+def generation_keys() -> set[str]:
+    """The settings that generate() refuses to find in a model's config."""
+    return set(GenerationConfig._get_default_generation_params()) - {"use_cache"}
+
+
 def mark_as_callers(cache: Cache) -> None:
     cache._is_user_defined = True
 

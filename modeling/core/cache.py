@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NoReturn, TypeGuard
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
@@ -81,7 +82,7 @@ class HybridCache(Cache):
     def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
         """Keeps these rows, in this order. A row may be named more than once."""
         if self:
-            self._rows.select(torch.arange(self.batch_size, device="cpu")[torch.as_tensor(indices).cpu()].tolist())
+            self._rows.select(np.arange(self.batch_size)[torch.as_tensor(indices).cpu().numpy()].tolist())
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)

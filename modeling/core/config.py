@@ -11,6 +11,7 @@ from typing import ClassVar
 
 from transformers import PreTrainedConfig
 
+from ..compat.generation import generation_keys
 from ..loading.quant_settings import Loading, QuantizationEntry
 from ..ops.backends import say_once
 
@@ -100,6 +101,10 @@ class HybridConfig(PreTrainedConfig):
     def __dir__(self) -> list[str]:
         """Trainers read every name that is listed."""
         return [name for name in super().__dir__() if name != "quantization_config" or hasattr(self, name)]
+
+    def _get_generation_parameters(self) -> dict[str, object]:
+        """Every generate() asks, and transformers 5.17 builds a whole default config to answer."""
+        return super()._get_generation_parameters() if generation_keys().intersection(vars(self)) else {}
 
     def complete(self) -> None:
         """Fills in the keys that follow from others."""

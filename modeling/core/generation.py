@@ -5,11 +5,12 @@ The methods whose names begin with an underscore override private ones of transf
 
 import copy
 import weakref
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers import GenerationConfig, LogitsProcessorList, PrefixConstrainedLogitsProcessor, StoppingCriteriaList
 from transformers.generation import BaseStreamer, GenerateDecoderOnlyOutput, GenerationMode
 from transformers.utils import ModelOutput
 
@@ -18,7 +19,7 @@ from ..compat.torch_modules import any_observed, is_compiled
 from ..ops.backends import has_step_kernels
 from ..ops.graphs import TURNSTILE
 from ..runtime.decoding import Loop
-from ..runtime.runner import stage_of
+from ..runtime.runner import fixed, stage_of
 from .batching import BatchingMixin
 from .cache import CACHE_KEY, HybridCache, as_hybrid, given_cache, rows_of
 from .turn import Turn, begin_turn
@@ -27,6 +28,7 @@ _OUR_CACHES = (None, "dynamic", "dynamic_full", "static", "hybrid", "sliding_win
 _PROMPT_ARGUMENTS = {CACHE_KEY, "attention_mask", "inputs_embeds", "logits_to_keep", "use_cache"}
 # Not among the model's arguments, since transformers hands those to a draft model too.
 _TURNS: weakref.WeakKeyDictionary[HybridCache, Turn] = weakref.WeakKeyDictionary()
+_BEAMS: weakref.WeakKeyDictionary[HybridCache, Tensor] = weakref.WeakKeyDictionary()  # an order that is still due
 
 
 class HybridGenerationMixin(BatchingMixin):
@@ -49,6 +51,8 @@ class HybridGenerationMixin(BatchingMixin):
             return output
         finally:
             cache = getattr(output, CACHE_KEY, None) if cache is None else cache
+            if cache is not None:
+                _follow_beams(cache)
             # A draft model's calls have no turn, and their recording has to outlast them.
             if cache is not None and _TURNS.pop(cache, None) is not None and not recording:
                 rows_of(cache).stop_recording()
@@ -119,11 +123,33 @@ class HybridGenerationMixin(BatchingMixin):
         with torch.compiler.set_stance("force_eager") if is_compiled(self) else nullcontext():
             return super()._prefill(input_ids, generation_config, model_kwargs, **options)
 
-    def _beam_search(self, *args: object, **model_kwargs: object) -> ModelOutput | Tensor:
-        output = super()._beam_search(*args, **model_kwargs)
+    def _beam_search(
+        self,
+        input_ids: Tensor,
+        logits_processor: LogitsProcessorList,
+        stopping_criteria: StoppingCriteriaList,
+        **model_kwargs: object,
+    ) -> ModelOutput | Tensor:
+        with self._fixed_unless(logits_processor, stopping_criteria):
+            output = super()._beam_search(input_ids, logits_processor, stopping_criteria, **model_kwargs)
         if (cache := given_cache(model_kwargs)) is not None:
             rows_of(cache).holds_beams = True
         return output
+
+    def _reorder_cache(self, cache: HybridCache, beams: Tensor) -> HybridCache:
+        """Reading `beams` waits for the device, so it is left until the search has waited for its own reasons."""
+        _follow_beams(cache)
+        _BEAMS[cache] = beams
+        return cache
+
+    @contextmanager
+    def _fixed_unless(self, *callbacks: object) -> Iterator[bool]:
+        """Takes the model as fixed, unless the caller's code runs between its passes. Yields whether none sees them."""
+        decoder = self.get_decoder()
+        outer, stage = (self, decoder, self.get_input_embeddings(), self.get_output_embeddings()), stage_of(decoder)
+        unseen = not (any_observed(outer) or any(map(is_compiled, outer)) or stage.observed)
+        with fixed(decoder, stage) if unseen and not any(map(_is_callers_code, callbacks)) else nullcontext():
+            yield unseen
 
     def prepare_inputs_for_generation(
         self,
@@ -135,6 +161,8 @@ class HybridGenerationMixin(BatchingMixin):
         **kwargs: object,
     ) -> dict[str, object]:
         cache: HybridCache | None = kwargs.get(CACHE_KEY)  # type: ignore[assignment]
+        if cache is not None:
+            _follow_beams(cache)
         if cache is not None and (turn := _TURNS.get(cache)) is not None:
             if is_first_iteration:
                 drafts = input_ids[:, turn.ids :]
@@ -175,20 +203,30 @@ class HybridGenerationMixin(BatchingMixin):
             options = {**options, CACHE_KEY: cache, "use_cache": True, "logits_to_keep": 1, "return_dict": True}
             return self(input_ids=tokens.to(device), **options).logits[:, -1]
 
-        device = input_ids.device if self.device.type == "meta" else self.device
+        device = input_ids.device if (own := self.device).type == "meta" else own
         first = not generation_config.is_assistant
-        logits = self._prefill(input_ids, generation_config, model_kwargs, is_first_iteration=first).logits[:, -1]
-        # Hooks, and the tracing of a compiled forward, must see the calls of transformers' own loop.
-        decoder = self.get_decoder()
-        outer = (self, decoder, self.get_input_embeddings(), self.get_output_embeddings())
-        unseen = not (any_observed(outer) or any(map(is_compiled, outer)) or stage_of(decoder).observed)
-        ahead = unseen and input_ids.device == device and has_step_kernels(logits)
-        private = unseen and not (is_callers(cache) or generation_config.return_dict_in_generate)
-        loop = Loop(
-            step, rows_of(cache), ahead, private, logits_processor, stopping_criteria, generation_config,
-            pad_token(generation_config, input_ids.device), streamer,
-        )  # fmt: skip
-        decoded = loop.run(input_ids, logits)
+        with self._fixed_unless(logits_processor, stopping_criteria, streamer) as unseen:
+            logits = self._prefill(input_ids, generation_config, model_kwargs, is_first_iteration=first).logits[:, -1]
+            # Hooks, and the tracing of a compiled forward, must see the calls of transformers' own loop.
+            ahead = unseen and input_ids.device == device and has_step_kernels(logits)
+            private = unseen and not (is_callers(cache) or generation_config.return_dict_in_generate)
+            loop = Loop(
+                step, rows_of(cache), ahead, private, logits_processor, stopping_criteria, generation_config,
+                pad_token(generation_config, input_ids.device), streamer,
+            )  # fmt: skip
+            decoded = loop.run(input_ids, logits)
         if not generation_config.return_dict_in_generate:
             return decoded.sequences
         return GenerateDecoderOnlyOutput(**vars(decoded), **{CACHE_KEY: cache})
+
+
+def _follow_beams(cache: HybridCache) -> None:
+    if (beams := _BEAMS.pop(cache, None)) is not None:
+        cache.reorder_cache(beams)
+
+
+def _is_callers_code(callback: object) -> bool:
+    if type(callback) in (LogitsProcessorList, StoppingCriteriaList):
+        return any(map(_is_callers_code, callback))  # type: ignore[call-overload]
+    stock = type(callback).__module__.startswith("transformers.generation.")
+    return callback is not None and (not stock or isinstance(callback, PrefixConstrainedLogitsProcessor))

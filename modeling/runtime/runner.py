@@ -2,7 +2,9 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 import torch
@@ -196,9 +198,22 @@ class Runner:
 
 # Beside the models and not in them, so that a model can be copied and pickled.
 _STAGES: weakref.WeakKeyDictionary[Decoder, tuple[Watch, Stage]] = weakref.WeakKeyDictionary()
+_FIXED: ContextVar[tuple[Decoder, Stage] | None] = ContextVar("fixed", default=None)
+
+
+@contextmanager
+def fixed(model: Decoder, stage: Stage) -> Iterator[None]:
+    """For passes between which no code of the caller's runs. Looking for changes takes as long as a small step."""
+    outer = _FIXED.set((model, stage))
+    try:
+        yield
+    finally:
+        _FIXED.reset(outer)
 
 
 def stage_of(model: Decoder) -> Stage:
+    if (known := _FIXED.get()) is not None and known[0] is model:
+        return known[1]
     kept = _STAGES.get(model)
     if kept is None or kept[0].changed(roots(model)):
         kept = _STAGES[model] = Watch(roots(model)), Stage(model)

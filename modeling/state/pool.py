@@ -207,6 +207,9 @@ def _short(sequences: list[Sequence], counts: list[int]) -> list[tuple[Sequence,
 @contextmanager
 def _outside_inference_mode() -> Iterator[None]:
     """A tensor that inference mode made could be neither written nor differentiated after it."""
-    training = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.set_grad_enabled(training):
+    if torch.is_inference_mode_enabled():
+        training = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(training):
+            yield
+    else:
         yield

@@ -43,7 +43,7 @@ def assert_nothing_held(engine):
 def read(monkeypatch):
     """The number of tokens of each pass."""
     counts, launch = [], Engine._launch
-    monkeypatch.setattr(Engine, "_launch", lambda *args: counts.append(sum(args[2].counts)) or launch(*args))
+    monkeypatch.setattr(Engine, "_launch", lambda *args: counts.append(sum(args[1].counts)) or launch(*args))
     return counts
 
 

@@ -13,7 +13,7 @@ def copy_rows(tensors: Sequence[Tensor], sources: Sequence[int], targets: Sequen
     if not tensors or not sources:
         return
     device = tensors[0].device
-    fits = all(t.device == device and not t.requires_grad and t.nbytes % (16 * len(t)) == 0 for t in tensors)
+    fits = all(t.device == device and not t.requires_grad and t.nbytes % (16 * t.shape[0]) == 0 for t in tensors)
     if choose("copy", tensors[0], triton=fits) == "triton":
         from .kernels import copy_rows_triton
 

@@ -30,7 +30,7 @@ def _copy_rows(plan: tl.tensor, WORDS: tl.constexpr) -> None:
 
 
 def copy_rows_triton(tensors: Sequence[Tensor], sources: Sequence[int], targets: Sequence[int]) -> None:
-    places = [(tensor.data_ptr(), tensor.nbytes // (16 * len(tensor))) for tensor in tensors]
+    places = [(tensor.data_ptr(), tensor.nbytes // (16 * tensor.shape[0])) for tensor in tensors]
     programs = min(ceil_div(4 * max(units for _, units in places), WORDS), MOST_PROGRAMS_A_ROW)
     plan = upload([*zip(sources, targets), *places], tensors[0].device)
     launch(_copy_rows, (len(sources), len(tensors), max(programs, 1)), plan, WORDS=WORDS, num_warps=8)

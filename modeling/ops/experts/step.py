@@ -27,7 +27,7 @@ def _experts_up(
     pick = tl.program_id(1)
     gate = UP + tl.load(CHOSEN + pick) * width * depth * (2 if GATED else 1)
     weight_rows = paired_rows(gate, gate + width * depth, tl.program_id(0), width, depth, GATED, OUTPUTS)
-    y = row_products(X + pick // TOP_K * x_stride, weight_rows, depth, DEPTH, 0, False)
+    y = row_products(X + pick // TOP_K * x_stride, weight_rows, depth, DEPTH, False)
     store_activated(Y + pick * width, y[None, :], tl.program_id(0), 1, width, beta, linear_beta, NAME, GATED)
 
 

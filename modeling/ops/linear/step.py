@@ -24,8 +24,7 @@ except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
 ROWS_A_PROGRAM = 32  # of several rows; one size for all, so that no batch size compiles another kernel
-WIDE = 16000  # outputs from which several rows are faster here than in cuBLAS, which splits the depth
-PREFETCHED = 2048  # values of each weight row, after its first tile, that are fetched into L2 ahead of the input
+WIDE = 8000  # outputs from which several rows are faster here than in cuBLAS, which splits the depth
 
 
 class Tile(NamedTuple):
@@ -60,17 +59,8 @@ def sum_by_eight(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _prefetch(weight_rows: tl.tensor, first: int, depth: int, COUNT: tl.constexpr, OVERLAP: tl.constexpr) -> None:
-    """Keeps the memory busy while the small kernels before this one run. A request covers 64 values of a row."""
-    if OVERLAP and COUNT > 0:
-        column = tl.minimum(first + 64 * tl.arange(0, COUNT // 64), depth - 1)
-        addresses = (weight_rows[:, None] + column[None, :]).to(tl.int64)
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [addresses], tl.int32, False, 1)
-
-
-@triton.jit
 def row_products(
-    X: tl.tensor, weight_rows: tl.tensor, depth: int, DEPTH: tl.constexpr, AHEAD: tl.constexpr, OVERLAP: tl.constexpr
+    X: tl.tensor, weight_rows: tl.tensor, depth: int, DEPTH: tl.constexpr, OVERLAP: tl.constexpr
 ) -> tl.tensor:
     """The float32 products of one vector with the rows that begin at `weight_rows`. Awaits the inputs.
 
@@ -79,7 +69,6 @@ def row_products(
     lane = tl.arange(0, DEPTH)[None, :]
     weights = weight_rows[:, None] + lane
     tile = tl.load(weights, lane < depth, 0.0, eviction_policy="evict_first")
-    _prefetch(weight_rows, DEPTH, depth, AHEAD, OVERLAP)
     await_inputs(OVERLAP)
     total = tl.zeros((weight_rows.shape[0], DEPTH // 8), tl.float32)
     for start in range(0, depth, DEPTH):
@@ -93,13 +82,12 @@ def row_products(
 @triton.jit
 def _products(
     X: tl.tensor, weight_rows: tl.tensor, x_stride: int, rows: int, depth: int, ROWS: tl.constexpr,
-    DEPTH: tl.constexpr, AHEAD: tl.constexpr, OVERLAP: tl.constexpr,
+    DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """(ROWS, outputs) float32."""
     if ROWS == 1:
-        total = row_products(X, weight_rows, depth, DEPTH, AHEAD, OVERLAP)[None, :]
+        total = row_products(X, weight_rows, depth, DEPTH, OVERLAP)[None, :]
     else:
-        _prefetch(weight_rows, 0, depth, AHEAD, OVERLAP)
         await_inputs(OVERLAP)
         row, lane = tl.arange(0, ROWS), tl.arange(0, DEPTH)
         turned = tl.zeros((weight_rows.shape[0], ROWS), tl.float32)
@@ -124,7 +112,7 @@ def _place(rows: int, ROWS: tl.constexpr) -> tuple:
 @triton.jit(do_not_specialize=["rows"])
 def _linear_step(
     X: tl.tensor, WEIGHTS: tl.tuple, BIASES: tl.tuple, Y: tl.tensor, sizes: tl.tuple, x_stride: int, rows: int,
-    depth: int, width: int, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, AHEAD: tl.constexpr,
+    depth: int, width: int, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(OVERLAP)
@@ -149,7 +137,7 @@ def _linear_step(
     shift = tl.zeros((OUTPUTS,), tl.float32)
     if BIASES is not None:
         shift = tl.load(bias + safe).to(tl.float32)
-    y = _products(X, weight + safe.to(tl.int64) * depth, x_stride, rows, depth, ROWS, DEPTH, AHEAD, OVERLAP)
+    y = _products(X, weight + safe.to(tl.int64) * depth, x_stride, rows, depth, ROWS, DEPTH, OVERLAP)
     tl.store(Y + row * width + column + output[None, :], y + shift[None, :], (row < rows) & (output < size)[None, :])
 
 
@@ -186,12 +174,12 @@ def store_activated(
 def _activated_step(
     X: tl.tensor, GATE: tl.tensor, UP: tl.tensor, Y: tl.tensor, x_stride: int, rows: int, depth: int, width: int,
     beta: float, linear_beta: float, NAME: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr,
-    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, AHEAD: tl.constexpr, OVERLAP: tl.constexpr,
+    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(OVERLAP)
     block, first = _place(rows, ROWS)
     weight_rows = paired_rows(GATE, UP, block, width, depth, GATED, OUTPUTS)
-    y = _products(X + first * x_stride, weight_rows, x_stride, rows - first, depth, ROWS, DEPTH, AHEAD, OVERLAP)
+    y = _products(X + first * x_stride, weight_rows, x_stride, rows - first, depth, ROWS, DEPTH, OVERLAP)
     store_activated(Y + first * width, y, block, rows - first, width, beta, linear_beta, NAME, GATED)
 
 
@@ -200,7 +188,6 @@ def _options(tile: Tile, rows: int) -> dict[str, int]:
         "ROWS": 1 if rows == 1 else ROWS_A_PROGRAM,
         "OUTPUTS": tile.outputs,
         "DEPTH": max(16, tile.depth),
-        "AHEAD": PREFETCHED if rows == 1 else PREFETCHED // 4,
         "num_warps": tile.warps,
         "num_stages": tile.stages,
     }

@@ -10,7 +10,7 @@ from ..numerics import ceil_div, power_of_two
 from ..selection import Selection
 from ..weights import resolve
 from .dense import ssd_inputs
-from .kernels import fold_log, log_columns, ssd_prompts
+from .kernels import log_columns, ssd_prompts
 
 try:
     import triton
@@ -18,7 +18,8 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-TILE, WARPS = 4096, 4  # the values of the state that a program holds
+TILE, WARPS = 4096, 2  # the values of the state that a program holds
+REGISTERS = 168  # a thread's; left alone, the rare fold would take so many that few programs fit a multiprocessor
 
 
 @triton.jit
@@ -36,49 +37,51 @@ def _ssd_step(
     if count == 0:
         await_inputs(OVERLAP)
         return
-    logged, head = logged_tokens(records, tl.program_id(2)), tl.program_id(1)
-    p, n, r = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, SIZE), tl.arange(0, RANK)
-    inside, channel, shared = p < P, head * P + p, head // (H // G) * N + n
+    logged, head, first = logged_tokens(records, tl.program_id(2)), tl.program_id(1), tl.program_id(0) * BLOCK
+    # Scalar bases and constant offsets keep the registers few, and so the programs on a multiprocessor many.
+    p, n, r, j = tl.arange(0, BLOCK), tl.arange(0, SIZE), tl.arange(0, RANK), tl.arange(0, PERIOD)[:, None]
+    inside, channel, shared = p < (P - first if P % BLOCK else BLOCK), head * P + first, head // (H // G) * N
     within = inside[:, None] & (n < N)[None, :]
-    states = address(table, STATE_AT, tl.float32) + (slot * H * P + channel[:, None]) * N + n[None, :]
+    states = address(table, STATE_AT, tl.float32) + (slot * H * P + channel) * N + (p[:, None] * N + n[None, :])
     state = tl.load(states, within & (past > logged), 0.0, eviction_policy="evict_first")
-    added_at, B_at, decay_at, width = log_columns(table, slot, head, p, n, H, P, G, N)
-    j = tl.arange(0, PERIOD)[:, None]
-    added = load_float(added_at[None, :] + j * width, (j < logged) & inside[None, :])
-    earlier_B = load_float(B_at[None, :] + j * width, (j < logged) & (n < N)[None, :])
+    added_at, B_at, decay_at, width = log_columns(table, slot, head, first, 0, H, P, G, N)
+    added = load_float(added_at + (j * width + p[None, :]), (j < logged) & inside[None, :])
+    earlier_B = load_float(B_at + (j * width + n[None, :]), (j < logged) & (n < N)[None, :])
     later = tl.arange(0, PERIOD)[None, :]
     decays = load_float(decay_at + later * width, later < logged)
-    fades, fade = tl.exp(tl.sum(tl.where(later > j, decays, 0.0), 1)), tl.exp(tl.sum(decays))
-    A = -tl.exp(tl.load(A_LOG + head).to(tl.float32))
-    skip, dt = tl.load(D + head).to(tl.float32), tl.load(DT_BIAS + head).to(tl.float32)
+    A_log, skip, dt = tl.load(A_LOG + head), tl.load(D + head), tl.load(DT_BIAS + head)
     if DT_WEIGHT is not None:
         dt_weight = load_float(DT_WEIGHT + head * rank + r, r < rank) * load_float(NORMS[0] + r, r < rank)
         B_scale, C_scale = load_float(NORMS[1] + n, n < N), load_float(NORMS[2] + n, n < N)
     await_inputs(OVERLAP)
-    B, C = load_float(B_IN + token * B_stride + shared, n < N), load_float(C_IN + token * C_stride + shared, n < N)
-    x = load_float(X + token * x_stride + channel, inside)
+    B = load_float(B_IN + token * B_stride + shared + n, n < N)
+    C = load_float(C_IN + token * C_stride + shared + n, n < N)
+    x = load_float(X + token * x_stride + channel + p, inside)
     if Z is not None:
-        z = load_float(Z + token * z_stride + head * z_head_stride + p, inside)
+        z = load_float(Z + token * z_stride + head * z_head_stride + first + p, inside)
     if DT_WEIGHT is not None:
-        dt += tl.sum(dt_weight * rms(load_float(DT + token * dt_stride + r, r < rank), rank, eps), 0)
+        dt = dt.to(tl.float32) + tl.sum(dt_weight * rms(load_float(DT + token * dt_stride + r, r < rank), rank, eps), 0)
         B, C = rms(B, N, eps) * B_scale, rms(C, N, eps) * C_scale
     else:
-        dt += tl.load(DT + token * dt_stride + head).to(tl.float32)
+        dt = dt.to(tl.float32) + tl.load(DT + token * dt_stride + head).to(tl.float32)
     dt = tl.minimum(tl.maximum(softplus(dt), low), high)
+    decay = -tl.exp(A_log.to(tl.float32)) * dt
+    fades, fade = tl.exp(tl.sum(tl.where(later > j, decays, 0.0), 1)), tl.exp(tl.sum(decays))
     y = fade * tl.sum(state * C[None, :], 1) + tl.sum(added * (fades * tl.sum(earlier_B * C[None, :], 1))[:, None], 0)
-    y = y * tl.exp(A * dt) + (dt * tl.sum(B * C, 0) + skip) * x
+    y = y * tl.exp(decay) + (dt * tl.sum(B * C, 0) + skip.to(tl.float32)) * x
     if Z is not None:
         y *= z * sigmoid(z)
-    tl.store(Y + token * H * P + channel, y, inside)
+    tl.store(Y + token * H * P + channel + p, y, inside)
     if logged == PERIOD - 1:
-        state = fold_log(state, added_at, B_at, decay_at, width, logged, inside, n < N)
+        for i in tl.static_range(PERIOD - 1):  # a loop that stays one would make Triton move the state between threads
+            entry = load_float(added_at + i * width + p, inside)[:, None] * load_float(B_at + i * width + n, n < N)
+            state = state * tl.exp(tl.load(decay_at + i * width)) + entry
         tl.debug_barrier()  # a small tile is held by several warps
-        tl.store(states, state * tl.exp(A * dt) + (dt * x)[:, None] * B[None, :], within)
+        tl.store(states, state * tl.exp(decay) + (dt * x)[:, None] * B[None, :], within)
     else:
-        leads = tl.program_id(0) == 0
-        tl.store(added_at + logged * width, dt * x, inside)
-        tl.store(B_at + logged * width, B, (n < N) & leads & (head % (H // G) == 0))
-        tl.store(decay_at + logged * width, A * dt, leads)
+        tl.store(added_at + logged * width + p, dt * x, inside)
+        tl.store(B_at + logged * width + n, B, (n < N) & (first == 0) & (head % (H // G) == 0))
+        tl.store(decay_at + logged * width, decay, first == 0)
 
 
 def ssd_in_place(
@@ -102,6 +105,7 @@ def ssd_in_place(
             A_log, D, slots.table, slots.steps, y, x.stride(1), *((0, 0) if z is None else z.stride()[1:3]),
             dt.stride(1), B.stride(1), C.stride(1), *limit, eps, H=heads, P=head_dim, G=groups, N=size, rank=rank,
             RANK=power_of_two(rank), SIZE=power_of_two(size), BLOCK=block, PERIOD=LOG_PERIOD,
-            num_warps=max(1, min(WARPS, WARPS * block * power_of_two(size) // TILE)), overlap=True,
+            num_warps=max(1, min(WARPS, WARPS * block * power_of_two(size) // TILE)), maxnreg=REGISTERS,
+            overlap=True,
         )  # fmt: skip
     return y

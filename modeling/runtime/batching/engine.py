@@ -16,7 +16,7 @@ from ...state.flat_batch import Shape
 from ...state.pool import StatePool
 from ..buckets import batched, batched_shapes
 from ..rows_pass import Wanted
-from ..runner import Runner, stage_of
+from ..runner import Runner, fixed, stage_of
 from ..stage import Decoder
 from ..watch import WeightsMark
 from .budget import plan_budget
@@ -93,13 +93,14 @@ class Engine:
 
     def turn(self) -> None:
         """Queues a pass, and takes in the tokens of the one before."""
-        runner, scheduler = Runner(self._decoder), self.scheduler
-        if scheduler.waiting_requests and len(scheduler.active_requests) < self.budget.seats:
-            self._check_weights(runner)
+        scheduler = self.scheduler
+        if self._mark is None or (scheduler.waiting_requests and len(scheduler.active_requests) < self.budget.seats):
+            self._check_weights()
             for request in scheduler.admit():
                 self._sampler.seat(request)
         work = scheduler.schedule()
-        earlier, self._flight = self._flight, self._launch(runner, work) if work.requests else None
+        with fixed(self._decoder, self._stage):
+            earlier, self._flight = self._flight, self._launch(work) if work.requests else None
         scheduler.take_snapshots(work)
         if earlier is not None:
             self._collect(earlier)
@@ -112,21 +113,27 @@ class Engine:
         if flight is not None:
             self._collect(flight)
 
+    def expect_changes(self) -> None:
+        """The model may change before the next pass. Otherwise it is looked at only when a request starts."""
+        self.settle()
+        self.scheduler.forget_prefixes()
+        self._mark = None
+
     def end(self, request: Request, error: str | None, report: bool = True) -> None:
         request.end(error)
         self.scheduler.remove(request)
         if report:
             self._report(request)
 
-    def _check_weights(self, runner: Runner) -> None:
+    def _check_weights(self) -> None:
         """No snapshot outlives the weights that made it. Their values are compared only when nothing is running."""
         assert isinstance(self._model, nn.Module)
-        idle = not self.scheduler.active_requests
-        if self._mark is None or runner.stage is not self._stage or self._mark.changed(values_too=idle):
+        idle, stage = not self.scheduler.active_requests, stage_of(self._decoder)
+        if self._mark is None or stage is not self._stage or self._mark.changed(values_too=idle):
             self.scheduler.forget_prefixes()
-            self._stage, self._mark = runner.stage, WeightsMark(self._model)
+            self._stage, self._mark = stage, WeightsMark(self._model)
 
-    def _launch(self, runner: Runner, work: Work) -> Flight | None:
+    def _launch(self, work: Work) -> Flight | None:
         steps, ids = work.requests[: work.steps], []
         for request, sequence, count in zip(*(part[work.steps :] for part in work[:3])):  # type: ignore[index]
             ids += request.tokens[sequence.length : sequence.length + count]
@@ -135,7 +142,7 @@ class Engine:
             [len(steps)]
         )
         tokens[: len(steps)] = torch.where(tokens[: len(steps)] < 0, self._sampler.latest[seats], tokens[: len(steps)])
-        hidden = self._read(runner, work, self._decoder.get_input_embeddings()(tokens[None]))
+        hidden = self._read(work, self._decoder.get_input_embeddings()(tokens[None]))
         if not steps:
             return None
         tokens, logprobs = self._sampler.choose(self._model.logits(hidden), steps, seats)
@@ -143,9 +150,9 @@ class Engine:
             request.in_flight, request.status = request.in_flight + 1, RequestStatus.DECODING
         return Flight(steps, Readback.of(tokens), None if logprobs is None else Readback.of(logprobs))
 
-    def _read(self, runner: Runner, work: Work, embeddings: Tensor) -> Tensor:
+    def _read(self, work: Work, embeddings: Tensor) -> Tensor:
         """The steps' final hidden states."""
-        _, sequences, counts, steps = work
+        runner, (_, sequences, counts, steps) = Runner(self._decoder), work
         if runner.works_in_place(embeddings, decoding=steps == len(counts)):
             hidden = runner.run_in_place(self._pool, sequences, counts, steps, embeddings, kept=1, pad=self._pad)
             runner.commit(sequences, counts, steps)

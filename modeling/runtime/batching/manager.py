@@ -121,8 +121,7 @@ class Manager(ServerView):
             self._pauses += 1
         try:
             with self._turning:
-                self.engine.settle()
-                self.engine.scheduler.forget_prefixes()
+                self.engine.expect_changes()
                 self._deliver()
                 yield self.engine.scheduler.release_memory() if release_memory else None
         finally:

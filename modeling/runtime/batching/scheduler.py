@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from transformers.generation.continuous_batching.requests import RequestStatus
 
+from ...ops.access import PAGE_TOKENS
 from ...state.pool import StatePool
 from ...state.prefixes import PrefixCache, PrefixIndex, key_of, prefix
 from ...state.sequence import Sequence
@@ -184,6 +185,9 @@ class Scheduler:
 
     def _make_room(self, sequences: list[Sequence], counts: list[int]) -> bool:
         """Evicts snapshots until the pages hold counts[i] more tokens of sequences[i]. Returns whether they do."""
+        most = sum(counts) + 2 * PAGE_TOKENS * len(counts)  # cells; counting the pages exactly takes long
+        if all(table.used + most / table.size <= self.budget.pages for table in self.pool.tables.values()):
+            return True
         while True:
             missing = self.pool.missing_pages(sequences, counts)
             if all(table.used + missing[window] <= self.budget.pages for window, table in self.pool.tables.items()):
