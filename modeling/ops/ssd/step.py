@@ -18,7 +18,7 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-TILE, WARPS = 4096, 2  # the values of the state that a program holds
+TILE = 2048  # the values of the state that a program holds; it is one warp, which never waits at a barrier
 REGISTERS = 168  # a thread's; left alone, the rare fold would take so many that few programs fit a multiprocessor
 
 
@@ -76,7 +76,7 @@ def _ssd_step(
         for i in tl.static_range(PERIOD - 1):  # a loop that stays one would make Triton move the state between threads
             entry = load_float(added_at + i * width + p, inside)[:, None] * load_float(B_at + i * width + n, n < N)
             state = state * tl.exp(tl.load(decay_at + i * width)) + entry
-        tl.debug_barrier()  # a small tile is held by several warps
+        tl.debug_barrier()  # several threads may hold one value of a small tile
         tl.store(states, state * tl.exp(decay) + (dt * x)[:, None] * B[None, :], within)
     else:
         tl.store(added_at + logged * width + p, dt * x, inside)
@@ -105,7 +105,6 @@ def ssd_in_place(
             A_log, D, slots.table, slots.steps, y, x.stride(1), *((0, 0) if z is None else z.stride()[1:3]),
             dt.stride(1), B.stride(1), C.stride(1), *limit, eps, H=heads, P=head_dim, G=groups, N=size, rank=rank,
             RANK=power_of_two(rank), SIZE=power_of_two(size), BLOCK=block, PERIOD=LOG_PERIOD,
-            num_warps=max(1, min(WARPS, WARPS * block * power_of_two(size) // TILE)), maxnreg=REGISTERS,
-            overlap=True,
+            num_warps=1, maxnreg=REGISTERS, overlap=True,
         )  # fmt: skip
     return y
