@@ -16,6 +16,11 @@ def pad_token(config: GenerationConfig, device: torch.device) -> Tensor | None:
     return None if config._pad_token_tensor is None else config._pad_token_tensor.to(device)
 
 
+def end_and_pad_tokens(config: GenerationConfig) -> tuple[list[int], int | None]:
+    ends, pad = config._eos_token_tensor, config._pad_token_tensor
+    return [] if ends is None else ends.tolist(), None if pad is None else int(pad)
+
+
 def generation_keys() -> set[str]:
     """The settings that generate() refuses to find in a model's config."""
     return set(GenerationConfig._get_default_generation_params()) - {"use_cache"}

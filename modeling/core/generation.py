@@ -4,6 +4,7 @@ The methods whose names begin with an underscore override private ones of transf
 """
 
 import copy
+import functools
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,24 +12,33 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PrefixConstrainedLogitsProcessor, StoppingCriteriaList
-from transformers.generation import BaseStreamer, GenerateDecoderOnlyOutput, GenerationMode
+from transformers.generation import (
+    BaseStreamer,
+    EosTokenCriteria,
+    GenerateDecoderOnlyOutput,
+    GenerationMode,
+    MaxLengthCriteria,
+    MaxTimeCriteria,
+    StopStringCriteria,
+)
 from transformers.utils import ModelOutput
 
-from ..compat.generation import dropped_mask_length, is_callers, mark_as_callers, pad_token
+from ..compat.generation import dropped_mask_length, end_and_pad_tokens, is_callers, mark_as_callers, pad_token
 from ..compat.torch_modules import any_observed, is_compiled
-from ..ops.backends import has_step_kernels
 from ..ops.graphs import TURNSTILE
-from ..runtime.decoding import Loop
+from ..runtime.beams import beam_search
+from ..runtime.decoding import Loop, Steps
 from ..runtime.runner import fixed, stage_of
+from ..runtime.stepper import Stepper
 from .batching import BatchingMixin
-from .cache import CACHE_KEY, HybridCache, as_hybrid, given_cache, rows_of
+from .cache import CACHE_KEY, HybridCache, as_hybrid, given_cache, is_hybrid, rows_of
 from .turn import Turn, begin_turn
 
 _OUR_CACHES = (None, "dynamic", "dynamic_full", "static", "hybrid", "sliding_window")
 _PROMPT_ARGUMENTS = {CACHE_KEY, "attention_mask", "inputs_embeds", "logits_to_keep", "use_cache"}
 # Not among the model's arguments, since transformers hands those to a draft model too.
 _TURNS: weakref.WeakKeyDictionary[HybridCache, Turn] = weakref.WeakKeyDictionary()
-_BEAMS: weakref.WeakKeyDictionary[HybridCache, Tensor] = weakref.WeakKeyDictionary()  # an order that is still due
+_ON_ANY_DEVICE = (MaxLengthCriteria, MaxTimeCriteria, EosTokenCriteria, StopStringCriteria)
 
 
 class HybridGenerationMixin(BatchingMixin):
@@ -51,8 +61,6 @@ class HybridGenerationMixin(BatchingMixin):
             return output
         finally:
             cache = getattr(output, CACHE_KEY, None) if cache is None else cache
-            if cache is not None:
-                _follow_beams(cache)
             # A draft model's calls have no turn, and their recording has to outlast them.
             if cache is not None and _TURNS.pop(cache, None) is not None and not recording:
                 rows_of(cache).stop_recording()
@@ -123,34 +131,6 @@ class HybridGenerationMixin(BatchingMixin):
         with torch.compiler.set_stance("force_eager") if is_compiled(self) else nullcontext():
             return super()._prefill(input_ids, generation_config, model_kwargs, **options)
 
-    def _beam_search(
-        self,
-        input_ids: Tensor,
-        logits_processor: LogitsProcessorList,
-        stopping_criteria: StoppingCriteriaList,
-        **model_kwargs: object,
-    ) -> ModelOutput | Tensor:
-        with self._fixed_unless(logits_processor, stopping_criteria):
-            output = super()._beam_search(input_ids, logits_processor, stopping_criteria, **model_kwargs)
-        if (cache := given_cache(model_kwargs)) is not None:
-            rows_of(cache).holds_beams = True
-        return output
-
-    def _reorder_cache(self, cache: HybridCache, beams: Tensor) -> HybridCache:
-        """Reading `beams` waits for the device, so it is left until the search has waited for its own reasons."""
-        _follow_beams(cache)
-        _BEAMS[cache] = beams
-        return cache
-
-    @contextmanager
-    def _fixed_unless(self, *callbacks: object) -> Iterator[bool]:
-        """Takes the model as fixed, unless the caller's code runs between its passes. Yields whether none sees them."""
-        decoder = self.get_decoder()
-        outer, stage = (self, decoder, self.get_input_embeddings(), self.get_output_embeddings()), stage_of(decoder)
-        unseen = not (any_observed(outer) or any(map(is_compiled, outer)) or stage.observed)
-        with fixed(decoder, stage) if unseen and not any(map(_is_callers_code, callbacks)) else nullcontext():
-            yield unseen
-
     def prepare_inputs_for_generation(
         self,
         input_ids: Tensor,
@@ -161,8 +141,6 @@ class HybridGenerationMixin(BatchingMixin):
         **kwargs: object,
     ) -> dict[str, object]:
         cache: HybridCache | None = kwargs.get(CACHE_KEY)  # type: ignore[assignment]
-        if cache is not None:
-            _follow_beams(cache)
         if cache is not None and (turn := _TURNS.get(cache)) is not None:
             if is_first_iteration:
                 drafts = input_ids[:, turn.ids :]
@@ -191,38 +169,78 @@ class HybridGenerationMixin(BatchingMixin):
         streamer: BaseStreamer | None = None,
         **model_kwargs: object,
     ) -> ModelOutput | Tensor:
-        cache: HybridCache | None = model_kwargs.get(CACHE_KEY)  # type: ignore[assignment]
-        ordinary = {name for name, value in model_kwargs.items() if value is not None} <= _PROMPT_ARGUMENTS
-        inner = generation_config.output_attentions or generation_config.output_hidden_states
-        if cache is None or synced_gpus or inner or not ordinary:
+        cache = _cache_for_our_loops(generation_config, synced_gpus, model_kwargs)
+        if cache is None:
             return super()._sample(
                 input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer, **model_kwargs
             )
-
-        def step(tokens: Tensor, options: dict[str, Tensor | int]) -> Tensor:
-            options = {**options, CACHE_KEY: cache, "use_cache": True, "logits_to_keep": 1, "return_dict": True}
-            return self(input_ids=tokens.to(device), **options).logits[:, -1]
-
-        device = input_ids.device if (own := self.device).type == "meta" else own
         first = not generation_config.is_assistant
-        with self._fixed_unless(logits_processor, stopping_criteria, streamer) as unseen:
+        with self._steps(cache, input_ids, logits_processor, stopping_criteria, streamer) as (steps, unseen):
             logits = self._prefill(input_ids, generation_config, model_kwargs, is_first_iteration=first).logits[:, -1]
-            # Hooks, and the tracing of a compiled forward, must see the calls of transformers' own loop.
-            ahead = unseen and input_ids.device == device and has_step_kernels(logits)
             private = unseen and not (is_callers(cache) or generation_config.return_dict_in_generate)
-            loop = Loop(
-                step, rows_of(cache), ahead, private, logits_processor, stopping_criteria, generation_config,
-                pad_token(generation_config, input_ids.device), streamer,
-            )  # fmt: skip
+            pad = pad_token(generation_config, input_ids.device)
+            loop = Loop(steps, private, logits_processor, stopping_criteria, generation_config, pad, streamer)
             decoded = loop.run(input_ids, logits)
         if not generation_config.return_dict_in_generate:
             return decoded.sequences
         return GenerateDecoderOnlyOutput(**vars(decoded), **{CACHE_KEY: cache})
 
+    def _beam_search(
+        self,
+        input_ids: Tensor,
+        logits_processor: LogitsProcessorList,
+        stopping_criteria: StoppingCriteriaList,
+        generation_config: GenerationConfig,
+        synced_gpus: bool = False,
+        **model_kwargs: object,
+    ) -> ModelOutput | Tensor:
+        config, arguments = generation_config, (logits_processor, stopping_criteria, generation_config)
+        cache = _cache_for_our_loops(config, synced_gpus, model_kwargs)
+        unusual = config.do_sample or config.low_memory or any(type(c) not in _ON_ANY_DEVICE for c in stopping_criteria)
+        if cache is None or unusual:
+            output = super()._beam_search(input_ids, *arguments, synced_gpus, **model_kwargs)
+        else:
+            with self._steps(cache, input_ids, logits_processor) as (steps, _):
+                prompt = self._prefill(input_ids, config, model_kwargs, is_first_iteration=not config.is_assistant)
+                output = beam_search(steps, input_ids, prompt.logits[:, -1], *arguments, *end_and_pad_tokens(config))
+            setattr(output, CACHE_KEY, cache)
+            output = output if config.return_dict_in_generate else output.sequences
+        if (cache := given_cache(model_kwargs)) is not None:
+            rows_of(cache).holds_beams = True
+        return output
 
-def _follow_beams(cache: HybridCache) -> None:
-    if (beams := _BEAMS.pop(cache, None)) is not None:
-        cache.reorder_cache(beams)
+    @contextmanager
+    def _steps(self, cache: HybridCache, ids: Tensor, *callbacks: object) -> Iterator[tuple[Steps, bool]]:
+        """The decode steps, and whether no hook or compiled forward sees them. Those expect transformers' calls."""
+        decoder, device = self.get_decoder(), ids.device if (own := self.device).type == "meta" else own
+        outer, stage = (self, decoder, self.get_input_embeddings(), self.get_output_embeddings()), stage_of(decoder)
+
+        def is_unseen() -> bool:
+            return not (any_observed(outer) or any(map(is_compiled, outer)) or stage.observed)
+
+        def forward(tokens: Tensor) -> Tensor:
+            options = {CACHE_KEY: cache, "use_cache": True, "logits_to_keep": 1, "return_dict": True}
+            return self(input_ids=tokens[:, None].to(device), **options).logits[:, -1]
+
+        def stepper() -> Stepper | None:
+            return Stepper.of(self) if ids.device == device and is_unseen() and self._has_our_forward() else None
+
+        unseen = is_unseen()
+        if unseen and not any(map(_is_callers_code, callbacks)):  # then nothing can change the model meanwhile
+            with fixed(decoder, stage):
+                yield Steps(rows_of(cache), forward, functools.cache(stepper)), unseen
+        else:
+            yield Steps(rows_of(cache), forward, stepper), unseen
+
+
+def _cache_for_our_loops(
+    config: GenerationConfig, synced_gpus: bool, model_kwargs: dict[str, object]
+) -> HybridCache | None:
+    """None if the call needs transformers' own loop."""
+    cache = model_kwargs.get(CACHE_KEY)
+    ordinary = {name for name, value in model_kwargs.items() if value is not None} <= _PROMPT_ARGUMENTS
+    inner = config.output_attentions or config.output_hidden_states
+    return cache if is_hybrid(cache) and ordinary and not (synced_gpus or inner) else None
 
 
 def _is_callers_code(callback: object) -> bool:

@@ -145,6 +145,12 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
         inputs = (input_ids, attention_mask, position_ids, past_key_values, inputs_embeds, use_cache, cache)
         return self._forward(inputs, labels, logits_to_keep, output_router_logits, skip_logits, extra)
 
+    def _has_our_forward(self) -> bool:
+        """Whether a step may go around `forward`, because no subclass or wrapper has put its own in its place."""
+        ours = (HybridForCausalLM.forward, HybridForCausalLM.logits, HybridModel.forward)
+        methods = (self.forward, self.logits, self.base_model.forward)
+        return all(getattr(method, "__func__", None) is function for method, function in zip(methods, ours))
+
     def logits(self, hidden: Tensor) -> Tensor:
         head, scale = self.get_output_embeddings(), getattr(self.config, "logit_scale", 1.0)
         logits = (project(hidden, head) if isinstance(hidden, Tensor) else head(hidden))[..., : self.config.vocab_size]

@@ -121,7 +121,7 @@ class HybridModel(HybridPreTrainedModel):
         cache = given_cache(extra)
         asked = {key: self.option(extra, f"output_{key}") for key in ("hidden_states", "router_logits", "attentions")}
         weights: list[tuple[Tensor, int | None]] | None = [] if asked.pop("attentions") else None
-        wanted = Wanted(**asked, weights=weights, skip=extra.get("skip_step"), least_rows=extra.get("least_rows", 0))  # type: ignore[arg-type]
+        wanted = Wanted(**asked, weights=weights)  # type: ignore[arg-type]
         wanted.kept = 0 if wanted.inner else extra.get("kept_positions", 0)  # type: ignore[assignment]
         caching = self._caches(cache, use_cache)
         if not (caching and torch.compiler.is_compiling()):

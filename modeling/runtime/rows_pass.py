@@ -17,16 +17,12 @@ class Wanted:
 
     kept: the number of final positions, or 0 for all.
     weights: collects each attention layer's weights and window, if they are wanted.
-    skip: a bool on the device. If it is true, a decode step changes no state and its output means nothing.
-    least_rows: a decode step takes the graph of at least this many rows.
     """
 
     kept: int = 0
     hidden_states: bool = False
     router_logits: bool = False
     weights: list[tuple[Tensor, int | None]] | None = None
-    skip: Tensor | None = None
-    least_rows: int = 0
 
     @property
     def inner(self) -> bool:

@@ -19,7 +19,7 @@ from ..ops.numerics import without_autocast
 from ..ops.rehearsal import rehearsing
 from ..ops.transfer import arrived, staged, upload
 from ..ops.weights import Weight
-from ..state.flat_batch import Gatherer, Shape, skip_if, write_plan
+from ..state.flat_batch import Gatherer, Shape, write_plan
 from ..state.pool import StatePool
 from ..state.row_store import RowStore
 from ..state.sequence import Progress, Sequence
@@ -69,8 +69,6 @@ class Runner:
         in_place = starts is None and not wanted.inner and any(counts) and self.works_in_place(embeddings, decoding)
         if in_place:
             outputs = [self._in_place_rows(pool, sequences, counts, embeddings, real, decoding, wanted)]
-        elif wanted.skip is not None and wanted.skip.item():
-            return [torch.zeros_like(embeddings)]
         else:
             if pool is not None:
                 pool.reserve(sequences, counts)
@@ -91,7 +89,6 @@ class Runner:
         steps: int,
         embeddings: Tensor,
         kept: int = 0,
-        skip: Tensor | None = None,
         pad: Callable[[Shape], Shape | None] = padded,
     ) -> Tensor:
         """A pass over the sequences' new tokens, (1, sum(counts), hidden). The first `steps` sequences decode.
@@ -100,22 +97,33 @@ class Runner:
         """
         stage, device, size = self.stage, embeddings.device, exact(counts, steps, kept)
         with without_autocast(embeddings):
-            self._compile_kernels(embeddings)
-            pool.reserve(sequences, counts)
-            # Padding does not depend on whether graphs are on, so that a graph and an eager pass round alike.
-            bucket = pad(size) if stage.graphs.enabled else None
-            shape = bucket or size
-            plan = staged(write_plan(shape, pool.addresses(embeddings.dtype, device), sequences, counts, steps), device)
-            if skip is not None:
-                plan = arrived(plan, device)
-                skip_if(plan, shape, stage.layers, skip)
-            if bucket is None:
+            shape, in_bucket, plan = self.plan(pool, sequences, counts, steps, embeddings, kept, pad)
+            if not in_bucket:
                 gather = Gatherer(pool, sequences[steps:], counts[steps:], device) if shape.prompts else None
                 return stage.run(self.model, shape, gather, embeddings, arrived(plan, device))
             if shape.tokens > size.tokens:
                 embeddings = F.pad(embeddings, (0, 0, 0, shape.tokens - size.tokens))
             run = functools.partial(stage.run, self.model, shape, None)
             return stage.graphs.run((shape, embeddings.dtype), run, embeddings, plan)[:, : size.outputs or size.tokens]
+
+    def plan(
+        self,
+        pool: StatePool,
+        sequences: list[Sequence],
+        counts: list[int],
+        steps: int,
+        like: Tensor,
+        kept: int,
+        pad: Callable[[Shape], Shape | None],
+    ) -> tuple[Shape, bool, Tensor]:
+        """Readies the kernels and the pool. Returns the pass's shape, whether that is a bucket, and the staged plan."""
+        self._compile_kernels(like)
+        pool.reserve(sequences, counts)
+        size, addresses = exact(counts, steps, kept), pool.addresses(like.dtype, like.device)
+        # Padding does not depend on whether graphs are on, so that a graph and an eager pass round alike.
+        bucket = pad(size) if self.stage.graphs.enabled else None
+        plan = write_plan(bucket or size, addresses, sequences, counts, steps)
+        return bucket or size, bucket is not None, staged(plan, like.device)
 
     @staticmethod
     def commit(sequences: list[Sequence], counts: list[int], steps: int | None, last: Tensor | None = None) -> None:
@@ -151,8 +159,7 @@ class Runner:
         flat, kept = embeddings.reshape(1, rows * time, width), min(wanted.kept or time, time)
         if real is not None:
             flat = flat.index_select(1, upload(np.flatnonzero(real.numpy()), flat.device))
-        pad = functools.partial(padded, least_rows=wanted.least_rows)
-        hidden = self.run_in_place(pool, sequences, counts, rows * decoding, flat, kept, wanted.skip, pad)
+        hidden = self.run_in_place(pool, sequences, counts, rows * decoding, flat, kept)
         if real is None:
             return hidden.view(rows, kept, -1)
         read = real.numpy().cumsum(axis=1)[:, -kept:]  # the real tokens up to each wanted position

@@ -1,6 +1,7 @@
 """Every mode of generate() against the same call without a cache."""
 
 import copy
+import random
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -267,3 +268,26 @@ def test_a_checkpoint_that_says_use_cache_false_still_generates_with_one():
 def test_other_caches_are_refused_by_name(kind):
     with pytest.raises(ValueError, match=f"{kind}.*is not supported"):
         run(tiny_model("jamba").to(DEVICE), *prompt(), cache_implementation=kind)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_our_beam_search_equals_transformers(seed):
+    rng, model = random.Random(seed), tiny_model("nemotron_h", hybrid_override_pattern="M*").to(DEVICE)
+    ids, width = random_ids(rng.randint(1, 3), 4, seed).to(DEVICE), rng.randint(2, 4)
+    free = model.generate(ids, max_new_tokens=5, num_beams=width, num_return_sequences=width)[:, 4:]
+    options = {
+        "max_new_tokens": 8, "num_beams": width, "num_return_sequences": rng.randint(1, width),
+        "eos_token_id": rng.sample(free.unique().tolist(), rng.randint(0, 4)) or None,
+        "pad_token_id": rng.randint(0, 1),
+        "early_stopping": rng.choice([True, False, "never"]), "length_penalty": rng.choice([-0.5, 0.0, 1.0, 2.0]),
+        "no_repeat_ngram_size": rng.choice([0, 2]), "return_dict_in_generate": True,
+        "output_scores": rng.random() < 0.7, "output_logits": rng.random() < 0.5,
+    }  # fmt: skip
+    ours, stock = model.generate(ids, **options), model.generate(ids, **options, output_hidden_states=True)
+    assert list(ours) == [key for key in stock if key != "hidden_states"]
+    for key in ours.keys() - {CACHE_KEY, "scores", "logits"}:
+        torch.testing.assert_close(ours[key], stock[key], atol=3e-4, rtol=0)
+    for key in ours.keys() & {"scores", "logits"}:  # which of the beams that have ended stay in their rows is a tie
+        assert len(ours[key]) == len(stock[key])
+        torch.testing.assert_close(ours[key][:2], stock[key][:2], atol=3e-4, rtol=0)
+    assert ours[CACHE_KEY].get_seq_length() == stock[CACHE_KEY].get_seq_length()

@@ -3,21 +3,22 @@
 import functools
 import time
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import ContinuousBatchingConfig, PreTrainedConfig
+from transformers import ContinuousBatchingConfig
 from transformers.generation.continuous_batching.requests import RequestStatus
 
 from ...ops.backends import has_kernels
-from ...ops.transfer import Readback, upload
+from ...ops.transfer import Readback
 from ...state.flat_batch import Shape
 from ...state.pool import StatePool
+from ...state.sequence import Progress
 from ..buckets import batched, batched_shapes
 from ..rows_pass import Wanted
 from ..runner import Runner, fixed, stage_of
-from ..stage import Decoder
+from ..stepper import LanguageModel, Stepper
 from ..watch import WeightsMark
 from .budget import plan_budget
 from .request import Request
@@ -25,16 +26,6 @@ from .sampler import NO_TOKEN, Sampler
 from .scheduler import MOST_PIECES, Scheduler, Work
 
 _PAGES_A_SLOT = 16  # to begin with
-
-
-class LanguageModel(Protocol):
-    config: PreTrainedConfig
-    dtype: torch.dtype
-    device: torch.device
-
-    def get_decoder(self) -> Decoder: ...
-
-    def logits(self, hidden: Tensor) -> Tensor: ...
 
 
 class Flight(NamedTuple):
@@ -72,6 +63,7 @@ class Engine:
         )
         self._flight: Flight | None = None
         self._mark: WeightsMark | None = None
+        self._stepper: Stepper | None = None
 
     @property
     def busy(self) -> bool:
@@ -84,11 +76,16 @@ class Engine:
         if embeddings is None or not runner.works_in_place(embeddings, decoding=False):
             return
         sequences = self._pool.add(1)
-        graphs, budget = runner.stage.graphs, self.budget
+        budget, stepper = self.budget, Stepper.of(self._model)
         runner.run_in_place(self._pool, sequences, [1], 1, embeddings, pad=lambda _: None)
         for shape in batched_shapes(budget.seats, MOST_PIECES, budget.tokens) if capture and self._graphs else ():
-            for _ in range(0 if (shape, embeddings.dtype) in graphs.kept or not graphs.enabled else 2):
-                runner.run_in_place(self._pool, sequences, [1], 1, embeddings, pad=functools.partial(_constant, shape))
+            pad = functools.partial(_constant, shape)
+            for _ in range(2):  # the second call captures
+                if stepper is None or shape.prompts:
+                    runner.run_in_place(self._pool, sequences, [1], 1, embeddings, pad=pad)
+                else:
+                    stepper(self._pool, sequences, token[0], pad=pad)
+                    runner.retract(sequences, [Progress()])
         self._pool.free(sequences)
 
     def turn(self) -> None:
@@ -132,20 +129,22 @@ class Engine:
         if self._mark is None or stage is not self._stage or self._mark.changed(values_too=idle):
             self.scheduler.forget_prefixes()
             self._stage, self._mark = stage, WeightsMark(self._model)
+        with fixed(self._decoder, stage):
+            self._stepper = Stepper.of(self._model)
 
     def _launch(self, work: Work) -> Flight | None:
         steps, ids = work.requests[: work.steps], []
         for request, sequence, count in zip(*(part[work.steps :] for part in work[:3])):  # type: ignore[index]
             ids += request.tokens[sequence.length : sequence.length + count]
-        known = [NO_TOKEN if request.in_flight else request.tokens[-1] for request in steps]
-        seats, tokens = upload([request.seat for request in steps] + known + ids, self._device).tensor_split(
-            [len(steps)]
-        )
-        tokens[: len(steps)] = torch.where(tokens[: len(steps)] < 0, self._sampler.latest[seats], tokens[: len(steps)])
-        hidden = self._read(work, self._decoder.get_input_embeddings()(tokens[None]))
-        if not steps:
-            return None
-        tokens, logprobs = self._sampler.choose(self._model.logits(hidden), steps, seats)
+        seats, tokens = self._sampler.inputs(steps, ids)
+        if self._stepper is not None and not ids:
+            logits = self._stepper(self._pool, work.sequences, tokens, pad=self._pad)
+        else:
+            hidden = self._read(work, self._decoder.get_input_embeddings()(tokens[None]))
+            if not steps:
+                return None
+            logits = self._model.logits(hidden)
+        tokens, logprobs = self._sampler.choose(logits, steps, seats)
         for request in steps:
             request.in_flight, request.status = request.in_flight + 1, RequestStatus.DECODING
         return Flight(steps, Readback.of(tokens), None if logprobs is None else Readback.of(logprobs))

@@ -12,8 +12,9 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 from transformers.generation.continuous_batching.requests import GenerationOutput
 
 from ...compat.serving import ServerView
+from ..stepper import LanguageModel
 from .defaults import Defaults
-from .engine import Engine, LanguageModel, too_long
+from .engine import Engine, too_long
 from .outbox import Handler, Outbox
 from .request import Request
 from .scheduler import Scheduler

@@ -6,6 +6,7 @@ import random
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from numbers import Integral, Real
 
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
@@ -30,11 +31,11 @@ class Sampling:
     min_new_tokens: int = 0
     seed: int | None = None
 
-    @property
+    @cached_property
     def draws(self) -> bool:
         return self.do_sample and self.temperature > 0 and self.top_k != 1
 
-    @property
+    @cached_property
     def penalises(self) -> bool:
         return self.repetition_penalty != 1 or bool(self.frequency_penalty or self.presence_penalty)
 

@@ -16,7 +16,7 @@ NO_TOKEN = -1  # stands for the choice from logits that hold NaN
 class Sampler:
     def __init__(self, seats: int, vocabulary: int, device: torch.device, logprobs: bool) -> None:
         self.logprobs, self._device, self._shape = logprobs, device, (seats, vocabulary)
-        self.latest = torch.zeros(seats, dtype=torch.long, device=device)  # each seat's last token
+        self._tokens = torch.arange(-seats, vocabulary, device=device)  # each seat's last token, then every token
         self._seen: Tensor | None = None  # for each seat and token: 1 if the prompt has it, plus 2 for each generation
 
     def seat(self, request: Request) -> None:
@@ -27,6 +27,15 @@ class Sampler:
             seen = 2 * np.bincount(np.array(request.tokens[len(request.prompt) :], dtype=int), minlength=self._shape[1])
             seen[request.prompt] += 1
             self._seen[request.seat] = upload(seen, self._device, np.int32)
+
+    def inputs(self, steps: list[Request], prompts: list[int]) -> tuple[Tensor, Tensor]:
+        """The steps' seats, and their last tokens, even those still on their way to the host, before the prompts'."""
+        seats, first = [request.seat for request in steps], self._shape[0]
+        places = [request.seat if request.in_flight else first + request.tokens[-1] for request in steps]
+        numbers = np.array(seats + places + prompts)
+        numbers[2 * len(steps) :] += first
+        on_device, sources = upload(numbers, self._device).tensor_split([len(steps)])
+        return on_device, self._tokens.index_select(0, sources)
 
     def choose(self, logits: Tensor, requests: list[Request], seats: Tensor) -> tuple[Tensor, Tensor | None]:
         """The tokens, and their log-probabilities after the settings if those are wanted."""
@@ -51,11 +60,11 @@ class Sampler:
             rows, drawn = upload(drawing, self._device), [requests[row] for row in drawing]
             scores[rows] = warped = self._warped(scores[rows] - best[rows, None], drawn)
             tokens[rows] = self._drawn(warped, drawn)
-        self.latest[seats] = tokens
+        self._tokens.index_copy_(0, seats, tokens)
         if penalised and self._seen is not None:
             self._seen[seats, tokens] += 2
         logprobs = scores.log_softmax(dim=-1).gather(1, tokens[:, None])[:, 0] if self.logprobs else None
-        return tokens.masked_fill(~best.isfinite(), NO_TOKEN), logprobs
+        return tokens.masked_fill_((0 * best).isnan(), NO_TOKEN), logprobs
 
     def _columns(self, requests: list[Request], *names: str) -> Tensor:
         values = [[getattr(request.sampling, name) for request in requests] for name in names]

@@ -1,0 +1,90 @@
+"""Decode steps from token ids to logits in one graph. Around a small model, a forward takes the host too long."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from ..ops.numerics import without_autocast
+from ..ops.transfer import arrived
+from ..ops.weights import plain
+from ..state.flat_batch import Shape, skip_if
+from ..state.pool import StatePool
+from ..state.sequence import Sequence
+from .buckets import padded
+from .runner import Runner
+from .stage import Decoder
+
+_MOST_ROWS_WITH_HEAD = 64  # each graph keeps its logits, and a larger step leaves the host time enough
+
+
+class LanguageModel(Protocol):
+    config: PreTrainedConfig
+    dtype: torch.dtype
+    device: torch.device
+
+    def get_decoder(self) -> Decoder: ...
+
+    def get_output_embeddings(self) -> nn.Module: ...
+
+    def logits(self, hidden: Tensor) -> Tensor: ...
+
+
+class Stepper:
+    """It holds for as long as the model stays as it is."""
+
+    def __init__(self, model: LanguageModel, runner: Runner, embedding: nn.Module) -> None:
+        self._model, self._runner, self._embedding, self._table = model, runner, embedding, embedding.weight
+        self._never = torch.zeros((), dtype=torch.bool, device=self._table.device)
+        head, config = model.get_output_embeddings(), model.config
+        self._takes_head = plain(head) and head.weight.device == self._table.device
+        weights = (self._table, head.weight, head.bias) if self._takes_head else (self._table,)
+        places = [(w.data_ptr(), w.dtype, w.shape, w.stride()) for w in weights if w is not None]
+        self._key: Hashable = (*places, config.vocab_size, getattr(config, "logit_scale", 1))
+
+    @classmethod
+    def of(cls, model: LanguageModel) -> "Stepper | None":
+        """None where the in-place kernels do not serve the model, or its embedding is more than a table."""
+        decoder = model.get_decoder()
+        runner, embedding = Runner(decoder), decoder.get_input_embeddings()
+        serves = plain(embedding, nn.Embedding) and runner.works_in_place(embedding.weight, decoding=True)
+        return cls(model, runner, embedding) if serves else None
+
+    def __call__(
+        self,
+        pool: StatePool,
+        sequences: list[Sequence],
+        tokens: Tensor,
+        skip: Tensor | None = None,
+        pad: Callable[[Shape], Shape | None] = padded,
+    ) -> Tensor:
+        """Reads tokens[i] into sequences[i], and returns the logits (rows, vocabulary).
+
+        skip: a bool on the device. If it is true, no state changes, and the caller has to retract the step.
+        """
+        runner, table, rows = self._runner, self._table, len(sequences)
+        counts, skip = [1] * rows, self._never if skip is None else skip
+        with without_autocast(table):
+            shape, in_bucket, plan = runner.plan(pool, sequences, counts, rows, table, 0, pad)
+            with_head = self._takes_head and shape.steps <= _MOST_ROWS_WITH_HEAD
+            run = functools.partial(self._run, shape, with_head)
+            if not in_bucket:
+                output = run(tokens, arrived(plan, table.device), skip)
+            elif shape.steps == rows:
+                output = runner.stage.graphs.run((shape, self._key), run, tokens, plan, skip)
+            else:
+                tokens = F.pad(tokens, (0, shape.steps - rows))
+                output = runner.stage.graphs.run((shape, self._key), run, tokens, plan, skip)[:rows]
+        hidden, logits = output.tensor_split([table.shape[1]], dim=1)
+        runner.commit(sequences, counts, rows, hidden)
+        return logits if with_head else self._model.logits(hidden)
+
+    def _run(self, shape: Shape, with_head: bool, tokens: Tensor, plan: Tensor, skip: Tensor) -> Tensor:
+        runner = self._runner
+        skip_if(plan, shape, runner.stage.layers, skip)
+        hidden = runner.stage.run(runner.model, shape, None, self._embedding(tokens[None]), plan)[0]
+        return torch.cat([hidden, self._model.logits(hidden)], dim=1) if with_head else hidden
