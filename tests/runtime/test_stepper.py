@@ -5,7 +5,8 @@ import torch
 
 from modeling.runtime.stepper import Stepper
 
-from ..tiny import DEVICE, random_ids, tiny_model, using
+from ..ops.compare import DEVICE
+from ..tiny import random_ids, tiny_model, using
 
 pytestmark = pytest.mark.once
 
