@@ -56,6 +56,7 @@ OVERRIDES = [
     "transformers:PreTrainedModel._load_pretrained_model(model, state_dict, checkpoint_files, load_config)",
     "torch.nn:Module._load_from_state_dict(self, state_dict, prefix, local_metadata, strict, missing_keys)",
     "torch.nn:Module._apply(self, fn, recurse)",
+    "transformers:GenerationMixin._prepare_generated_length(self, generation_config)",
     "transformers:GenerationMixin._prepare_cache_for_generation(self, generation_config, model_kwargs)",
     "transformers:GenerationMixin._prefill(self, input_ids, generation_config, model_kwargs)",
     "transformers:GenerationMixin._sample(self, input_ids, logits_processor, stopping_criteria, generation_config)",

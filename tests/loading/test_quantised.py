@@ -14,6 +14,7 @@ from modeling.core.cache import CACHE_KEY
 from modeling.ops.backends import interpreting
 from modeling.ops.linear import dequantise as ops
 
+from ..runtime.conftest import passes  # noqa: F401
 from ..tiny import random_ids, tiny_model, using
 from .checkpoints import QUANTISED, assert_same, edit_config, fp8, load, mxfp4, nvfp4, quantise, read, write
 
@@ -196,12 +197,12 @@ def test_only_projections_can_be_quantised(tmp_path):
 
 @pytest.mark.once
 @pytest.mark.parametrize("name", ["k3_mxfp4", "nemotron_mixed"])
-def test_the_fused_step(published, name):
+def test_the_step_kernels(published, name, passes):  # noqa: F811
     folder, plain = published[name]
     model, ids = load(folder), random_ids(1, 5)
     with torch.no_grad():
         cache = model(ids[:, :4])[CACHE_KEY]
         with using("triton"):
             logits = model(ids[:, 4:], cache=cache).logits
-    assert cache._table is not None or not interpreting()
+    assert len(passes) == 1 or not interpreting()
     torch.testing.assert_close(logits, plain(ids).logits[:, 4:], atol=1e-4, rtol=0)
