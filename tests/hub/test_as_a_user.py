@@ -8,6 +8,7 @@ import site
 import subprocess
 import sys
 import venv
+from pathlib import Path
 
 import pytest
 import torch
@@ -113,7 +114,7 @@ def test_with_auto_architecture_tools_that_go_by_name_run_the_exports_code(sourc
 def clone(tmp_path_factory):
     """What a release is built from, as a Git repo."""
     folder = tmp_path_factory.mktemp("clone")
-    for name in ("modeling", "hub_upload"):
+    for name in ("hybridlm", "modeling", "hub_upload"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("setup.py", "pyproject.toml", "LICENSE"):
         shutil.copy(ROOT / name, folder)
@@ -124,29 +125,38 @@ def clone(tmp_path_factory):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_install_outside_the_checkout(clone, sources, exports, tmp_path, route):
-    """The new environment borrows torch and the rest from this one, but none of its editable installs."""
+def test_an_install_outside_the_checkout(clone, sources, exports, tmp_path):
+    """The new environment borrows torch and the rest from this one, but none of its editable installs.
+
+    An install from Git has to give the same files as one from a wheel, so only one of them is run.
+    """
     venv.create(tmp_path / "env", symlinks=True)
     python, hybridlm = (tmp_path / "env" / "bin" / name for name in ("python", "hybridlm"))
     packages = next((tmp_path / "env").glob("lib/*/site-packages"))
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    offline, target = ["--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir"], f"git+{clone.as_uri()}"
-    here = {"cwd": tmp_path, "PYTHONPATH": ""}
-    if route == "wheel":
-        run(python, "-m", "pip", "wheel", *offline, clone, **here)
-        (target,) = tmp_path.glob("*.whl")
-    run(python, "-m", "pip", "install", *offline, "--ignore-installed", "--no-compile", target, **here)
+    offline = ["--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir"]
+    here, installed = {"cwd": tmp_path, "PYTHONPATH": ""}, []
+    run(python, "-m", "pip", "wheel", *offline, clone, **here)
+    for target in (f"git+{clone.as_uri()}", *tmp_path.glob("*.whl")):
+        for folder in filter(Path.is_dir, list(packages.iterdir())):
+            shutil.rmtree(folder)
+        hybridlm.unlink(missing_ok=True)
+        run(python, "-m", "pip", "install", *offline, "--ignore-installed", "--no-compile", target, **here)
+        files = {name: data for name, data in contents(packages).items() if not name.endswith(("RECORD", "_url.json"))}
+        installed.append((files, hybridlm.read_bytes()))
+    assert installed[0] == installed[1]
     (metadata,) = packages.glob("hybridlm-*/METADATA")
     for package in (TRITON, *PACKAGES.values()):
         assert f"{package.distribution}<{package.unknown},>={package.oldest}" in metadata.read_text()
 
     run(hybridlm, "export", sources["kimi_linear"], "repo", **here)
     assert contents(tmp_path / "repo") == contents(exports["kimi_linear"])
-    script = "import hub_upload.cli as cli, transformers; print(cli.__file__); cli.main(['verify', 'repo']);"
+    script = "import hybridlm, transformers, hub_upload.cli as cli; print(hybridlm.__file__, cli.__file__);"
+    script += "cli.main(['verify', 'repo']);"
     script += "print(transformers.pipeline('text-generation', 'repo')('aab', max_new_tokens=2))"
     out = run(python, "-c", script, **here)
-    assert out.startswith(str(packages)) and "logits differ by" in out and "\nok\n[{'generated_text': 'aab" in out
+    assert all(path.startswith(str(packages)) for path in out.split()[:2])
+    assert "logits differ by" in out and "\nok\n[{'generated_text': 'aab" in out
 
 
 QUIET_USER = """
