@@ -66,7 +66,7 @@ class WithHead(HybridPreTrainedModel):
         owner: nn.Module = self
         for parent in parents:
             if not hasattr(owner, parent):
-                owner.add_module(parent, nn.Module())
+                owner.add_module(parent, nn.ModuleDict())  # llmcompressor refuses any other module without a forward
             owner = owner.get_submodule(parent)
         nn.Module.__setattr__(owner, name, module)
 

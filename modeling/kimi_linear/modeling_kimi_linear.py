@@ -24,6 +24,7 @@ from ..state.batch import Batch
 from .configuration_kimi_linear import KimiK3Config, KimiLinearConfig
 
 _EXPERT_NAMES = ("w1", "w3", "w2")  # gate, up, down
+torch.fx.wrap("at_least_float32")  # it branches on a dtype, and llmcompressor traces `finish`
 
 
 def _activation(config: KimiLinearConfig) -> Activation:
