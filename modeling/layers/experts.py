@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
+from ..compat.calibration import calibrates_all_experts
 from ..ops.activation.entry import Activation
 from ..ops.experts.entry import experts
 from ..ops.recurrence import wide_dtype
@@ -99,11 +100,13 @@ class ExpertList(nn.ModuleList):
         tokens, slots, weights = x.flatten(0, -2), chosen.flatten(), weights.flatten()
         total = torch.zeros_like(tokens, dtype=wide_dtype(x))
         counts = slots.bincount(minlength=len(self)).tolist()
+        training, calibrating = torch.is_grad_enabled(), calibrates_all_experts()
         for expert, picks in zip(self, slots.argsort(stable=True).split(counts)):
             # Distributed training expects a gradient for every weight that trains.
-            if len(picks) or (torch.is_grad_enabled() and any(p.requires_grad for p in expert.parameters())):
+            if len(picks) or calibrating or (training and any(p.requires_grad for p in expert.parameters())):
                 rows = picks // chosen.shape[-1]
-                total.index_add_(0, rows, expert(tokens[rows]) * weights[picks, None])
+                output = expert(tokens)[rows] if calibrating else expert(tokens[rows])
+                total.index_add_(0, rows, output * weights[picks, None])
         return total.to(x.dtype).view(x.shape)
 
 
