@@ -15,7 +15,7 @@ from transformers.modeling_utils import load_state_dict
 
 from ..compat.loader import LoadConfig, LoadResult, may_be_missing
 from .files import INDEX, Shapes, Types, describe, read_headers, shard_names
-from .names import adopt_shapes
+from .names import adopt_shapes, without_foreign_rules
 from .quant_tensors import spelling
 from .quantised import fit_to_checkpoint
 from .reading import read_weights
@@ -55,6 +55,7 @@ def fresh_experts(model: PreTrainedModel, missing: Shapes, stored: Shapes) -> di
 def checked_load(
     model: PreTrainedModel, state_dict: dict[str, Tensor] | None, files: list[str], load_config: LoadConfig
 ) -> LoadResult:
+    load_config = without_foreign_rules(model.config.model_type, load_config)
     source = load_config.pretrained_model_name_or_path
     loading = model.config._loading.get()
     allow_missing = loading is not None and loading.allow_missing_weights

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from torch import Tensor, nn
-from transformers.conversion_mapping import register_checkpoint_conversion_mapping
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 from transformers.core_model_loading import (
     Chunk,
     Concatenate,
@@ -46,6 +46,17 @@ def without_idle_rules(model: nn.Module, load_config: LoadConfig) -> LoadConfig:
     if any(isinstance(module, Experts) for module in model.modules()):
         return load_config
     return replace(load_config, weight_mapping=[r for r in load_config.weight_mapping or () if not stacks_experts(r)])
+
+
+def without_foreign_rules(model_type: str, load_config: LoadConfig) -> LoadConfig:
+    """`load_config` without the renamings that are meant for transformers' own class of this model type.
+
+    They reach our classes too once a tool has registered them again, as llmcompressor does for Nemotron-H.
+    """
+    rules = get_checkpoint_conversion_mapping(model_type) or ()
+    foreign = [(rule.source_patterns, rule.target_patterns) for rule in rules if isinstance(rule, WeightRenaming)]
+    kept = [r for r in load_config.weight_mapping or () if (r.source_patterns, r.target_patterns) not in foreign]
+    return replace(load_config, weight_mapping=kept)
 
 
 def stacks_experts(rule: WeightTransform) -> bool:
