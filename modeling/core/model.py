@@ -111,8 +111,8 @@ class HybridModel(HybridPreTrainedModel):
         extra: Mapping[str, object],
     ) -> HybridModelOutput | tuple[object, ...]:
         if isinstance(tokens := inputs_embeds if input_ids is None else input_ids, fx.Proxy):
-            are_ids = input_ids is not None
-            hidden = traced_forward(self, tokens, are_ids, mask, position_ids)
+            others = {**extra, "past_key_values": past_key_values, "cache": cache, "use_cache": use_cache}
+            hidden = traced_forward(self, tokens, input_ids is not None, mask, position_ids, others)
             return HybridModelOutput(last_hidden_state=hidden)
         tokens, extra = (
             given_tokens(input_ids, inputs_embeds),
