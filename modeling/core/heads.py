@@ -180,6 +180,9 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
             inner.last_hidden_state,
             slice(-kept, None) if isinstance(logits_to_keep, int) else logits_to_keep,
         )
+        keeps_some = kept or not isinstance(logits_to_keep, int)
+        if keeps_some and targets is not None and targets.numel() != hidden.shape[0] * hidden.shape[1]:
+            hidden, wanted = hidden[:, wanted], slice(None)  # as in transformers, the labels are the kept positions'
         if skip_logits is None:
             skip_logits = self.training and os.environ.get("HYBRIDLM_TRAINING_LOGITS") != "1"
         loss = logits = aux_loss = None
@@ -196,7 +199,7 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=config.vocab_size, **options)
             logits = logits[:, wanted]
         if inner.router_logits:
-            real = None if inputs[1] is None else inputs[1][:, -hidden.shape[1] :] != 0
+            real = None if inputs[1] is None else inputs[1][:, -inner.last_hidden_state.shape[1] :] != 0
             aux_loss = balancing_loss(self.base_model.blocks, inner.router_logits, real)
             if loss is not None and targets is not None:
                 # Under gradient accumulation Trainer adds the batches' losses up, so each may bring only its share.

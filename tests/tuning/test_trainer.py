@@ -137,6 +137,20 @@ def test_packed_samples_equal_separate_ones(name, rows):
         assert_same(gradients(model, loss), expected)
 
 
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("as_mask", [False, True])
+def test_labels_may_cover_only_the_kept_positions(as_mask, training):
+    """ms-swift cuts the prompt's labels off, and passes `logits_to_keep` as a count or as a mask."""
+    model, ids = tiny_model("jamba", output_router_logits=True).train(training), random_ids(2, 9)
+    labels, mask = ids.masked_fill(torch.arange(9) < 5, -100), torch.ones_like(ids)
+    kept = torch.arange(9) >= 4 if as_mask else 5
+    whole, cut = (model(ids, mask, labels=part, logits_to_keep=kept) for part in (labels, labels[:, 4:]))
+    assert_same(cut.loss, model(ids, mask, labels=labels).loss)
+    assert_same(cut.loss, whole.loss)
+    if not training:
+        assert_same(cut.logits, model(ids).logits[:, 4:])
+
+
 AS_REMOTE_CODE = """
 import sys, torch
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
