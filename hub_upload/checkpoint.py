@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedConfig
 
+from modeling.compat.loader import config_from_json
 from modeling.compat.tokenizers import TokenizerClass
 from modeling.families import FAMILIES
 from modeling.loading.files import CheckpointError, Shapes, describe, read_headers, read_json, weight_files
@@ -63,9 +64,8 @@ class Checkpoint:
         model_type = settings.get("model_type")
         if not isinstance(model_type, str) or model_type not in FAMILIES:
             raise CheckpointError(f"{folder / CONFIG} has model_type {model_type!r}. Ours are {', '.join(FAMILIES)}.")
-        config_class = FAMILIES[model_type].config
         try:
-            config = config_class.from_dict(config_class._decode_special_floats(copy.deepcopy(settings)))
+            config = config_from_json(FAMILIES[model_type].config, copy.deepcopy(settings))
         except Exception as error:  # transformers' own validators raise many kinds
             raise CheckpointError(f"{folder / CONFIG}: {error}") from error
         has_tokenizer = (folder / TOKENIZER_CONFIG).exists()

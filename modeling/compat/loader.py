@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import WeightTransform
 from transformers.integrations.accelerate import _get_device_map
 from transformers.modeling_utils import LoadStateDictConfig
@@ -70,6 +70,11 @@ def place_again(model: PreTrainedModel, config: LoadConfig, strategy: str, max_m
     placed = _get_device_map(model, strategy, max_memory, None)
     config.device_map.clear()
     config.device_map.update(placed)
+
+
+def config_from_json(config_class: type[PreTrainedConfig], settings: dict[str, object]) -> PreTrainedConfig:
+    """Reads the content of a config.json as from_pretrained does, which includes its spelling of infinity."""
+    return config_class.from_dict(config_class._decode_special_floats(settings))
 
 
 def file_beside_weights(name: str, config: LoadConfig) -> str | None:

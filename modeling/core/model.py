@@ -8,9 +8,9 @@ from torch import Tensor, fx, nn
 from transformers.cache_utils import Cache
 
 from ..compat.torch_compile import cached_forward, register
+from ..compat.triton_cache import prepare_triton
 from ..layers.layer import Layer
 from ..layers.router import Router
-from ..ops.backends import prepare_triton
 from ..runtime.reading import read
 from ..runtime.rows_pass import Wanted
 from ..runtime.runner import drop_stale_graphs

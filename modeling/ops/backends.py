@@ -5,8 +5,6 @@ import importlib
 import importlib.metadata
 import logging
 import os
-import sys
-import threading
 from dataclasses import dataclass
 
 import torch
@@ -100,14 +98,6 @@ def obstacle(package: Package) -> str | None:
     if reason:
         say_once(f"{reason}, so it is not used. To use it: {package.install}")
     return reason
-
-
-@functools.cache
-def prepare_triton() -> None:
-    """Triton hashes its 400 MB library before its first launch. This does it in the background while weights load."""
-    hash_library = getattr(sys.modules.get("triton.runtime.cache"), "triton_key", None)
-    if hash_library is not None and torch.cuda.device_count():
-        threading.Thread(target=hash_library, name="hybridlm-triton").start()
 
 
 @functools.cache

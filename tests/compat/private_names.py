@@ -19,6 +19,7 @@ NAMES = {
         "transformers.utils.hub:cached_files(_raise_exceptions_for_missing_entries)",
         "transformers.utils.loading_report:LoadStateDictInfo(missing_keys, conversion_errors, skipped_pp_keys)",
         "transformers.modeling_utils:LoadStateDictConfig(download_kwargs, weight_mapping, hf_quantizer, disable_mmap)",
+        "transformers:PreTrainedConfig._decode_special_floats(obj)",
         "llama:_weight_conversions",
         "llama:_keys_to_ignore_on_load_missing",
         "llama:_keys_to_ignore_on_load_unexpected",
@@ -48,7 +49,75 @@ NAMES = {
         "bitsandbytes.cextension:lib._lib.cdequantize_blockwise_cpu_fp4_bf16",
     ],
     "compat/architectures.py": ["transformers.processing_utils:transformers_module"],
+    "compat/generation.py": [
+        "transformers:GenerationMixin._prepare_generation_config(generation_config)",
+        "sampling:generation_config._pad_token_tensor",
+        "callers_cache:_is_user_defined",
+    ],
+    "compat/peft_layers.py": [
+        "lora:_active_adapter",
+        "lora:_disable_adapters",
+        "lora:merged_adapters",
+        "lora:scaling",
+    ],
+    "compat/layer_names.py": ["accelerate.utils.dataclasses:get_module_class_from_name(module, name)"],
+    "compat/tokenizers.py": [
+        "transformers.utils.hub:cached_files(_raise_exceptions_for_gated_repo, _raise_exceptions_for_missing_entries)",
+        "transformers.utils.hub:cached_files(_raise_exceptions_for_connection_errors)",
+        "transformers.models.auto.tokenization_auto:REGISTERED_TOKENIZER_CLASSES",
+        "transformers:Pipeline._load_video_processor",
+    ],
+    "compat/torch_compile.py": ["torch.library:custom_op(mutates_args, tags)", "torch:Tag.cudagraph_unsafe"],
+    "compat/torch_cuda.py": ["torch.cuda.memory:_cuda_endAllocateToPool", "torch.cuda.memory:_cuda_releasePool"],
+    "compat/torch_modules.py": [
+        "llama:_forward_hooks",
+        "llama:_forward_pre_hooks",
+        "llama:_backward_hooks",
+        "llama:_backward_pre_hooks",
+        "llama:_modules",
+        "llama:_parameters",
+        "llama:_buffers",
+        "llama:_compiled_call_impl",
+        "llama:lm_head.weight._version",
+        "torch.nn.modules.module:_global_forward_hooks",
+        "torch.nn.modules.module:_global_forward_pre_hooks",
+        "compiled:_torchdynamo_orig_callable",
+        "offloaded:_hf_hook",
+    ],
+    "compat/torch_ops.py": ["torch:_assert_async"],
+    "compat/triton_cache.py": ["triton.runtime.cache:triton_key"],
+    "compat/fla.py": [
+        "autotuner:early_config_prune",
+        "triton.runtime:Config.all_kwargs",
+        "triton.runtime:Heuristics(fn)",
+    ],
+    "core/generation.py": [
+        "transformers:GenerationMixin._prepare_generated_length(generation_config, input_ids_length, inputs_tensor)",
+        "transformers:GenerationMixin._prefill(is_first_iteration)",
+        "transformers:GenerationMixin.prepare_inputs_for_generation(next_sequence_length, is_first_iteration)",
+    ],
+    "core/heads.py": [
+        "transformers:PreTrainedModel._get_resized_lm_head(old_lm_head, new_num_tokens, mean_resizing)",
+        "transformers.models.auto.modeling_auto:MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
+        "llama:_tied_weights_keys",
+        "llama:_loss_function",
+    ],
 }
+
+# torch's private operators, with the arguments that compat/torch_ops.py passes by position, then those by name.
+OPERATORS = {
+    "_flash_attention_forward": (
+        "query key value cum_seq_q cum_seq_k max_q max_k dropout_p is_causal return_debug_mask",
+        "scale window_size_left window_size_right",
+    ),
+    "_scaled_dot_product_cudnn_attention": (
+        "query key value attn_bias compute_log_sumexp dropout_p is_causal",
+        "scale",
+    ),
+}
+
+# Only some of the supported versions have these, so each has a test of its own.
+IN_SOME_VERSIONS = ["_mask_length"]
 
 # Private methods of other libraries that one of our classes overrides, with their first parameters in order.
 OVERRIDES = [
@@ -57,9 +126,11 @@ OVERRIDES = [
     "torch.nn:Module._load_from_state_dict(self, state_dict, prefix, local_metadata, strict, missing_keys)",
     "torch.nn:Module._apply(self, fn, recurse)",
     "transformers:GenerationMixin._prepare_generated_length(self, generation_config)",
-    "transformers:GenerationMixin._prepare_cache_for_generation(self, generation_config, model_kwargs)",
+    "transformers:GenerationMixin._prepare_cache_for_generation"
+    "(self, generation_config, model_kwargs, generation_mode, batch_size)",
     "transformers:GenerationMixin._prefill(self, input_ids, generation_config, model_kwargs)",
-    "transformers:GenerationMixin._sample(self, input_ids, logits_processor, stopping_criteria, generation_config)",
+    "transformers:GenerationMixin._sample"
+    "(self, input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer)",
     "transformers:GenerationMixin._beam_search(self, input_ids)",
     "transformers:PreTrainedTokenizer._tokenize(self, text)",
     "transformers:PreTrainedTokenizer._convert_token_to_id(self, token)",

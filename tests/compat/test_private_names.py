@@ -5,28 +5,46 @@ import inspect
 import operator
 import re
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
+import torch
 from accelerate import cpu_offload
 from torch import nn
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
 
 import modeling
 
 from ..snippets import ROOT
-from .private_names import NAMES, OVERRIDES
+from .private_names import IN_SOME_VERSIONS, NAMES, OPERATORS, OVERRIDES
 
 ROWS = [(file, row) for file, rows in NAMES.items() for row in rows]
+
+
+def kernel(x):
+    pass
 
 
 @pytest.fixture(scope="module")
 def instances(tmp_path_factory):
     import bitsandbytes
+    import triton
+    from peft import LoraConfig, inject_adapter_in_model
 
     folder, sizes = tmp_path_factory.mktemp("llama"), {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 8}
     LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)).save_pretrained(folder)
+    llama, ids = LlamaForCausalLM.from_pretrained(folder), torch.ones(1, 3, dtype=torch.long)
+    llama.loss_function = nn.functional.cross_entropy
+    with mock.patch.object(LlamaForCausalLM, "_sample", autospec=True) as sample:
+        llama.generate(ids, attention_mask=ids, past_key_values=(cache := DynamicCache()), max_new_tokens=1)
     return {
-        "llama": LlamaForCausalLM.from_pretrained(folder),
+        "llama": llama,
+        "sampling": SimpleNamespace(**sample.call_args.kwargs),
+        "callers_cache": cache,
+        "lora": inject_adapter_in_model(LoraConfig(target_modules=["0"]), nn.Sequential(nn.Linear(2, 2)))[0],
+        "compiled": torch.compile(lambda x: x, backend="eager"),
+        "autotuner": triton.autotune([triton.Config({})], key=[])(triton.jit(kernel)),
         "offloaded": cpu_offload(nn.Linear(2, 2), "cpu"),
         "four_bit": bitsandbytes.nn.Linear4bit(2, 2),
     }
@@ -57,11 +75,28 @@ def test_the_method_that_we_override_is_still_there(row, instances):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("file", NAMES)
-def test_the_table_has_every_private_name_of_the_file(file):
-    source = (ROOT / "modeling" / file).read_text(encoding="utf-8")
-    used = set(re.findall(r'(?:[."]|import |, )(_[a-z]\w*)', source)) - set(re.findall(r"(?m)^def (\w+)", source))
-    assert not used - set(re.findall(r"\w+", " ".join(NAMES[file] + OVERRIDES)))
+@pytest.mark.parametrize("name", OPERATORS)
+def test_the_operator_takes_our_arguments(name):
+    by_position, by_name = map(str.split, OPERATORS[name])
+    present = [argument.name for argument in getattr(torch.ops.aten, name).default._schema.arguments]
+    assert present[: len(by_position)] == by_position and set(by_name) <= set(present)
+
+
+def test_generate_keeps_a_mask_of_ones_or_notes_its_length(instances):
+    mask = getattr(call := instances["sampling"], "attention_mask", None)
+    assert (call.generation_config._mask_length if mask is None else mask.shape[1]) == 3
+
+
+@pytest.mark.once
+def test_the_table_has_every_private_name_in_compat():
+    unlisted = {}
+    for path in (ROOT / "modeling" / "compat").glob("*.py"):
+        source, rows = path.read_text(encoding="utf-8"), NAMES.get(f"compat/{path.name}", [])
+        used = set(re.findall(r'(?:[."]|import |, )(_(?!hybridlm)[a-z]\w*)', source))
+        used -= set(re.findall(r"(?m)^def (\w+)", source))
+        listed = re.findall(r"\w+", " ".join([*rows, *OVERRIDES, *OPERATORS, *IN_SOME_VERSIONS]))
+        unlisted.update(dict.fromkeys(used - set(listed), path.name))
+    assert not unlisted
 
 
 @pytest.mark.once

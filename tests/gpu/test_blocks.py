@@ -55,7 +55,7 @@ def test_flash_attention(implementation, heads, sizes, dtype):
     if implementation != "sdpa":
         require("attention")
         dtype = BF16  # flash-attn can be built without float16
-    name = "_builtin" if implementation == "sdpa" else "_package"
+    name = "flash_attention" if implementation == "sdpa" else "_package"
     for case, time in [(case, 301) for case in CASES] + [(CASES[-1], 1), (CASES[2], 1)]:
         with mock.patch.object(attention_flash, name, wraps=getattr(attention_flash, name)) as kernel:
             check_attention(case, dtype, time, heads, sizes, implementation=implementation)

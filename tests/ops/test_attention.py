@@ -87,7 +87,7 @@ def test_what_the_flash_kernels_are_given(case, monkeypatch):
 
     monkeypatch.setattr(op, "flash_serves", lambda q, v: True)
     monkeypatch.setattr(op, "attention_torch", None)
-    monkeypatch.setattr(attention_flash, "_builtin", kernel)
+    monkeypatch.setattr(attention_flash, "flash_attention", kernel)
     check_attention(case, torch.float32)
 
 

@@ -132,6 +132,7 @@ def test_what_fla_is_given(layout, lower_bound, monkeypatch):
 
 def test_every_setting_names_a_tuned_kernel_of_fla():
     pytest.importorskip("fla")
-    from modeling.ops.kda import package as kda_package
+    import modeling.ops.kda.package  # noqa: F401
+    from modeling.compat import fla
 
-    assert {name for name, _ in kda_package.tuned_kernels()} == set(kda_package.SETTINGS)
+    assert {name for name, _ in fla.tuned_kernels()} == set(fla.SETTINGS)

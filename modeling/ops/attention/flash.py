@@ -6,6 +6,7 @@ import itertools
 import torch
 from torch import Tensor
 
+from ...compat.torch_ops import cudnn_attention, flash_attention
 from ..backends import has_kernels, say_once
 from ..numerics import needs_grad
 from ..segments import Segments
@@ -51,7 +52,7 @@ def attention_flash(
     if plain and not package and time >= CUDNN_FROM_TOKENS and (out := _cudnn(q, k, v, scale)) is not None:
         return out
     q, k, v = equal_heads(q, k, v)
-    kernel = _package if package else _builtin
+    kernel = _package if package else flash_attention
     if segments.documents is not None:
         q, k, v = (t.flatten(0, 1) for t in (q, k, v))
         # A longest document of 1 would select the kernel's decoding layout.
@@ -85,26 +86,7 @@ def _cudnn(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor | None:
     call = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, True, q.shape[1] != k.shape[1])
     if not torch.backends.cuda.can_use_cudnn_attention(call):
         return None
-    # Selecting it through sdpa_kernel would change flags that all threads share.
-    out = torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, needs_grad(q, k, v), 0.0, True, scale=scale)
-    return out[0].transpose(1, 2)
-
-
-def _builtin(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    offsets: Tensor | None,
-    longest: int,
-    scale: float,
-    window: int | None,
-    dropout: float,
-) -> Tensor:
-    keys = k.shape[1] if offsets is None else longest
-    sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
-    return torch.ops.aten._flash_attention_forward(
-        q, k, v, offsets, offsets, longest, keys, dropout, True, False, scale=scale, **sides
-    )[0]
+    return cudnn_attention(q, k, v, scale, needs_grad(q, k, v)).transpose(1, 2)
 
 
 def _package(

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...compat.torch_ops import assert_on_device
 from ..backends import choose, has_kernels, say_once
 from ..numerics import at_least_float32, matmul_dtype, needs_grad, without_autocast
 
@@ -42,7 +43,7 @@ def _checked(labels: Tensor, vocabulary: int, ignore_index: int) -> Tensor:
     valid = (ignored | (labels == labels.clamp(0, vocabulary - 1))).all()
     message = f"A label is outside the vocabulary. Use ids from 0 to {vocabulary - 1}, or {ignore_index} to skip one."
     if labels.is_cuda or labels.is_meta or torch.compiler.is_compiling():
-        torch._assert_async(valid, message)
+        assert_on_device(valid, message)
     elif not valid:
         raise ValueError(message)
     return labels.masked_fill(ignored, -1).contiguous()
