@@ -22,7 +22,11 @@ from .plamo2.tokenization_plamo2 import Plamo2Tokenizer
 TOKENIZER_FILE = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 # The families that have a file format of their own. The others ship a tokenizer.json.
-TOKENIZERS = {"kimi_linear": TikTokenTokenizer, "kimi_k3": TikTokenTokenizer, "plamo2": Plamo2Tokenizer}
+TOKENIZERS: dict[str, TokenizerClass] = {
+    "kimi_linear": TikTokenTokenizer,
+    "kimi_k3": TikTokenTokenizer,
+    "plamo2": Plamo2Tokenizer,
+}
 # The first PLaMo has a class of this name too, with other files. So it cannot be registered.
 OLDER_PLAMO_NAME = "PlamoTokenizer"
 

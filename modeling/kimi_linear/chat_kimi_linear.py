@@ -1,6 +1,9 @@
 """Kimi-K3's chat format. Each piece is encoded alone and text never becomes a marker, which Jinja cannot express."""
 
-from typing import Any
+from typing import TypeAlias, TypedDict, cast
+
+from torch import Tensor
+from transformers import BatchEncoding, TokenizersBackend
 
 MARKERS = ("<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>")
 OPEN, CLOSE, SEP, END = range(len(MARKERS))
@@ -10,6 +13,20 @@ EFFORT_PROMPT = (
     "supported values include `low`, `medium`, `high`, and `max`.\nNow the system is invoked with `thinking_effort={}`."
 )
 Pieces = list[str | int]  # text, or an index into MARKERS
+
+
+class Message(TypedDict, total=False):
+    role: str
+    name: str
+    content: str | list[dict[str, str]] | None
+    reasoning: str | None
+    reasoning_content: str | None
+    tools: list[object]
+    tool_calls: list[object]
+
+
+Chat = list[Message]
+Rendered: TypeAlias = str | list[str] | list[int] | list[list[int]] | Tensor | BatchEncoding
 
 
 def opening(tag: str, **attributes: str | None) -> Pieces:
@@ -24,7 +41,7 @@ def element(tag: str, inside: Pieces, **attributes: str | None) -> Pieces:
     return [*opening(tag, **attributes), *inside, CLOSE, tag, SEP]
 
 
-def turn(message: dict[str, Any], thinking: bool) -> Pieces:
+def turn(message: Message, thinking: bool) -> Pieces:
     role, content = message["role"], message.get("content") or ""
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
     uses_tools = message.get("tool_calls") or message.get("tools")
@@ -42,9 +59,9 @@ def turn(message: dict[str, Any], thinking: bool) -> Pieces:
 
 
 def apply_k3_chat(
-    tokenizer: Any,
-    conversation: list[Any],
-    tools: Any = None,
+    tokenizer: TokenizersBackend,
+    conversation: Chat | list[Chat],
+    tools: list[object] | None = None,
     *,
     add_generation_prompt: bool = False,
     thinking: bool = True,
@@ -56,8 +73,8 @@ def apply_k3_chat(
     max_length: int | None = None,
     return_tensors: str | None = None,
     return_dict: bool = True,
-    **others: Any,
-) -> Any:
+    **others: object,
+) -> Rendered:
     if unserved := [name for name, value in {"tools": tools, **others}.items() if value]:
         raise ValueError(f"Our Kimi-K3 chat format does not take `{unserved[0]}`. Drop it, or pass a chat_template.")
     if thinking_effort not in (*EFFORTS, None):
@@ -74,7 +91,7 @@ def apply_k3_chat(
     batched = not isinstance(conversation[0], dict)
     chats = [
         start + [piece for message in chat for piece in turn(message, thinking)] + end * add_generation_prompt
-        for chat in (conversation if batched else [conversation])
+        for chat in cast(list[Chat], conversation if batched else [conversation])
     ]
     if not tokenize:
         texts = ["".join(MARKERS[piece] if isinstance(piece, int) else piece for piece in chat) for chat in chats]

@@ -2,7 +2,7 @@
 
 import base64
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
@@ -10,7 +10,7 @@ from transformers import TokenizersBackend
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ..loading.files import CheckpointError, read_text
-from .chat_kimi_linear import MARKERS, apply_k3_chat
+from .chat_kimi_linear import MARKERS, Chat, Rendered, apply_k3_chat
 
 RESERVED_IDS = 256
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
@@ -95,20 +95,21 @@ class TikTokenTokenizer(TokenizersBackend):
     model_input_names = ["input_ids", "attention_mask"]
 
     @classmethod
-    def convert_to_native_format(cls, trust_remote_code: bool = False, **kwargs: Any) -> dict[str, Any]:
+    def convert_to_native_format(cls, trust_remote_code: bool = False, **kwargs: object) -> dict[str, object]:
         return kwargs  # the inherited conversion of tiktoken.model splits text by GPT-4's pattern
 
-    def __init__(self, vocab_file: str | None = None, **kwargs: Any) -> None:
+    def __init__(self, vocab_file: str | None = None, **kwargs: object) -> None:
         kwargs.pop("auto_map", None)  # it names the files of the repo that we were loaded from
         if vocab_file is not None:
-            backend = build_backend(read_ranks(Path(vocab_file)), kwargs.get("added_tokens_decoder", {}))
+            named = cast(dict[int, AddedToken], kwargs.get("added_tokens_decoder", {}))
+            backend = build_backend(read_ranks(Path(vocab_file)), named)
             self._tokenizer, kwargs["tokenizer_file"] = backend, None
         elif not kwargs.get("tokenizer_file"):
             raise ValueError(f"{kwargs.get('name_or_path')} has no tiktoken.model. Copy it from the base model.")
         super().__init__(**kwargs)
 
-    def apply_chat_template(self, conversation: Any, *args: Any, **kwargs: Any) -> Any:
+    def apply_chat_template(self, conversation: Chat | list[Chat], *args: object, **kwargs: object) -> Rendered:
         """As in transformers. Kimi-K3 has no Jinja template, and its format is known by its markers."""
         if self.chat_template or kwargs.get("chat_template") or not self.added_tokens_encoder.keys() >= set(MARKERS):
             return super().apply_chat_template(conversation, *args, **kwargs)
-        return apply_k3_chat(self, conversation, *args, **kwargs)
+        return apply_k3_chat(self, conversation, *args, **kwargs)  # type: ignore[arg-type]

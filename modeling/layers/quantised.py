@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..ops.linear.dequantise import dequantise, packed_linear
+from ..ops.linear.dequantise import dequantise, quantised_linear
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class QuantisedLinear(nn.Linear):
         return getattr(self, self.form.codes), blocks, scale
 
     def forward(self, x: Tensor) -> Tensor:
-        y = packed_linear(x, *self.stored())
+        y = quantised_linear(x, *self.stored())
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
     def unpacked(self, dtype: torch.dtype) -> nn.Linear:

@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Collection, Iterable
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -40,7 +39,7 @@ def read_text(path: Path) -> str:
         raise CheckpointError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, object]:
     try:
         content = json.loads(read_text(path))
     except (json.JSONDecodeError, RecursionError) as error:

@@ -1,12 +1,13 @@
 """What the conv and the recurrences share: precision, shape checks, time steps and memory layout."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .autograd import Context
 from .segments import Segments
 
 # exp of anything lower is lost beside float32 rounding, and would lead to denormals, which are slow on a CPU.
@@ -56,14 +57,18 @@ def fresh(state: Tensor) -> Tensor:
     return state.clone(memory_format=torch.contiguous_format)
 
 
+class _Context(Context, Protocol):
+    arrange: Callable[[Tensor], Tensor]
+
+
 class GradientLayout(torch.autograd.Function):
     """Passes a package's output on, and has `arrange` put its gradient into a layout that the package can read."""
 
     @staticmethod
-    def forward(ctx: Any, y: Tensor, arrange: Callable[[Tensor], Tensor]) -> Tensor:
+    def forward(ctx: _Context, y: Tensor, arrange: Callable[[Tensor], Tensor]) -> Tensor:
         ctx.arrange = arrange
         return y.view_as(y)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: _Context, dy: Tensor) -> tuple[Tensor, None]:
         return ctx.arrange(dy), None

@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 from tokenizers.models import Unigram
 from transformers import PreTrainedTokenizer
@@ -38,7 +37,7 @@ class Plamo2Tokenizer(PreTrainedTokenizer):
     model_input_names = ["input_ids", "attention_mask"]
 
     def __init__(
-        self, vocab_file: str | None = None, add_bos_token: bool = False, add_eos_token: bool = False, **kwargs: Any
+        self, vocab_file: str | None = None, add_bos_token: bool = False, add_eos_token: bool = False, **kwargs: object
     ) -> None:
         if vocab_file is None:
             raise ValueError(f"{kwargs.get('name_or_path')} has no {VOCABULARY}. Copy it from the base model.")
@@ -65,7 +64,7 @@ class Plamo2Tokenizer(PreTrainedTokenizer):
     def get_vocab(self) -> dict[str, int]:
         return {**self.ids, **self.added_tokens_encoder}
 
-    def _tokenize(self, text: str, **kwargs: Any) -> list[str]:
+    def _tokenize(self, text: str, **kwargs: object) -> list[str]:
         tokens = []
         for token in reversed(self.backwards.tokenize(text[::-1])):
             piece = token.value[::-1]
@@ -104,7 +103,7 @@ class Plamo2Tokenizer(PreTrainedTokenizer):
         path.write_bytes(self.vocabulary_text.encode())
         return (str(path),)
 
-    def _save_pretrained(self, save_directory: str, file_names: tuple[str, ...], **kwargs: Any) -> tuple[str, ...]:
+    def _save_pretrained(self, save_directory: str, file_names: tuple[str, ...], **kwargs: object) -> tuple[str, ...]:
         """transformers leaves these two flags out of tokenizer_config.json, and we have no other place for them."""
         path = Path(file_names[0])
         settings = {**read_json(path), "add_bos_token": self.add_bos_token, "add_eos_token": self.add_eos_token}

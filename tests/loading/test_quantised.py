@@ -121,7 +121,7 @@ def test_backward_keeps_no_dequantised_weight():
     parts, values = mxfp4(torch.randn(64, 64))
     x, saved = torch.randn(3, 64, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        y = ops.packed_linear(x, parts["weight_packed"], parts["weight_scale"], None)
+        y = ops.quantised_linear(x, parts["weight_packed"], parts["weight_scale"], None)
     y.sum().backward()
     torch.testing.assert_close(x.grad, values.sum(0).expand(3, -1))
     assert {t.dtype for t in saved} == {torch.uint8}

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..autograd import Context
 from ..backends import choose
 from ..numerics import at_least_float32, matmul_dtype, needs_grad, without_autocast
 
@@ -37,7 +38,7 @@ class Activation:
         object.__setattr__(self, "function", function)
 
     @property
-    def kernel_arguments(self) -> dict[str, Any]:
+    def kernel_arguments(self) -> dict[str, str | float]:
         return {"NAME": self.name, "beta": float(self.beta), "linear_beta": float(self.linear_beta or 0.0)}
 
 
@@ -107,16 +108,20 @@ def _has_kernel(x: Tensor, up: Tensor | None, activation: Activation) -> bool:
     return choose("activation", x, triton=activation.name in KERNEL_ACTIVATIONS and x.numel() > 0) == "triton"
 
 
+class _Context(Context, Protocol):
+    activation: Activation
+
+
 class _Activate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
+    def forward(ctx: _Context, x: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
         ctx.save_for_backward(x, up)
         ctx.activation = activation
         return activate(x, up, activation)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, up = ctx.saved_tensors
         return activate_gradients(grad, x, up, ctx.activation, with_output=False)
 
@@ -124,7 +129,7 @@ class _Activate(torch.autograd.Function):
 class _ActivatedLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, up: Tensor | None, activation: Activation, weight: Tensor, bias: Tensor | None
+        ctx: _Context, x: Tensor, up: Tensor | None, activation: Activation, weight: Tensor, bias: Tensor | None
     ) -> Tensor:
         ctx.save_for_backward(x, up, weight)
         ctx.activation = activation
@@ -134,7 +139,7 @@ class _ActivatedLinear(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, up, weight = ctx.saved_tensors
         *_, train_weight, train_bias = ctx.needs_input_grad
         with without_autocast(x):

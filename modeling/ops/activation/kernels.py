@@ -1,7 +1,5 @@
 """Triton kernels for the gated activations, and the device functions that other kernels share."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -113,7 +111,7 @@ def _empty_output(x: Tensor, up: Tensor | None) -> Tensor:
     return x.new_empty(x.shape, dtype=x.dtype if up is None else torch.promote_types(x.dtype, up.dtype))
 
 
-def activate_forward(x: Tensor, up: Tensor | None, activation: dict[str, Any]) -> Tensor:
+def activate_forward(x: Tensor, up: Tensor | None, activation: dict[str, str | float]) -> Tensor:
     out = _empty_output(x, up)
     x, up = as_rows(x), None if up is None else as_rows(up)
     rows, width = x.shape
@@ -125,7 +123,7 @@ def activate_forward(x: Tensor, up: Tensor | None, activation: dict[str, Any]) -
 
 
 def activate_backward(
-    grad: Tensor, x: Tensor, up: Tensor | None, activation: dict[str, Any], with_output: bool
+    grad: Tensor, x: Tensor, up: Tensor | None, activation: dict[str, str | float], with_output: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     dx, dup = x.new_empty(x.shape), None if up is None else up.new_empty(x.shape)
     out = _empty_output(x, up) if with_output else None

@@ -1,10 +1,11 @@
 """The causal convolution in Triton. A program walks a span of tokens with the last inputs in registers."""
 
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from ..autograd import Context
 from ..launch import launch
 from ..numerics import ceil_div
 from ..recurrence_triton import lookback_of, sigmoid, silu_slope, unit_stride
@@ -28,19 +29,31 @@ def conv_triton(
     return _Conv.apply(unit_stride(x), weight.contiguous(), bias, state, lookback_of(segments, x.device), silu)
 
 
-def _run(kernel: Any, settings: dict[str, int], silu: bool, inputs: tuple, *more: Any) -> None:
+def _run(kernel: triton.JITFunction, settings: dict[str, int], silu: bool, inputs: tuple, *more: Tensor | int) -> None:
     x, weight, bias, state, lookback = inputs
     rows, time, channels = x.shape
     grid = (ceil_div(channels, settings["BLOCK"]) * ceil_div(time, settings["SPAN"]), rows)
     has_state = state is not None and state.numel() > 0
     tensors = (x, weight, bias, state if has_state else x, lookback)
-    constants: dict[str, Any] = {"CHANNELS": channels, "PAST": weight.shape[1] - 1, "SILU": silu, **settings}
+    constants = {"CHANNELS": channels, "PAST": weight.shape[1] - 1, "SILU": silu, **settings}
     launch(kernel, grid, *tensors, *x.stride()[:2], time, int(has_state), *more, **constants)
+
+
+class _Context(Context, Protocol):
+    silu: bool
 
 
 class _Conv(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, state: Any, lookback: Tensor, silu: bool) -> Tensor:
+    def forward(
+        ctx: _Context,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        state: Tensor | None,
+        lookback: Tensor,
+        silu: bool,
+    ) -> Tensor:
         y = x.new_empty(x.shape)
         _run(_conv_forward, FORWARD, silu, (x, weight, bias, state, lookback), y)
         ctx.save_for_backward(x, weight, bias, state, lookback)
@@ -49,7 +62,7 @@ class _Conv(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _Context, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, state, _ = inputs = ctx.saved_tensors
         (rows, time, channels), width = x.shape, weight.shape[1]
         dy, dx = unit_stride(dy), x.new_empty(x.shape)

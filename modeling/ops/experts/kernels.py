@@ -1,12 +1,13 @@
 """Experts on the GPU: sort the (token, choice) slots by expert, multiply by groups, and sum each token's rows."""
 
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from ..activation.entry import KERNEL_ACTIVATIONS, Activation, activate, activate_gradients, halves
 from ..activation.kernels import activated_with_slopes
+from ..autograd import Context
 from ..launch import launch
 from ..numerics import ceil_div, needs_grad, without_autocast
 from .grouped import grouped_outer, grouped_product
@@ -143,11 +144,16 @@ def _middle_gradients(
     return dx if dup is None else torch.cat([dx, dup], 1), dweights, (h * by_row).to(h.dtype) if train_down else None
 
 
+class _Context(Context, Protocol):
+    activation: Activation
+    gated: bool
+
+
 class _Experts(torch.autograd.Function):
     """Keeps only the rows before the activation: a routing weight commutes with `down`, so no output is needed."""
 
     @staticmethod
-    def forward(ctx: Any, activation: Activation, gated: bool, dtype: torch.dtype, *tensors: Tensor) -> Tensor:
+    def forward(ctx: _Context, activation: Activation, gated: bool, dtype: torch.dtype, *tensors: Tensor) -> Tensor:
         out, pre = _forward(activation, gated, dtype, *tensors)
         ctx.save_for_backward(*tensors, pre)
         ctx.activation, ctx.gated = activation, gated
@@ -155,7 +161,7 @@ class _Experts(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weights, up, down, tokens, places, ends, pre = ctx.saved_tensors
         train_x, _, train_up, train_down = ctx.needs_input_grad[3:7]
         with without_autocast(x):

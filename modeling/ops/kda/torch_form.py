@@ -1,12 +1,13 @@
 """KDA in chunks, on any device. Decays are only ever multiplied, so none overflows or cancels, however strong."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..autograd import Context
 from ..numerics import at_least_float32, needs_grad, power_of_two, without_autocast
 from ..recurrence import wide_dtype
 from ..segments import Segments
@@ -14,6 +15,7 @@ from ..segments import Segments
 CHUNK = 32
 # Values of q in one slab of chunks: a slab stays in a CPU's cache, and backward recomputes one at a time.
 CPU_SLAB, GPU_SLAB = 2**18, 2**23
+Masks = tuple[Tensor | None, Tensor | None]  # the real tokens, and the documents' starts
 
 
 def kda_inputs(
@@ -64,27 +66,48 @@ def kda_torch(
     span = max(span // CHUNK, 1) * CHUNK
     masks = segments.real, None if segments.documents is None else segments.starts
     if time <= span:
-        return _slab(state, q, k, v, gate, beta, A_log, dt_bias, *masks, lower_bound)
+        return _slab(state, (q, k, v, gate, beta, A_log, dt_bias), masks, lower_bound)
     return _Slabs.apply(span, lower_bound, training, *masks, state, A_log, dt_bias, q, k, v, gate, beta)
 
 
-def _cut(tensors: Sequence[Tensor | None], start: int, span: int) -> list[Any]:
-    return [None if t is None else t[:, start : start + span] for t in tensors]
+def _cut(tensors: Sequence[Tensor], start: int, span: int) -> list[Tensor]:
+    return [t[:, start : start + span] for t in tensors]
+
+
+def _cut_masks(masks: Masks, start: int, span: int) -> Masks:
+    real, starts = (None if mask is None else mask[:, start : start + span] for mask in masks)
+    return real, starts
+
+
+class _Context(Context, Protocol):
+    span: int
+    lower_bound: float | None
 
 
 class _Slabs(torch.autograd.Function):
     """Keeps only the state that enters each slab. Backward runs the slabs again, last first."""
 
     @staticmethod
-    def forward(ctx: Any, span: int, lower_bound: float | None, training: bool, *tensors: Any) -> tuple[Tensor, Tensor]:
-        real, starts, state, A_log, dt_bias, *inputs = tensors
+    def forward(
+        ctx: _Context,
+        span: int,
+        lower_bound: float | None,
+        training: bool,
+        real: Tensor | None,
+        starts: Tensor | None,
+        *tensors: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        state, A_log, dt_bias, *inputs = tensors
         out, slabs = inputs[2].new_empty(inputs[2].shape), range(0, inputs[2].shape[1], span)
         entering = state.new_empty(len(slabs) * training, *state.shape)
         for i, start in enumerate(slabs):
             if training:
                 entering[i] = state
             out[:, start : start + span], state = _slab(
-                state, *_cut(inputs, start, span), A_log, dt_bias, *_cut((real, starts), start, span), lower_bound
+                state,
+                (*_cut(inputs, start, span), A_log, dt_bias),
+                _cut_masks((real, starts), start, span),
+                lower_bound,
             )
         ctx.save_for_backward(real, starts, entering, A_log, dt_bias, *inputs)
         ctx.span, ctx.lower_bound = span, lower_bound
@@ -92,7 +115,7 @@ class _Slabs(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dout: Tensor, dstate: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _Context, dout: Tensor, dstate: Tensor) -> tuple[Tensor | None, ...]:
         real, starts, entering, A_log, dt_bias, *inputs = ctx.saved_tensors
         A_log, dt_bias, span = at_least_float32(A_log), at_least_float32(dt_bias), ctx.span
         dinputs, dA_log, ddt_bias = (
@@ -103,7 +126,7 @@ class _Slabs(torch.autograd.Function):
         for i in reversed(range(len(entering))):
             leaves = [t.detach().requires_grad_() for t in (entering[i], *_cut(inputs, i * span, span), A_log, dt_bias)]
             with torch.enable_grad(), without_autocast(dout):
-                outputs = _slab(leaves[0], *leaves[1:], *_cut((real, starts), i * span, span), ctx.lower_bound)
+                outputs = _slab(leaves[0], leaves[1:], _cut_masks((real, starts), i * span, span), ctx.lower_bound)
                 dstate, *parts, dA, dbias = torch.autograd.grad(
                     outputs, leaves, (*_cut([dout], i * span, span), dstate)
                 )
@@ -113,8 +136,9 @@ class _Slabs(torch.autograd.Function):
         return None, None, None, None, None, dstate, dA_log, ddt_bias, *dinputs
 
 
-def _slab(state: Tensor, *inputs: Any) -> tuple[Tensor, Tensor]:
-    rows, time, heads, _ = inputs[0].shape
+def _slab(state: Tensor, inputs: Sequence[Tensor], masks: Masks, lower_bound: float | None) -> tuple[Tensor, Tensor]:
+    q, k, v, gate, beta, A_log, dt_bias = inputs
+    rows, time, heads, _ = q.shape
     chunk = min(CHUNK, power_of_two(time))
 
     def chunked(x: Tensor, fill: float = 0.0) -> Tensor:
@@ -124,7 +148,7 @@ def _slab(state: Tensor, *inputs: Any) -> tuple[Tensor, Tensor]:
         return x.unflatten(1, (-1, chunk)).permute(1, 0, 3, 2, 4).contiguous().flatten(1, 2)
 
     with without_autocast(state):
-        q, k, v, decay, beta = kda_inputs(*inputs)
+        q, k, v, decay, beta = kda_inputs(q, k, v, gate, beta, A_log, dt_bias, *masks, lower_bound)
         q, k, v, decay, beta = chunked(q), chunked(k), chunked(v), chunked(decay, 1.0), chunked(beta[..., None])
         qk, kk, since_start, until_end = _within_chunks(q, k, decay)
         identity = torch.eye(chunk, dtype=q.dtype, device=q.device)

@@ -1,12 +1,12 @@
 """Products with weights that are stored in 8 or 4 bits. The activations are never quantised."""
 
 import functools
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..autograd import Context
 from ..numerics import matmul_dtype
 
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # of a 4-bit float, whose top bit is the sign
@@ -43,20 +43,20 @@ def dequantise(codes: Tensor, blocks: Tensor | None, scale: Tensor | None, dtype
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-class _PackedProduct(torch.autograd.Function):
+class _QuantisedProduct(torch.autograd.Function):
     """Dequantises again in the backward pass, so that no full-size weight is kept."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, codes: Tensor, blocks: Tensor | None, scale: Tensor | None) -> Tensor:
+    def forward(ctx: Context, x: Tensor, codes: Tensor, blocks: Tensor | None, scale: Tensor | None) -> Tensor:
         ctx.save_for_backward(codes, blocks, scale)
         return F.linear(x, dequantise(codes, blocks, scale, x.dtype))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         codes, blocks, scale = ctx.saved_tensors
         return grad @ dequantise(codes, blocks, scale, grad.dtype), None, None, None
 
 
-def packed_linear(x: Tensor, codes: Tensor, blocks: Tensor | None, scale: Tensor | None) -> Tensor:
+def quantised_linear(x: Tensor, codes: Tensor, blocks: Tensor | None, scale: Tensor | None) -> Tensor:
     """x times the transpose of `dequantise`'s matrix."""
-    return _PackedProduct.apply(x.to(matmul_dtype(x)), codes, blocks, scale)
+    return _QuantisedProduct.apply(x.to(matmul_dtype(x)), codes, blocks, scale)

@@ -1,11 +1,12 @@
 """A gated norm and the projection after it, without keeping the norm's output for the backward pass."""
 
-from typing import Any
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..autograd import Context
 from ..norm.entry import norm
 from ..numerics import matmul_dtype, needs_grad, without_autocast
 
@@ -22,12 +23,17 @@ def normed_linear(
     return _Linear.apply(*cast, x.detach(), gate.detach(), scale.detach(), eps, group)
 
 
+class _Context(Context, Protocol):
+    eps: float
+    group: int | None
+
+
 class _Linear(torch.autograd.Function):
     """Keeps the norm's inputs, which the norm keeps anyway."""
 
     @staticmethod
     def forward(
-        ctx: Any, normed: Tensor, weight: Tensor, bias: Tensor | None, x: Tensor, gate: Tensor, scale: Tensor,
+        ctx: _Context, normed: Tensor, weight: Tensor, bias: Tensor | None, x: Tensor, gate: Tensor, scale: Tensor,
         eps: float, group: int | None,
     ) -> Tensor:  # fmt: skip
         ctx.save_for_backward(weight, x, gate, scale)
@@ -36,7 +42,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, x, gate, scale = ctx.saved_tensors
         with without_autocast(x):
             normed = norm(x, scale, ctx.eps, group=ctx.group, gate=gate, gate_first=True).to(grad.dtype)

@@ -1,13 +1,14 @@
 """The cross-entropy of a linear head, without ever holding all the logits."""
 
 import functools
-from typing import Any
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...compat.torch_ops import assert_on_device
+from ..autograd import Context
 from ..backends import choose, has_kernels, say_once
 from ..numerics import at_least_float32, matmul_dtype, needs_grad, without_autocast
 
@@ -81,12 +82,17 @@ def _multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
         out.addmm_(a.to(out.dtype), b.to(out.dtype), beta=int(add))
 
 
+class _Context(Context, Protocol):
+    dtypes: tuple[torch.dtype, torch.dtype]
+    scale: float
+
+
 class _Chunked(torch.autograd.Function):
     """Takes the gradients in forward, while a chunk's logits exist, so that backward only has to scale them."""
 
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: _Context,
         hidden: Tensor,
         weight: Tensor,
         labels: Tensor,
@@ -126,7 +132,7 @@ class _Chunked(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         factor = grad * ctx.scale
         grads = [
             None if saved is None else torch.mul(saved, factor, out=torch.empty_like(saved, dtype=dtype))
@@ -136,5 +142,5 @@ class _Chunked(torch.autograd.Function):
 
 
 @torch.compiler.disable
-def _chunked(*arguments: Any) -> Tensor:
+def _chunked(*arguments: object) -> Tensor:
     return _Chunked.apply(*arguments)

@@ -1,12 +1,13 @@
 """Triton kernels for the norms. A block holds one group of one long row, or of several short ones."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, TypedDict
 
 import torch
 from torch import Tensor
 
 from ..activation.kernels import sigmoid
+from ..autograd import Context
 from ..launch import await_inputs, launch, let_next_start, processors
 from ..numerics import as_rows, ceil_div, needs_grad, power_of_two
 
@@ -140,8 +141,19 @@ def _norm_backward(
             tl.store(share + width, tl.sum(dbias, 0)[None, :], lane < group)
 
 
+class _Options(TypedDict):
+    group: int
+    eps: float
+    offset: float
+    CENTER: bool
+    GATE_FIRST: bool
+    ROWS: int
+    BLOCK: int
+    num_warps: int
+
+
 @functools.cache
-def _options(settings: Settings) -> dict[str, Any]:
+def _options(settings: Settings) -> _Options:
     block = power_of_two(settings.group)
     rows = max(TILE // block, 1)
     return {
@@ -179,10 +191,15 @@ def _forward(
     return y, total
 
 
+class _Context(Context, Protocol):
+    settings: Settings
+    branch_dtype: torch.dtype | None
+
+
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, branch: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor | None,
+        ctx: _Context, x: Tensor, branch: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor | None,
         settings: Settings,
     ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
         y, total = _forward(x, branch, gate, weight, bias, settings)
@@ -192,7 +209,7 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dy: Tensor, dtotal: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _Context, dy: Tensor, dtotal: Tensor | None) -> tuple[Tensor | None, ...]:
         x, gate, weight, bias = ctx.saved_tensors
         dx, dgate = x.new_empty(x.shape), None if gate is None else gate.new_empty(x.shape)
         dbranch = None if ctx.branch_dtype in (None, x.dtype) else x.new_empty(x.shape, dtype=ctx.branch_dtype)

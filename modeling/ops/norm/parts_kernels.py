@@ -1,10 +1,11 @@
 """The Triton kernel of `norm_parts`. A block holds a few whole rows."""
 
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from ..autograd import Context
 from ..launch import launch, processors
 from ..numerics import as_rows, ceil_div, power_of_two
 
@@ -55,7 +56,9 @@ def _norm_parts(
         tl.store(SUMS + tl.program_id(0) * width + column, tl.sum(dweight, 0)[None, :], column < width)
 
 
-def _run(x: Tensor, weights: tuple[Tensor, ...], eps: float, dy: Tensor | None, trained: bool) -> tuple[Tensor, Any]:
+def _run(
+    x: Tensor, weights: tuple[Tensor, ...], eps: float, dy: Tensor | None, trained: bool
+) -> tuple[Tensor, Tensor | None]:
     out, x, ends = x.new_empty(x.shape), as_rows(x), [0]
     for weight in weights:
         ends.append(ends[-1] + len(weight))
@@ -71,16 +74,20 @@ def _run(x: Tensor, weights: tuple[Tensor, ...], eps: float, dy: Tensor | None, 
     return out, sums
 
 
+class _Context(Context, Protocol):
+    eps: float
+
+
 class NormParts(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, eps: float, *weights: Tensor) -> Tensor:
+    def forward(ctx: _Context, x: Tensor, eps: float, *weights: Tensor) -> Tensor:
         ctx.save_for_backward(x, *weights)
         ctx.eps = eps
         return _run(x, weights, eps, None, False)[0]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _Context, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
         dx, sums = _run(x, tuple(weights), ctx.eps, dy.contiguous(), any(ctx.needs_input_grad[2:]))
         if sums is None:

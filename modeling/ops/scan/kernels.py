@@ -8,13 +8,14 @@ The backward walks forward once more to leave a checkpoint every TILE tokens, th
 reverse, one of the N states at a time. It uses no atomics, so it is repeatable.
 """
 
-from typing import Any
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..access_triton import STATE_AT, address, find_chunk, is_kept, record
+from ..autograd import Context
 from ..launch import launch, processors
 from ..numerics import ceil_div, most_chunks
 from ..recurrence_triton import LOG2_E, lookback_of, sigmoid, silu_slope, step_size, unit_stride
@@ -91,7 +92,9 @@ def _pair(B: Tensor, C: Tensor) -> Tensor:
     return (F.pad(pair, (0, missing)) if missing else pair).contiguous()
 
 
-def _run(kernel: Any, inputs: tuple, span: int, pair: Tensor, *more: Any, **constants: Any) -> None:
+def _run(
+    kernel: triton.JITFunction, inputs: tuple, span: int, pair: Tensor, *more: Tensor | int | None, **constants: int
+) -> None:
     x, dt, z, A_log, D, dt_bias, state, lookback = inputs
     rows, time, channels = x.shape
     grid = (ceil_div(channels, LANES.value), ceil_div(time, span), rows)
@@ -107,9 +110,13 @@ def _run(kernel: Any, inputs: tuple, span: int, pair: Tensor, *more: Any, **cons
     launch(kernel, grid, *tensors, *sizes, *more, CHANNELS=channels, N=A_log.shape[1], num_warps=1, **constants)
 
 
+class _Context(Context, Protocol):
+    span: int
+
+
 class _Scan(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: _Context, *arguments: Tensor) -> tuple[Tensor, Tensor]:
         inputs, (B, C) = arguments[:-2], arguments[-2:]
         x, size = inputs[0], B.shape[2]
         rows, time, channels = x.shape
@@ -126,7 +133,7 @@ class _Scan(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dy: Tensor | None, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _Context, dy: Tensor | None, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
         *inputs, B, C, summaries = ctx.saved_tensors
         x, dt, z, _, _, dt_bias, state, _ = inputs
         (rows, time, channels), size, spans = x.shape, B.shape[2], summaries.shape[1]

@@ -1,11 +1,11 @@
 """The Mamba-1 scan in plain torch. It holds the states of one chunk at a time, and the backward recomputes them."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..autograd import Context
 from ..numerics import without_autocast
 from ..recurrence import LOG_DECAY_FLOOR, fresh, skip_and_gate, time_steps, wide_dtype
 from ..segments import Segments
@@ -64,7 +64,15 @@ class _Chunk:
 class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, steps: Tensor, B: Tensor, C: Tensor, A: Tensor, h: Tensor, carries: Any, training: bool
+        ctx: Context,
+        x: Tensor,
+        steps: Tensor,
+        B: Tensor,
+        C: Tensor,
+        A: Tensor,
+        h: Tensor,
+        carries: Tensor | None,
+        training: bool,
     ) -> tuple[Tensor, Tensor]:
         chunk, y = _Chunk(x, steps, B, A, carries), x.new_empty(x.shape)
         checkpoints = h.new_empty(len(chunk.spans), *h.shape) if training else None
@@ -80,7 +88,7 @@ class _Scan(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dy: Tensor, dh: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, dy: Tensor, dh: Tensor) -> tuple[Tensor | None, ...]:
         x, steps, B, C, A, checkpoints, carries = ctx.saved_tensors
         chunk = _Chunk(x, steps, B, A, carries)
         dx, dsteps, dB, dC = (v.new_empty(v.shape) for v in (x, steps, B, C))

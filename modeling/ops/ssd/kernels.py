@@ -7,7 +7,7 @@ their gradients the other way with the same kernel, and uses no atomics, so it i
 Given `records`, the three forward kernels take one row that holds several sequences, whose states lie in the pool.
 """
 
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ from ..access_triton import (
     logged_tokens,
     record,
 )
+from ..autograd import Context
 from ..launch import launch
 from ..numerics import ceil_div, most_chunks
 from ..recurrence_triton import LOG2_E, lookback_of, sigmoid, silu_slope, step_size, unit_stride
@@ -112,8 +113,10 @@ class _Plan:
     def floats(self, *shape: int) -> Tensor:
         return self.x.new_empty(shape, dtype=torch.float32)
 
-    def run(self, kernel: Any, grid: tuple[int, ...], settings: dict[str, int], *arguments: Any) -> None:
-        options: dict[str, Any] = {**self.constants, **settings}
+    def run(
+        self, kernel: triton.JITFunction, grid: tuple[int, ...], settings: dict[str, int], *arguments: object
+    ) -> None:
+        options: dict[str, int] = {**self.constants, **settings}
         launch(kernel, grid, self.table, self.time, *arguments, **options)
 
     def carry(self, values: Tensor, keys: Tensor, first: Tensor | None, reverse: bool) -> tuple[Tensor, Tensor]:
@@ -141,9 +144,13 @@ class _Plan:
         return out
 
 
+class _Context(Context, Protocol):
+    limit: tuple[float, float]
+
+
 class _Ssd(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, limit: tuple[float, float], *inputs: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: _Context, limit: tuple[float, float], *inputs: Tensor) -> tuple[Tensor, Tensor]:
         plan = _Plan(limit, inputs)
         states, final = plan.carry(plan.x, plan.B, inputs[-2], reverse=False)
         ctx.save_for_backward(*inputs)
@@ -153,7 +160,7 @@ class _Ssd(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dy: Tensor | None, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _Context, dy: Tensor | None, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
         x, dt, _, B, C, D, _, z, state, _ = inputs = ctx.saved_tensors
         plan = _Plan(ctx.limit, inputs)
         states, _ = plan.carry(x, B, state, reverse=False)

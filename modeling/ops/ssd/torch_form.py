@@ -1,11 +1,10 @@
 """The Mamba-2 scan in plain torch: matrix products within a chunk, which the backward computes again."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..autograd import Context
 from ..numerics import without_autocast
 from ..recurrence import LOG_DECAY_FLOOR, fresh, skip_and_gate, time_steps, wide_dtype
 from ..segments import Segments
@@ -62,7 +61,7 @@ def _chunk(h: Tensor, x: Tensor, steps: Tensor, logs: Tensor, B: Tensor, C: Tens
 
 class _Chunks(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, training: bool, h: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Context, training: bool, h: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         y, starts = h.new_empty(inputs[0].shape), range(0, inputs[0].shape[1], CHUNK)
         checkpoints = h.new_empty(len(starts), *h.shape) if training else None
         with without_autocast(h):
@@ -75,7 +74,7 @@ class _Chunks(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dy: Tensor, dh: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, dy: Tensor, dh: Tensor) -> tuple[Tensor | None, ...]:
         checkpoints, *inputs = ctx.saved_tensors
         grads = [v.new_empty(v.shape) for v in inputs]
         for i in reversed(range(len(checkpoints))):
