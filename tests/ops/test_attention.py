@@ -100,6 +100,17 @@ def test_dropout_is_the_same_in_backward(monkeypatch):
     torch.testing.assert_close((torch.autograd.grad(out.sum(), v)[0] * v).sum(), out.sum(), atol=1e-3, rtol=1e-3)
 
 
+def test_backward_keeps_no_mask_over_earlier_keys(monkeypatch):
+    """A fused kernel builds no weights, but would keep each block's mask, and together those are quadratic."""
+    monkeypatch.setattr(attention_torch, "QUERY_BLOCK", 8)
+    q, (k, v), saved = torch.randn(1, 128, 1, 8, device=DEVICE), torch.randn(2, 1, 256, 1, 8, device=DEVICE), {}
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: saved.setdefault(t.untyped_storage().data_ptr(), t), lambda t: t
+    ):
+        op.attention_dense(q.requires_grad_(), k, v, Segments(1, 128), scale=0.3, past=(128,))
+    assert 0 < sum(t.untyped_storage().nbytes() for t in saved.values()) < 2 * (q.nbytes + k.nbytes + v.nbytes)
+
+
 def test_mixed_dtypes_under_autocast():
     q, k, v = torch.randn(3, 1, 9, 2, 8, device=DEVICE)
     with torch.autocast(DEVICE.type, torch.bfloat16):

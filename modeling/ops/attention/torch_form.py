@@ -68,7 +68,8 @@ def _document(
         ks, vs = (t[:, :, keys.start : keys.stop] for t in (k, v))
         return sdpa(qs, ks, vs, attn_mask=visible(past, queries, keys, window, qs.device)).transpose(1, 2)
 
-    recompute = not fused and q.shape[2] > QUERY_BLOCK and needs_grad(q, k, v)
+    # Backward would keep every block's weights, or with a fused kernel its mask, which only a window keeps narrow.
+    recompute = (not fused or window is None) and q.shape[2] > QUERY_BLOCK and needs_grad(q, k, v)
     run = functools.partial(checkpoint, block, use_reentrant=False) if recompute else block
     return torch.cat([run(qs, i * QUERY_BLOCK) for i, qs in enumerate(q.split(QUERY_BLOCK, dim=2))], dim=1)
 
