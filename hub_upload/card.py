@@ -97,7 +97,7 @@ def code_paragraphs(family: str) -> Paragraphs:
 
 
 def _pattern(paragraph: str) -> str:
-    """It also matches the paragraph with any code repo, with spaces after its lines, and as `published` leaves it."""
+    """A regular expression for the paragraph, also with any code repo, trailing spaces or `published`'s edits."""
     loose = {
         "\n": " *\n",
         f"`{_ANY_REPO}`": r"`[\w./-]+`",
@@ -112,7 +112,7 @@ def _pattern(paragraph: str) -> str:
 
 @functools.cache
 def _patterns() -> dict[str, re.Pattern[str]]:
-    """For each role, what finds every paragraph that we write in it, with the blank line that follows."""
+    """For each role, a pattern that matches every wording of our paragraph, and the blank line after it."""
     choices = itertools.product(FAMILY_NAMES, TASKS, (None, _ANY_REPO), (False, True), (False, True))
     cards = [
         model_paragraphs(Contents(family, auto, code_repo, flag, flag, True, chat, flag))

@@ -57,7 +57,7 @@ def _is_document(name: str, linked: set[str]) -> bool:
 
 
 def document_names(folder: Path) -> list[str]:
-    """A folder inside that holds a model is another checkpoint or export, and its documents are its own."""
+    """The folder's documents. A subfolder that holds a model is another checkpoint or export, and is skipped."""
     linked, paths = linked_names(folder), []
     for entry in sorted(folder.iterdir()):
         if not entry.is_dir():

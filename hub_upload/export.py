@@ -67,7 +67,7 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 
 def download(repo: str, revision: str | None, code_only: bool) -> Path:
-    """The small files first, so that a wrong model is refused before its weights are fetched. Never its code."""
+    """Fetches small files first, so that a wrong model is refused before its weights come. It fetches no code."""
     try:
         validate_repo_id(repo)
     except HFValidationError:
@@ -106,13 +106,13 @@ def write_weights(checkpoint: Checkpoint, files: list[Path], target: Path, place
 
 
 def without_auto_maps(settings: Settings) -> Settings:
-    """An `auto_map`, a nested config's too, names the source's code, which is not exported."""
+    """Drops every `auto_map`, in nested configs too, since they name the source's code, which is not exported."""
     kept = {key: value for key, value in settings.items() if key != "auto_map"}
     return {key: without_auto_maps(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def architectures(checkpoint: Checkpoint, auto_architecture: bool | None) -> Settings:
-    """The change to the config's `architectures`. Without a wish, it stays as the source has it."""
+    """The change to the config's `architectures`. With None, it stays as the source has it."""
     if auto_architecture:
         return {"architectures": [checkpoint.auto_class]}
     if auto_architecture is False and checkpoint.auto_class in checkpoint.architectures:
@@ -123,7 +123,7 @@ def architectures(checkpoint: Checkpoint, auto_architecture: bool | None) -> Set
 def write_settings(
     checkpoint: Checkpoint, target: Path, code_repo: str | None, auto_architecture: bool | None = None
 ) -> None:
-    """The configs and the tokenizer."""
+    """Writes the configs and the tokenizer."""
     source = checkpoint.folder
     for name in files_matching(source, TEXT_FILES):
         if name.endswith(".json"):

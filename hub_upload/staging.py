@@ -75,7 +75,7 @@ def _put_back(work: Path, destination: Path) -> None:
 
 
 def _tidy_after_killed_runs(destination: Path, prefix: str) -> None:
-    """A run makes its subfolders only once it holds its lock, so subfolders and a free lock mean that it is over."""
+    """A run takes its lock before it makes subfolders, so one with subfolders and a free lock has ended."""
     for work in destination.parent.glob(f"{glob.escape(prefix)}*"):
         if (work / "new").exists() or (work / "old").exists():
             with suppress(OSError):  # the lock is taken, or the folder is another user's

@@ -81,7 +81,7 @@ def generate(model: PreTrainedModel, ids: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def run_ours(job: Job) -> tuple[Report, list[Tensor], Tensor]:
-    """Also returns the inputs that were read, and the outputs for them."""
+    """Runs the export. Returns the report, the inputs that were read, and the outputs for them."""
     folder, report = job["folder"], Report()
     auto = getattr(transformers, job["auto_class"])
     model = auto.from_pretrained(folder, trust_remote_code=True, dtype=job["dtype"], device_map=job["device"])
@@ -113,7 +113,7 @@ def run_ours(job: Job) -> tuple[Report, list[Tensor], Tensor]:
 
 
 def find_peer(path: str, kernel_packages: list[str]) -> type[PreTrainedModel] | None:
-    """Imported as if no kernel package were installed, since transformers 5.17 calls those on the CPU too."""
+    """Imports transformers' class with the kernel packages hidden, since 5.17 would call them on the CPU too."""
     module, _, name = path.rpartition(".")
     if importlib.util.find_spec(module.rpartition(".")[0]) is None:
         return None
@@ -142,7 +142,7 @@ def trial(job: Job) -> Report:
         gc.collect()  # only one of the two models need fit in memory
         try:
             report["peer"] = difference(outputs, run_peer(job, peer, inputs))
-        except Exception as error:  # whatever it is, it is not a fault of the checkpoint with our code
+        except Exception as error:  # a failure of transformers' class is reported apart from ours
             report["peer_failure"] = f"{type(error).__name__}: {error}"
     return report
 

@@ -63,7 +63,7 @@ def free_memory() -> int:
 
 
 def peer_class(checkpoint: Checkpoint) -> str:
-    """Where transformers would keep its own class for the checkpoint. Its top-level names may be ours."""
+    """The full path of transformers' own class for the checkpoint, since our import replaces the top-level name."""
     name = FAMILIES[checkpoint.model_type].models[checkpoint.auto_class].__name__.removeprefix("Hybrid")
     return f"transformers.models.{checkpoint.model_type}.modeling_{checkpoint.model_type}.{name}"
 

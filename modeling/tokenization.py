@@ -41,7 +41,7 @@ def tokenizer_class(model_type: str, declared: object, has_file: Callable[[str],
         return own
     if has_file(TOKENIZER_FILE):
         return TokenizersBackend
-    return own if declares_own else None  # ours then names the file that is missing
+    return own if declares_own else None  # our class then raises an error that names the missing file
 
 
 def _settings(repo: Repo, name: str, options: Options) -> Options:

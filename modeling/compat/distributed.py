@@ -23,7 +23,7 @@ def tensor_group(model: PreTrainedModel) -> ProcessGroup:
 
 @contextmanager
 def weights_replaced(modules: Mapping[str, nn.Module], replace: Callable[[str, Tensor], Tensor]) -> Iterator[None]:
-    """For the while, each parameter is `replace` of its path and itself. setattr would take only a Parameter."""
+    """Inside the block, each parameter is `replace` of its path and itself. setattr would take only a Parameter."""
     stored = [(path, module, dict(module._parameters)) for path, module in modules.items()]
     try:
         for path, module, weights in stored:

@@ -22,7 +22,7 @@ MaxMemory = Mapping[int | str, int | str] | None
 def read_with_transformers(
     model: PreTrainedModel, tensors: Mapping[str, object] | None, files: list[str], config: LoadConfig
 ) -> LoadResult:
-    """`tensors` stand in for the files if they are given. Each may be anything that indexing reads."""
+    """`tensors` stand in for the files if they are given. A value may be any object that indexing reads."""
     return PreTrainedModel._load_pretrained_model(model, tensors, files or None, config)
 
 

@@ -34,7 +34,7 @@ class Fitter(Protocol):
 
 
 def patch_peft(kind: type, fitter: Callable[[PreTrainedModel], Fitter]) -> None:
-    """For models of class `kind`. The package and each export have their own, so each wraps what it finds."""
+    """Patches PEFT for models of class `kind`. The package and each export have such a class, so patches stack."""
     once_imported("peft", functools.partial(_patch, kind, fitter))
 
 
@@ -56,7 +56,7 @@ def _patch(kind: type, fitter: Callable[[PreTrainedModel], Fitter]) -> None:
         return
 
     def fitted(model: nn.Module, tensors: Tensors, name: str) -> Tensors | None:
-        """None for a model that is not ours."""
+        """The tensors under our names, or None for a model that is not ours."""
         for prefix, ours in (("", model), (PEFT_PREFIX, getattr(getattr(model, "base_model", None), "model", None))):
             if isinstance(ours, kind) and name in getattr(ours, "peft_config", ()):
                 bare = {key.removeprefix(PEFT_PREFIX): tensor for key, tensor in tensors.items()}
@@ -80,7 +80,7 @@ def _patch(kind: type, fitter: Callable[[PreTrainedModel], Fitter]) -> None:
     def convert_tensors(
         model: nn.Module, peft_config: AdapterConfig, adapter_state_dict: Tensors, adapter_name: str = "default"
     ) -> Tensors:
-        """set_peft_model_state_dict looks this up at each call, so it serves whoever imported that before us."""
+        """set_peft_model_state_dict looks this up at each call, so the patch also reaches earlier imports."""
         tensors = fitted(model, adapter_state_dict, adapter_name)
         return convert(model, peft_config, adapter_state_dict, adapter_name) if tensors is None else tensors
 

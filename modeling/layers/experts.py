@@ -66,7 +66,7 @@ class Experts(nn.Module):
         unexpected: list[str],
         errors: list[str],
     ) -> None:
-        """Also takes the per-expert names, one at a time: Trainer resumes this way, and a layer can span shards."""
+        """Also takes per-expert tensors, even a few at a time, since Trainer resumes from one shard after another."""
         absent, found = [], set()
         for name, stacked, where in self.slices():
             value = state_dict.pop(prefix + name, None)

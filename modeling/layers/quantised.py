@@ -43,13 +43,13 @@ class QuantisedLinear(nn.Linear):
     def __init__(self, linear: nn.Linear, form: Format, tensors: dict[str, Tensor]) -> None:
         nn.Module.__init__(self)
         self.form, self.in_features, self.out_features = form, linear.in_features, linear.out_features
-        self.compute_dtype = linear.weight.dtype  # PEFT gives it to the adapters
+        self.compute_dtype = linear.weight.dtype  # PEFT creates the adapters in this dtype
         for name, tensor in tensors.items():
             self.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
         self.register_parameter("bias", linear.bias)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        if param is not None and name != "bias":  # from_pretrained would have every float tensor train
+        if param is not None and name != "bias":  # from_pretrained makes every float tensor trainable
             param.requires_grad_(False)
         super().register_parameter(name, param)
 

@@ -26,7 +26,7 @@ _LOADS: weakref.WeakKeyDictionary[BiasedRouter, Tensor] = weakref.WeakKeyDiction
 
 @torch.compiler.disable
 def count_load(router: BiasedRouter, chosen: Tensor, real: Tensor | None) -> None:
-    """Adds the real tokens' choices (rows, time, top_k). A repeated layer counts twice, which changes no sign."""
+    """Counts the real tokens' choices (rows, time, top_k). Checkpointing doubles all counts, which is harmless."""
     if not router.weight.requires_grad:
         raise ValueError(
             "router_bias_update_rate changes the routers, but they are frozen, and an adapter would be saved without "

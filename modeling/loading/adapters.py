@@ -42,7 +42,7 @@ class AdapterFitter:
 
     @cached_property
     def modules(self) -> dict[str, nn.Module]:
-        """By the paths that they have without earlier adapters."""
+        """The model's modules, under the paths that they had before any adapter wrapped them."""
         return {path.replace(".base_layer", ""): module for path, module in self.model.named_modules()}
 
     @cached_property
@@ -54,7 +54,7 @@ class AdapterFitter:
         return [name.replace(".base_layer", "") for name, _ in self.model.named_parameters()]
 
     def fit_config(self, config: AdapterConfig) -> None:
-        """Adds our names, in place, for what the config names as other code does."""
+        """Where the config names a module as other code spells it, adds our name for that module, in place."""
         for field in (*_MODULE_FIELDS, "target_parameters"):
             entries = getattr(config, field, None)
             if isinstance(entries, str) and entries != "all-linear":
@@ -75,7 +75,7 @@ class AdapterFitter:
         self._mention_stacked_experts(getattr(config, "target_modules", None))
 
     def _found_elsewhere(self, entries: Collection[str], paths: Collection[str]) -> dict[str, list[str]]:
-        """For the entries that end none of the paths but do end one in another spelling, the ends of those paths."""
+        """Maps each entry that matches only another spelling of some paths to our spelling of those paths."""
         unmatched = set(entries).difference(end for path in paths for end in _ends(path))
         found: dict[str, list[str]] = {}
         for path in paths if unmatched else ():
@@ -88,7 +88,11 @@ class AdapterFitter:
         return [path for path in paths if not matches(path) and any(map(matches, self.spellings.others(path)))]
 
     def _alternatives(self, expression: str, stored: bool) -> str:
-        """An expression that matches here may match more in another spelling. Only an adapter's tensors can tell."""
+        """Alternatives to append to a regular expression, for the modules that it matches only in another spelling.
+
+        A new adapter gets them only if the expression matches nothing here. A `stored` one always gets them, and
+        `fit_tensors` later fills with zeros those for which it has no tensors.
+        """
         matches = re.compile(expression).fullmatch
         if not stored and any(map(matches, self.modules)):
             return ""
@@ -130,7 +134,7 @@ class AdapterFitter:
         return fitted
 
     def _in_adapted_module(self, key: str) -> bool:
-        """The other methods each have their own way to name a module's tensors."""
+        """Methods other than LoRA each name their tensors differently, so only the module's path is checked."""
         return any(path in self.adapted for path, _ in cuts(key))
 
     def _check_patterns(self, config: AdapterConfig, stored_path: str) -> None:

@@ -34,7 +34,7 @@ def stored_tensors(state_dict: dict[str, Tensor] | None, files: list[str]) -> tu
 
 
 def without_new_head(model: PreTrainedModel, missing: Iterable[str]) -> list[str]:
-    """A language-model head is new only on a checkpoint that was saved from another kind of model."""
+    """The missing tensors, less those of a new head. A causal model's checkpoint must hold its own head."""
     saved_as = model.config.architectures or ["ForCausalLM"]
     had_head = any(name.endswith(("ForCausalLM", "ForConditionalGeneration")) for name in saved_as)
     if model.base_model is model or (model.can_generate() and had_head):

@@ -1,4 +1,4 @@
-"""Between a checkpoint's tensors, one for each expert, and the model's stacked ones."""
+"""Converts between a checkpoint's tensors, one for each expert, and the model's stacked ones."""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -21,7 +21,7 @@ from .files import Shapes
 
 
 class _Part(Chunk):
-    """Gives views. transformers' own would copy all the gate and up weights before it writes the first shard."""
+    """Splits a stack into views. transformers' Chunk would copy all the gate and up weights before saving."""
 
     def convert(
         self,

@@ -44,7 +44,7 @@ def check_modelopt(settings: object) -> None:
 
 
 def for_transformers(settings: object) -> bool:
-    """Whether a quantiser of transformers loads such weights. Raises if we do not either."""
+    """Whether a quantiser of transformers loads such weights. Raises if neither it nor our layers can."""
     if settings is None:
         return False
     keys = settings.to_dict() if hasattr(settings, "to_dict") else settings
@@ -75,7 +75,7 @@ def requested(settings: QuantizationConfigMixin | dict[str, object]) -> Quantiza
 
 
 class QuantizationEntry:
-    """A config's `quantization_config`, which from_pretrained sees only if one of transformers' quantisers is to act.
+    """A config's `quantization_config`, hidden from from_pretrained unless a quantiser of transformers loads it.
 
     Otherwise transformers would ask for a library that our quantised layers do not need, or skip an unknown format.
     """

@@ -46,7 +46,7 @@ def quantised_parts(types: Types) -> dict[str, Types]:
 
 
 def find_quantised(shapes: Shapes, types: Types, where: str) -> dict[str, QuantisedWeight]:
-    """By module. Raises for tensors of any other format, and for a weight whose scales are missing or misshapen."""
+    """The quantised weight of each module. Raises for an unknown format, and for missing or misshapen scales."""
     weights = {}
     for module, kinds in quantised_parts(types).items():
         parts = {part: shapes[f"{module}.{part}"] for part in kinds}

@@ -20,7 +20,7 @@ MODELOPT_FILE = "hf_quant_config.json"
 
 
 def unstack_experts(model: nn.Module) -> None:
-    """Quantised formats go by Linear, so each expert gets its own. For a model whose weights are yet to be set."""
+    """Gives each expert its own Linear modules, as quantisers need. Call it before the weights are loaded."""
     for path, module in list(model.named_modules()):
         if isinstance(module, Experts):
             model.set_submodule(path, module.separate())
@@ -81,7 +81,7 @@ def fit_to_checkpoint(
 
 
 def _spare_tied_head(model: PreTrainedModel, load_config: LoadConfig) -> None:
-    """A user's list of modules to skip replaces transformers' own, but a head that is the embedding has no codes."""
+    """Keeps a tied head unquantised. A user's list of modules to skip replaces the default, which names the head."""
     for path in (name.removesuffix(".weight") for name in model.all_tied_weights_keys):
         head = model.get_submodule(path)
         if is_converted(head) and hasattr(model.config.quantization_config, "llm_int8_skip_modules"):
@@ -125,7 +125,10 @@ def _quantised(model: PreTrainedModel, path: str, weight: QuantisedWeight, where
 def _correct_quantiser(
     model: PreTrainedModel, shapes: Shapes, types: Types, load_config: LoadConfig, where: str
 ) -> None:
-    """A quantiser picks modules by its config, and would drop scales or read floats as codes. The tensors decide."""
+    """Checks the modules that a quantiser converted, which it picks by its config, against the stored tensors.
+
+    Where they differ, it would drop scales or read floats as codes.
+    """
     settings, locate = load_config.hf_quantizer.quantization_config, _locator(model, load_config)
     stored = set(map(locate, quantised_parts(types)))
     plain = {locate(name.removesuffix(".weight")): shape for name, shape in shapes.items() if name.endswith(".weight")}

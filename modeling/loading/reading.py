@@ -65,9 +65,10 @@ def read_weights(
     types: Types,
     load_config: LoadConfig,
 ) -> LoadResult:
-    """transformers maps the files, which is free for tensors that are used as stored and is left to it then.
+    """Reads the weights into the model, without holding a second copy of them.
 
-    Where it stacks, casts or quantises them, the mapped pages would stay resident beside the result.
+    transformers memory-maps the files, which costs nothing for tensors that are used as stored. If it stacks, casts or
+    quantises them, the mapped pages stay resident beside the result, so then we read each tensor with `pread`.
     """
     load_config = without_idle_rules(model, load_config)
     experts = next((module for module in model.modules() if isinstance(module, Experts)), None)

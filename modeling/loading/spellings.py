@@ -48,7 +48,7 @@ class Spellings:
         inner = model.base_model
         self.prefix, self.has_head = f"{model.base_model_prefix}.", inner is not model
         self.children = {name for name, _ in inner.named_children()}
-        # From paths that others use inside the inner model to ours. Several of ours share one tensor's rows.
+        # From paths that others use inside the inner model to ours. One tensor may hold several of ours.
         self.inside: dict[str, tuple[str, ...]] = {}
         self.separate_experts: dict[str, tuple[str, ...]] = {}
         for path, module in inner.named_modules():
@@ -90,7 +90,7 @@ class Spellings:
         return sorted({prefix + other for prefix in (self.prefix, _USUAL_PREFIX, "") for other in rests} - {name})
 
     def sources(self, shapes: Shapes, in_memory: bool = False) -> dict[str, Source]:
-        """Where each tensor comes from, by our name. Of two spellings of one tensor, the other is left as it is."""
+        """Where each tensor comes from, by our name. If one is stored under two spellings, only one is renamed."""
         sources: dict[str, Source] = {}
         for name, shape in shapes.items():
             parts = dict(self._parts(name, shape, in_memory))

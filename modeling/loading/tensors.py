@@ -1,4 +1,4 @@
-"""Compares a checkpoint's names and shapes with a model's, so that nothing is left random without a word."""
+"""Compares a checkpoint's names and shapes with a model's, so that no weight stays random unnoticed."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -34,7 +34,7 @@ class Comparison:
 
 
 def compare(model: PreTrainedModel, stored: Shapes, conversions: Iterable[WeightTransform]) -> Comparison:
-    """As from_pretrained would match them: renamed, with or without the inner model's prefix, stacked or not."""
+    """Matches names as from_pretrained does: renamed, with or without the inner model's prefix, stacked or not."""
     prefix = f"{model.base_model_prefix}."
     rename = renamer(conversions)
     names = {rename(name).removeprefix(prefix): name for name in stored}  # without the prefix -> as stored
@@ -102,7 +102,7 @@ def refuse_quantised(found: Comparison, where: str) -> None:
 
 
 def check_tensors(model: PreTrainedModel, stored: Shapes, where: str) -> None:
-    """Raises unless the checkpoint is this model's, whole and with nothing to spare."""
+    """Raises unless the checkpoint has every tensor of this model, and no others."""
     respelled = {name: source.shape(stored) for name, source in Spellings(model).sources(stored).items()}
     found = compare(model, respelled, get_model_conversion_mapping(model))
     if not hasattr(model.config, "quantization_config"):

@@ -112,7 +112,7 @@ def has_step_kernels(like: Tensor) -> bool:
 
 
 def choose(operation: str, like: Tensor, *, triton: bool = True, package: bool = True) -> str:
-    """The back end for a call on tensors such as `like`. The flags say which ones can serve it exactly."""
+    """The back end for a call on tensors such as `like`. A false flag rules that back end out for this call."""
     first = forced()
     if first in ("reference", "torch"):
         return first

@@ -10,7 +10,7 @@ _IMPLEMENTED = ("tp_size", "tp_plan", "dp_replicate_size")  # and every option o
 
 
 def refuse_other_modes(settings: DistributedConfig | Mapping[str, object]) -> None:
-    """Every other option must be as by default, so that a mode which a later release adds is refused too."""
+    """An option that we do not implement must have its default, so a mode from a later release is refused too."""
     defaults = vars(DistributedConfig(tp_size=1))
     options = settings if isinstance(settings, Mapping) else vars(settings)
     asked = [

@@ -1,8 +1,8 @@
 """Tensor parallelism: each process runs a block's ordinary forward on its share of the heads or channels.
 
-transformers places, loads and gathers the shards by the plan. The traffic is ours, since its styles cannot describe a
-recurrent mixer: one sum of a block's output, and in the backward pass one of its input's gradient. In between, the
-gradient of anything whole is only this process's part, so those of whole weights are summed too.
+transformers places, loads and gathers the shards by the plan. Its styles cannot describe a recurrent mixer, so we do
+the communication: an all-reduce of each block's output, and in the backward pass one of its input's gradient. Inside a
+block, a replicated weight gets only this process's part of its gradient, so that gradient is all-reduced too.
 """
 
 import re
@@ -63,7 +63,7 @@ class _Gather(torch.autograd.Function):
 
 
 class _Share:
-    """Stands in for a block's forward."""
+    """Replaces a block's forward with one that computes this process's share and all-reduces the output."""
 
     def __init__(self, block: nn.Module, division: Division, group: ProcessGroup) -> None:
         self.block, self.division, self.group, self.size = block, division, group, group.size()
@@ -83,7 +83,7 @@ class _Share:
         return torch.cat([piece.chunk(self.size, axis)[self.group.rank()] for piece in pieces], axis)
 
     def _regroup(self, parts: tuple[int, ...], module: nn.Module, inputs: object, output: Tensor) -> Tensor:
-        """A shard is a run of rows as stored, which is not this process's share of each part."""
+        """A fused projection is sharded by consecutive rows, but each process needs its share of every part."""
         return self._own(_Gather.apply(output, self.group), -1, parts)
 
     def _local(self, name: str, weight: Tensor) -> Tensor:
@@ -105,13 +105,13 @@ class _Share:
         inputs = tuple(_Sum.apply(x, self.group, False, True) if i in whole else x for i, x in enumerate(inputs))
         with weights_replaced(self.modules, self._local):
             result = self.forward(*inputs, **options)
-        if isinstance(result, tuple):  # what Phi-4-mini-flash's layers hand on stays divided
+        if isinstance(result, tuple):  # the tensors that Phi-4-mini-flash's layers share stay sharded
             return _Sum.apply(result[0], self.group, True, False), *result[1:]
         return _Sum.apply(result, self.group, True, False)
 
 
 def _styles(block: nn.Module, division: Division) -> dict[str, str]:
-    """transformers' style for each weight that is sharded. Naming weights, not modules, keeps its hooks away."""
+    """transformers' style for each weight that is sharded. Given a module's name, it would add its own hooks."""
     styles = dict.fromkeys((*division.columns, *division.fused), "colwise")
     styles.update(dict.fromkeys(division.paired, "packed_colwise"))
     styles.update(dict.fromkeys((division.last, *division.inner), "rowwise"))
@@ -131,7 +131,8 @@ def _styles(block: nn.Module, division: Division) -> dict[str, str]:
 
 def plan_division(model: PreTrainedModel, size: int) -> list[nn.Module]:
     """Sets the model's plan for `size` processes, and returns the blocks that it divides."""
-    places = defaultdict(list)  # a plan cannot tell layers apart, so blocks with the same names divide all or none
+    # A plan cannot tell layers apart, so the blocks that have the same name are either all divided or all left whole.
+    places = defaultdict(list)
     for path, module in model.named_modules():
         if hasattr(module, "division"):
             places[re.sub(r"\.\d+(?=\.|$)", ".*", path), module.division().last].append(module)

@@ -31,7 +31,7 @@ def parse_vocabulary(text: str, path: str) -> tuple[list[str], dict[str, int]]:
 
 
 class Plamo2Tokenizer(PreTrainedTokenizer):
-    """Among equal splits PLaMo takes the longest first piece and Unigram the longest last, so ours runs backwards."""
+    """Runs Unigram on reversed text, since PLaMo breaks ties by the first piece's length and Unigram by the last's."""
 
     vocab_files_names = {"vocab_file": VOCABULARY}
     model_input_names = ["input_ids", "attention_mask"]

@@ -12,7 +12,7 @@ from ..numerics import needs_grad
 from ..segments import Segments
 from .torch_form import equal_heads
 
-CUDNN_FROM_TOKENS = 2048  # cuDNN plans each new shape anew, which only long calls win back
+CUDNN_FROM_TOKENS = 2048  # cuDNN makes a plan for each new shape, and that pays off only on long inputs
 _LARGEST_HEAD = 192  # above it, flash attention's backward depends on the GPU
 
 
@@ -71,7 +71,7 @@ def attention_flash(
 
 
 def _aligned(x: Tensor) -> Tensor:
-    """The kernels load 16 bytes at a time, and do not check that they may."""
+    """The kernels load 16 bytes at a time without checking the alignment, so a misaligned tensor is copied."""
     *strides, last = x.stride()
     if last == 1 and x.storage_offset() % 8 == 0 and all(stride > 0 and stride % 8 == 0 for stride in strides):
         return x

@@ -78,7 +78,7 @@ def attend_one(q: Tensor, k: Tensor, v: Tensor, counts: Tensor, scale: float) ->
     """One query a row, (rows, 1, heads, size), on the row's first counts[row] keys."""
     rows, _, heads, _ = q.shape
     seen = torch.arange(k.shape[1], device=k.device) < counts.to(k.device)[:, None, None, None]
-    grouped = q.reshape(rows, k.shape[2], heads // k.shape[2], -1)  # a group's heads stand where time would
+    grouped = q.reshape(rows, k.shape[2], heads // k.shape[2], -1)  # a group's heads take the time axis
     o = F.scaled_dot_product_attention(grouped, k.transpose(1, 2), v.transpose(1, 2), seen, scale=scale)
     return o.reshape(rows, 1, heads, -1)
 
@@ -88,6 +88,6 @@ def _has_fused_kernel(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> bool:
     if torch.compiler.is_compiling():  # torch's own checks cannot be traced
         return has_kernels(q.device) or (q.is_cpu and not dropout) or (q.is_cuda and q.dtype != torch.bfloat16)
     if not q.is_cuda:
-        return q.is_cpu and not dropout and torch.backends.cuda.flash_sdp_enabled()  # this flag rules the CPU's too
+        return q.is_cpu and not dropout and torch.backends.cuda.flash_sdp_enabled()  # the flag applies to CPUs too
     call = torch.backends.cuda.SDPAParams(q, k, v, None, dropout, True, False)
     return torch.backends.cuda.can_use_flash_attention(call) or torch.backends.cuda.can_use_efficient_attention(call)

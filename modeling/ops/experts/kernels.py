@@ -150,7 +150,7 @@ class _Context(Context, Protocol):
 
 
 class _Experts(torch.autograd.Function):
-    """Keeps only the rows before the activation: a routing weight commutes with `down`, so no output is needed."""
+    """Saves only the rows before the activation. Routing weights commute with `down`, so backward needs no output."""
 
     @staticmethod
     def forward(ctx: _Context, activation: Activation, gated: bool, dtype: torch.dtype, *tensors: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ class _Context(Context, Protocol):
 
 
 class _Linear(torch.autograd.Function):
-    """Keeps the norm's inputs, which the norm keeps anyway."""
+    """Saves the norm's inputs, which the norm saves anyway, and computes its output again in backward."""
 
     @staticmethod
     def forward(
