@@ -51,7 +51,9 @@ NAMES = {
     "compat/architectures.py": ["transformers.processing_utils:transformers_module"],
     "compat/generation.py": [
         "transformers:GenerationMixin._prepare_generation_config(generation_config)",
+        "transformers:GenerationConfig._get_default_generation_params",
         "sampling:generation_config._pad_token_tensor",
+        "sampling:generation_config._eos_token_tensor",
         "callers_cache:_is_user_defined",
     ],
     "compat/peft_layers.py": [
@@ -124,6 +126,7 @@ OVERRIDES = [
     "transformers:PreTrainedModel._init_weights(self, module)",
     "transformers:PreTrainedModel._load_pretrained_model(model, state_dict, checkpoint_files, load_config)",
     "torch.nn:Module._load_from_state_dict(self, state_dict, prefix, local_metadata, strict, missing_keys)",
+    "transformers:PreTrainedConfig._get_generation_parameters(self)",
     "torch.nn:Module._apply(self, fn, recurse)",
     "transformers:GenerationMixin._prepare_generated_length(self, generation_config)",
     "transformers:GenerationMixin._prepare_cache_for_generation"
@@ -131,7 +134,7 @@ OVERRIDES = [
     "transformers:GenerationMixin._prefill(self, input_ids, generation_config, model_kwargs)",
     "transformers:GenerationMixin._sample"
     "(self, input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer)",
-    "transformers:GenerationMixin._beam_search(self, input_ids)",
+    "transformers:GenerationMixin._beam_search(self, input_ids, logits_processor, stopping_criteria)",
     "transformers:PreTrainedTokenizer._tokenize(self, text)",
     "transformers:PreTrainedTokenizer._convert_token_to_id(self, token)",
     "transformers:PreTrainedTokenizer._convert_id_to_token(self, index)",
