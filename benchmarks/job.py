@@ -1,4 +1,7 @@
-"""One model in one process: warms up, waits for its turn on the card, measures, and prints its figures as JSON."""
+"""One model in one process, which prints its figures as JSON.
+
+It imports, then warms up, then measures. Before each of the last two it waits for a line on its standard input.
+"""
 
 import gc
 import json
@@ -32,6 +35,11 @@ def main(who: str, name: str, works: list[str]) -> None:
     keys = config_keys(name)
     native = who == "peer" and keys["model_type"] in NATIVE
     home = "transformers" if native else "transformers_modules" if who == "export" else "modeling"
+    if who == "vllm":
+        vllm_peer.prepare()
+    elif home == "modeling":
+        import modeling  # noqa: F401
+    sys.stdin.readline()
     model, measures = (vllm_peer.Peer(name), vllm_peer.WORK) if who == "vllm" else (build(name, "cuda", home), WORK)
 
     def attempt(work: str, warming: bool) -> dict[str, object]:

@@ -19,13 +19,15 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from . import vllm_peer
 from .job import MARK
 from .models import SHAPES
 from .work import WORK
 
+Row = dict[str, str | float | bool]
+_SETTING = ("card", "torch", "transformers", "vllm", "bandwidth", "cold")
+_UNSHOWN = ("who", "model", "work", "active_bytes", "cache_bytes", *_SETTING)
 _JAMBA, _PHI, _NEMOTRON = "Jamba-Reasoning-3B", "Phi-4-mini-flash", "Nemotron-H-4B"
 _NANO, _KIMI = "Nemotron-3-Nano-30B-A3B", "Kimi-Linear-48B-A3B"
 _CUT_NANO, _CUT_KIMI = f"{_NANO}:12", f"{_KIMI}:8"
@@ -77,14 +79,14 @@ class Job:
         self.who, self.model, works = text.split("/")
         # Ours gets a Triton cache for each model and kind of work, so that a first call finds nothing of another's.
         cache = caches / (f"ours-{self.model}-{works.startswith('train')}" if self.who == "ours" else self.who)
-        self.cold = not cache.exists()
+        self._cache, self.cold = cache, True
         env = {**os.environ, "TRITON_CACHE_DIR": str(cache), "TRITON_CACHE_AUTOTUNING": "1"}
         if self.who in ("packages", "peer"):
             env.update(HYBRIDLM_BACKEND="package", HYBRIDLM_CUDA_GRAPHS="0" if self.who == "peer" else "1")
         command = [sys.executable, "-m", "benchmarks.job", self.who, self.model, works]
         self.process = subprocess.Popen(command, env=env, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
-    def rows(self) -> Iterator[dict[str, Any]]:
+    def rows(self) -> Iterator[Row]:
         """Until the job is ready or has ended."""
         assert self.process.stdout is not None
         for line in self.process.stdout:
@@ -96,41 +98,38 @@ class Job:
         if self.process.wait():
             yield {"who": self.who, "model": self.model, "work": "job", "error": f"exit {self.process.returncode}"}
 
-    def measure(self) -> Iterator[dict[str, Any]]:
+    def warm_up(self) -> list[Row]:
+        assert self.process.stdin is not None
+        self.cold = not self._cache.exists()
+        if self.process.poll() is None:
+            print(file=self.process.stdin, flush=True)
+        return list(self.rows())
+
+    def measure(self) -> Iterator[Row]:
         assert self.process.stdin is not None
         if self.process.poll() is None:
             self.process.stdin.close()
             yield from self.rows()
 
 
-def run_wave(texts: list[str], caches: Path) -> Iterator[dict[str, Any]]:
-    jobs = [Job(text, caches) for text in texts]
+def run_waves(waves: list[list[str]], caches: Path) -> Iterator[Row]:
+    """A wave's processes start, and import their libraries, while the wave before warms up."""
+    started = [[Job(text, caches) for text in waves[0]]]
     try:
-        with ThreadPoolExecutor(len(jobs)) as pool:
-            for rows in pool.map(lambda job: list(job.rows()), jobs):
-                yield from rows
-        for job in jobs:
-            yield from job.measure()
+        for following in (*waves[1:], []):
+            jobs = started[-1]
+            started.append([Job(text, caches) for text in following])
+            with ThreadPoolExecutor(len(jobs)) as pool:
+                yield from chain.from_iterable(pool.map(Job.warm_up, jobs))
+            for job in jobs:
+                yield from job.measure()
     finally:
-        for job in jobs:
+        for job in chain(*started):
             job.process.kill()
 
 
-def describe(row: dict[str, Any]) -> str:
-    hidden = (
-        "who",
-        "model",
-        "work",
-        "card",
-        "torch",
-        "transformers",
-        "bandwidth",
-        "active_bytes",
-        "cache_bytes",
-        "cold",
-        "vllm",
-    )
-    figures = {key: value for key, value in row.items() if key not in hidden}
+def describe(row: Row) -> str:
+    figures = {key: value for key, value in row.items() if key not in _UNSHOWN}
     if "cache_bytes" in row:
         figures["share"] = (row["active_bytes"] + row["cache_bytes"]) / (row["step_ms"] / 1e3) / row["bandwidth"]
     shown = (f"{key} {value:.5g}" if isinstance(value, float) else f"{key} {value}" for key, value in figures.items())
@@ -147,12 +146,11 @@ def main() -> None:
     for text in chain(*waves):
         check_job(text)
     with tempfile.TemporaryDirectory() as scratch:
-        for wave in waves:
-            for row in run_wave(wave, args.caches or Path(scratch)):
-                print(describe(row), flush=True)
-                if args.out:
-                    with args.out.open("a") as file:
-                        file.write(json.dumps(row) + "\n")
+        for row in run_waves(waves, args.caches or Path(scratch)):
+            print(describe(row), flush=True)
+            if args.out:
+                with args.out.open("a") as file:
+                    file.write(json.dumps(row) + "\n")
 
 
 if __name__ == "__main__":

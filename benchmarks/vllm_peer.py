@@ -1,5 +1,6 @@
 """vLLM's offline engine on dummy weights, at its defaults but for what a fair comparison needs. Written for 0.26."""
 
+import importlib
 import json
 import math
 import os
@@ -66,10 +67,15 @@ def _config(name: str) -> dict[str, object]:
     return keys
 
 
+def prepare() -> None:
+    """Imports vLLM, which takes long and needs no GPU."""
+    os.environ.update(_ENVIRONMENT)
+    AutoConfig.register("plamo2", Plamo2Config, exist_ok=True)
+    importlib.import_module("vllm.entrypoints.llm")
+
+
 class Peer:
     def __init__(self, name: str) -> None:
-        os.environ.update(_ENVIRONMENT)
-        AutoConfig.register("plamo2", Plamo2Config, exist_ok=True)
         import vllm
 
         self._folder, self.version = tempfile.TemporaryDirectory(), vllm.__version__
@@ -114,7 +120,7 @@ def first_token(peer: Peer, warming: bool) -> dict[str, float]:
 
 
 def mixed_workload(peer: Peer, warming: bool) -> dict[str, float]:
-    requests = [(prompt, 1 + output // 16) for prompt, output in mixed(160)] if warming else mixed()
+    requests = [(prompt, 1 + output // 8) for prompt, output in mixed()] if warming else mixed()
     return {"tokens_a_second": sum(output for _, output in requests) / peer.seconds(requests)}
 
 

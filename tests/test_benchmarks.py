@@ -16,6 +16,6 @@ from benchmarks import run
 )
 def test_a_mistyped_job_after_the_whole_plan_stops_before_any_runs(job, message, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["run", *(text for wave in run.PLAN for text in (*wave, "+")), job])
-    monkeypatch.setattr(run, "run_wave", lambda *_: pytest.fail("a wave ran"))
+    monkeypatch.setattr(run, "run_waves", lambda *_: pytest.fail("a wave ran"))
     with pytest.raises(SystemExit, match=f"^{job}: .*{message}"):
         run.main()

@@ -31,7 +31,7 @@ class Beams(NamedTuple):
         return self.take(np.argsort(-self.scores, axis=1, kind="stable")[:, :count])
 
     def barred(self, where: NDArray[np.bool_]) -> "Beams":
-        return self._replace(scores=self.scores + _OUT * where)
+        return self._replace(scores=self.scores + _OUT * where.astype(np.float32))
 
 
 def beam_search(
@@ -92,9 +92,9 @@ def beam_search(
             break
         logits = steps(upload(running.tokens[:, :, length - 1].ravel(), device), steps.stepper())
 
-    tokens, origins, final, _ = (torch.from_numpy(part[:, : config.num_return_sequences]) for part in finished)
+    chosen, origins, final, _ = (torch.from_numpy(part[:, : config.num_return_sequences]) for part in finished)
     new = int((origins >= 0).sum(dim=-1).max())
-    out.sequences = tokens.flatten(0, 1)[:, : start + new].to(device)
+    out.sequences = chosen.flatten(0, 1)[:, : start + new].to(device)
     out.beam_indices = origins.flatten(0, 1)[:, :new].to(device)
     if config.output_scores:
         out.sequences_scores = final.flatten().to(device)

@@ -40,13 +40,14 @@ def padded(shape: Shape, least_rows: int = 0) -> Shape | None:
 
 
 def batched(shape: Shape, seats: int, pieces: int) -> Shape | None:
-    """As `padded`, for continuous batching. Its buckets are coarser, so that all can be captured at the start."""
+    """As `padded`, for continuous batching. It has so few buckets that all can be captured at the start."""
     if seats > MOST_STEPS or shape.tokens > MOST_TOKENS:
         return None
     if not shape.prompts:
         steps = power_of_two(shape.steps) if shape.steps <= 32 else _rounded(shape.steps, 16, 2)
         return Shape(steps, 0, steps)
-    steps, tokens = power_of_two(seats), _tokens(max(shape.tokens, 64))
+    steps = power_of_two(seats)
+    tokens = _tokens(max(shape.tokens, 64)) if shape.tokens <= 512 else _rounded(shape.tokens, 64, 8)
     return Shape(steps, pieces, tokens, 1, min(tokens, steps + pieces))
 
 

@@ -29,7 +29,7 @@ class LanguageModel(Protocol):
 
     def get_decoder(self) -> Decoder: ...
 
-    def get_output_embeddings(self) -> nn.Module: ...
+    def get_output_embeddings(self) -> nn.Linear: ...
 
     def logits(self, hidden: Tensor) -> Tensor: ...
 
@@ -37,7 +37,7 @@ class LanguageModel(Protocol):
 class Stepper:
     """It holds for as long as the model stays as it is."""
 
-    def __init__(self, model: LanguageModel, runner: Runner, embedding: nn.Module) -> None:
+    def __init__(self, model: LanguageModel, runner: Runner, embedding: nn.Embedding) -> None:
         self._model, self._runner, self._embedding, self._table = model, runner, embedding, embedding.weight
         self._never = torch.zeros((), dtype=torch.bool, device=self._table.device)
         head, config = model.get_output_embeddings(), model.config
@@ -51,8 +51,9 @@ class Stepper:
         """None where the in-place kernels do not serve the model, or its embedding is more than a table."""
         decoder = model.get_decoder()
         runner, embedding = Runner(decoder), decoder.get_input_embeddings()
-        serves = plain(embedding, nn.Embedding) and runner.works_in_place(embedding.weight, decoding=True)
-        return cls(model, runner, embedding) if serves else None
+        if not (isinstance(embedding, nn.Embedding) and plain(embedding, nn.Embedding)):
+            return None
+        return cls(model, runner, embedding) if runner.works_in_place(embedding.weight, decoding=True) else None
 
     def __call__(
         self,
