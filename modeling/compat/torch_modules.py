@@ -1,14 +1,14 @@
 """What we read of an nn.Module's private attributes: its hooks, children and tensors."""
 
 from collections.abc import Iterable
-from itertools import chain
-from operator import itemgetter
+from itertools import chain, repeat
+from operator import contains, itemgetter, methodcaller
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 _HOOKS = itemgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_TENSORS = itemgetter("_parameters", "_buffers")
+_TENSORS, _CHILDREN, _VALUES = itemgetter("_parameters", "_buffers"), itemgetter("_modules"), methodcaller("values")
 
 
 def _has_global_hooks() -> bool:
@@ -29,9 +29,9 @@ def hooked(module: nn.Module) -> bool:
 
 
 def any_hooked(modules: Iterable[nn.Module]) -> bool:
-    """`hooked` for many modules. It runs before every decode step, so the loops are left to builtins."""
+    """`hooked` for many modules. It runs before every pass, as the next three do, so the loops are left to builtins."""
     attributes = list(map(vars, modules))
-    replaced = any(["forward" in names for names in attributes])
+    replaced = any(map(contains, attributes, repeat("forward")))
     return replaced or _has_global_hooks() or any(chain.from_iterable(map(_HOOKS, attributes)))
 
 
@@ -41,13 +41,13 @@ def any_observed(modules: Iterable[nn.Module]) -> bool:
 
 
 def children(modules: Iterable[nn.Module]) -> list[nn.Module | None]:
-    return [child for module in modules for child in module._modules.values()]
+    return list(chain.from_iterable(map(_VALUES, filter(None, map(_CHILDREN, map(vars, modules))))))
 
 
 def tensors(modules: Iterable[nn.Module]) -> list[Tensor]:
     """The modules' own parameters and buffers."""
     tables = filter(None, chain.from_iterable(map(_TENSORS, map(vars, modules))))
-    return [tensor for table in tables for tensor in table.values() if tensor is not None]
+    return [tensor for tensor in chain.from_iterable(map(_VALUES, tables)) if tensor is not None]
 
 
 def is_compiled(module: nn.Module) -> bool:

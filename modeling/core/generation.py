@@ -175,11 +175,10 @@ class HybridGenerationMixin(BatchingMixin):
                 input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer, **model_kwargs
             )
         first = not generation_config.is_assistant
-        with self._steps(cache, input_ids, logits_processor, stopping_criteria, streamer) as (steps, unseen):
+        with self._steps(cache, input_ids, generation_config, logits_processor, stopping_criteria, streamer) as steps:
             logits = self._prefill(input_ids, generation_config, model_kwargs, is_first_iteration=first).logits[:, -1]
-            private = unseen and not (is_callers(cache) or generation_config.return_dict_in_generate)
             pad = pad_token(generation_config, input_ids.device)
-            loop = Loop(steps, private, logits_processor, stopping_criteria, generation_config, pad, streamer)
+            loop = Loop(steps, logits_processor, stopping_criteria, generation_config, pad, streamer)
             decoded = loop.run(input_ids, logits)
         if not generation_config.return_dict_in_generate:
             return decoded.sequences
@@ -200,7 +199,7 @@ class HybridGenerationMixin(BatchingMixin):
         if cache is None or unusual:
             output = super()._beam_search(input_ids, *arguments, synced_gpus, **model_kwargs)
         else:
-            with self._steps(cache, input_ids, logits_processor) as (steps, _):
+            with self._steps(cache, input_ids, config, logits_processor) as steps:
                 prompt = self._prefill(input_ids, config, model_kwargs, is_first_iteration=not config.is_assistant)
                 output = beam_search(steps, input_ids, prompt.logits[:, -1], *arguments, *end_and_pad_tokens(config))
             setattr(output, CACHE_KEY, cache)
@@ -210,8 +209,8 @@ class HybridGenerationMixin(BatchingMixin):
         return output
 
     @contextmanager
-    def _steps(self, cache: HybridCache, ids: Tensor, *callbacks: object) -> Iterator[tuple[Steps, bool]]:
-        """The decode steps, and whether no hook or compiled forward sees them. Those expect transformers' calls."""
+    def _steps(self, cache: HybridCache, ids: Tensor, config: GenerationConfig, *callbacks: object) -> Iterator[Steps]:
+        """The decode steps. A hook or a compiled forward sees the very calls that transformers' loops make."""
         decoder, device = self.get_decoder(), ids.device if (own := self.device).type == "meta" else own
         outer, stage = (self, decoder, self.get_input_embeddings(), self.get_output_embeddings()), stage_of(decoder)
 
@@ -226,11 +225,12 @@ class HybridGenerationMixin(BatchingMixin):
             return Stepper.of(self) if ids.device == device and is_unseen() and self._has_our_forward() else None
 
         unseen = is_unseen()
+        private = unseen and not (is_callers(cache) or config.return_dict_in_generate)
         if unseen and not any(map(_is_callers_code, callbacks)):  # then nothing can change the model meanwhile
             with fixed(decoder, stage):
-                yield Steps(rows_of(cache), forward, functools.cache(stepper)), unseen
+                yield Steps(rows_of(cache), private, forward, functools.cache(stepper))
         else:
-            yield Steps(rows_of(cache), forward, stepper), unseen
+            yield Steps(rows_of(cache), private, forward, stepper)
 
 
 def _cache_for_our_loops(

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from types import EllipsisType
 
@@ -78,20 +77,20 @@ def read_weights(
     cast = types.get(largest) in FULL_TYPES and FULL_TYPES[types[largest]] != load_config.dtype
     quantiser = load_config.hf_quantizer
     changed = (experts is not None or cast) if quantiser is None else not quantiser.pre_quantized
-    with ExitStack() as opened:
-        if changed and on_disk and whole:
-            homes: dict[str, safe_open] = {}
-            for path in files:
-                file = opened.enter_context(safe_open(path, framework="pt", backend="pread"))  # type: ignore[call-arg]
-                homes.update(dict.fromkeys(file.keys(), file))
-            unread = {name: _Stored(homes[source.name], source) for name, source in sources.items()}
-            stacks = {} if experts is None else _take_stacks(unread, experts, shapes)
-            result = read_with_transformers(model, {**unread, **stacks}, files, load_config)
-        else:
-            if any(source != Source(name) for name, source in sources.items()):
-                stored = mapped_tensors(files, load_config) if state_dict is None else state_dict
-                state_dict = {name: source.take(stored) for name, source in sources.items()}
-            result = read_with_transformers(model, state_dict, files, load_config)
+    if changed and on_disk and whole:
+        homes: dict[str, safe_open] = {}
+        for path in files:
+            # It closes with its last reference. Closing it while a thread reads raises, and would hide an interrupt.
+            file = safe_open(path, framework="pt", backend="pread")  # type: ignore[call-arg]
+            homes.update(dict.fromkeys(file.keys(), file))
+        unread = {name: _Stored(homes[source.name], source) for name, source in sources.items()}
+        stacks = {} if experts is None else _take_stacks(unread, experts, shapes)
+        result = read_with_transformers(model, {**unread, **stacks}, files, load_config)
+    else:
+        if any(source != Source(name) for name, source in sources.items()):
+            stored = mapped_tensors(files, load_config) if state_dict is None else state_dict
+            state_dict = {name: source.take(stored) for name, source in sources.items()}
+        result = read_with_transformers(model, state_dict, files, load_config)
     if experts is not None:
         reverse_on_save(model, (r for r in load_config.weight_mapping if r.was_used() or stacks_experts(r)))
     return result

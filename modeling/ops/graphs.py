@@ -1,5 +1,6 @@
 """Captures and replays CUDA graphs."""
 
+import gc
 import os
 import threading
 from collections import Counter
@@ -94,6 +95,18 @@ class GraphPool:
             yield
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """The collector could free another model's graphs, which CUDA forbids during a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 class Graph:
     """A function of tensors, captured once and replayed on copies of its arguments. Capturing does not run it."""
 
@@ -104,15 +117,15 @@ class Graph:
         with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(device):
             self._inputs = [torch.zeros(example.shape, dtype=example.dtype, device=device) for example in examples]
             _CAPTURE_STREAMS[device].wait_stream(torch.cuda.current_stream(device))
-            with torch.cuda.stream(_CAPTURE_STREAMS[device]):
+            with torch.cuda.stream(_CAPTURE_STREAMS[device]), _without_collection():
                 # Not torch.cuda.graph, which waits for the device, collects garbage and empties the allocator's cache.
                 self._graph.capture_begin(pool.handle, capture_error_mode="thread_local")
                 try:
                     self._output = function(*self._inputs)
+                    self._graph.capture_end()
                 except BaseException:
                     self._abandon()
                     raise
-                self._graph.capture_end()
             torch.cuda.current_stream(device).wait_stream(_CAPTURE_STREAMS[device])
 
     def _abandon(self) -> None:

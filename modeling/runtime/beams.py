@@ -45,6 +45,7 @@ def beam_search(
     pad: int | None,
 ) -> GenerateBeamDecoderOnlyOutput:
     """`ids` has each prompt once for every beam, and `logits` follow it. The criteria are given ids on the host."""
+    ahead = steps.private and logits.is_cuda  # a step starts before the host knows that the search goes on
     width, start, device = config.num_beams, ids.shape[1], ids.device
     shape, candidates = (len(ids) // width, width), max(2, 1 + len(ends)) * width
     running = Beams(
@@ -68,14 +69,19 @@ def beam_search(
         if config.return_dict_in_generate and config.output_logits:
             out.logits += (logits.to(device, torch.float32, copy=True),)
         totals = scores + upload(running.scores.reshape(-1, 1), device, np.float32)
-        best, places = (part.cpu().numpy() for part in totals.view(shape[0], -1).topk(candidates))
+        highest, where = totals.view(shape[0], -1).topk(candidates)
+        places = where.to("cpu", non_blocking=where.is_cuda)  # the next copy waits for this one too
+        best = highest.cpu().numpy()
 
-        parents, tokens = np.divmod(places, scores.shape[-1])
+        parents, tokens = np.divmod(places.numpy(), scores.shape[-1])
         longer = running.take(parents)
         longer.tokens[:, :, length - 1], longer.origins[:, :, new - 1] = tokens, first_rows + parents
         texts = torch.from_numpy(longer.tokens[:, :, :length].reshape(-1, length))
         longer = longer._replace(scores=best, ended=criteria(texts, out.scores).numpy().reshape(best.shape))
         running = longer.barred(longer.ended).best(width)
+        steps.rows.select(running.origins[:, :, new - 1].ravel().tolist())
+        if ahead and not longer.ended.all():
+            logits = steps(upload(running.tokens[:, :, length - 1].ravel(), device), steps.stepper())
 
         closed = ~improvable | (finished.ended.all(axis=1, keepdims=True) & (config.early_stopping is True))
         done = longer._replace(
@@ -87,10 +93,10 @@ def beam_search(
         hoped = config.max_length - start if config.early_stopping == "never" and config.length_penalty > 0 else new
         worst = np.where(finished.ended, finished.scores.min(axis=1, keepdims=True), _OUT)
         improvable &= (running.scores[:, :1] / np.float32(hoped**config.length_penalty) > worst).any(1, keepdims=True)
-        steps.rows.select(running.origins[:, :, new - 1].ravel().tolist())
         if longer.ended.all() or not improvable.any() or (config.early_stopping is True and finished.ended.all()):
             break
-        logits = steps(upload(running.tokens[:, :, length - 1].ravel(), device), steps.stepper())
+        if not ahead:
+            logits = steps(upload(running.tokens[:, :, length - 1].ravel(), device), steps.stepper())
 
     chosen, origins, final, _ = (torch.from_numpy(part[:, : config.num_return_sequences]) for part in finished)
     new = int((origins >= 0).sum(dim=-1).max())

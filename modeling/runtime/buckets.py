@@ -47,7 +47,7 @@ def batched(shape: Shape, seats: int, pieces: int) -> Shape | None:
         steps = power_of_two(shape.steps) if shape.steps <= 32 else _rounded(shape.steps, 16, 2)
         return Shape(steps, 0, steps)
     steps = power_of_two(seats)
-    tokens = _tokens(max(shape.tokens, 64)) if shape.tokens <= 512 else _rounded(shape.tokens, 64, 8)
+    tokens = _rounded(max(shape.tokens, 64), 32, 4 if shape.tokens <= 512 else 8)
     return Shape(steps, pieces, tokens, 1, min(tokens, steps + pieces))
 
 

@@ -33,10 +33,12 @@ class Decoded:
 class Steps:
     """The two ways from each row's next token to its logits.
 
+    private: nobody sees the rows again. So those that have ended can be dropped, and a step too many does no harm.
     forward: calls the model. stepper: returns a shorter way, if nobody could tell the difference.
     """
 
     rows: Rows
+    private: bool
     forward: Callable[[Tensor], Tensor]
     stepper: Callable[[], Stepper | None]
 
@@ -57,14 +59,12 @@ class Steps:
 
 @dataclass
 class Loop:
-    """With a stepper, each step starts before the host knows whether the last token ended the text. If it did, the
-    device skips the step.
+    """With a stepper, each step starts before the host knows whether the last token ended the text.
 
-    private: nobody sees the rows again. So those that have ended are dropped, and a step too many does no harm.
+    If it did, the device skips the step.
     """
 
     steps: Steps
-    private: bool
     processors: LogitsProcessorList
     criteria: StoppingCriteriaList
     config: GenerationConfig
@@ -84,7 +84,7 @@ class Loop:
         only_compared = not (self.processors or config.do_sample) and out.scores is None and out.logits is None
         done = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
         ended, chosen, last_length = Readback(done), Readback(ids.new_empty(len(ids))), criteria.max_length
-        self._live, overrun = list(range(len(ids))), self.private and logits.is_cuda
+        self._live, overrun = list(range(len(ids))), self.steps.private and logits.is_cuda
         while True:
             logits = logits.to(ids.device) if only_compared else logits.to(ids.device, torch.float32, copy=True)
             tokens, scores = choose(out.sequences, logits)
@@ -104,7 +104,7 @@ class Loop:
             before, stepper = [sequence.progress for sequence in rows.sequences], None if full else self.steps.stepper()
             ahead = not full and (overrun or stepper is not None)
             if ahead:
-                skip = None if self.private or not stops else done[0] if len(ids) == 1 else done.all()
+                skip = None if self.steps.private or not stops else done[0] if len(ids) == 1 else done.all()
                 logits = self._step(tokens, stepper, skip, logits)
             flags = ended.result().tolist()
             if ahead and all(flags):
@@ -114,7 +114,7 @@ class Loop:
                 streamer.put(chosen.result())
             if full or all(flags):
                 break
-            if fill is not None and self.private:
+            if fill is not None and self.steps.private:
                 self._drop(flags, ids.device)
             if not ahead:
                 logits = self._step(tokens, None, None, logits)

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..compat.torch_modules import tensors
 from ..ops.access import LOG_PERIOD
 from ..ops.backends import forced, has_kernels, has_step_kernels, say_once
-from ..ops.copy.entry import copy_rows
+from ..ops.copy.entry import row_copier
 from ..ops.numerics import without_autocast
 from ..ops.rehearsal import rehearsing
 from ..ops.transfer import arrived, staged, upload
@@ -185,7 +185,7 @@ class Runner:
         """Launches every variant of every kernel that inference can need, on no sequence."""
         for counts, steps in _REHEARSED if self.stage.reads_prompts else _REHEARSED[:3]:
             self._rehearse(like, counts, steps, large=sum(counts) > 100)
-        copy_rows([like.new_zeros(2, 16)], [0], [1])
+        row_copier([like.new_zeros(2, 16)])([0], [1])
         table = getattr(self.model.get_input_embeddings(), "weight", None)  # the head has its shape
         if type(table) is torch.nn.Parameter and (table.dtype, table.device) == (like.dtype, like.device):
             from ..ops.linear.step import linear_step

@@ -12,9 +12,9 @@ from ..compat.peft_layers import adapter_settings, is_adapter_layer
 from ..compat.torch_modules import any_hooked, any_observed, children, tensors, version
 from ..ops.backends import forced
 
-_DENSE = (Tensor, nn.Parameter)
+_DENSE = {Tensor, nn.Parameter}
 _SAMPLED = 256  # values of each tensor
-_TRAINING = attrgetter("training")
+_TRAINING, _DTYPE = attrgetter("training"), attrgetter("dtype")
 
 
 def walk(roots: Sequence[nn.Module]) -> list[nn.Module]:
@@ -40,7 +40,9 @@ class Watch:
         return len(modules) != len(self._modules) or self._look(roots, modules) != self._seen
 
     def _look(self, roots: Sequence[nn.Module], modules: list[nn.Module]) -> tuple[object, ...]:
-        hooked = any_hooked(modules)
+        hooked, weights = any_hooked(modules), tensors(modules)
+        all_dense = set(map(type, weights)) <= _DENSE
+        dense = weights if all_dense else [weight for weight in weights if type(weight) in _DENSE]
         return (
             forced(),
             hooked,
@@ -48,7 +50,9 @@ class Watch:
             list(map(id, [*roots, *children(modules)])),
             list(map(type, modules)),
             list(map(_TRAINING, modules)),
-            [(t.data_ptr(), t.dtype) if type(t) in _DENSE else id(t) for t in tensors(modules)],
+            list(map(Tensor.data_ptr, dense)),
+            list(map(_DTYPE, dense)),
+            all_dense or [id(weight) for weight in weights if type(weight) not in _DENSE],
             [adapter_settings(modules[place]) for place in self._adapters],
         )
 

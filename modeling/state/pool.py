@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..ops.access import ADDRESSES, ENTRIES, PAGE_COLUMNS, PAGE_TABLE
-from ..ops.copy.entry import copy_rows
+from ..ops.copy.entry import Copier, row_copier
 from ..ops.transfer import upload
 from .pages import PageTable
 from .sequence import Sequence
@@ -34,13 +34,12 @@ class StatePool:
         self._tensors: dict[Part, Tensor] = {}
         self._free: list[int] = []  # a heap
         self._addresses: tuple[NDArray[np.int64], torch.dtype, torch.device] | None = None
-        self._uploaded: dict[
-            tuple[int | None, torch.device], tuple[int, Tensor]
-        ] = {}  # page tables, with their versions
+        self._uploaded: dict[tuple[int | None, torch.device], tuple[int, Tensor]] = {}  # page tables and versions
+        self._copiers: dict[PageTable | None, Copier] = {}  # of each table's pages, and of the slots
         self._has_gradients = False
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_addresses": None, "_uploaded": {}}
+        return {**vars(self), "_addresses": None, "_uploaded": {}, "_copiers": {}}
 
     @property
     def nbytes(self) -> int:
@@ -69,9 +68,8 @@ class StatePool:
             for table in self.tables.values():
                 table.assign(child.slot, table.held(parent.slot))
         pairs = [(parent.slot, child.slot) for parent, child in zip(parents, children) if parent.length]
-        if pairs:
-            self._detach_unless_training()
-            copy_rows([t for (layer, _), t in self._tensors.items() if layer not in self._windows], *zip(*pairs))
+        self._detach_unless_training()
+        self._copy(None, [source for source, _ in pairs], [target for _, target in pairs])
         return children
 
     def select(self, sequences: list[Sequence], rows: list[int]) -> list[Sequence]:
@@ -87,10 +85,12 @@ class StatePool:
         short = _short(sequences, counts)
         if not short:
             return
-        for window, table in self.tables.items():
+        for table in self.tables.values():
+            capacity = table.capacity
             copies = table.claim([(sequence.slot, sequence.length, count) for sequence, count in short])
-            self._grow()
-            copy_rows([self._tensors[part] for part in self._paged(window)], *copies)
+            if table.capacity > capacity:
+                self._grow()
+            self._copy(table, *copies)
         for sequence, count in short:
             end = sequence.length + count
             sequence.room = end + min((table.room_after(end) for table in self.tables.values()), default=2**62)
@@ -113,7 +113,8 @@ class StatePool:
     def release_memory(self) -> int:
         """Frees the tensors, once no sequence is left. Returns their bytes."""
         assert not self.used
-        released, self._tensors, self._addresses = self.nbytes, {}, None
+        released, self._tensors = self.nbytes, {}
+        self._forget_addresses()
         return released
 
     def copy(self, sequences: list[Sequence]) -> tuple["StatePool", list[Sequence]]:
@@ -146,7 +147,8 @@ class StatePool:
                 tensor = torch.empty(table.capacity, table.size, spec.width, dtype=dtype, device=device)
             else:
                 tensor = torch.empty(self.capacity, *spec.shapes()[column], dtype=dtype, device=device)
-        self._tensors[layer, column], self._addresses = tensor, None
+        self._tensors[layer, column] = tensor
+        self._forget_addresses()
         return tensor
 
     def addresses(self, dtype: torch.dtype, device: torch.device) -> NDArray[np.int64]:
@@ -177,8 +179,17 @@ class StatePool:
         layers = [layer for layer, own in self._windows.items() if own == window]
         addresses[layers, PAGE_TABLE], addresses[layers, PAGE_COLUMNS] = page_table.data_ptr(), page_table.shape[1]
 
-    def _paged(self, window: int | None) -> list[Part]:
-        return [part for part in self._tensors if part[0] in self._windows and self._windows[part[0]] == window]
+    def _forget_addresses(self) -> None:
+        self._addresses, self._copiers = None, {}
+
+    def _copy(self, table: PageTable | None, sources: list[int], targets: list[int]) -> None:
+        """Copies pages of a table, or without one slots. A beam search does both at every step."""
+        if not sources:
+            return
+        if table not in self._copiers or self._has_gradients:
+            homes = {layer: self.tables[window] for layer, window in self._windows.items()}
+            self._copiers[table] = row_copier([t for part, t in self._tensors.items() if homes.get(part[0]) is table])
+        self._copiers[table](sources, targets)
 
     def _grow(self) -> None:
         """Brings the tensors to their capacities one by one, so that little memory is held twice."""
@@ -186,17 +197,18 @@ class StatePool:
             old = self._tensors[layer, column]
             rows = self.tables[self._windows[layer]].capacity if layer in self._windows else self.capacity
             if old.shape[0] < rows:
+                self._forget_addresses()
                 with _outside_inference_mode():
                     grown = old.new_empty(rows, *old.shape[1:])
                     grown[: len(old)] = old
-                self._tensors[layer, column], self._addresses = grown, None
+                self._tensors[layer, column] = grown
 
     def _detach_unless_training(self) -> None:
         """What is written without gradients must not inherit the history of what stood in its place."""
         if self._has_gradients and not torch.is_grad_enabled():
             with _outside_inference_mode():
                 self._tensors = {part: tensor.detach() for part, tensor in self._tensors.items()}
-            self._has_gradients = False
+            self._has_gradients, self._copiers = False, {}
 
 
 def _short(sequences: list[Sequence], counts: list[int]) -> list[tuple[Sequence, int]]:

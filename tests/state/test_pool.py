@@ -16,13 +16,12 @@ from ..tiny import random_ids, tiny_model
 @pytest.fixture
 def copied(monkeypatch):
     """The number of slots or pages of each copy within the pool."""
-    rows, copy_rows = [], pool_module.copy_rows
+    rows, row_copier = [], pool_module.row_copier
 
-    def spy(tensors, sources, targets):
-        rows.extend([len(sources)] if tensors and sources else [])
-        copy_rows(tensors, sources, targets)
+    def spy(tensors):
+        return lambda sources, targets: rows.append(len(sources)) or row_copier(tensors)(sources, targets)
 
-    monkeypatch.setattr(pool_module, "copy_rows", spy)
+    monkeypatch.setattr(pool_module, "row_copier", spy)
     return rows
 
 

@@ -22,10 +22,10 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-PROGRAMS_A_PROCESSOR = 2
+PROGRAMS_A_PROCESSOR, STAGES = 2, 3
 MOST_PARTS = tl.constexpr(64)
 _GRANULE = tl.constexpr(64)  # a part holds a multiple of this many keys
-_MERGED = tl.constexpr(32)  # parts that a merge loads together
+_MERGED = tl.constexpr(16)  # parts that a merge loads together
 
 
 @triton.jit
@@ -153,7 +153,7 @@ def _attend_steps(operands: Operands, slots: Slots, records: Tensor, scale: floa
     launch(
         _attend_parts, (blocks, parts, len(records)), *operands.arguments(), slots.table, records, outputs, log_sums,
         parts, scale / math.log(2), **constants, WRITES=slots.writes, GROUP=members, KEYS=keys,
-        num_stages=1 if q.itemsize == 4 else 3, overlap=True,
+        num_stages=1 if q.itemsize == 4 else STAGES, overlap=True,
     )  # fmt: skip
     return outputs, log_sums
 
@@ -169,7 +169,7 @@ def attention_in_place(
         block = min(128, power_of_two(size))
         launch(
             _merge_parts, (ceil_div(size, block), q.shape[2], len(slots.steps)), outputs, log_sums, slots.steps, y,
-            outputs.shape[2], size=size, WINDOW=slots.window or 0, BLOCK=block, overlap=True,
+            outputs.shape[2], size=size, WINDOW=slots.window or 0, BLOCK=block, num_warps=1, overlap=True,
         )  # fmt: skip
     return y
 
@@ -188,6 +188,6 @@ def differential_in_place(
         launch(
             _merge_pairs, (pairs, len(slots.steps)), outputs, log_sums, slots.steps, tuple(difference.lambdas),
             difference.subln.weight, y, outputs.shape[2], difference.lambda_init, difference.subln.eps, size=size,
-            WINDOW=slots.window or 0, SIZE=power_of_two(size), overlap=True,
+            WINDOW=slots.window or 0, SIZE=power_of_two(size), num_warps=1, overlap=True,
         )  # fmt: skip
     return y

@@ -1,23 +1,31 @@
 """Copies rows within each of several tensors: the slots or pages that a fork needs of its own."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from torch import Tensor
 
 from ..backends import choose
 from ..transfer import upload
 
+Copier: TypeAlias = Callable[[Sequence[int], Sequence[int]], None]
 
-def copy_rows(tensors: Sequence[Tensor], sources: Sequence[int], targets: Sequence[int]) -> None:
-    """tensor[target] = tensor[source], in place, for contiguous tensors. No target is also a source."""
-    if not tensors or not sources:
-        return
-    device = tensors[0].device
-    fits = all(t.device == device and not t.requires_grad and t.nbytes % (16 * t.shape[0]) == 0 for t in tensors)
-    if choose("copy", tensors[0], triton=fits) == "triton":
-        from .kernels import copy_rows_triton
 
-        return copy_rows_triton(tensors, sources, targets)
+def row_copier(tensors: Sequence[Tensor]) -> Copier:
+    """Returns a function of sources and targets, which sets tensor[target] = tensor[source] in place.
+
+    The tensors are contiguous, and no target is also a source.
+    """
+    fits = all(t.device == tensors[0].device and not t.requires_grad and t.nbytes % (16 * len(t)) == 0 for t in tensors)
+    if tensors and choose("copy", tensors[0], triton=fits) == "triton":
+        from .kernels import TritonCopier
+
+        return TritonCopier(tensors)
+    return functools.partial(_copy_rows, tensors)
+
+
+def _copy_rows(tensors: Sequence[Tensor], sources: Sequence[int], targets: Sequence[int]) -> None:
     indices = {device: upload([sources, targets], device) for device in {tensor.device for tensor in tensors}}
     for tensor in tensors:
         source, target = indices[tensor.device]

@@ -1,7 +1,8 @@
-"""The Triton kernel of `copy_rows`: one launch for all tensors and rows, since a beam search forks at every step."""
+"""The Triton kernel of `row_copier`: one launch for all tensors and rows, since a beam search forks at every step."""
 
 from collections.abc import Sequence
 
+import numpy as np
 from torch import Tensor
 
 from ..access_triton import address
@@ -29,8 +30,12 @@ def _copy_rows(plan: tl.tensor, WORDS: tl.constexpr) -> None:
         tl.store(target + i, tl.load(source + i, i < words), i < words)
 
 
-def copy_rows_triton(tensors: Sequence[Tensor], sources: Sequence[int], targets: Sequence[int]) -> None:
-    places = [(tensor.data_ptr(), tensor.nbytes // (16 * tensor.shape[0])) for tensor in tensors]
-    programs = min(ceil_div(4 * max(units for _, units in places), WORDS), MOST_PROGRAMS_A_ROW)
-    plan = upload([*zip(sources, targets), *places], tensors[0].device)
-    launch(_copy_rows, (len(sources), len(tensors), max(programs, 1)), plan, WORDS=WORDS, num_warps=8)
+class TritonCopier:
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors = tensors  # keeps their addresses valid
+        self._places = np.array([(tensor.data_ptr(), tensor.nbytes // (16 * len(tensor))) for tensor in tensors])
+        self._programs = min(max(ceil_div(4 * int(self._places[:, 1].max()), WORDS), 1), MOST_PROGRAMS_A_ROW)
+
+    def __call__(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        plan = upload(np.concatenate([np.array([sources, targets]).T, self._places]).ravel(), self._tensors[0].device)
+        launch(_copy_rows, (len(sources), len(self._places), self._programs), plan, WORDS=WORDS, num_warps=8)

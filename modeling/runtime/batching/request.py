@@ -11,6 +11,8 @@ from numbers import Integral, Real
 
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
+from ...state.prefixes import key_of, prefix
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -109,6 +111,14 @@ class Request:
 
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt)
+
+    def key(self, length: int) -> bytes:
+        """Of the first `length` tokens."""
+        return prefix(self._prompt_key, length) + key_of(self.tokens[len(self.prompt) : length])
+
+    @cached_property
+    def _prompt_key(self) -> bytes:
+        return key_of(self.prompt)
 
     @property
     def generated(self) -> int:

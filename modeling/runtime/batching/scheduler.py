@@ -16,7 +16,7 @@ from transformers.generation.continuous_batching.requests import RequestStatus
 
 from ...ops.access import PAGE_TOKENS
 from ...state.pool import StatePool
-from ...state.prefixes import PrefixCache, PrefixIndex, key_of, prefix
+from ...state.prefixes import PrefixCache, PrefixIndex, prefix
 from ...state.sequence import Sequence
 from .budget import Budget
 from .request import Request
@@ -106,11 +106,15 @@ class Scheduler:
 
     def take_snapshots(self, work: Work) -> None:
         """After the pass. A snapshot is optional, so without a free slot there is none."""
+        due: dict[bytes, Sequence] = {}
         for request, sequence in zip(work.requests[work.steps :], work.sequences[work.steps :]):
             if request.cuts and request.cuts[0] == sequence.length:
                 key = prefix(self._keys[request], request.cuts.pop(0))
-                if key not in self.prefixes and request not in self._stale and self._has_slot():
-                    self.prefixes.keep(key, self.pool.fork([sequence])[0])
+                new = key not in self.prefixes and key not in due and request not in self._stale
+                if new and self._has_slot(beside=len(due)):
+                    due[key] = sequence
+        for key, snapshot in zip(due, self.pool.fork(list(due.values())) if due else ()):
+            self.prefixes.keep(key, snapshot)
 
     def _work(self) -> Work:
         steps, reading = [], []
@@ -135,7 +139,7 @@ class Scheduler:
         leader, length = self._leaders.get(request, (None, 0))
         if leader is not None and length in leader.cuts:
             return True
-        key = key_of(request.tokens[:-1])
+        key = request.key(len(request.tokens) - 1)
         snapshot = self.prefixes.best(key)
         for shared, other in self._reading.nearest(key):
             gain = shared - (0 if snapshot is None else snapshot.length)
@@ -148,7 +152,7 @@ class Scheduler:
         return False
 
     def _start(self, request: Request) -> bool:
-        key, last = key_of(request.tokens[:-1]), len(request.tokens) - 1
+        key, last = request.key(len(request.tokens) - 1), len(request.tokens) - 1
         self.prefixes.best(key)  # so that it is the last to be evicted
         if not self._has_slot():
             return False
@@ -174,14 +178,14 @@ class Scheduler:
         self._reading.remove(self._keys.pop(request), request)
         self._seats.append(request.seat)
         if keep and self._sharing and request not in self._stale and sequence.length <= len(request.tokens):
-            self.prefixes.keep(key_of(request.tokens[: sequence.length]), sequence)
+            self.prefixes.keep(request.key(sequence.length), sequence)
         else:
             self.pool.free([sequence])
         request.cuts = []
         self._stale.discard(request)
 
-    def _has_slot(self) -> bool:
-        return self.pool.used < self.budget.slots or self.prefixes.evict()
+    def _has_slot(self, beside: int = 0) -> bool:
+        return self.pool.used + beside < self.budget.slots or self.prefixes.evict()
 
     def _make_room(self, sequences: list[Sequence], counts: list[int]) -> bool:
         """Evicts snapshots until the pages hold counts[i] more tokens of sequences[i]. Returns whether they do."""
