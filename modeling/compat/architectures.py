@@ -1,12 +1,14 @@
-"""Puts our classes where tools look an architecture's name up: in the top level of the `transformers` module."""
+"""Puts our classes where tools look an architecture's name up."""
 
 import gc
 import importlib
 from collections.abc import Mapping
 
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
 
 def publish(classes: Mapping[str, type]) -> None:
-    """transformers' own classes stay in their modules, such as `transformers.models.jamba`."""
+    """Sets them on the `transformers` module. Its own classes stay in theirs, such as `transformers.models.jamba`."""
     # This import replaces sys.modules["transformers"] with a second module object. Whatever imported transformers
     # before it holds the first, so both must get the names.
     importlib.import_module("transformers.processing_utils")
@@ -14,3 +16,9 @@ def publish(classes: Mapping[str, type]) -> None:
     for module in gc.get_referrers(kind):
         if type(module) is kind and module.__name__ == "transformers":
             vars(module).update(classes)
+
+
+def list_as_causal(name: str) -> None:
+    """Trainer's label smoothing shifts the labels only for the class names in this table."""
+    if name not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+        MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[f"hybridlm_{name}"] = name

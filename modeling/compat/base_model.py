@@ -27,15 +27,32 @@ class TransformersModel(PreTrainedModel):
         """May rename, in place, the tensors that load_state_dict is about to read."""
         raise NotImplementedError
 
+    def layer_class_names(self) -> list[str]:
+        """Of the inner model: the modules that a device map must not split."""
+        raise NotImplementedError
+
+    def unused_tensors(self) -> list[str]:
+        """Of the inner model: patterns for the names of a checkpoint's tensors that loading may skip."""
+        return []
+
+    @classmethod
+    def declare_tied(cls, head: str, embedding: str) -> None:
+        """Names the two weights that are one under `tie_word_embeddings`."""
+        cls._tied_weights_keys = {head: embedding}
+
     @property
-    def attention_implementation(self) -> str | None:
-        return self.config._attn_implementation
+    def has_custom_loss(self) -> bool:
+        """Whether the caller has set `loss_function`."""
+        return hasattr(self, "_loss_function")
+
+    def resized_head(self, head: nn.Linear, rows: int) -> nn.Linear:
+        return self._get_resized_lm_head(head, rows, mean_resizing=False)
 
     def post_init(self) -> None:
         super().post_init()
-        # transformers gathers these from its children only, and Kimi-K3's inner model is a grandchild.
-        self._no_split_modules.update(self.base_model._no_split_modules)
-        self._keys_to_ignore_on_load_unexpected.update(self.base_model._keys_to_ignore_on_load_unexpected)
+        # Each head asks its inner model, since transformers looks only at children and Kimi-K3's is a grandchild.
+        self._no_split_modules.update(self.base_model.layer_class_names())
+        self._keys_to_ignore_on_load_unexpected.update(self.base_model.unused_tensors())
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:

@@ -11,6 +11,7 @@ from typing import ClassVar
 
 from transformers import PreTrainedConfig
 
+from ..compat.config import ATTENTION_KEY
 from ..compat.generation import generation_keys
 from ..loading.quant_settings import Loading, QuantizationEntry
 from ..ops.backends import say_once
@@ -67,7 +68,7 @@ class HybridConfig(PreTrainedConfig):
 
     def __init__(self, **keys: object) -> None:
         # A file's own choice of attention must not stop it from loading where that is not installed.
-        keys.pop("_attn_implementation", None)
+        keys.pop(ATTENTION_KEY, None)
         spelled = {other: key in keys for other, key in self.spellings.items() if other in keys}
         for other in spelled:
             value = keys.pop(other)

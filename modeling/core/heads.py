@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.cache_utils import Cache
 from transformers.modeling_outputs import SequenceClassifierOutputWithPast, TokenClassifierOutput
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import ModelOutput
 
+from ..compat.architectures import list_as_causal
 from ..ops.linear.entry import project
 from ..ops.weights import resolve
 from .balancing import balancing_loss
@@ -95,11 +95,9 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
-        # Trainer's label smoothing shifts the labels only for the class names in this table.
-        if cls.__name__ not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
-            MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[f"hybridlm_{cls.__name__}"] = cls.__name__
+        list_as_causal(cls.__name__)
         embedding = f"{cls.base_model_prefix}.{cls.inner_class.embedding_name}"
-        cls._tied_weights_keys = {f"{cls.head_path}.weight": f"{embedding}.weight"}
+        cls.declare_tied(f"{cls.head_path}.weight", f"{embedding}.weight")
 
     @classmethod
     def aliases(cls) -> dict[str, str]:
@@ -122,8 +120,7 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
         """As in transformers, and the head keeps the number of rows that loading will expect."""
         embeddings, rows = super().resize_token_embeddings(*args, **kwargs), self.head_rows()
         if rows != self.config.vocab_size:
-            head = self._get_resized_lm_head(self.get_output_embeddings(), rows, mean_resizing=False)
-            self.set_output_embeddings(head)
+            self.set_output_embeddings(self.resized_head(self.get_output_embeddings(), rows))
         return embeddings
 
     def forward(
@@ -186,7 +183,7 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
         if skip_logits is None:
             skip_logits = self.training and os.environ.get("HYBRIDLM_TRAINING_LOGITS") != "1"
         loss = logits = aux_loss = None
-        custom_loss = hasattr(self, "_loss_function")
+        custom_loss = self.has_custom_loss
         if targets is None:
             logits = self.logits(hidden[:, wanted])
         elif skip_logits and not custom_loss and (head := resolve(self.get_output_embeddings())) and head.bias is None:
@@ -256,7 +253,7 @@ class HybridForSequenceClassification(WithHead):
         pooled = logits[torch.arange(rows, device=logits.device), last.amax(dim=1)]
         loss = None
         if labels is not None:
-            options = {} if hasattr(self, "_loss_function") else {"num_items_in_batch": divisor(labels, IGNORED, None)}
+            options = {} if self.has_custom_loss else {"num_items_in_batch": divisor(labels, IGNORED, None)}
             loss = self.loss_function(logits=logits, labels=labels, pooled_logits=pooled, config=self.config, **options)
         output = SequenceClassifierOutputWithPast(
             loss=loss,
@@ -291,7 +288,7 @@ class HybridForTokenClassification(WithHead):
         inner = self.read(inputs, extra)
         logits, loss = self.score(self.dropout(inner.last_hidden_state)), None
         if labels is not None:
-            options = {} if hasattr(self, "_loss_function") else {"num_items_in_batch": divisor(labels, IGNORED, None)}
+            options = {} if self.has_custom_loss else {"num_items_in_batch": divisor(labels, IGNORED, None)}
             loss = self.loss_function(logits, labels, self.config, **options)
         output = TokenClassifierOutput(
             loss=loss, logits=logits, hidden_states=inner.hidden_states, attentions=inner.attentions

@@ -60,8 +60,10 @@ class HybridModel(HybridPreTrainedModel):
         has_row = config.pad_token_id is not None and 0 <= config.pad_token_id < config.vocab_size
         return nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id if has_row else None)
 
+    def layer_class_names(self) -> list[str]:
+        return [type(layer).__qualname__ for layer in self.blocks]
+
     def post_init(self) -> None:
-        self._no_split_modules = sorted({type(layer).__qualname__ for layer in self.blocks})
         self.routed = [any(isinstance(m, Router) for m in layer.modules()) for layer in self.blocks]
         register(self)
         prepare_triton()

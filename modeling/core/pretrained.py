@@ -13,6 +13,7 @@ from transformers.distributed import DistributedConfig
 
 from ..compat.base_model import TransformersModel
 from ..compat.bitsandbytes import keep_exact_on_cpus
+from ..compat.config import attention_implementation
 from ..compat.distributed import set_sharding_plan, tensor_group
 from ..compat.loader import DeviceMap, LoadConfig, LoadResult, MaxMemory, has_adapters, load_result, was_loaded
 from ..compat.peft import patch_peft, set_adapter_tensors
@@ -53,9 +54,9 @@ class HybridPreTrainedModel(TransformersModel):
             )
         config.check()  # from_pretrained sets its overrides after the config was built
         super().__init__(config)
-        if self.attention_implementation not in IMPLEMENTATIONS:
+        if (implementation := attention_implementation(self.config)) not in IMPLEMENTATIONS:
             raise ValueError(
-                f"attn_implementation={self.attention_implementation!r} is not supported. "
+                f"attn_implementation={implementation!r} is not supported. "
                 "Use 'sdpa' (the default), 'flash_attention_2' or 'eager'."
             )
 

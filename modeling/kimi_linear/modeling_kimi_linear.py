@@ -170,9 +170,11 @@ class HybridKimiLinearModel(HybridModel):
         if config.attn_res_block_size is not None:
             self.output_attn_res_norm, self.output_attn_res_proj = Norm(hidden, config.rms_norm_eps), DepthQuery(hidden)
         self.norm = StreamNorm(hidden, config.rms_norm_eps)
-        drafting = [rf"(^|\.)layers\.{count + j}\." for j in range(config.num_nextn_predict_layers or 0)]
-        self._keys_to_ignore_on_load_unexpected = [r"^vision_tower\.", r"^mm_projector\.", *drafting]
         self.post_init()
+
+    def unused_tensors(self) -> list[str]:
+        count, drafting = self.config.num_hidden_layers, range(self.config.num_nextn_predict_layers or 0)
+        return [r"^vision_tower\.", r"^mm_projector\.", *(rf"(^|\.)layers\.{count + j}\." for j in drafting)]
 
     def final_modules(self) -> list[nn.Module]:
         banked = self.config.attn_res_block_size is not None

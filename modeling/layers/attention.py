@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from ..compat.config import attention_implementation
 from ..ops.access import KeyValue
 from ..ops.attention.entry import LARGEST_PROMPT_HEAD, Settings, attention, visible
 from ..ops.linear.entry import project, project_all
@@ -24,7 +25,8 @@ class Attention(Mixer):
 
     @property
     def settings(self) -> Settings:
-        return Settings(self.scale, self.dropout if self.training else 0.0, self.config._attn_implementation or "sdpa")
+        dropout = self.dropout if self.training else 0.0
+        return Settings(self.scale, dropout, attention_implementation(self.config) or "sdpa")
 
     @property
     def has_prompt_kernels(self) -> bool:

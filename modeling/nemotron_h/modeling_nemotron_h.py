@@ -108,7 +108,6 @@ class NemotronHLayer(Layer):
 class _NemotronH:
     config_class = NemotronHConfig
     base_model_prefix = "backbone"
-    _keys_to_ignore_on_load_unexpected = [r"^mtp\."]  # the drafting head
 
 
 class HybridNemotronHModel(_NemotronH, HybridModel):
@@ -121,6 +120,9 @@ class HybridNemotronHModel(_NemotronH, HybridModel):
         self.layers = nn.ModuleList(NemotronHLayer(config, index) for index in range(config.num_hidden_layers))
         self.norm_f = StreamNorm(config.hidden_size, config.layer_norm_epsilon)
         self.post_init()
+
+    def unused_tensors(self) -> list[str]:
+        return [r"^mtp\."]  # the drafting head
 
     def begin(self, embeddings: Tensor) -> Tensor:
         return at_least_float32(embeddings) if self.config.residual_in_fp32 else embeddings

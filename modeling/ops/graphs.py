@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from ..compat.torch_cuda import release_capture_pool
+from ..compat.torch_cuda import one_per_process, release_capture_pool
 
 
 def graphs_enabled(device: torch.device) -> bool:
@@ -73,8 +73,7 @@ class Turnstile:
             self._waiting.discard(me)
 
 
-# On torch, so that the package and every export in a process share one.
-TURNSTILE: Turnstile = vars(torch.cuda).setdefault("_hybridlm_turnstile", Turnstile())
+TURNSTILE = one_per_process("turnstile", Turnstile())
 _CAPTURE_STREAMS: dict[torch.device, torch.cuda.Stream] = {}  # one each, as cuBLAS keeps a workspace for every stream
 
 

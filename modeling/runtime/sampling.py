@@ -12,6 +12,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from ..compat.torch_ops import assert_on_device
 from .graphs import Graphs
 
 _OF_SCORES_ALONE = (TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, MinPLogitsWarper)
@@ -39,7 +40,7 @@ def token_chooser(
             scores = warper(None, scores)
         # What softmax and multinomial draw, without their passes over the vocabulary.
         best, tokens = (scores - torch.empty_like(scores).exponential_().log_()).max(-1)
-        torch._assert_async(best.isfinite().all(), "Cannot sample: the scores hold NaN or inf, or allow no token.")
+        assert_on_device(best.isfinite().all(), "Cannot sample: the scores hold NaN or inf, or allow no token.")
         return tokens
 
     def choose(ids: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,8 +11,11 @@ NAMES = {
         "transformers:PreTrainedModel._skip_keys_device_placement",
         "llama:_no_split_modules.update",
         "llama:_keys_to_ignore_on_load_unexpected.update",
-        "llama:config._attn_implementation",
+        "transformers:PreTrainedModel._get_resized_lm_head(old_lm_head, new_num_tokens, mean_resizing)",
+        "llama:_tied_weights_keys",
+        "llama:_loss_function",
     ],
+    "compat/config.py": ["llama:config._attn_implementation"],
     "compat/loader.py": [
         "transformers:PreTrainedModel._load_pretrained_model(model, state_dict, load_config, expected_keys)",
         "transformers.integrations.accelerate:_get_device_map(model, device_map, max_memory, hf_quantizer)",
@@ -48,7 +51,10 @@ NAMES = {
         "bitsandbytes.cextension:lib._lib.cdequantize_blockwise_cpu_nf4_fp32",
         "bitsandbytes.cextension:lib._lib.cdequantize_blockwise_cpu_fp4_bf16",
     ],
-    "compat/architectures.py": ["transformers.processing_utils:transformers_module"],
+    "compat/architectures.py": [
+        "transformers.processing_utils:transformers_module",
+        "transformers.models.auto.modeling_auto:MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
+    ],
     "compat/generation.py": [
         "transformers:GenerationMixin._prepare_generation_config(generation_config)",
         "transformers:GenerationConfig._get_default_generation_params",
@@ -97,12 +103,6 @@ NAMES = {
         "transformers:GenerationMixin._prepare_generated_length(generation_config, input_ids_length, inputs_tensor)",
         "transformers:GenerationMixin._prefill(is_first_iteration)",
         "transformers:GenerationMixin.prepare_inputs_for_generation(next_sequence_length, is_first_iteration)",
-    ],
-    "core/heads.py": [
-        "transformers:PreTrainedModel._get_resized_lm_head(old_lm_head, new_num_tokens, mean_resizing)",
-        "transformers.models.auto.modeling_auto:MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
-        "llama:_tied_weights_keys",
-        "llama:_loss_function",
     ],
 }
 
