@@ -11,9 +11,9 @@ from transformers import AutoModel, BitsAndBytesConfig, FineGrainedFP8Config
 
 from hub_upload.verify import verify
 from modeling.core.cache import CACHE_KEY
-from modeling.ops.backends import interpreting
 from modeling.ops.linear import dequantise as ops
 
+from ..ops.compare import DEVICE
 from ..runtime.conftest import passes  # noqa: F401
 from ..tiny import random_ids, tiny_model, using
 from .checkpoints import QUANTISED, assert_same, edit_config, fp8, load, mxfp4, nvfp4, quantise, read, write
@@ -199,10 +199,11 @@ def test_only_projections_can_be_quantised(tmp_path):
 @pytest.mark.parametrize("name", ["k3_mxfp4", "nemotron_mixed"])
 def test_the_step_kernels(published, name, passes):  # noqa: F811
     folder, plain = published[name]
-    model, ids = load(folder), random_ids(1, 5)
+    model, ids = load(folder).to(DEVICE), random_ids(1, 5)
     with torch.no_grad():
-        cache = model(ids[:, :4])[CACHE_KEY]
+        with using("torch"):
+            cache = model(ids[:, :4].to(DEVICE))[CACHE_KEY]
         with using("triton"):
-            logits = model(ids[:, 4:], cache=cache).logits
-    assert len(passes) == 1 or not interpreting()
-    torch.testing.assert_close(logits, plain(ids).logits[:, 4:], atol=1e-4, rtol=0)
+            logits = model(ids[:, 4:].to(DEVICE), cache=cache).logits
+    assert [(shape.steps, shape.prompts) for shape in passes] == [(1, 0)]
+    torch.testing.assert_close(logits.cpu(), plain(ids).logits[:, 4:], atol=1e-4, rtol=0)
