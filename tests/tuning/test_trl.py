@@ -1,6 +1,7 @@
 """TRL's trainers, on the GPU where there is one."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from datasets import Dataset
 from transformers.trainer_callback import PrinterCallback
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, KTOConfig, KTOTrainer, SFTConfig, SFTTrainer
 
+from modeling.runtime.batching.manager import Manager
 from tests.tiny import random_ids, tiny_model
 
 from .helpers import FAMILIES, QUIET, each_family, logged, tokenizer
@@ -67,17 +69,27 @@ def test_dpo_lowers_the_loss(name, tmp_path):
     assert losses[0] == pytest.approx(0.693, abs=5e-3) and losses[-1] < 0.55
 
 
-@each_family
-def test_grpo_raises_the_reward(name, tmp_path):
+def check_grpo(name, folder, **options):
     def low_tokens(completion_ids, **_):
         return [sum(token < 48 for token in ids) / len(ids) for ids in completion_ids]
 
     sizes = {"per_device_train_batch_size": 32, "num_generations": 16, "max_completion_length": 2}
     usual = {"gradient_checkpointing": True, "bf16": GPU}
-    settings = GRPOConfig(tmp_path, max_steps=8, learning_rate=2e-2, **sizes, **SETTINGS | usual)
+    settings = GRPOConfig(folder, max_steps=8, learning_rate=2e-2, **sizes, **options, **SETTINGS | usual)
     records = [{"prompt": "w1"}, {"prompt": "w2 w3 w4"}]
     rewards = logged(run(GRPOTrainer, tiny_model(name), settings, records, reward_funcs=low_tokens), "reward")
     assert rewards[-1] > rewards[0] + 0.15, rewards
+
+
+@each_family
+def test_grpo_raises_the_reward(name, tmp_path):
+    check_grpo(name, tmp_path)
+
+
+def test_grpo_raises_the_reward_with_continuous_batching(tmp_path):
+    with mock.patch.object(Manager, "add_request", autospec=True, side_effect=Manager.add_request) as add_request:
+        check_grpo("nemotron_h-moe", tmp_path, use_transformers_continuous_batching=True)
+    assert add_request.call_count == 8 * 32
 
 
 PROMPTS = [{"prompt": "w1"}, {"prompt": "w2 w3"}]
