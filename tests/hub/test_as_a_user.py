@@ -33,6 +33,8 @@ def use(repo):
     tokenizer = AutoTokenizer.from_pretrained(repo, trust_remote_code=True)
     batch = tokenizer([text, "a"], padding=True, padding_side="left", return_tensors="pt")
     tokens = model.generate(**batch, max_new_tokens=4, do_sample=False).tolist()
+    (output,) = model.generate_batch([tokenizer(text).input_ids], max_new_tokens=4, do_sample=False).values()
+    assert output.prompt_ids + output.generated_tokens == tokens[0], (repo, output)
     home = type(model).__module__.split(".")[0]
     return model, tokenizer, [home, tokens, tokenizer.apply_chat_template(chat).input_ids]
 
@@ -66,7 +68,7 @@ def by_the_package(folder):
 
 
 def test_exports_load_by_hub_id_without_hybridlm_or_triton(sources, exports, tmp_path, monkeypatch):
-    """Also: a code repo, saving and loading again, the snippets of a card and of the docs, and then the package."""
+    """Also: generate_batch, a code repo, saving and loading again, a card's and the docs' snippets, the package."""
     docs = page("docs/publishing.md")
     monkeypatch.chdir(tmp_path)
     shutil.copytree(sources["jamba"], "my-finetune")
