@@ -1,5 +1,6 @@
 import pytest
 
+from modeling.runtime.batching.engine import Engine
 from modeling.runtime.stage import Stage
 
 
@@ -17,3 +18,11 @@ def passes(monkeypatch):
 
     monkeypatch.setattr(Stage, "run", spy)
     return shapes
+
+
+@pytest.fixture
+def read(monkeypatch):
+    """The number of tokens of each pass."""
+    counts, launch = [], Engine._launch
+    monkeypatch.setattr(Engine, "_launch", lambda *args: counts.append(sum(args[1].counts)) or launch(*args))
+    return counts

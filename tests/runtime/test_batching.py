@@ -39,14 +39,6 @@ def assert_nothing_held(engine):
     assert all(table.capacity <= engine.budget.pages for table in pool.tables.values())
 
 
-@pytest.fixture
-def read(monkeypatch):
-    """The number of tokens of each pass."""
-    counts, launch = [], Engine._launch
-    monkeypatch.setattr(Engine, "_launch", lambda *args: counts.append(sum(args[1].counts)) or launch(*args))
-    return counts
-
-
 @torch.no_grad()
 def play(model, seed, count, longest, most):
     """Random arrivals, cancellations, sizes of piece, shared prefixes and end tokens, in little memory."""
@@ -174,6 +166,35 @@ def test_a_pause_releases_the_memory_and_the_requests_go_on():
         lengths = [output.generated_tokens for output in manager.request_id_iter(name)]
     assert [len(tokens) for tokens in lengths] == list(range(2, 41))
     assert_greedy(model, ids, lengths[-1])
+
+
+@pytest.mark.once
+def test_what_changes_within_a_pause_is_used_by_the_passes_after_it():
+    """The changes are to the last layer, which has no state, so a forward without a cache is still the reference."""
+    adapter = LoraConfig(r=4, target_modules=["up_proj"], init_lora_weights=False)
+    model, ids = get_peft_model(tiny_model("nemotron_h", hybrid_override_pattern="M*-"), adapter).to(DEVICE), prompt(9)
+    last = model.get_decoder().layers[-1]
+    down = last.mixer.down_proj
+    changes = (
+        lambda: down.weight.data.neg_(),
+        lambda: setattr(down, "weight", torch.nn.Parameter(2 * down.weight)),
+        model.base_model.disable_adapter_layers,
+        lambda: last.register_forward_hook(lambda module, inputs, output: -output),
+    )
+    config = ContinuousBatchingConfig(return_logprobs=True)
+    with model.continuous_batching_context_manager(continuous_batching_config=config) as manager:
+        name = manager.add_request(ids, max_new_tokens=10**5, streaming=True)
+        output = manager.get_result(name, timeout=60)
+        for change in changes:
+            with manager.pause():
+                while (later := manager.get_result(name, timeout=0)) is not None:
+                    output = later
+                change()
+            before = output.generated_tokens
+            *_, output = (manager.get_result(name, timeout=60) for _ in range(3))
+            with manager.pause():
+                assert_greedy(model, ids + before, output.generated_tokens[-3:], output.logprobs[-3:])
+        manager.cancel_request(name)
 
 
 def test_a_seeded_request_depends_on_no_other():
