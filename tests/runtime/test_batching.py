@@ -170,9 +170,12 @@ def test_a_pause_releases_the_memory_and_the_requests_go_on():
 
 @pytest.mark.once
 def test_what_changes_within_a_pause_is_used_by_the_passes_after_it():
-    """The changes are to the last layer, which has no state, so a forward without a cache is still the reference."""
+    """The changes are to the last layer, which has no state, so a forward without a cache is still the reference.
+
+    The step kernels would pass a hook by, and on a GPU a graph would keep the old weight and adapter.
+    """
     adapter = LoraConfig(r=4, target_modules=["up_proj"], init_lora_weights=False)
-    model, ids = get_peft_model(tiny_model("nemotron_h", hybrid_override_pattern="M*-"), adapter).to(DEVICE), prompt(9)
+    model, ids = get_peft_model(tiny_model("nemotron_h", hybrid_override_pattern="M-"), adapter).to(DEVICE), [5]
     last = model.get_decoder().layers[-1]
     down = last.mixer.down_proj
     changes = (
@@ -182,19 +185,19 @@ def test_what_changes_within_a_pause_is_used_by_the_passes_after_it():
         lambda: last.register_forward_hook(lambda module, inputs, output: -output),
     )
     config = ContinuousBatchingConfig(return_logprobs=True)
-    with model.continuous_batching_context_manager(continuous_batching_config=config) as manager:
+    with using("triton"), model.continuous_batching_context_manager(continuous_batching_config=config) as manager:
         name = manager.add_request(ids, max_new_tokens=10**5, streaming=True)
         output = manager.get_result(name, timeout=60)
-        for change in changes:
+        checked = 0
+        for change in (*changes, lambda: manager.cancel_request(name)):
             with manager.pause():
                 while (later := manager.get_result(name, timeout=0)) is not None:
                     output = later
+                tokens = output.generated_tokens
+                assert_greedy(model, ids + tokens[:checked], tokens[checked:], output.logprobs[checked:])
+                checked = len(tokens)
                 change()
-            before = output.generated_tokens
-            *_, output = (manager.get_result(name, timeout=60) for _ in range(3))
-            with manager.pause():
-                assert_greedy(model, ids + before, output.generated_tokens[-3:], output.logprobs[-3:])
-        manager.cancel_request(name)
+            output = next(manager.request_id_iter(name), None)
 
 
 def test_a_seeded_request_depends_on_no_other():
