@@ -339,6 +339,12 @@ def test_a_kept_manager_serves_the_next_call_and_progress_is_shown(capsys):
     assert model.init_continuous_batching() is not kept
 
 
+def test_a_job_runs_under_inference_mode():
+    model = tiny_model("jamba").to(DEVICE)
+    with torch.inference_mode():
+        assert_greedy(model, prompt(9), model.generate_batch([prompt(9)], max_new_tokens=3)["req_0"].generated_tokens)
+
+
 def test_generate_with_the_paged_cache_follows_the_mask():
     model, ids = tiny_model("plamo2").to(DEVICE), random_ids(2, 7).to(DEVICE)
     mask = torch.ones_like(ids)

@@ -61,9 +61,10 @@ class Manager(ServerView):
 
     def _new_engine(self) -> Engine:
         reports = self._reports
-        self._engine = Engine(
-            self.model, self.continuous_batching_config, self._requests, lambda r: reports.append(r.output())
-        )
+        with torch.inference_mode(False):  # the loop's thread could not write to an inference tensor
+            self._engine = Engine(
+                self.model, self.continuous_batching_config, self._requests, lambda r: reports.append(r.output())
+            )
         return self._engine
 
     def warmup(self) -> None:
