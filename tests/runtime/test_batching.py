@@ -260,6 +260,9 @@ def test_a_bad_request_fails_alone_at_once_and_by_name():
         ("`max_new_tokens`", [5], {"max_new_tokens": 0}),
         ("`temperature` is -1", [5], {"temperature": -1}),
         ("`top_p` is nan", [5], {"top_p": float("nan")}),
+        ("`top_k` is too large", [5], {"top_k": 10**400}),
+        ("`presence_penalty` is too large", [5], {"presence_penalty": -(10**400)}),
+        ("at most 256", [5], {"max_new_tokens": 10**400, "eos_token_id": -1}),
         ("`beams` is not a setting", [5], {"beams": 2}),
     ):
         output = manager.get_result(manager.add_request(ids, **options), timeout=0)

@@ -10,7 +10,7 @@ import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from ...ops.backends import say_once
-from .request import SETTINGS, Request, Sampling, token_ids
+from .request import LARGEST, SETTINGS, Request, Sampling, token_ids
 
 _HONOURED = {
     *("page_size", "block_size", "num_blocks", "max_batch_tokens", "max_memory_percent", "max_requests_per_batch"),
@@ -59,7 +59,7 @@ class Defaults:
             most = self._max_length - len(prompt)
         if most is not None and (not isinstance(most, Integral) or int(most) < 1):
             raise ValueError(f"`max_new_tokens`, or `max_length` less the prompt, is {most!r}. It must be at least 1.")
-        limit = int(most) if most is not None else math.inf if end_tokens else _DEFAULT_LENGTH
+        limit = min(int(most), LARGEST) if most is not None else math.inf if end_tokens else _DEFAULT_LENGTH
         seed = self._seeds.getrandbits(64) if sampling.seed is None else f"{sampling.seed} {copy}"
         return Request(name, prompt, limit, end_tokens, sampling, random.Random(seed))
 

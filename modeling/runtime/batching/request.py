@@ -8,10 +8,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from numbers import Integral, Real
+from typing import cast
 
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
 from ...state.prefixes import key_of, prefix
+
+LARGEST = 1e30  # of a setting, since the sampler computes in float32
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ class Sampling:
             kind, holds, wanted = _RULES[name]
             if not isinstance(value, kind) or not holds(value):
                 raise ValueError(f"`{name}` is {value!r}. It must be {wanted}.")
+            if name != "seed" and abs(cast(float, value)) > LARGEST:
+                raise ValueError(f"`{name}` is too large. It must be at most {LARGEST:g} in size.")
         if given.keys() & {"temperature", "top_k", "top_p", "min_p"}:
             given.setdefault("do_sample", True)
         return replace(self, **given)  # type: ignore[arg-type]
@@ -62,8 +67,8 @@ _RULES: dict[str, tuple[type, Callable[..., bool], str]] = {
     "top_p": (Real, lambda x: 0 <= x <= 1, "from 0 to 1"),
     "min_p": (Real, lambda x: 0 <= x <= 1, "from 0 to 1"),
     "repetition_penalty": (Real, lambda x: 0 < x < math.inf, "a number above 0"),
-    "frequency_penalty": (Real, math.isfinite, "a number"),
-    "presence_penalty": (Real, math.isfinite, "a number"),
+    "frequency_penalty": (Real, lambda x: abs(x) < math.inf, "a number"),
+    "presence_penalty": (Real, lambda x: abs(x) < math.inf, "a number"),
     "min_new_tokens": (Integral, lambda x: x >= 0, "a whole number, and not negative"),
     "seed": (Integral, lambda _: True, "a whole number"),
 }
