@@ -364,6 +364,7 @@ def test_generate_with_the_paged_cache_follows_the_mask():
     [
         ({"num_beams": 2}, "no beam search"),
         ({"beams": 2}, "does not know beams"),
+        ({"continuous_batching_config": ContinuousBatchingConfig(max_queue_size=-1)}, "`max_queue_size` is -1"),
         ({"continuous_batching_config": ContinuousBatchingConfig(max_memory_percent=50)}, "a share of the free memory"),
         ({"continuous_batching_config": ContinuousBatchingConfig(max_memory_percent=1e-9)}, "do not hold one"),
         (

@@ -41,7 +41,7 @@ def plan_budget(
         )
     page_size = getattr(config, "page_size", config.block_size)
     sizes = {name: getattr(config, name) for name in ("num_blocks", "max_batch_tokens", "max_requests_per_batch")}
-    for name, size in {**sizes, "page_size": page_size}.items():
+    for name, size in {**sizes, "page_size": page_size, "max_queue_size": config.max_queue_size or None}.items():
         if size is not None and (type(size) is not int or size < 1):
             raise ValueError(f"`{name}` is {size!r}. It must be a whole number above 0.")
     tokens, memory = config.max_batch_tokens or MOST_TOKENS, share * free_bytes(device)
