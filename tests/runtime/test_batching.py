@@ -252,6 +252,7 @@ def test_a_bad_request_fails_alone_at_once_and_by_name():
     manager = model.init_continuous_batching(continuous_batching_config=config)
     for message, ids, options in (
         ("is empty", [], {}),
+        ("is the number 5", 5, {}),
         ("token id 96", [5, 96], {}),
         ("token id -1", [-1], {}),
         ("Tokenize the text", "text", {}),

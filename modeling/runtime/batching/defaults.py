@@ -48,6 +48,8 @@ class Defaults:
         self, name: str, copy: int, ids: object, most: object, ends: object, settings: Mapping[str, object]
     ) -> Request:
         """Raises a ValueError that names what is invalid. Each `copy` of a seeded request draws other tokens."""
+        if isinstance(ids, Integral):
+            raise ValueError(f"`input_ids` is the number {ids}. Pass a list of token ids for each prompt.")
         prompt, sampling = token_ids("input_ids", ids, 0, self._vocabulary), self.sampling.changed(settings)
         if not prompt:
             raise ValueError("`input_ids` is empty. A prompt needs at least one token.")
