@@ -320,6 +320,14 @@ def test_cancelling_sends_nothing_more_and_a_hard_stop_fails_the_rest():
         assert [(output.request_id, "stopped" in output.error) for output in manager] == [(cut, True)]
 
 
+def test_a_cancelled_requests_unread_outputs_do_not_reach_the_next_of_its_id():
+    with tiny_model("jamba").to(DEVICE).continuous_batching_context_manager() as manager:
+        manager.add_request([5], "chat", max_new_tokens=10**5, streaming=True)
+        ask(manager, [7])  # meanwhile its outputs pile up
+        manager.cancel_request("chat")
+        assert manager.get_result(manager.add_request([6], "chat", max_new_tokens=1), timeout=60).prompt_ids == [6]
+
+
 def test_a_handler_gets_the_stream_on_its_event_loop():
     async def main(manager):
         outputs = asyncio.Queue()

@@ -199,7 +199,7 @@ class Manager(ServerView):
         return 0 if self._engine is None else len(self._engine.scheduler.active_requests)
 
     def cancel_request(self, request_id: str) -> None:
-        """No last output is sent."""
+        """No last output is sent, and those that nobody has taken yet are dropped."""
         with self._changed:
             for name in self.names(request_id):
                 self._outbox.forget(name)

@@ -56,6 +56,7 @@ class Outbox:
     def forget(self, request_id: str) -> None:
         with self._changed:
             self._handlers.pop(request_id, None)
+            self._outputs = deque(output for output in self._outputs if output.request_id != request_id)
 
     def _route(self, output: GenerationOutput) -> None:
         if output.request_id not in self._handlers:
