@@ -31,6 +31,17 @@ class _Job(NamedTuple):
     num_requests: int
 
 
+class _Kept(NamedTuple):
+    """A manager, and all that it was made for."""
+
+    manager: Manager
+    purpose: tuple[object, ...]
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """A copy of the model has none."""
+        return type(None), ()
+
+
 class BatchingMixin(GenerationMixin):
     def init_continuous_batching(
         self,
@@ -38,24 +49,27 @@ class BatchingMixin(GenerationMixin):
         continuous_batching_config: ContinuousBatchingConfig | None = None,
         workload_hints: Hints | None = None,
     ) -> Manager:
-        """An unstarted manager, or the one that an earlier call kept if its settings are the same."""
+        """An unstarted manager, or the one that an earlier call kept if its settings and the model still fit."""
         given = generation_config or self.generation_config
         config, _ = with_defaults(self, generation_config)
         batching = continuous_batching_config or getattr(given, "continuous_batching_config", None)
         batching = batching or ContinuousBatchingConfig()
-        kept: Manager | None = vars(self).get(_KEPT)
+        kept: _Kept | None = vars(self).get(_KEPT)
+        purpose = (config, batching, self.device, self.dtype, self.config.vocab_size)
         self.eval()
-        if kept is not None and (kept.generation_config, kept.continuous_batching_config) == (config, batching):
-            return kept
+        if kept is not None and kept.purpose == purpose:
+            return kept.manager
         self.destroy_cached_continuous_batching_manager()
         max_length = self.generation_config.max_length if given.max_length is None else given.max_length
         defaults = Defaults(config, max_length, batching, self.config.vocab_size)
         requests = None if workload_hints is None else workload_hints.num_requests or None
-        return Manager(self, config, batching, defaults, requests, lambda manager: setattr(self, _KEPT, manager))
+        return Manager(
+            self, config, batching, defaults, requests, lambda new: setattr(self, _KEPT, _Kept(new, purpose))
+        )
 
     def destroy_cached_continuous_batching_manager(self) -> None:
         if (kept := self.__dict__.pop(_KEPT, None)) is not None:
-            kept.destroy()
+            kept.manager.destroy()
 
     @contextmanager
     def continuous_batching_context_manager(
@@ -118,6 +132,8 @@ class BatchingMixin(GenerationMixin):
         )
         unsent, outputs = deque(enumerate(inputs)), dict[str, GenerationOutput]()
         with running as manager, tqdm(total=job.num_requests, unit="request", disable=not progress_bar) as progress:
+            while manager.get_result(timeout=0) is not None:  # what a kept manager's last job left unread
+                pass
             names = [name for index in range(len(inputs)) for name in manager.names(f"req_{index}")]
             while len(outputs) < len(names):
                 with suppress(queue.Full), manager.together():

@@ -1,6 +1,7 @@
 """Continuous batching: each request equals itself run alone without a cache, and nothing stays held."""
 
 import asyncio
+import copy
 import queue
 import random
 
@@ -349,6 +350,16 @@ def test_a_kept_manager_serves_the_next_call_and_progress_is_shown(capsys):
     )
     model.destroy_cached_continuous_batching_manager()
     assert model.init_continuous_batching() is not kept
+
+
+def test_a_kept_manager_passes_nothing_on_to_the_next_job_nor_to_a_copy_or_a_resized_model():
+    model = tiny_model("jamba").to(DEVICE)
+    with model.continuous_batching_context_manager(persistent_manager=True) as manager:
+        manager.add_request([9], "req_0", max_new_tokens=1)
+    assert model.generate_batch([[5]], persistent_manager=True)["req_0"].prompt_ids == [5]
+    assert copy.deepcopy(model).init_continuous_batching() is not manager is model.init_continuous_batching()
+    model.resize_token_embeddings(100, mean_resizing=False)
+    assert model.generate_batch([[99]], persistent_manager=True)["req_0"].error is None
 
 
 def test_a_job_runs_under_inference_mode():
