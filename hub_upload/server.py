@@ -22,7 +22,7 @@ from modeling.plamo2.tokenization_plamo2 import BYTE_OF
 
 from .stop_strings import StopStrings
 
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+_SAMPLING = ("do_sample", "temperature", "top_k", "top_p")
 
 
 class Runner(CBGenerateRunner):
@@ -40,10 +40,6 @@ class Runner(CBGenerateRunner):
             raise ValueError("`logit_bias` is not supported. Leave it out.")
         strings = settings.pop("stop_strings", None)
         stops = StopStrings(strings, self.processor) if strings else None  # type: ignore[arg-type]
-        # A request that sets a temperature wants sampling, whatever the checkpoint's default is.
-        if any(settings.get(name) != getattr(self.model.generation_config, name) for name in _SAMPLING):
-            settings["do_sample"] = True
-        settings["do_sample"] = bool(settings.get("do_sample"))
         if self._fail_if_worker_died(request_id):
             return
         self.manager.validate(inputs["input_ids"], **settings)  # the server answers a ValueError with status 400
@@ -89,6 +85,9 @@ class Loader(model_manager.ModelLoader):
         config, generation_config = super().load_config(model_id)
         if config.model_type not in FAMILIES:
             raise ValueError(f"{model_id} is a {config.model_type} model. Serve it with `transformers serve`.")
+        # The server would pass these off as each request's own. The manager has them, and samples if a request asks.
+        for name in _SAMPLING:
+            setattr(generation_config, name, None)
         return config, generation_config
 
     def load_processor(self, model_id: str) -> PreTrainedTokenizerBase:

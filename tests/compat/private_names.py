@@ -127,7 +127,6 @@ SERVER = {
         "runner:active_requests",
         "runner:lock",
         "runner:manager",
-        "runner:model",
         "runner:processor",
         "tokenizer:_tokenizer",
         "transformers.convert_slow_tokenizer:bytes_to_unicode",

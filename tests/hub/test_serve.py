@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from hub_upload.stop_strings import StopStrings
 
 from ..tiny import tiny_model
-from .helpers import fails
+from .helpers import edit_json, fails
 
 pytestmark = pytest.mark.once
 TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant: "
@@ -34,6 +34,7 @@ def folder(sources, tmp_path_factory):
     model.generation_config.eos_token_id = 2
     for part in (model, tokenizer):
         part.save_pretrained(folder)
+    edit_json(folder / "generation_config.json", temperature=1.5)  # without do_sample, so it decodes greedily
     return folder
 
 
@@ -98,6 +99,8 @@ def test_stop_strings_seeds_and_temperatures(client, folder):
 
     text = ask().choices[0].message.content
     assert text == ask().choices[0].message.content != ask(seed=2).choices[0].message.content
+    greedy = ask(extra_body={"generation_config": '{"do_sample": false}'}).choices[0].message.content
+    assert text != greedy == chat(client, folder, "Hello", max_tokens=30).choices[0].message.content
     stop = re.search(r"[^\ufffd]{3}", text[8:])[0]
     answer = ask(stop=["never said", stop]).choices[0]
     assert (answer.message.content, answer.finish_reason) == (text[: text.index(stop)], "stop")
