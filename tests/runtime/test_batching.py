@@ -79,7 +79,9 @@ def test_random_traffic(name):
 
 
 @pytest.mark.once
-def test_random_traffic_through_the_kernels(passes):
+def test_random_traffic_through_the_kernels(passes, monkeypatch):
+    for module in ("engine", "scheduler"):  # the interpreter is slow on padding too
+        monkeypatch.setattr(f"modeling.runtime.batching.{module}.MOST_PIECES", 2)
     with using("triton"):
         play(tiny_model("nemotron_h", hybrid_override_pattern="M*").to(DEVICE), 4, count=4, longest=22, most=2)
     assert any(shape.steps and shape.prompts for shape in passes)

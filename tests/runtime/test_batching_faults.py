@@ -63,13 +63,11 @@ def test_a_padding_row_inherits_nothing_from_the_request_that_had_its_place(pass
 def test_a_snapshot_from_a_padded_pass_with_fewer_prompts_than_the_last_equals_a_cold_read(passes, read):
     driver = Driver(pattern="M", max_requests_per_batch=2)
     with using("triton"):
-        for lengths in ([5, 4], [3, 6], [7]):  # on a GPU the second is captured, and the third replays it
-            requests = [driver.add(prompt(length, length), most=1) for length in lengths]
-            driver.engine.turn()
-            for request in requests:
-                driver.engine.end(request, "cancelled")
-        driver.ask(prompt(7, 7), most=1)
-    assert read == [7, 7, 6, 1] and len({shape for shape in passes if shape.prompts}) == 1
+        earlier = [driver.add(prompt(length, length), most=1) for length in (3, 6)]
+        driver.finish(*earlier)
+        last = driver.ask(prompt(7, 7), most=1)  # on a GPU, a graph reads this one
+        driver.finish(driver.add(last.prompt, most=1), driver.add(earlier[1].tokens, most=1))
+    assert read == [2 + 5, 2, 6, 1, 2] and len({shape for shape in passes if shape.prompts}) == 1
 
 
 def test_a_stem_that_only_longer_snapshots_hold_gets_one_of_its_own(read):
