@@ -117,6 +117,7 @@ class Graph:
             self._inputs = [torch.zeros(example.shape, dtype=example.dtype, device=device) for example in examples]
             _CAPTURE_STREAMS[device].wait_stream(torch.cuda.current_stream(device))
             with torch.cuda.stream(_CAPTURE_STREAMS[device]), _without_collection():
+                torch.cuda.current_blas_handle()  # a thread's first product creates it, which a capture forbids
                 # Not torch.cuda.graph, which waits for the device, collects garbage and empties the allocator's cache.
                 self._graph.capture_begin(pool.handle, capture_error_mode="thread_local")
                 try:

@@ -27,6 +27,9 @@ class Beams(NamedTuple):
         prompts = np.arange(len(places))[:, None]
         return Beams(*(part[prompts, places] for part in self))
 
+    def beside(self, others: "Beams") -> "Beams":
+        return Beams(*(np.concatenate(parts, axis=1) for parts in zip(self, others)))  # type: ignore[arg-type]
+
     def best(self, count: int) -> "Beams":
         return self.take(np.argsort(-self.scores, axis=1, kind="stable")[:, :count])
 
@@ -88,7 +91,7 @@ def beam_search(
             scores=best / np.float32(new**config.length_penalty), ended=longer.ended & (np.arange(candidates) < width)
         )
         done = done.barred(closed).barred(~done.ended)
-        finished = Beams(*(np.concatenate(parts, axis=1) for parts in zip(finished, done))).best(width)
+        finished = finished.beside(done).best(width)
 
         hoped = config.max_length - start if config.early_stopping == "never" and config.length_penalty > 0 else new
         worst = np.where(finished.ended, finished.scores.min(axis=1, keepdims=True), _OUT)

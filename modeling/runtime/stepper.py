@@ -19,7 +19,7 @@ from .buckets import padded
 from .runner import Runner
 from .stage import Decoder
 
-_MOST_ROWS_WITH_HEAD = 64  # each graph keeps its logits, and a larger step leaves the host time enough
+_MOST_LOGITS = 2**22  # that a graph keeps and copies out; a larger step leaves the host time to launch the head
 
 
 class LanguageModel(Protocol):
@@ -71,7 +71,7 @@ class Stepper:
         counts, skip = [1] * rows, self._never if skip is None else skip
         with without_autocast(table):
             shape, in_bucket, plan = runner.plan(pool, sequences, counts, rows, table, 0, pad)
-            with_head = self._takes_head and shape.steps <= _MOST_ROWS_WITH_HEAD
+            with_head = self._takes_head and shape.steps * table.shape[0] <= _MOST_LOGITS
             run = functools.partial(self._run, shape, with_head)
             if not in_bucket:
                 output = run(tokens, arrived(plan, table.device), skip)

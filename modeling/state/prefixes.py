@@ -1,6 +1,7 @@
 """Finds texts by their common prefix with another, and keeps snapshots of sequences under their tokens."""
 
 import bisect
+from array import array
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Generic, TypeVar
@@ -16,7 +17,7 @@ _BYTES = 4
 
 def key_of(tokens: list[int]) -> bytes:
     """Tokens in a form that sorts and compares quickly."""
-    return np.array(tokens, dtype=">u4").tobytes()
+    return array("I", tokens).tobytes()
 
 
 def prefix(key: bytes, length: int) -> bytes:

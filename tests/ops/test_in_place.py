@@ -8,6 +8,7 @@ from modeling.layers.conv import CausalConv
 from modeling.layers.norm import Norm
 from modeling.ops.access import LOG_PERIOD
 from modeling.ops.attention import entry as attention
+from modeling.ops.attention import prompts as prompts_module
 from modeling.ops.conv.entry import causal_conv
 from modeling.ops.kda.entry import kda
 from modeling.ops.scan.entry import selective_scan
@@ -38,6 +39,8 @@ LONG_DECODE = [([0], {}, True)] * (LOG_PERIOD + 1)
 # The interpreter has no bfloat16. On a GPU the sizes are the published ones too.
 DTYPES = [torch.float32, *([torch.bfloat16, torch.float16] if DEVICE.type == "cuda" else [])]
 WIDE = DEVICE.type == "cuda"
+# Short turns after so many tokens that their keys are divided into parts.
+TURNS = [([], {0: 900 if WIDE else 140, 1: 1, 2: 1}, False), ([1], {0: 9, 2: 3}, True), ([], {0: 2}, False)]
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
@@ -162,8 +165,10 @@ def test_kda(lower_bound, rate, dtype):
 
 
 @each_dtype
-@pytest.mark.parametrize("window", [None, 5, 66])
-def test_attention(window, dtype):
+@pytest.mark.parametrize("window, passes", [(None, PASSES), (5, PASSES), (66, PASSES), (None, TURNS), (150, TURNS)])
+def test_attention(window, passes, dtype, monkeypatch):
+    if passes is TURNS and not WIDE:
+        monkeypatch.setattr(prompts_module, "processors", lambda device: 16)
     heads, kv_heads, size = (20, 4, 128) if WIDE else (6, 2, 12)
 
     def call(w, state, q, k, v):
@@ -171,7 +176,8 @@ def test_attention(window, dtype):
             q, *attention.visible(k, v, state), state, attention.Settings(size**-0.5, 0.0, "sdpa")
         )
 
-    check(KeyValueSpec(2 * kv_heads * size, window), [(heads, size), (kv_heads, size), (kv_heads, size)], call, dtype)
+    shapes = [(heads, size), (kv_heads, size), (kv_heads, size)]
+    check(KeyValueSpec(2 * kv_heads * size, window), shapes, call, dtype, passes=passes)
 
 
 @each_dtype

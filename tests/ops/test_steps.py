@@ -7,7 +7,7 @@ from torch import nn
 
 from modeling.ops.activation.entry import Activation, activate_reference
 from modeling.ops.copy import kernels as copy_kernels
-from modeling.ops.copy.entry import copy_rows
+from modeling.ops.copy.entry import row_copier
 from modeling.ops.experts import step as experts_step
 from modeling.ops.experts.entry import FEW_TOKENS, experts
 from modeling.ops.linear import step as linear_step
@@ -153,5 +153,5 @@ def test_copy_rows(programs, monkeypatch):
     longest = 2 * copy_kernels.WORDS + 4
     tensors = [random(6, 3, 8, dtype=torch.bfloat16), random(5, longest, dtype=torch.float32)]
     want = [tensor[[3, 3, 4, 3, 4, 5][: len(tensor)]] for tensor in tensors]
-    copy_rows(tensors, [3, 4, 3], [0, 2, 1])
+    row_copier(tensors)([3, 4, 3], [0, 2, 1])
     assert all(map(torch.equal, tensors, want))

@@ -1,15 +1,17 @@
 """Attention of prompts on the pool: earlier keys come from the pages, and new ones from the pass itself.
 
 The new entries are stored afterwards, since in a window they would overwrite keys that earlier queries still see.
+A short pass has too few tiles to fill the GPU, so it attends on parts of the earlier keys side by side.
 """
 
 import math
 
+import torch
 from torch import Tensor
 
 from ..access import Slots, page_size
 from ..access_triton import earlier_tokens, find_chunk, record
-from ..launch import launch, shared_memory
+from ..launch import launch, processors, shared_memory
 from ..numerics import ceil_div, most_chunks
 from .pages import LOWEST, Operands, accumulate, cells, entry_parts, load_queries, sequence_pages, tile_scores
 
@@ -23,19 +25,21 @@ except ImportError as error:
 TILES = ((128, 128, 8, 3), (128, 64, 8, 3), (64, 32, 8, 3), (64, 32, 4, 2), (16, 32, 4, 2), (16, 16, 4, 1))
 FLOAT32_TILES = ((32, 32, 4, 1), (16, 16, 4, 1))
 _STORED_TOKENS, _STORED_VALUES = 16, 256
+_MOST_PARTS, _LEAST_PART = tl.constexpr(16), tl.constexpr(2)  # the second in tiles of keys
 
 
 @triton.jit(do_not_specialize=["sequences"])
 def _attend_prompts(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, Q_ROPE: tl.tensor, K_ROPE: tl.tensor, strides: tl.tuple,
-    table: tl.tensor, records: tl.tensor, OUT: tl.tensor, sequences: int, scale: float, size: tl.constexpr,
-    value: tl.constexpr, rope: tl.constexpr, SIZE: tl.constexpr, VALUE: tl.constexpr, ROPE: tl.constexpr,
-    kv_heads: tl.constexpr, group: tl.constexpr, PAIRED: tl.constexpr, WINDOW: tl.constexpr, PAGE: tl.constexpr,
-    STORED: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    table: tl.tensor, records: tl.tensor, OUT: tl.tensor, PARTS: tl.tensor, LOG_SUMS: tl.tensor, sequences: int,
+    scale: float, size: tl.constexpr, value: tl.constexpr, rope: tl.constexpr, SIZE: tl.constexpr, VALUE: tl.constexpr,
+    ROPE: tl.constexpr, kv_heads: tl.constexpr, group: tl.constexpr, PAIRED: tl.constexpr, WINDOW: tl.constexpr,
+    PAGE: tl.constexpr, STORED: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A tile's queries are consecutive pairs of a token and a head of the group.
 
     Without `table`, K and V hold every sequence's earlier tokens too. With STORED, the pages hold the new ones too.
+    The grid's second axis divides the stored keys into parts, of which the first also takes the pass's own keys.
     """
     # The last tiles see the most keys, so they start first.
     tile, kv_head = (tl.num_programs(0) - 1 - tl.program_id(0)) // kv_heads, tl.program_id(0) % kv_heads
@@ -51,12 +55,14 @@ def _attend_prompts(
     begin = tl.maximum(earliest - WINDOW + 1, 0) if WINDOW else 0
     top, total = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
     mixed = tl.zeros((QUERIES, VALUE), tl.float32)
+    part, parts = tl.program_id(1), tl.num_programs(1)
     if table is None:
         origin = earlier_tokens(records, sequence)
     else:
         origin, stop = start - past, end if STORED else past
         entries, pages = sequence_pages(table, slot, Q.dtype.element_ty)
-        for lowest in range(begin, stop, KEYS):
+        span = tl.maximum(tl.cdiv(stop - begin, parts * KEYS), _LEAST_PART) * KEYS
+        for lowest in range(begin + part * span, tl.minimum(begin + part * span + span, stop), KEYS):
             key = lowest + tl.arange(0, KEYS)
             rows = entry_parts(entries, cells(pages, key, key < stop, WINDOW, PAGE), kv_head, kv_heads, size, rope)
             scores, v = tile_scores(queries, rows, key < stop, size, value, rope, VALUE, V is None)
@@ -64,7 +70,7 @@ def _attend_prompts(
             top, total, mixed = accumulate(scores, v, scale, top, total, mixed)
         begin = tl.maximum(begin, stop)
     if not STORED:
-        for lowest in range(begin, end, KEYS):
+        for lowest in range(begin, tl.where(part == 0, end, begin), KEYS):
             key = lowest + tl.arange(0, KEYS)
             k_rows = K + (origin + key) * strides[2] + kv_head * strides[3]
             v_rows = k_rows if V is None else V + (origin + key) * strides[4] + kv_head * strides[5]
@@ -72,9 +78,28 @@ def _attend_prompts(
             scores, v = tile_scores(queries, rows, key < end, size, value, rope, VALUE, V is None)
             scores = _masked(scores, lowest, end, position, earliest, end, WINDOW)
             top, total, mixed = accumulate(scores, v, scale, top, total, mixed)
-    d = tl.arange(0, VALUE)[None, :]
-    out = OUT + (token * kv_heads * group + head)[:, None] * value + d
-    tl.store(out, mixed / tl.where(asking, total, 1.0)[:, None], asking[:, None] & (d < value))
+    d, place, met = tl.arange(0, VALUE)[None, :], token * kv_heads * group + head, asking & (total != 0)
+    mixed /= tl.where(met, total, 1.0)[:, None]
+    if parts == 1:
+        tl.store(OUT + place[:, None] * value + d, mixed, asking[:, None] & (d < value))
+    else:
+        place = place * parts + part
+        tl.store(PARTS + place[:, None] * value + d, mixed, met[:, None] & (d < value))
+        tl.store(LOG_SUMS + place, tl.where(met, top + tl.log2(tl.where(met, total, 1.0)), LOWEST), asking)
+
+
+@triton.jit(do_not_specialize=["parts"])
+def _merge_prompts(
+    PARTS: tl.tensor, LOG_SUMS: tl.tensor, OUT: tl.tensor, parts: int, value: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """A part in which a query met no key has stored no values."""
+    place, part = tl.program_id(0).to(tl.int64), tl.arange(0, _MOST_PARTS)
+    d = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    log_sums = tl.load(LOG_SUMS + place * parts + part, part < parts, LOWEST)
+    stored = (log_sums != LOWEST)[:, None] & (d < value)[None, :]
+    values = tl.load(PARTS + (place * parts + part)[:, None] * value + d[None, :], stored, 0.0)
+    weights = tl.exp2(log_sums - tl.max(log_sums, 0))
+    tl.store(OUT + place * value + d, tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0), d < value)
 
 
 @triton.jit
@@ -139,12 +164,22 @@ def _run(
 ) -> Tensor:
     constants, (_, tokens, heads, _) = operands.constants(window), operands.q.shape
     queries, keys, warps, stages = _tile(operands, constants)
-    out = operands.q.new_empty(1, tokens, heads, constants["value"])
-    tiles = most_chunks(tokens * constants["group"], len(records), queries)
+    value, pairs = constants["value"], tokens * constants["group"]
+    out, parts = operands.q.new_empty(1, tokens, heads, value), 1
+    if table is not None:
+        busy = ceil_div(pairs, queries) * constants["kv_heads"]
+        parts = min(max(1, processors(out.device) // busy), _MOST_PARTS.value)
+    log_sums = out.new_empty(tokens * heads * parts if parts > 1 else 1, dtype=torch.float32)
+    outputs = log_sums.new_empty(len(log_sums), value)
     launch(
-        _attend_prompts, (tiles * constants["kv_heads"],), *operands.arguments(), table, records, out, len(records),
-        scale / math.log(2), **constants, STORED=stored, QUERIES=queries, KEYS=keys, num_warps=warps, num_stages=stages,
+        _attend_prompts, (most_chunks(pairs, len(records), queries) * constants["kv_heads"], parts),
+        *operands.arguments(), table, records, out, outputs, log_sums, len(records), scale / math.log(2), **constants,
+        STORED=stored, QUERIES=queries, KEYS=keys, num_warps=warps, num_stages=stages,
     )  # fmt: skip
+    if parts > 1:
+        block = min(128, constants["VALUE"])
+        grid = (tokens * heads, ceil_div(value, block))
+        launch(_merge_prompts, grid, outputs, log_sums, out, parts, value=value, BLOCK=block, num_warps=1)
     return out
 
 
