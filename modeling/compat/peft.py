@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from .imports import once_imported
 
 PEFT_PREFIX = "base_model.model."
+_BATCHING = ("generate_batch", "init_continuous_batching", "continuous_batching_context_manager")
 Tensors = dict[str, Tensor]
 
 
@@ -45,6 +46,7 @@ def _patch(kind: type, fitter: Callable[[PreTrainedModel], Fitter]) -> None:
         from peft.utils import transformers_weight_conversion as conversion
 
         inject, check_target = BaseTuner.inject_adapter, BaseTuner._check_target_module_compatiblity
+        look_up = peft_model.PeftModel.__getattr__
         convert, assign = (
             conversion.convert_peft_adapter_state_dict_for_transformers,
             peft_model.set_peft_model_state_dict,
@@ -89,9 +91,32 @@ def _patch(kind: type, fitter: Callable[[PreTrainedModel], Fitter]) -> None:
         """PEFT takes the weights of `modules_to_save` from the tensors as they were before it converted them."""
         return assign(model, fitted(model, tensors, adapter_name) or tensors, adapter_name, **kwargs)
 
+    @functools.wraps(look_up)
+    def look_up_checked(wrapper: nn.Module, name: str) -> object:
+        """The wrapper hands these methods through, so the base model would never learn of it."""
+        found = look_up(wrapper, name)
+        if name not in _BATCHING or not isinstance(getattr(found, "__self__", None), kind):
+            return found
+
+        @functools.wraps(found)
+        def checked(*args: object, **kwargs: object) -> object:
+            check_batchable(wrapper)
+            return found(*args, **kwargs)
+
+        return checked
+
+    peft_model.PeftModel.__getattr__ = look_up_checked
     BaseTuner.inject_adapter, BaseTuner._check_target_module_compatiblity = inject_adapter, check_unless_ours
     conversion.convert_peft_adapter_state_dict_for_transformers = convert_tensors
     peft_model.set_peft_model_state_dict = assign_tensors
+
+
+def check_batchable(model: object) -> None:
+    """Refuses an adapter that PEFT's wrapper applies around each call. Continuous batching makes no such call."""
+    for config in getattr(model, "peft_config", {}).values():
+        method = "aLoRA" if getattr(config, "alora_invocation_tokens", None) else config.peft_type.name
+        if config.is_prompt_learning or method in ("aLoRA", "XLORA", "POLY"):
+            raise ValueError(f"Continuous batching cannot apply {method} adapters. Call generate() with its own cache.")
 
 
 def adapt_weight_of(kind: type[nn.Module], config: AdapterConfig) -> None:

@@ -13,6 +13,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig, GenerationM
 from transformers.generation.continuous_batching.requests import GenerationOutput
 
 from ..compat.generation import with_defaults
+from ..compat.peft import check_batchable
 from ..runtime.batching.defaults import Defaults
 from ..runtime.batching.manager import Manager
 from ..runtime.batching.request import SETTINGS
@@ -50,6 +51,7 @@ class BatchingMixin(GenerationMixin):
         workload_hints: Hints | None = None,
     ) -> Manager:
         """An unstarted manager, or the one that an earlier call kept if its settings and the model still fit."""
+        check_batchable(self)
         given = generation_config or self.generation_config
         config, _ = with_defaults(self, generation_config)
         batching = continuous_batching_config or getattr(given, "continuous_batching_config", None)
@@ -161,6 +163,7 @@ class BatchingMixin(GenerationMixin):
     ) -> dict[str, GenerationOutput]:
         """For generate(cache_implementation="paged"), which passes padded rows and stacks what comes back."""
         assert config is not None
+        check_batchable(getattr(self.prepare_inputs_for_generation, "__self__", None))  # PEFT's wrapper sets its own
         mask = arguments.get("attention_mask")
         unused = [
             name for name in arguments if not hasattr(config, name) and name not in ("input_ids", "attention_mask")

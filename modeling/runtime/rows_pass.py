@@ -50,7 +50,7 @@ def rows_pass(
     )  # fmt: skip
     if observed:
         outputs = run_layers(model, embeddings, batch, None, False, wanted.hidden_states)
-        return [(x if real is None else fill_padding(x, real))[:, -kept:] for x in outputs]
+        return [(x if layout.real is None else fill_padding(x, layout.real))[:, -kept:] for x in outputs]
     tail = batch.tail(layout, kept, narrowed=model.positionwise_from is not None) if kept else None
     outputs = run_layers(model, layout.compact(embeddings), batch, tail, False, wanted.hidden_states)
     return [layout.restore(output) for output in outputs]

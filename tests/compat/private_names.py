@@ -44,6 +44,7 @@ NAMES = {
         "peft.utils.transformers_weight_conversion:convert_peft_adapter_state_dict_for_transformers(adapter_state_dict)",
         "peft.peft_model:set_peft_model_state_dict(model, adapter_name, ignore_mismatched_sizes)",
         "peft:LoraConfig._register_custom_module",
+        "peft:PeftModel.__getattr__(self, name)",
         "peft.tuners.lora:ParamWrapper(base_layer, adapter_name, parameter_name, config)",
     ],
     "compat/bitsandbytes.py": [

@@ -7,7 +7,7 @@ import random
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from modeling.runtime.batching.engine import Engine
@@ -401,3 +401,24 @@ def test_generate_with_the_paged_cache_follows_the_mask():
 def test_what_a_whole_job_cannot_have_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         tiny_model("jamba").generate_batch([[5]], **options)
+
+
+@pytest.mark.parametrize(
+    ("adapter", "method"),
+    [
+        (PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3), "PROMPT_TUNING"),
+        (LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], alora_invocation_tokens=[5]), "aLoRA"),
+    ],
+)
+def test_an_adapter_that_only_pefts_wrapper_applies_is_refused(adapter, method):
+    model = get_peft_model(tiny_model("jamba"), adapter)
+    with pytest.raises(ValueError, match=method):
+        model.generate_batch([[4, 5, 6]], max_new_tokens=2)
+    with pytest.raises(ValueError, match=method):
+        model.generate(input_ids=torch.tensor([[4, 5, 6]]), max_new_tokens=2, cache_implementation="paged")
+
+
+def test_every_copy_of_a_request_reads_a_prompt_that_is_an_iterator():
+    config = GenerationConfig(do_sample=True, num_return_sequences=3, max_new_tokens=2)
+    outputs = tiny_model("jamba").generate_batch([iter([4, 5, 6])], config)
+    assert [(output.prompt_ids, output.error) for output in outputs.values()] == [([4, 5, 6], None)] * 3

@@ -142,6 +142,7 @@ class Manager(ServerView):
         **sampling: object,
     ) -> str | None:
         """Returns the request's id, or None once the manager is stopping. An invalid request fails at once."""
+        input_ids = list(input_ids) if isinstance(input_ids, Iterator) else input_ids  # each copy reads it
         with self._changed:
             if self._stopping and self.fatal_error is None:
                 return None
