@@ -13,7 +13,6 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +22,7 @@ from modeling.layers.layer import Mixer
 from modeling.ops.segments import Segments
 from modeling.state.row_batch import RowBatch
 
+from .figures import RESULTS, Row
 from .models import config_keys
 
 MIXERS = {
@@ -31,7 +31,6 @@ MIXERS = {
     "KDA": "Kimi-Linear-48B-A3B",
     "PLaMo 2 Mamba": "plamo-2-8b",
 }
-RESULTS = Path(__file__).with_name("results") / "cpu.jsonl"
 
 
 def first_mixer(name: str) -> tuple[nn.Module, int]:
@@ -73,13 +72,13 @@ def measure(kind: str, tokens: int, backward: bool, repeats: int, with_projectio
     return {"seconds": min(whole), "projections": min(projections), "peak_gib": peak / 2**30}
 
 
-def in_own_process(*arguments: Any) -> dict[str, float]:
+def in_own_process(*arguments: str | int) -> dict[str, float]:
     command = [sys.executable, "-m", "benchmarks.cpu", "--case", json.dumps(arguments)]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout)
 
 
-def row(kind: str, tokens: int, repeats: int) -> dict[str, Any]:
+def row(kind: str, tokens: int, repeats: int) -> Row:
     forward, both = (in_own_process(kind, tokens, backward, repeats, True) for backward in (False, True))
     longer = in_own_process(kind, 10 * tokens, False, 1, False)
     figures = {
@@ -100,7 +99,7 @@ def main() -> None:
     parser.add_argument("--mixers", nargs="+", choices=list(MIXERS), default=list(MIXERS))
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--repeats", type=int, default=2)
-    parser.add_argument("--output", type=Path, default=RESULTS)
+    parser.add_argument("--output", type=Path, default=RESULTS / "cpu.jsonl")
     parser.add_argument("--case", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.case:

@@ -28,13 +28,12 @@ def main(who: str, name: str, works: list[str]) -> None:
     import transformers
 
     from . import vllm_peer
-    from .models import NATIVE, active_bytes, build, config_keys
+    from .models import active_bytes, build, config_keys
     from .work import PROMPT, WORK, copy_bandwidth, generate, random_ids, seconds
 
     transformers.logging.set_verbosity_error()
     keys = config_keys(name)
-    native = who == "peer" and keys["model_type"] in NATIVE
-    home = "transformers" if native else "transformers_modules" if who == "export" else "modeling"
+    home = {"peer": "transformers", "export": "transformers_modules"}.get(who, "modeling")
     if who == "vllm":
         vllm_peer.prepare()
     elif home == "modeling":

@@ -1,4 +1,4 @@
-"""Builds our model or the peer at a published shape."""
+"""Builds our model, or transformers' own, at a published shape."""
 
 import json
 import math
@@ -6,16 +6,15 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-SHAPES: dict[str, dict[str, Any]] = json.loads(Path(__file__).with_name("shapes.json").read_text())
+SHAPES: dict[str, dict[str, object]] = json.loads(Path(__file__).with_name("shapes.json").read_text())
 NATIVE = ("jamba", "nemotron_h", "kimi_linear")  # the model types that transformers has a class for
 
 
-def config_keys(name: str) -> dict[str, Any]:
+def config_keys(name: str) -> dict[str, object]:
     """`name` is a key of SHAPES; `name:12` keeps its first 12 layers."""
     name, _, cut = name.partition(":")
     keys = json.loads(json.dumps(SHAPES[name]))
@@ -28,14 +27,14 @@ def config_keys(name: str) -> dict[str, Any]:
     return keys
 
 
-def _exported_config(keys: dict[str, Any], scratch: Path) -> Any:
+def _exported_config(keys: dict[str, object], scratch: Path) -> PreTrainedConfig:
     (scratch / "config.json").write_text(json.dumps(keys))
     command = [sys.executable, "-m", "hub_upload", "export", "--code-only", scratch, scratch.with_name("repo")]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     return AutoConfig.from_pretrained(scratch.with_name("repo"), trust_remote_code=True)
 
 
-def build(name: str, device: str, home: str = "modeling", **options: Any) -> Any:
+def build(name: str, device: str, home: str = "modeling", **options: object) -> PreTrainedModel:
     """In bfloat16, never stopping at an end token.
 
     `home` is where the class comes from: `modeling`, `transformers`, or `transformers_modules` for an export. Once
@@ -56,11 +55,11 @@ def build(name: str, device: str, home: str = "modeling", **options: Any) -> Any
     return model.eval()
 
 
-def weight_bytes(model: Any) -> int:
+def weight_bytes(model: PreTrainedModel) -> int:
     return sum(weight.nbytes for weight in model.parameters())
 
 
-def active_bytes(model: Any, keys: dict[str, Any]) -> int:
+def active_bytes(model: PreTrainedModel, keys: dict[str, object]) -> int:
     """The weights that one token's step reads: no embedding table unless it is the head, and the chosen experts."""
     top_k = keys.get("num_experts_per_tok") or keys.get("num_experts_per_token") or 0
     total = sum(

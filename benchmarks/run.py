@@ -1,12 +1,11 @@
-"""Measures our models beside the peer on one GPU.
+"""Measures our models beside vLLM and transformers on one GPU.
 
     python -m benchmarks.run                                  # everything; see PLAN
-    python -m benchmarks.run ours/Jamba-Reasoning-3B/decode,prefill peer/Jamba-Reasoning-3B/decode_compiled
+    python -m benchmarks.run ours/Jamba-Reasoning-3B/decode,mixed vllm/Jamba-Reasoning-3B/decode,mixed
 
 A job is WHO/MODEL/WORK,WORK. `ours` and `export` run with the compiled packages hidden, `installed` may choose them,
-and `packages` puts them first. `peer` is transformers' own class or, where it has none, our `package` back end without
-graphs. Jobs warm up side by side, in waves that fit the card, and are then timed one at a time. A lone `+` starts a
-new wave.
+and `packages` puts them first. `vllm` is vLLM's offline engine, and `peer` is transformers' own class. Jobs warm up
+side by side, in waves that fit the card, and are then timed one at a time. A lone `+` starts a new wave.
 """
 
 import argparse
@@ -21,23 +20,25 @@ from itertools import chain
 from pathlib import Path
 
 from . import vllm_peer
+from .figures import Row
 from .job import MARK
-from .models import SHAPES
+from .models import NATIVE, SHAPES
 from .work import WORK
 
-Row = dict[str, str | float | bool]
 _SETTING = ("card", "torch", "transformers", "vllm", "bandwidth", "cold")
 _UNSHOWN = ("who", "model", "work", "active_bytes", "cache_bytes", *_SETTING)
 _JAMBA, _PHI, _NEMOTRON = "Jamba-Reasoning-3B", "Phi-4-mini-flash", "Nemotron-H-4B"
 _NANO, _KIMI = "Nemotron-3-Nano-30B-A3B", "Kimi-Linear-48B-A3B"
 _CUT_NANO, _CUT_KIMI = f"{_NANO}:12", f"{_KIMI}:8"
-_DENSE = (_JAMBA, _PHI, _NEMOTRON, "Nemotron-Nano-9B-v2", "plamo-2-translate")
-_DECODE = "first_generate,decode,decode_sampled,decode_returning_cache"
+_NANO_9B, _PLAMO = "Nemotron-Nano-9B-v2", "plamo-2-1b"
+_DENSE = (_PLAMO, _JAMBA, _NEMOTRON, _NANO_9B, _PHI)
+_BESIDE_VLLM = ",".join(vllm_peer.WORK)
+_INFERENCE = f"first_generate,{_BESIDE_VLLM},decode_sampled,decode_returning_cache,decode_4_beams,later_turn"
 _READ = "prefill,prefill_packed,prefill_padded"
 
 
-def _peer_decode(name: str) -> str:
-    return f"peer/{name}/decode" + ("" if name.startswith(("Phi", "plamo")) else ",decode_compiled")
+def _beside_vllm(name: str) -> list[str]:
+    return [f"ours/{name}/{_INFERENCE},shared_prefix", f"vllm/{name}/{_BESIDE_VLLM}"]
 
 
 def _training(name: str, *others: str) -> list[str]:
@@ -47,11 +48,15 @@ def _training(name: str, *others: str) -> list[str]:
 PLAN = [  # the waves fit an H200
     [f"ours/{name}/first_generate" for name in (*_DENSE, _NANO)],
     [f"ours/{_KIMI}/first_generate"],
-    [*(f"ours/{name}/{_DECODE},decode_batch_32,decode_after_32k" for name in _DENSE)],
-    [*map(_peer_decode, _DENSE), f"export/{_JAMBA}/decode"],
-    [f"ours/{_NANO}/{_DECODE},{_READ}", "ours/Nemotron-H-8B/prefill_256k"],
-    [f"ours/{_KIMI}/{_DECODE},{_READ}", f"ours/{_PHI}/prefill_32k,prefill_32k_every_position"],
-    *([f"{_peer_decode(name)},prefill"] for name in (_NANO, _KIMI)),
+    [*_beside_vllm(_PLAMO), *_beside_vllm(_JAMBA), *_beside_vllm(_NEMOTRON)],
+    [*_beside_vllm(_NANO_9B), f"ours/{_PHI}/{_INFERENCE},mixed_padded", f"export/{_JAMBA}/decode"],
+    *([job] for name in (_NANO, _KIMI) for job in _beside_vllm(name)),
+    [f"peer/{name}/decode,decode_compiled" for name in (_JAMBA, _NEMOTRON, _NANO_9B)],
+    *([f"peer/{name}/decode,decode_compiled,prefill"] for name in (_NANO, _KIMI)),
+    [f"ours/{name}/new_shapes" for name in (_PLAMO, _JAMBA, _PHI, _CUT_NANO, _CUT_KIMI)],
+    [*(f"ours/{name}/decode_after_32k" for name in _DENSE), f"ours/{_JAMBA}/latency,soak"],
+    [f"ours/{_NANO}/{_READ}", "ours/Nemotron-H-8B/prefill_256k"],
+    [f"ours/{_KIMI}/{_READ}", f"ours/{_PHI}/prefill_32k,prefill_32k_every_position"],
     *(_training(name, "peer", "packages") for name in (_JAMBA, _NEMOTRON, _CUT_NANO)),
     [*_training(_PHI, "packages"), *_training("plamo-2-8b", "packages")],
     _training(_CUT_KIMI, "peer"),
@@ -65,9 +70,10 @@ def check_job(text: str) -> None:
     if text.count("/") != 2:
         raise SystemExit(f"{text}: a job is WHO/MODEL/WORK,WORK.")
     who, model, works = text.split("/")
+    with_class = [name for name, keys in SHAPES.items() if keys["model_type"] in NATIVE]
     for names, known in (
         ([who], ["ours", "export", "installed", "packages", "peer", "vllm"]),
-        ([model.partition(":")[0]], [*(vllm_peer.CACHE_GIB if who == "vllm" else SHAPES)]),
+        ([model.partition(":")[0]], [*{"vllm": vllm_peer.CACHE_GIB, "peer": with_class}.get(who, SHAPES)]),
         (works.split(","), [*vllm_peer.WORK] if who == "vllm" else ["first_generate", *WORK]),
     ):
         if unknown := [name for name in names if name not in known]:
@@ -81,8 +87,8 @@ class Job:
         cache = caches / (f"ours-{self.model}-{works.startswith('train')}" if self.who == "ours" else self.who)
         self._cache, self.cold = cache, True
         env = {**os.environ, "TRITON_CACHE_DIR": str(cache), "TRITON_CACHE_AUTOTUNING": "1"}
-        if self.who in ("packages", "peer"):
-            env.update(HYBRIDLM_BACKEND="package", HYBRIDLM_CUDA_GRAPHS="0" if self.who == "peer" else "1")
+        if self.who == "packages":
+            env.update(HYBRIDLM_BACKEND="package")
         command = [sys.executable, "-m", "benchmarks.job", self.who, self.model, works]
         self.process = subprocess.Popen(command, env=env, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 

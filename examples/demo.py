@@ -7,21 +7,20 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
 
-import modeling  # noqa: F401
+import hybridlm  # noqa: F401
 from hub_upload.export import export
 
 TEXT = Path(__file__).with_suffix(".txt").read_text(encoding="utf-8").strip()
 PROMPT = "On Tuesday a red boat"
 STEPS, WINDOW = 80, 32
 COMMON = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
-FAMILIES: dict[str, dict[str, Any]] = {
+FAMILIES: dict[str, dict[str, object]] = {
     "phi4flash": {"num_hidden_layers": 8, "sliding_window": 16},
     "jamba": {
         "num_hidden_layers": 2,

@@ -12,15 +12,22 @@ import json
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorWithFlattening, Trainer, TrainingArguments
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    DataCollatorWithFlattening,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    Trainer,
+    TrainingArguments,
+)
 
-import modeling  # noqa: F401  (registers the five families)
+import hybridlm  # noqa: F401  (registers the five families)
 
-Chat = list[dict[str, Any]]
+Chat = list[dict[str, str]]
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -61,7 +68,7 @@ def parse_chat(line: str) -> Chat:
     return chat
 
 
-def encode(chats: dict[int, Chat], tokenizer: Any, max_length: int) -> list[dict[str, list[int]]]:
+def encode(chats: dict[int, Chat], tokenizer: PreTrainedTokenizerBase, max_length: int) -> list[dict[str, list[int]]]:
     samples = []
     for number, chat in chats.items():
         ids = tokenizer.apply_chat_template(chat)["input_ids"][:max_length]
@@ -74,9 +81,7 @@ def encode(chats: dict[int, Chat], tokenizer: Any, max_length: int) -> list[dict
     return samples
 
 
-def with_lora(model: Any, rank: int) -> Any:
-    if model.config.model_type == "nemotron_h":  # PEFT refuses out_proj by this name; see docs/fine-tuning.md
-        model.config.model_type = "hybrid_nemotron_h"
+def with_lora(model: PreTrainedModel, rank: int) -> PeftModel:
     experts = {
         ".".join(name.split(".")[-2:]) for name, p in model.named_parameters() if re.search(r"experts\.\w+$", name)
     }
@@ -85,7 +90,7 @@ def with_lora(model: Any, rank: int) -> Any:
 
 
 class HybridTrainer(Trainer):
-    def get_decay_parameter_names(self, model: Any) -> list[str]:
+    def get_decay_parameter_names(self, model: torch.nn.Module) -> list[str]:
         """Trainer itself spares biases, dt_bias among them."""
         return [name for name in super().get_decay_parameter_names(model) if not name.endswith((".A_log", ".D"))]
 

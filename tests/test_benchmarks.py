@@ -1,8 +1,10 @@
+import json
 import sys
 
 import pytest
 
-from benchmarks import run
+from benchmarks import report, run
+from benchmarks.figures import gpu_results
 
 
 @pytest.mark.parametrize(
@@ -11,6 +13,7 @@ from benchmarks import run
         ("ours/decode", "WHO/MODEL/WORK"),
         ("we/plamo-2-8b/decode", "'we' is not one of ours"),
         ("ours/plamo:2/decode", "'plamo' is not one of .*plamo-2-8b"),
+        ("peer/plamo-2-8b/decode", "'plamo-2-8b' is not one of Jamba"),
         ("ours/plamo-2-8b:2/decode,prefil", "'prefil' is not one of .*prefill"),
     ],
 )
@@ -19,3 +22,70 @@ def test_a_mistyped_job_after_the_whole_plan_stops_before_any_runs(job, message,
     monkeypatch.setattr(run, "run_waves", lambda *_: pytest.fail("a wave ran"))
     with pytest.raises(SystemExit, match=f"^{job}: .*{message}"):
         run.main()
+
+
+MODEL = "Nemotron-H-4B"
+STEP = {"step_ms": 4.0, "tokens_a_second": 250.0, "active_bytes": 3e9, "cache_bytes": 1e9}
+
+
+def row(who, work, card="A", bandwidth=1e12, **figures):
+    return {"who": who, "model": MODEL, "work": work, "card": card, "bandwidth": bandwidth, **figures}
+
+
+def write(path, *rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def lines(folder, name):
+    text = report.filled(f"<!-- table: {name} --><!-- end -->", folder)
+    return [line for line in text.splitlines() if line and not line.startswith(("<!--", "| ---"))]
+
+
+def test_the_report_takes_the_highest_bandwidth_and_tolerates_gaps(tmp_path):
+    write(tmp_path / "a.jsonl", row("ours", "decode", **STEP), row("peer", "decode", bandwidth=2e12, error="no memory"))
+    assert lines(tmp_path, "decode") == [
+        "On one A:",
+        "| Model | Ours | Limit | Share |",
+        f"| {MODEL} | 250 | 500 | 50% |",
+    ]
+    assert lines(tmp_path, "memory") == lines(tmp_path, "decode_beside_vllm") == ["Not measured."]
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "cells"),
+    [
+        ("decode_beside_vllm", [], "250 | 200 | 1.25"),
+        (
+            "first_token",
+            [row("ours", "first_token", after_128_ms=9), row("vllm", "first_token", after_128_ms=30)],
+            "9.0 | 30.0 | 0.30",
+        ),
+        ("short_calls", [row("ours", "later_turn", ms=10), row("ours", "decode_4_beams", step_ms=6)], "2.50 | 1.50"),
+        (
+            "mixed",
+            [row("ours", "mixed", tokens_a_second=8123), row("ours", "shared_prefix", on_ms=50, off_ms=400)],
+            "8,120 | 8.00",
+        ),
+        (
+            "under_load",
+            [row("ours", "latency", first_p99_ms=35), row("ours", "soak", slowest=90, fastest=100)],
+            "35.0 | 0.90",
+        ),
+    ],
+)
+def test_the_inference_tables_divide_the_right_way_round(name, rows, cells, tmp_path):
+    write(tmp_path / "a.jsonl", row("ours", "decode", **STEP), row("vllm", "decode", tokens_a_second=200), *rows)
+    assert lines(tmp_path, name)[-1] == f"| {MODEL} | {cells} |"
+
+
+@pytest.mark.once
+def test_no_ratio_mixes_two_cards(tmp_path):
+    ours, other = row("ours", "decode", **STEP), row("vllm", "decode", card="B", tokens_a_second=200)
+    write(tmp_path / "a.jsonl", ours)
+    write(tmp_path / "b.jsonl", other)
+    assert not any("vLLM" in line for line in lines(tmp_path, "headline"))
+    report.draw(gpu_results(tmp_path), tmp_path / "chart.png")
+    assert json.dumps({f"{MODEL}\nA": [250, 250, 0, 0]}).encode() in (tmp_path / "chart.png").read_bytes()
+    write(tmp_path / "b.jsonl", ours, other)
+    with pytest.raises(SystemExit, match="A and B"):
+        gpu_results(tmp_path)

@@ -11,6 +11,8 @@ import pytest
 from transformers import PreTrainedModel
 
 from benchmarks import report
+from benchmarks.figures import gpu_results
+from benchmarks.tables import GPU_TABLES
 from hub_upload.cli import main
 
 from .hub.vocabularies import write_tokenizer_json
@@ -65,27 +67,8 @@ def test_every_page_and_switch_is_listed():
 
 
 def test_the_tables_and_the_chart_are_those_of_the_results():
-    results, remedy = report.Results(), "Run python -m benchmarks.report"
+    remedy = "Run python -m benchmarks.report"
     for path in report.PAGES:
-        assert page(path) == report.filled(page(path), results), remedy
-    assert set(re.findall(r"<!-- table: (\w+)", "".join(map(page, report.PAGES)))) == report.TABLES.keys()
-    assert json.dumps(report.bars(results)).encode() in report.CHART.read_bytes(), remedy
-
-
-@pytest.mark.once
-def test_the_report_takes_the_highest_bandwidth_and_tolerates_gaps(tmp_path):
-    step = {"who": "ours", "model": "Nemotron-H-4B", "work": "decode", "card": "A", "bandwidth": 1e12}
-    step |= {"step_ms": 4.0, "tokens_a_second": 250.0, "active_bytes": 3e9, "cache_bytes": 1e9}
-    failed = {"who": "peer", "model": "Nemotron-H-4B", "work": "decode", "error": "out of memory", "bandwidth": 2e12}
-    (tmp_path / "a.jsonl").write_text(f"{json.dumps(step)}\n{json.dumps(failed)}\n")
-    results = report.Results(tmp_path)
-    assert report.decode(results).splitlines()[::2] == [
-        "| Model | Ours | Limit | Share |",
-        "| Nemotron-H-4B | 250 | 500 | 50% |",
-    ]
-    assert report.memory(results) == "Not measured."
-    report.draw(results, tmp_path / "chart.png")
-    assert b'{"Nemotron-H-4B": [500, 250, 0]}' in (tmp_path / "chart.png").read_bytes()
-    (tmp_path / "b.jsonl").write_text(json.dumps(step | {"card": "B", "work": "prefill"}))
-    with pytest.raises(SystemExit, match="A and B"):
-        report.Results(tmp_path)
+        assert page(path) == report.filled(page(path)), remedy
+    assert set(re.findall(r"<!-- table: (\w+)", "".join(map(page, report.PAGES)))) == {*GPU_TABLES, "cpu"}
+    assert json.dumps(report.bars(gpu_results())).encode() in report.CHART.read_bytes(), remedy

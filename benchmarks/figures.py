@@ -1,0 +1,78 @@
+"""Reads the JSON Lines files in benchmarks/results. Each holds the rows of one card, or of the CPU."""
+
+import json
+from collections import defaultdict
+from pathlib import Path
+
+RESULTS = Path(__file__).with_name("results")
+SPEED = "tokens_a_second"
+Row = dict[str, str | float | bool]
+_ORDER = list(json.loads(Path(__file__).with_name("shapes.json").read_text()))
+
+
+def ratio(ours: float | None, other: float | None) -> float | None:
+    return None if ours is None or not other else ours / other
+
+
+class Results:
+    """One card's figures. A job's latest row counts. Each getter gives None for what was not measured, or failed."""
+
+    def __init__(self, card: str, rows: list[Row]) -> None:
+        self.card = card
+        self.rows = {(row["who"], row["model"], _work(row)): row for row in rows}
+        self.models = sorted(self.values("model"), key=lambda name: (_ORDER.index(name.partition(":")[0]), name))
+
+    def values(self, key: str) -> list[str]:
+        return sorted({str(row[key]) for row in self.rows.values() if key in row})
+
+    def get(self, model: str, work: str, key: str = SPEED, who: str = "ours") -> float | None:
+        value = self.rows.get((who, model, work), {}).get(key)
+        return None if value is None else float(value)
+
+    def peer(self, model: str, work: str, key: str = SPEED) -> float | None:
+        return self.get(model, work, key, "peer")
+
+    def vllm(self, model: str, work: str, key: str = SPEED) -> float | None:
+        return self.get(model, work, key, "vllm")
+
+    def best_peer(self, model: str) -> float | None:
+        return max(filter(None, (self.peer(model, "decode"), self.peer(model, "decode_compiled"))), default=None)
+
+    def limit(self, model: str, work: str = "decode") -> float | None:
+        """The steps a second at which the card could read the bytes that a step must read."""
+        weights, cache = (self.get(model, work, key) for key in ("active_bytes", "cache_bytes"))
+        return None if weights is None or cache is None else ratio(self.get(model, work, "bandwidth"), weights + cache)
+
+    def share(self, model: str, work: str = "decode") -> float | None:
+        return ratio(ratio(1e3, self.get(model, work, "step_ms")), self.limit(model, work))
+
+
+def _work(row: Row) -> str:
+    return "first_generate_cold" if row["work"] == "first_generate" and row["cold"] else str(row["work"])
+
+
+def _rows(path: Path) -> list[Row]:
+    return [json.loads(line) for line in path.read_text().splitlines() if line.strip()]
+
+
+def gpu_results(folder: Path = RESULTS) -> list[Results]:
+    """Cards are kept apart, so that no ratio mixes two."""
+    by_card: dict[str, list[Row]] = defaultdict(list)
+    for path in sorted(folder.glob("*.jsonl")):
+        if rows := [row for row in _rows(path) if "mixer" not in row]:
+            cards = sorted({str(row["card"]) for row in rows if "card" in row})
+            if len(cards) != 1:
+                raise SystemExit(f"{path} holds figures of {' and '.join(cards) or 'no card'}. Give each card a file.")
+            # Other work on the card can only lower a reading, and a low one would flatter the share.
+            bandwidth = max(float(row.get("bandwidth", 0)) for row in rows)
+            by_card[cards[0]] += [{**row, "bandwidth": bandwidth} for row in rows]
+    return [Results(card, rows) for card, rows in sorted(by_card.items())]
+
+
+def cpu_results(folder: Path = RESULTS) -> dict[str, Row]:
+    """By the mixer's name. A mixer that was measured again has a row for each run."""
+    mixers: dict[str, Row] = {}
+    for row in (row for path in sorted(folder.glob("*.jsonl")) for row in _rows(path) if "mixer" in row):
+        earlier = sum(other["mixer"] == row["mixer"] for other in mixers.values())
+        mixers[f"{row['mixer']}, run {earlier + 1}" if earlier else str(row["mixer"])] = row
+    return mixers

@@ -1,0 +1,239 @@
+"""The docs' tables, in Markdown. A table without any figure is the empty string."""
+
+import re
+from collections.abc import Callable, Iterable
+
+from .figures import SPEED, Results, Row, ratio
+from .workload import FIRST_TOKEN_PROMPTS
+
+MISSING = "-"
+Columns = dict[str, Callable[[str], str]]  # from a heading to the cell of each model
+
+
+def shown(value: float | None, form: str) -> str:
+    return MISSING if value is None else format(value, form)
+
+
+def speed(value: float | None) -> str:
+    return shown(value and float(f"{value:.3g}"), ",.0f")
+
+
+def times(ours: float | None, other: float | None) -> str:
+    return shown(ratio(ours, other), ".2f")
+
+
+def percent(value: float | None) -> str:
+    return shown(value, ".0%")
+
+
+def label(model: str) -> str:
+    return re.sub(r":(\d+)$", r", first \1 layers", model)
+
+
+def table(names: Iterable[str], columns: Columns, corner: str = "Model") -> str:
+    """Leaves out the rows and columns that have no figure."""
+    rows = [[label(name), *(cell(name) for cell in columns.values())] for name in names]
+    rows = [row for row in rows if set(row[1:]) != {MISSING}]
+    if not rows:
+        return ""
+    lines = [[corner, *columns], ["---", *["---:"] * len(columns)], *rows]
+    kept = [index for index in range(len(lines[0])) if any(row[index] != MISSING for row in rows)]
+    return "\n".join(f"| {' | '.join(line[index] for index in kept)} |" for line in lines)
+
+
+def setting(r: Results) -> str:
+    bandwidths = " or ".join(sorted({f"{float(value) / 1e12:.2f}" for value in r.values("bandwidth")}))
+    names = {"torch": "torch", "transformers": "transformers", "vllm": "vLLM"}
+    versions = "; ".join(f"{name} {', '.join(r.values(key))}" for key, name in names.items() if r.values(key))
+    return f"The card copies {bandwidths} TB/s. Versions: {versions}."
+
+
+def headline(r: Results) -> str:
+    def against_peer(model: str, work: str) -> str:
+        """A model that is too large to train whole stands in with its first layers."""
+        for name in r.models:
+            if name.partition(":")[0] == model and ratio(r.get(name, work), r.peer(name, work)):
+                return times(r.get(name, work), r.peer(name, work)) + " ‡" * (name != model)
+        return MISSING
+
+    columns: Columns = {
+        "Decode, tokens/s": lambda m: speed(r.get(m, "decode")),
+        "Of the bandwidth limit": lambda m: percent(r.share(m)),
+        "Decode ÷ vLLM": lambda m: times(r.get(m, "decode"), r.vllm(m, "decode")),
+        "Many requests ÷ vLLM": lambda m: times(r.get(m, "mixed"), r.vllm(m, "mixed")),
+        "Decode ÷ transformers": lambda m: times(r.get(m, "decode"), r.best_peer(m)),
+        "Prefill ÷ transformers": lambda m: against_peer(m, "prefill"),
+        "Training ÷ transformers": lambda m: against_peer(m, "train"),
+    }
+    return table([model for model in r.models if r.get(model, "decode")], columns)
+
+
+def beside_vllm(r: Results, title: str, work: str, key: str = SPEED) -> Columns:
+    form = speed if key == SPEED else lambda value: shown(value, ".1f")
+    return {
+        f"{title}: ours": lambda m: form(r.get(m, work, key)),
+        f"{title}: vLLM": lambda m: form(r.vllm(m, work, key)),
+        f"{title}: ours ÷ vLLM": lambda m: times(r.get(m, work, key), r.vllm(m, work, key)),
+    }
+
+
+def decode_beside_vllm(r: Results) -> str:
+    columns = beside_vllm(r, "Batch 1", "decode") | beside_vllm(r, "Batch 32", "decode_batch_32")
+    return table([model for model in r.models if r.vllm(model, "decode")], columns)
+
+
+def first_token(r: Results) -> str:
+    groups = (beside_vllm(r, f"{length:,}", "first_token", f"after_{length}_ms") for length in FIRST_TOKEN_PROMPTS)
+    return table(r.models, {title: cell for group in groups for title, cell in group.items()})
+
+
+def short_calls(r: Results) -> str:
+    def in_steps(work: str, key: str) -> Callable[[str], str]:
+        return lambda m: times(r.get(m, work, key), r.get(m, "decode", "step_ms"))
+
+    columns: Columns = {
+        "32 tokens on a cache of 8,192, in steps": in_steps("later_turn", "ms"),
+        "A step of 4 beams, in steps": in_steps("decode_4_beams", "step_ms"),
+        "The slowest of 24 new shapes, s": lambda m: shown(r.get(m, "new_shapes", "slowest_seconds"), ".2f"),
+    }
+    return table(r.models, columns)
+
+
+def mixed(r: Results) -> str:
+    columns = beside_vllm(r, "Mixed", "mixed") | {
+        "In padded batches": lambda m: speed(r.get(m, "mixed_padded")),
+        "Shared prefix: off ÷ on": lambda m: times(*(r.get(m, "shared_prefix", f"{k}_ms") for k in ("off", "on"))),
+    }
+    return table(r.models, columns)
+
+
+def under_load(r: Results) -> str:
+    def figure(work: str, key: str) -> Callable[[str], str]:
+        return lambda m: shown(r.get(m, work, key), ".1f")
+
+    columns: Columns = {
+        "First token, median ms": figure("latency", "first_p50_ms"),
+        "First token, p99": figure("latency", "first_p99_ms"),
+        "Between tokens, median": figure("latency", "between_p50_ms"),
+        "Between tokens, p99": figure("latency", "between_p99_ms"),
+        "Ten rounds: slowest ÷ fastest": lambda m: times(r.get(m, "soak", "slowest"), r.get(m, "soak", "fastest")),
+        "GiB after the first": figure("soak", "first_gib"),
+        "Most GiB": figure("soak", "most_gib"),
+    }
+    return table(r.models, columns)
+
+
+def decode(r: Results) -> str:
+    columns: Columns = {
+        "Ours": lambda m: speed(r.get(m, "decode")),
+        "As an export": lambda m: speed(r.get(m, "decode", who="export")),
+        "Limit": lambda m: speed(r.limit(m)),
+        "Share": lambda m: percent(r.share(m)),
+        "transformers, plain": lambda m: speed(r.peer(m, "decode")),
+        "transformers, compiled": lambda m: speed(r.peer(m, "decode_compiled")),
+        "Ours ÷ its best": lambda m: times(r.get(m, "decode"), r.best_peer(m)),
+    }
+    return table(r.models, columns)
+
+
+def decode_modes(r: Results) -> str:
+    columns: Columns = {
+        "Sampled": lambda m: speed(r.get(m, "decode_sampled")),
+        "Of greedy": lambda m: percent(ratio(r.get(m, "decode_sampled"), r.get(m, "decode"))),
+        "Returning the cache": lambda m: speed(r.get(m, "decode_returning_cache")),
+        "Batch 32": lambda m: speed(r.get(m, "decode_batch_32")),
+        "Share at 32": lambda m: percent(r.share(m, "decode_batch_32")),
+        "After 32,768 tokens": lambda m: speed(r.get(m, "decode_after_32k")),
+        "Share there": lambda m: percent(r.share(m, "decode_after_32k")),
+    }
+    return table(r.models, columns)
+
+
+def first_calls(r: Results) -> str:
+    def first_pass(model: str) -> float | None:
+        return r.get(model, "train", "first_seconds") if r.get(model, "train", "cold") else None
+
+    columns: Columns = {
+        "`generate()`, empty cache": lambda m: shown(r.get(m, "first_generate_cold", "seconds"), ".1f"),
+        "`generate()`, warm cache": lambda m: shown(r.get(m, "first_generate", "seconds"), ".1f"),
+        "Forward and backward, empty cache": lambda m: shown(first_pass(m), ".1f"),
+    }
+    return table(r.models, columns)
+
+
+def throughput(r: Results, work: str) -> str:
+    columns: Columns = {
+        "Ours": lambda m: speed(r.get(m, work)),
+        "Packed": lambda m: speed(r.get(m, f"{work}_packed")),
+        "Padded": lambda m: speed(r.get(m, f"{work}_padded")),
+        "Packages installed": lambda m: speed(r.get(m, work, who="installed")),
+        "Packages first": lambda m: speed(r.get(m, work, who="packages")),
+        "transformers": lambda m: speed(r.peer(m, work)),
+        "Ours ÷ transformers": lambda m: times(r.get(m, work), r.peer(m, work)),
+    }
+    return table(r.models, columns)
+
+
+def cross_decoder(r: Results) -> str:
+    columns: Columns = {
+        "Last position only": lambda m: speed(r.get(m, "prefill_32k")),
+        "Every position": lambda m: speed(r.get(m, "prefill_32k_every_position")),
+        "Ratio": lambda m: times(r.get(m, "prefill_32k"), r.get(m, "prefill_32k_every_position")),
+    }
+    return table(r.models, columns)
+
+
+def longest_prompt(r: Results) -> str:
+    columns: Columns = {
+        "Tokens/s": lambda m: speed(r.get(m, "prefill_256k")),
+        "Peak GiB": lambda m: shown(r.get(m, "prefill_256k", "peak_gib"), ".1f"),
+        "Relative difference": lambda m: shown(r.get(m, "prefill_256k", "relative_error"), ".1%"),
+    }
+    return table(r.models, columns)
+
+
+def memory(r: Results) -> str:
+    def three(title: str, key: str) -> Columns:
+        return {
+            f"{title}: ours": lambda m: shown(r.get(m, "train", key), ".2f"),
+            f"{title}: transformers": lambda m: shown(r.peer(m, "train", key), ".2f"),
+            f"{title}: ours ÷ transformers": lambda m: times(r.get(m, "train", key), r.peer(m, "train", key)),
+        }
+
+    return table(r.models, three("Kept", "activation_gib") | three("Freed", "extra_gib"))
+
+
+def lora(r: Results) -> str:
+    columns: Columns = {
+        "Ours": lambda m: speed(r.get(m, "train_lora")),
+        "transformers": lambda m: speed(r.peer(m, "train_lora")),
+        "Ours ÷ transformers": lambda m: times(r.get(m, "train_lora"), r.peer(m, "train_lora")),
+        "Our peak GiB": lambda m: shown(r.get(m, "train_lora", "peak_gib"), ".1f"),
+        "Its peak GiB": lambda m: shown(r.peer(m, "train_lora", "peak_gib"), ".1f"),
+    }
+    return table(r.models, columns)
+
+
+def cpu(mixers: dict[str, Row]) -> str:
+    def figure(key: str, form: str) -> Callable[[str], str]:
+        return lambda mixer: format(mixers[mixer][key], form)
+
+    columns: Columns = {
+        "As in": figure("model", ""),
+        "Forward, s": figure("forward_seconds", ".2f"),
+        "Its projections": figure("forward_projection_share", ".0%"),
+        "With backward, s": figure("forward_backward_seconds", ".2f"),
+        "Their projections": figure("forward_backward_projection_share", ".0%"),
+        "Their peak GiB": figure("forward_backward_peak_gib", ".2f"),
+        "Forward on 10 times the tokens ÷ forward": figure("tenfold_forward_ratio", ".1f"),
+    }
+    runs = sorted({f"{m['tokens']:,} tokens, {m['machine']}, torch {m['torch']}.\n\n" for m in mixers.values()})
+    return "".join(runs) + table(sorted(mixers), columns, "Mixer")
+
+
+GPU_TABLES: dict[str, Callable[[Results], str]] = {
+    **{f.__name__: f for f in (setting, headline, decode, decode_modes, first_calls, cross_decoder, longest_prompt)},
+    **{f.__name__: f for f in (decode_beside_vllm, first_token, short_calls, mixed, under_load, memory, lora)},
+    "prefill": lambda r: throughput(r, "prefill"),
+    "train": lambda r: throughput(r, "train"),
+}
