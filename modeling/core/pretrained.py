@@ -179,7 +179,7 @@ class HybridPreTrainedModel(TransformersModel):
         super().set_use_kernels(False)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> PreTrainedModel:
-        """As in transformers, and for MXFP4, FP8 and NVFP4 weights too."""
+        """As in transformers, and for FP8, NVFP4, MXFP4 and AWQ weights too."""
         if not hasattr(self, "_modelopt_settings"):
             return super().dequantize(dtype or self.dtype)
         dequantise_model(self if dtype is None else self.to(dtype))

@@ -1,40 +1,12 @@
 """A projection whose weight stays in a checkpoint's 8-bit or 4-bit format."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from ..ops.linear.dequantise import dequantise, quantised_linear
-
-
-@dataclass(frozen=True)
-class Format:
-    """The names and types of the tensors that stand for one weight."""
-
-    name: str
-    codes: str
-    code_type: torch.dtype
-    blocks: str | None = None  # a scale for every `block` columns of a row
-    block_type: torch.dtype | None = None
-    block: int = 1
-    scale: str | None = None  # one for the whole matrix
-
-    @property
-    def per_byte(self) -> int:
-        return 2 if self.code_type == torch.uint8 else 1
-
-    @property
-    def parts(self) -> tuple[str | None, ...]:
-        return self.codes, self.blocks, self.scale
-
-
-FORMATS = (
-    Format("FP8", "weight", torch.float8_e4m3fn, scale="weight_scale"),
-    Format("NVFP4", "weight", torch.uint8, "weight_scale", torch.float8_e4m3fn, 16, "weight_scale_2"),
-    Format("MXFP4", "weight_packed", torch.uint8, "weight_scale", torch.uint8, 32),
-)
+from ..ops.linear.formats import Format, Quantised
 
 
 class QuantisedLinear(nn.Linear):
@@ -72,17 +44,16 @@ class QuantisedLinear(nn.Linear):
 
         return super()._apply(keeping_type, recurse)
 
-    def stored(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        blocks, scale = (getattr(self, name) if name else None for name in self.form.parts[1:])
-        return getattr(self, self.form.codes), blocks, scale
+    def stored(self) -> Quantised:
+        return Quantised(self.form, *(name and getattr(self, name) for name in self.form.parts))  # type: ignore[arg-type]
 
     def forward(self, x: Tensor) -> Tensor:
-        y = quantised_linear(x, *self.stored())
+        y = quantised_linear(x, self.stored())
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
     def unpacked(self, dtype: torch.dtype) -> nn.Linear:
         linear = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
-        linear.weight, linear.bias = nn.Parameter(dequantise(*self.stored(), dtype)), self.bias
+        linear.weight, linear.bias = nn.Parameter(dequantise(self.stored(), dtype).contiguous()), self.bias
         return linear
 
     def extra_repr(self) -> str:

@@ -19,6 +19,7 @@ from .names import adopt_shapes, without_foreign_rules
 from .quant_tensors import spelling
 from .quantised import fit_to_checkpoint
 from .reading import read_weights
+from .scales import check_scales
 from .spellings import Source, Spellings
 from .tensors import compare, refuse_misshapen, refuse_missing, refuse_quantised
 
@@ -63,6 +64,7 @@ def checked_load(
         shard_names(load_config.sharded_metadata["weight_map"], f"{source}/{INDEX}")
     where = describe(source, files) if files else "The state dict"
     (stored, types), fresh = stored_tensors(state_dict, files), {}
+    check_scales(state_dict, files, list(stored), where)
     sources = Spellings(model).sources(stored)
     stored = {name: origin.shape(stored) for name, origin in sources.items()}
     types = {name: types[origin.name] for name, origin in sources.items()}

@@ -8,10 +8,11 @@ from transformers.quantizers.auto import AutoQuantizationConfig
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..compat.loader import DeviceMap, MaxMemory
+from ..ops.linear.formats import FLOAT8_BLOCK
 from .files import CheckpointError
 
-_SUPPORTED = "bitsandbytes, compressed-tensors (MXFP4 too), GPTQ, and ModelOpt's FP8 and NVFP4"
-_MODELOPT_ALGORITHMS = (None, "FP8", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION")
+_SUPPORTED = "FP8, ModelOpt's NVFP4, compressed-tensors (MXFP4 too), GPTQ, AWQ in 4 bits, bitsandbytes and torchao"
+_MODELOPT_ALGORITHMS = (None, "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION")
 # An error in a time step or a decay compounds over every later token, and these projections are small.
 _UNQUANTISED = ["lm_head", "score", "classifier", "dt_proj", "f_b_proj"]
 
@@ -52,7 +53,7 @@ def for_transformers(settings: object) -> bool:
         raise CheckpointError(f"`quantization_config` is {settings!r}. It must be a mapping.")
     method = keys.get("quant_method")
     method = getattr(method, "value", method)
-    if method in ("bitsandbytes", "gptq") or keys.get("load_in_4bit") or keys.get("load_in_8bit"):
+    if method in ("bitsandbytes", "gptq", "torchao") or keys.get("load_in_4bit") or keys.get("load_in_8bit"):
         return True
     if method == "compressed-tensors":
         plain_mxfp4 = keys.get("format") == "mxfp4-pack-quantized" and not keys.get("transform_config")
@@ -60,17 +61,34 @@ def for_transformers(settings: object) -> bool:
     if method in ("modelopt", "modelopt_fp4", "modelopt_mixed") or (method is None and "quant_algo" in keys):
         check_modelopt(keys)
         return False
+    if method == "fp8":
+        if keys.get("weight_block_size") not in (None, FLOAT8_BLOCK, list(FLOAT8_BLOCK)):
+            raise unsupported(f"FP8 in blocks of {keys['weight_block_size']}")
+        return False
+    if method == "awq":
+        layout = str(keys.get("version") or keys.get("format") or "gemm").lower()
+        bits = keys.get("bits", keys.get("w_bit", 4))
+        if (layout, bits) != ("gemm", 4):
+            raise unsupported(f"AWQ {layout} in {bits} bits")
+        return False
     raise unsupported(method or keys)
 
 
 def requested(settings: QuantizationConfigMixin | dict[str, object]) -> QuantizationConfigMixin:
-    """from_pretrained's `quantization_config`, with our choice of what bitsandbytes leaves out if it names none."""
+    """from_pretrained's `quantization_config`, with our choice of what to leave out if it names nothing."""
     if not for_transformers(settings):
-        raise ValueError("These weights need no `quantization_config` argument. Leave it out.")
+        raise ValueError(
+            f"Quantising with {type(settings).__name__} while loading is not supported. A checkpoint that is stored in "
+            "that format needs no `quantization_config` argument, and `hybridlm quantize` writes FP8 and NVFP4."
+        )
     settings = AutoQuantizationConfig.from_dict(dict(settings)) if isinstance(settings, dict) else settings
     if hasattr(settings, "llm_int8_skip_modules"):
         settings, skipped = copy.copy(settings), settings.llm_int8_skip_modules
         settings.llm_int8_skip_modules = list(_UNQUANTISED if skipped is None else skipped)
+    elif settings.quant_method == "torchao" and settings.modules_to_not_convert is None:
+        settings = copy.copy(settings)
+        names = [name for name in _UNQUANTISED if name != "lm_head" or not settings.include_input_output_embeddings]
+        settings.modules_to_not_convert = [f"{name}.weight" for name in names]  # it matches the ends of tensors' names
     return settings
 
 

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 
 import torch
 
-from ..layers.quantised import FORMATS, Format
+from ..ops.linear.formats import FLOAT8, FORMATS, Format
 from .files import CheckpointError, Shapes, Types
 from .quant_settings import unsupported
 from .tensors import quantised_module
 
-SPARE = ("input_scale", "k_scale", "v_scale")  # for activations and the cache, which we do not quantise
+# These are for activations and the cache, which we do not quantise.
+SPARE = ("input_scale", "activation_scale", "k_scale", "v_scale")
 FULL_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_SPELLING = {torch.float8_e4m3fn: "F8_E4M3", torch.uint8: "U8", **{dtype: name for name, dtype in FULL_TYPES.items()}}
+_TYPES = {"F8_E4M3": FLOAT8, "U8": torch.uint8, "I32": torch.int32, **FULL_TYPES}
+_SPELLING = {dtype: name for name, dtype in _TYPES.items()}
 
 
 @dataclass
@@ -21,6 +23,7 @@ class QuantisedWeight:
     form: Format
     shape: tuple[int, int]  # of the weight that it stands for
     parts: Shapes
+    types: dict[str, torch.dtype]
 
 
 def spelling(dtype: torch.dtype) -> str:
@@ -66,17 +69,31 @@ def _as_format(form: Format, parts: Shapes, kinds: Types) -> QuantisedWeight | N
         return None
     if len(parts[form.codes]) != 2:
         return None
-    rows, columns = parts[form.codes][0], parts[form.codes][1] * form.per_byte
-    if form.blocks and form.block_type:
-        if (kinds[form.blocks], parts[form.blocks]) != (_SPELLING[form.block_type], (rows, columns / form.block)):
+    shape = parts[form.codes][0], parts[form.codes][1] * form.per_code
+    if form.blocks:
+        allowed = [_SPELLING[form.block_type]] if form.block_type else FULL_TYPES
+        if kinds[form.blocks] not in allowed or not _blocks_fit(form, shape, parts[form.blocks]):
             return None
+        if form.zeros:
+            rows, columns = parts[form.blocks][0], parts[form.codes][1]
+            if (kinds[form.zeros], parts[form.zeros]) != (kinds[form.codes], (rows, columns)):
+                return None
     if form.scale and (kinds[form.scale] not in FULL_TYPES or math.prod(parts[form.scale]) != 1):
         return None
-    return QuantisedWeight(form, (rows, columns), parts)
+    types = {part: _TYPES[kind] for part, kind in kinds.items()}
+    return QuantisedWeight(form, shape[::-1] if form.transposed else shape, parts, types)
+
+
+def _blocks_fit(form: Format, matrix: tuple[int, int], stored: tuple[int, ...]) -> bool:
+    counts = (*stored, 1) if len(stored) == 1 else stored
+    return len(counts) == 2 and all(
+        count == math.ceil(size / block) if block else count > 0 and size % count == 0
+        for size, block, count in zip(matrix, form.block, counts)
+    )
 
 
 def _guess(kinds: Types) -> str:
-    marks = {"qweight": "GPTQ or AWQ without its config", "weight_scale_inv": "block-scaled FP8", "biases": "MLX"}
+    marks = {"g_idx": "GPTQ without its config", "biases": "MLX"}
     return next((name for part, name in marks.items() if part in kinds), " + ".join(kinds))
 
 

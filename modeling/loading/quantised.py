@@ -39,7 +39,7 @@ def dequantise_model(model: PreTrainedModel) -> None:
 def dequantise_float8_head(model: PreTrainedModel) -> None:
     """TRL multiplies by the head's `weight` itself. In FP8 that has the right shape, but lacks its scale."""
     head = model.get_output_embeddings()
-    if isinstance(head, QuantisedLinear) and head.form.per_byte == 1 and not is_dispatched(head):
+    if isinstance(head, QuantisedLinear) and head.form.per_code == 1 and not is_dispatched(head):
         model.set_output_embeddings(head.unpacked(model.dtype))
 
 
@@ -117,8 +117,7 @@ def _quantised(model: PreTrainedModel, path: str, weight: QuantisedWeight, where
             f"In {where}, the {form.name} weight of {path} dequantises to {weight.shape}, but the config gives "
             f"{tuple(linear.weight.shape)}. Check that config.json belongs to these weights."
         )
-    types = dict(zip(form.parts, (form.code_type, form.block_type, torch.float32)))
-    tensors = {part: torch.empty(shape, dtype=types[part], device="meta") for part, shape in weight.parts.items()}
+    tensors = {part: torch.empty(size, dtype=weight.types[part], device="meta") for part, size in weight.parts.items()}
     return QuantisedLinear(linear, form, tensors)
 
 
@@ -130,6 +129,8 @@ def _correct_quantiser(
     Where they differ, it would drop scales or read floats as codes.
     """
     settings, locate = load_config.hf_quantizer.quantization_config, _locator(model, load_config)
+    if settings.quant_method == "torchao":  # it converts no module, and goes by the stored tensors
+        return
     stored = set(map(locate, quantised_parts(types)))
     plain = {locate(name.removesuffix(".weight")): shape for name, shape in shapes.items() if name.endswith(".weight")}
     for path in sorted(filter(None, stored.union(plain))):

@@ -14,7 +14,7 @@ from .files import CheckpointError, Shapes, listed
 from .names import adopt_shapes, checkpoint_shapes, renamer
 from .spellings import Spellings
 
-_QUANTISED_PART = re.compile(r"(.+)\.(?:weight[._].+|\w+_scale\w*|qweight|qzeros|scales|g_idx|SCB)")
+_QUANTISED_PART = re.compile(r"(.+)\.(?:weight[._].+|_weight_.+|\w+_scale\w*|qweight|qzeros|scales|g_idx|SCB)")
 
 
 def quantised_module(name: str) -> str | None:

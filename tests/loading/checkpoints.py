@@ -135,7 +135,43 @@ def nemotron_mixed(folder):
     return model
 
 
-QUANTISED = {writer.__name__: writer for writer in (k3_mxfp4, nemotron_fp8, nemotron_nvfp4, nemotron_mixed)}
+def fp8_in_blocks(weight):
+    """The blocks at the right and lower edges are partial."""
+    scales = torch.nn.functional.max_pool2d(weight.abs()[None], 128, ceil_mode=True)[0] / 448
+    spread = torch.kron(scales, torch.ones(128, 128))[: len(weight), : weight.shape[1]]
+    codes = (weight / spread).to(FLOAT8)
+    return {"weight": codes, "weight_scale_inv": scales}, codes.float() * spread
+
+
+def awq(weight):
+    groups = weight.T.unflatten(0, (-1, GROUP))
+    low, high = groups.amin(1, keepdim=True).clamp(max=0), groups.amax(1, keepdim=True).clamp(min=0)
+    scales = ((high - low) / 15).half()
+    zeros = (-low / scales).round()
+    codes = (groups / scales + zeros).round().clamp(0, 15)
+    qweight, qzeros = (
+        nibbles(t.flatten(0, 1).unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1)) for t in (codes, zeros)
+    )
+    parts = {"qweight": qweight, "qzeros": qzeros, "scales": scales[:, 0].contiguous()}
+    return parts, ((codes - zeros) * scales).flatten(0, 1).T
+
+
+def nemotron_fp8_blocks(folder):
+    def format_of(module):
+        return fp8_by_row if module.endswith("o_proj") else module.endswith("_proj") and fp8_in_blocks
+
+    settings = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    return quantise(tiny_model("nemotron_h", intermediate_size=144), folder, format_of, settings)
+
+
+def kimi_awq(folder):
+    settings = {"quant_method": "awq", "bits": 4, "group_size": GROUP, "zero_point": True, "version": "gemm"}
+    converted = ("w1", "w2", "w3", "q_proj", "o_proj", "kv_b_proj", "up_proj")
+    return quantise(tiny_model("kimi_linear"), folder, lambda module: module.endswith(converted) and awq, settings)
+
+
+_WRITERS = (k3_mxfp4, nemotron_fp8, nemotron_fp8_blocks, nemotron_nvfp4, nemotron_mixed, kimi_awq)
+QUANTISED = {writer.__name__: writer for writer in _WRITERS}
 
 
 def nibbles(values):

@@ -8,7 +8,7 @@ import torch
 from hub_upload.verify import verify
 
 from ..tiny import TINY, random_ids
-from .checkpoints import SCHEMES, assert_same, compressed, edit_config, gptq_plamo, load
+from .checkpoints import SCHEMES, assert_same, compressed, edit_config, gptq_plamo, load, read, write
 
 
 @pytest.mark.parametrize(("name", "scheme"), list(zip(TINY, itertools.cycle(SCHEMES))))
@@ -24,6 +24,16 @@ def test_compressed_tensors(tmp_path, name, scheme):
     assert_same(again, plain)
     model.save_pretrained(tmp_path / "used")
     assert_same(load(tmp_path / "used"), plain)
+
+
+def test_a_nan_scale_is_refused_before_another_library_reads_it(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    compressed(tmp_path, "nemotron_h", "pack-quantized")
+    tensors, name = read(tmp_path), "backbone.layers.1.mixer.up_proj.weight_scale"
+    tensors[name][3, 1] = torch.nan
+    write(tmp_path, tensors)
+    with pytest.raises(ValueError, match=f"{name} holds NaN"):
+        load(tmp_path)
 
 
 def test_a_config_that_ignores_quantised_weights_is_refused(tmp_path):

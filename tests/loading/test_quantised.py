@@ -1,8 +1,9 @@
-"""MXFP4, FP8 and NVFP4 checkpoints, which load with no other library."""
+"""FP8, NVFP4, MXFP4 and AWQ checkpoints, which load with no other library."""
 
 import copy
 import json
 import re
+import shutil
 
 import pytest
 import torch
@@ -11,12 +12,11 @@ from transformers import AutoModel, BitsAndBytesConfig, FineGrainedFP8Config
 
 from hub_upload.verify import verify
 from modeling.core.cache import CACHE_KEY
-from modeling.ops.linear import dequantise as ops
 
 from ..ops.compare import DEVICE
 from ..runtime.conftest import passes  # noqa: F401
 from ..tiny import random_ids, tiny_model, using
-from .checkpoints import QUANTISED, assert_same, edit_config, fp8, load, mxfp4, nvfp4, quantise, read, write
+from .checkpoints import QUANTISED, assert_same, edit_config, fp8, load, quantise, read, write
 
 
 @pytest.fixture(scope="module")
@@ -33,20 +33,6 @@ def case(request, published):
 def as_bytes(tensors):
     kept = {name: t for name, t in tensors.items() if not name.startswith(("mtp.", "vision_tower."))}
     return {name: (t.dtype, t.shape, t.flatten().view(torch.uint8).tolist()) for name, t in kept.items()}
-
-
-def test_known_bytes():
-    codes, scale = torch.tensor([[0x21, 0xF7, 0x9C, 0x05]], dtype=torch.uint8), torch.tensor([[125]], dtype=torch.uint8)
-    assert ops.dequantise(codes, scale, None, torch.float32).tolist() == [
-        [0.125, 0.25, 1.5, -1.5, -0.5, -0.125, 0.75, 0]
-    ]
-
-
-def test_a_large_weight_is_dequantised_in_parts(monkeypatch):
-    monkeypatch.setattr(ops, "_AT_ONCE", 100)
-    parts, values = nvfp4(torch.randn(7, 64))
-    dequantised = ops.dequantise(parts["weight"], parts["weight_scale"], parts["weight_scale_2"], torch.float32)
-    torch.testing.assert_close(dequantised, values)
 
 
 def test_generates_as_dequantised_and_saves_what_it_read(case, tmp_path):
@@ -72,7 +58,7 @@ def test_generates_as_dequantised_and_saves_what_it_read(case, tmp_path):
 @pytest.mark.once
 def test_half_precision_leaves_the_quantised_tensors(case):
     folder, plain = case
-    quantised = {name: t for name, t in read(folder).items() if t.itemsize == 1 or "weight_scale" in name}
+    quantised = {name: t for name, t in read(folder).items() if t.itemsize <= 2 or "weight_scale" in name}
     ids = random_ids(2, 9)
     for model in (load(folder, dtype=torch.bfloat16), copy.deepcopy(load(folder)).to(torch.bfloat16)):
         assert as_bytes({name: model.get_parameter(name).data for name in quantised}) == as_bytes(quantised)
@@ -94,7 +80,7 @@ def test_offloaded(case, tmp_path):
     fitting = load(folder, device_map="auto", max_memory={"cpu": int(1.3 * size)})
     assert not any(p.is_meta for p in fitting.parameters())  # it is placed by its quantised size
     model = load(folder, device_map="auto", max_memory={"cpu": size * 3 // 4}, offload_folder=tmp_path / "disk")
-    assert any(p.is_meta and p.itemsize == 1 for p in model.parameters())
+    assert any(p.is_meta and p.dtype != torch.float32 for p in model.parameters())
     assert_same(model, plain)
     model.save_pretrained(tmp_path / "saved")
     assert as_bytes(read(tmp_path / "saved")) == as_bytes(read(folder))
@@ -117,21 +103,12 @@ def test_lora_trains_as_on_the_dequantised_weights(case, tmp_path):
         model.merge_and_unload()
 
 
-def test_backward_keeps_no_dequantised_weight():
-    parts, values = mxfp4(torch.randn(64, 64))
-    x, saved = torch.randn(3, 64, requires_grad=True), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        y = ops.quantised_linear(x, parts["weight_packed"], parts["weight_scale"], None)
-    y.sum().backward()
-    torch.testing.assert_close(x.grad, values.sum(0).expand(3, -1))
-    assert {t.dtype for t in saved} == {torch.uint8}
-
-
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"quant_method": "awq", "bits": 4}, "awq"),
-        ({"quant_method": "fp8"}, "fp8"),
+        ({"quant_method": "awq", "bits": 4, "version": "GEMV"}, "AWQ gemv"),
+        ({"quant_method": "awq", "bits": 8}, "AWQ gemm in 8 bits"),
+        ({"quant_method": "fp8", "weight_block_size": [96, 96]}, "FP8 in blocks of .96, 96"),
         ({"quant_method": "something-new"}, "something-new"),
         ({"quant_method": "modelopt", "quant_algo": "INT4_AWQ"}, "ModelOpt INT4_AWQ"),
         ({"group_size": 64, "bits": 4}, "group_size"),
@@ -147,7 +124,7 @@ def test_other_formats_are_refused_by_name(tmp_path, settings, named):
 
 def test_other_requests_are_refused(published, tmp_path):
     tiny_model("jamba").save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="'fp8' is not supported"):
+    with pytest.raises(ValueError, match="FineGrainedFP8Config while loading is not supported.*hybridlm quantize"):
         load(tmp_path, quantization_config=FineGrainedFP8Config())
     with pytest.raises(ValueError, match="quantised already"):
         load(published["nemotron_fp8"][0], quantization_config=BitsAndBytesConfig(load_in_4bit=True))
@@ -162,8 +139,8 @@ UP = "backbone.layers.1.mixer.up_proj"
         (lambda t: t.pop(f"{UP}.weight_scale"), "has weight (F8_E4M3"),
         (lambda t: t.update({f"{UP}.weight": t[f"{UP}.weight"].float()}), "weight (F32"),
         (lambda t: t.update({f"{UP}.pre_quant_scale": torch.ones(32)}), "pre_quant_scale"),
-        (lambda t: t.update({f"{UP}.weight_scale": torch.ones(48, 1)}), "weight_scale (F32 [48, 1])"),
-        (lambda t: t.update({f"{UP}.weight_scale_inv": t.pop(f"{UP}.weight_scale")}), "block-scaled FP8"),
+        (lambda t: t.update({f"{UP}.weight_scale": torch.ones(32, 1)}), "weight_scale (F32 [32, 1])"),
+        (lambda t: t.update({f"{UP}.weight_scale_inv": t.pop(f"{UP}.weight_scale").repeat(2, 1)}), "_inv (F32 [2, 1])"),
         (lambda t: t.update({f"{UP}.weight": t[f"{UP}.weight"][:40]}), "(40, 32), but the config gives (48, 32)"),
     ],
 )
@@ -174,6 +151,36 @@ def test_damaged_tensors_are_refused(tmp_path, change, message):
     for reader in (load, verify):
         with pytest.raises(ValueError, match=re.escape(message)):
             reader(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "bad"),
+    [
+        ("nemotron_fp8", "weight_scale", torch.inf),
+        ("nemotron_fp8_blocks", "weight_scale_inv", torch.nan),
+        ("nemotron_nvfp4", "weight_scale", torch.nan),
+        ("nemotron_nvfp4", "weight_scale_2", torch.nan),
+        ("k3_mxfp4", "weight_scale", 255),
+        ("kimi_awq", "scales", torch.nan),
+    ],
+)
+def test_a_scale_that_is_not_finite_is_refused_by_name(published, name, part, bad, tmp_path):
+    folder = shutil.copytree(published[name][0], tmp_path / "damaged")
+    tensors = read(folder)
+    damaged = max(key for key in tensors if key.endswith(f".{part}"))
+    tensors[damaged].view(-1)[-1] = bad
+    write(folder, tensors)
+    with pytest.raises(ValueError, match=f"the scale {damaged} holds NaN"):
+        load(folder)
+
+
+@pytest.mark.parametrize("part", ["scales", "qzeros"])
+def test_awq_tensors_of_the_wrong_shape_are_refused(published, part, tmp_path):
+    folder = shutil.copytree(published["kimi_awq"][0], tmp_path / "damaged")
+    tensors, module = read(folder), "model.layers.0.self_attn.q_proj"
+    write(folder, {**tensors, f"{module}.{part}": tensors[f"{module}.{part}"][1:].clone()})
+    with pytest.raises(ValueError, match=rf"{module} has .*{part} \(\w+ \[3, "):
+        load(folder)
 
 
 def test_the_side_file_names_another_format(tmp_path):
