@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from modeling.compat.loader import config_from_json
 from modeling.compat.tokenizers import TokenizerClass
@@ -106,20 +106,23 @@ class Checkpoint:
     def code(self) -> dict[str, str]:
         return flatten(filter(None, [*auto_classes(self.model_type).values(), self.own_tokenizer]))
 
+    def empty_model(self) -> PreTrainedModel:
+        with torch.device("meta"):
+            return FAMILIES[self.model_type].models[self.auto_class](copy.deepcopy(self.config))
+
     def checked_weights(self) -> tuple[list[Path], Shapes]:
         """The weight files and their tensors, once every name and shape is known to fit the config."""
         files = weight_files(self.folder)
         if not files:
             pickled = any(self.folder.glob("pytorch_model*.bin"))
-            way_out = "Load its .bin files with from_pretrained and save again" if pickled else "Pass --code-only"
+            absent = "Add them, or pass --code-only to export, verify or upload"
+            way_out = "Load its .bin files with from_pretrained and save again" if pickled else absent
             raise CheckpointError(f"{self.folder} has no model.safetensors and no index of shards. {way_out}.")
         shapes, types = read_headers(files)
-        with torch.device("meta"):
-            model = FAMILIES[self.model_type].models[self.auto_class](copy.deepcopy(self.config))
         where, unpacked = describe(self.folder, files), shapes
         if not for_transformers(getattr(self.config, "quantization_config", None)):
             if (self.folder / MODELOPT_FILE).exists():
                 check_modelopt(read_json(self.folder / MODELOPT_FILE))
             unpacked = dequantised_shapes(shapes, find_quantised(shapes, types, where))
-        check_tensors(model, unpacked, where)
+        check_tensors(self.empty_model(), unpacked, where)
         return files, shapes

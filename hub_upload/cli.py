@@ -27,6 +27,13 @@ def parser() -> argparse.ArgumentParser:
     )
     export.add_argument("--force", action="store_true", help="replace an earlier export")
 
+    quantize = commands.add_parser("quantize", help="write an export whose weights are in 8 or 4 bits")
+    quantize.add_argument("source", metavar="SRC", help="a checkpoint's folder or hub id")
+    quantize.add_argument("destination", metavar="DST", type=Path, help="the folder to write")
+    quantize.add_argument("--format", dest="format_name", choices=["fp8", "nvfp4"], required=True)
+    quantize.add_argument("--revision", help="the branch, tag or commit of a hub id")
+    quantize.add_argument("--force", action="store_true", help="replace an earlier model folder")
+
     verify = commands.add_parser("verify", help="check a checkpoint's tensors, then run it in a clean process")
     upload = commands.add_parser("upload", help="verify an export, then publish it")
     for command in (verify, upload):
@@ -69,6 +76,10 @@ def run(arguments: list[str] | None) -> None:
             export(**options)
             written = [options["destination"]]
         print("\n".join(f"wrote {folder}" for folder in written))
+    elif command == "quantize":
+        from .quantize import quantize
+
+        print(quantize(**options))
     elif command == "verify":
         from .verify import verify
 

@@ -183,6 +183,23 @@ def write_code(code: dict[str, str], target: Path) -> None:
         write_text(target / name, text)
 
 
+def fetched(source: str, destination: Path, revision: str | None, code_only: bool, force: bool) -> Checkpoint:
+    """The checkpoint in a folder or on the hub, once it is known that writing `destination` loses nothing."""
+    local = Path(source).exists()
+    if local and revision:
+        raise ValueError(f"--revision is for a hub id, but {source} is a folder.")
+    if local:
+        check_spared(Path(source), [], destination)
+    check_destination(destination, force)
+    checkpoint = Checkpoint.read(Path(source) if local else download(source, revision, code_only))
+    check_spared(checkpoint.folder, needed_files(checkpoint.folder), destination)
+    return checkpoint
+
+
+def hub_id(source: str) -> str | None:
+    return None if Path(source).exists() else source
+
+
 def export(
     source: str,
     destination: Path,
@@ -195,14 +212,7 @@ def export(
 ) -> None:
     if code_repo:
         validate_repo_id(code_repo)
-    local = Path(source).exists()
-    if local and revision:
-        raise ValueError(f"--revision is for a hub id, but {source} is a folder.")
-    if local:
-        check_spared(Path(source), [], destination)
-    check_destination(destination, force)
-    checkpoint = Checkpoint.read(Path(source) if local else download(source, revision, code_only))
-    check_spared(checkpoint.folder, needed_files(checkpoint.folder), destination)
+    origin, checkpoint = hub_id(source), fetched(source, destination, revision, code_only, force)
     files = [] if code_only else checkpoint.checked_weights()[0]
     with staged(destination, force) as target:
         write_settings(checkpoint, target, code_repo, auto_architecture)
@@ -211,7 +221,7 @@ def export(
             write_code(checkpoint.code(), target)
         if files:
             write_weights(checkpoint, files, target, link_or_copy)
-        write_card(checkpoint.folder, target, destination, None if local else source, code_repo)
+        write_card(checkpoint.folder, target, destination, origin, code_repo)
 
 
 def export_all(parent: Path, force: bool = False) -> list[Path]:
