@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import random
@@ -15,21 +16,22 @@ torch.backends.cudnn.allow_tf32 = False
 
 
 def pytest_configure():
-    """Triton's interpreter types a comparison as its operands, and 3.9's then refuses the masks made of scalar ones."""
-    if os.environ.get("TRITON_INTERPRET") != "1" or importlib.util.find_spec("triton") is None:
-        return
-    from triton.language import int1
-    from triton.runtime.interpreter import InterpreterBuilder
+    if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
+        from . import interpreter
 
-    binary_op = InterpreterBuilder.binary_op
+        interpreter.type_comparisons_as_booleans()
+        interpreter.skip_idle_work()
 
-    def typed_by_its_result(*arguments):
-        result = binary_op(*arguments)
-        if result.data.dtype == bool:
-            result.dtype = int1
-        return result
 
-    InterpreterBuilder.binary_op = typed_by_its_result
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports leave a million objects that live to the end, and every full garbage collection would walk them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):
