@@ -5,17 +5,22 @@ TRITON ?= triton==3.6.0
 BIN := .venv/bin
 # Python compiles the few modules that it imports, in far less time than pip takes for all.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 unexport PYTHONDONTWRITEBYTECODE
 # The recipe reads MODEL from the environment, so that spaces and quotes in a path stay text.
 export MODEL
 
-.PHONY: demo test
+.PHONY: demo test test-slow
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $${MODEL:+"$$MODEL"}
 
+# The ignored file is marked `slow` too, but collecting it would download transformers' source.
 test: .venv/installed-test
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(PYTEST) -m "not slow" --ignore tests/tuning/test_model_tester.py
+
+test-slow: .venv/installed-test
+	$(PYTEST) -m slow
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -222,6 +222,7 @@ def test_hidden_states_and_attentions(model):
         assert not weights[1][:, :, ~real].any()
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_decode_step_compiles_whole(model):
     """With a mask, one of the steps is padding in one row."""

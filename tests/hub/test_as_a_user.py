@@ -105,6 +105,7 @@ for folder in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_with_auto_architecture_tools_that_go_by_name_run_the_exports_code(sources, tmp_path):
     """transformers has a class of Jamba's name, and none of PLaMo's."""
     for name in ("jamba", "plamo2"):
@@ -126,6 +127,7 @@ def clone(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_an_install_outside_the_checkout(clone, sources, exports, tmp_path):
     """The new environment borrows torch and the rest from this one, but none of its editable installs.
@@ -179,6 +181,7 @@ assert "fla" not in sys.modules
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route, home", [("export", "transformers_modules"), ("package", "modeling")])
 def test_no_family_prints_a_warning_without_a_gpu(exports, tmp_path, route, home):
     plain = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}

@@ -101,6 +101,7 @@ def test_no_more_than_a_shard_is_held(tmp_path, monkeypatch):
     assert max(held) == 4 and len(read(tmp_path)) == 30
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_a_user_without_hybridlm_runs_it_and_the_documents_come_along(sources, tmp_path):
     arguments = ("quantize", sources["nemotron_h-moe"], "small", "--format", "nvfp4")

@@ -58,6 +58,7 @@ def check(writers, tmp_path, then=""):
     run(sys.executable, "-c", USER + then, *writers, cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_quantised_exports_and_another_classes_adapter(tmp_path):
     tiny_model("nemotron_h").save_pretrained(tmp_path / "source")

@@ -20,6 +20,7 @@ def entry_kernels():
     return {name for name in functions if not re.search(rf"\b{name}\b", bodies)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)
 def test_every_kernel_compiles_fits_and_is_rehearsed(architecture, tmp_path):
     pytest.importorskip("triton")

@@ -15,7 +15,7 @@ from tests.tiny import tiny_config, tiny_model
 from ..tuning.helpers import assert_same, batch, gradients
 from .worker import PADDED, RATE, SHARDED, SPLIT, balancing, generated, own_loop, through_trainer, with_adapters
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

@@ -78,6 +78,7 @@ def test_random_slots_forks_and_mixed_passes(name):
     assert ("torch", True, True) in play(name, 0, 24, ["torch"], 70)
 
 
+@pytest.mark.slow
 @pytest.mark.once
 @pytest.mark.parametrize("name", TINY)
 def test_random_slots_forks_and_mixed_passes_through_the_kernels(name):

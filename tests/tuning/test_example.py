@@ -44,6 +44,7 @@ def test_an_adapter_learns_the_chats(name, tmp_path):
     assert loss_of(PeftModel.from_pretrained(model, tmp_path / "out")) < before - 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_two_processes_under_accelerate_launch_equal_one(tmp_path):
     common = [*arguments("jamba", tmp_path), "--full"]

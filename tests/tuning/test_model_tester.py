@@ -22,7 +22,7 @@ from tests.snippets import ROOT
 from tests.tiny import TINY, random_ids, tiny_config
 
 pytest.importorskip("parameterized")
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.slow]
 
 
 def fetch_source():

@@ -93,6 +93,7 @@ def test_label_smoothing_and_evaluation_shift_the_labels(name, tmp_path):
     assert logged(run) == pytest.approx([smoothed], abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.once
 @each_family
 def test_torch_compile_changes_nothing(name, tmp_path):
@@ -166,6 +167,7 @@ for folder in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_an_export_loads_again_as_remote_code(tmp_path):
     for name in FAMILIES:
         tiny_model(name).save_pretrained(tmp_path / "source" / name)
