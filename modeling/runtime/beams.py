@@ -7,12 +7,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
-from transformers.generation import GenerateBeamDecoderOnlyOutput
+from transformers.generation import EosTokenCriteria, GenerateBeamDecoderOnlyOutput, MaxLengthCriteria
 
 from ..ops.transfer import upload
 from .decoding import Steps
 
 _OUT = np.float32(-1e9)  # added to the score of a beam that must not be chosen
+
+
+def _highest(scores: NDArray[np.float32], count: int) -> NDArray[np.int64]:
+    return (-scores).argsort(axis=1, kind="stable")[:, :count]
 
 
 class Beams(NamedTuple):
@@ -31,7 +35,7 @@ class Beams(NamedTuple):
         return Beams(*(np.concatenate(parts, axis=1) for parts in zip(self, others)))  # type: ignore[arg-type]
 
     def best(self, count: int) -> "Beams":
-        return self.take(np.argsort(-self.scores, axis=1, kind="stable")[:, :count])
+        return self.take(_highest(self.scores, count))
 
     def barred(self, where: NDArray[np.bool_]) -> "Beams":
         return self._replace(scores=self.scores + _OUT * where.astype(np.float32))
@@ -59,7 +63,11 @@ def beam_search(
     )
     running.tokens[:, :, :start] = ids.view(*shape, start).cpu().numpy()
     finished, running = running.barred(np.ones(shape, dtype=bool)), running.barred(np.arange(width) > 0)
-    improvable, first_rows = np.ones((shape[0], 1), dtype=bool), width * np.arange(shape[0])[:, None]
+    improvable, prompts = np.ones((shape[0], 1), dtype=bool), np.arange(shape[0])[:, None]
+    by_token = [criterion for criterion in criteria if type(criterion) is EosTokenCriteria]
+    end_tokens = np.array([token for criterion in by_token for token in criterion.eos_token_id.view(-1).tolist()])
+    longest = min((c.max_length for c in criteria if type(c) is MaxLengthCriteria), default=np.inf)
+    others = StoppingCriteriaList(c for c in criteria if type(c) not in (EosTokenCriteria, MaxLengthCriteria))
     out = GenerateBeamDecoderOnlyOutput(
         sequences=ids, scores=() if config.output_scores else None, logits=() if config.output_logits else None
     )
@@ -77,15 +85,19 @@ def beam_search(
         best = highest.cpu().numpy()
 
         parents, tokens = np.divmod(places.numpy(), scores.shape[-1])
-        longer = running.take(parents)
-        longer.tokens[:, :, length - 1], longer.origins[:, :, new - 1] = tokens, first_rows + parents
-        texts = torch.from_numpy(longer.tokens[:, :, :length].reshape(-1, length))
-        longer = longer._replace(scores=best, ended=criteria(texts, out.scores).numpy().reshape(best.shape))
-        running = longer.barred(longer.ended).best(width)
-        steps.rows.select(running.origins[:, :, new - 1].ravel().tolist())
-        if ahead and not longer.ended.all():
-            logits = steps(upload(running.tokens[:, :, length - 1].ravel(), device), steps.stepper())
+        ended = (tokens[..., None] == end_tokens).any(axis=2) | (length >= longest)
+        if others:
+            texts = np.concatenate([running.tokens[prompts, parents, : length - 1], tokens[..., None]], axis=2)
+            ended |= others(torch.from_numpy(texts.reshape(-1, length)), out.scores).numpy().reshape(best.shape)
+        going = _highest(best + _OUT * ended, width)
+        origins = width * prompts + parents
+        steps.rows.select(origins[prompts, going].ravel().tolist())
+        if ahead and not ended.all():  # the GPU has been idle since the readback, so all else comes after this
+            logits = steps(upload(tokens[prompts, going].ravel(), device), steps.stepper())
 
+        longer = running.take(parents)._replace(scores=best, ended=ended)
+        longer.tokens[:, :, length - 1], longer.origins[:, :, new - 1] = tokens, origins
+        running = longer.barred(ended).take(going)
         closed = ~improvable | (finished.ended.all(axis=1, keepdims=True) & (config.early_stopping is True))
         done = longer._replace(
             scores=best / np.float32(new**config.length_penalty), ended=longer.ended & (np.arange(candidates) < width)
@@ -101,10 +113,10 @@ def beam_search(
         if not ahead:
             logits = steps(upload(running.tokens[:, :, length - 1].ravel(), device), steps.stepper())
 
-    chosen, origins, final, _ = (torch.from_numpy(part[:, : config.num_return_sequences]) for part in finished)
-    new = int((origins >= 0).sum(dim=-1).max())
+    chosen, lineage, final, _ = (torch.from_numpy(part[:, : config.num_return_sequences]) for part in finished)
+    new = int((lineage >= 0).sum(dim=-1).max())
     out.sequences = chosen.flatten(0, 1)[:, : start + new].to(device)
-    out.beam_indices = origins.flatten(0, 1)[:, :new].to(device)
+    out.beam_indices = lineage.flatten(0, 1)[:, :new].to(device)
     if config.output_scores:
         out.sequences_scores = final.flatten().to(device)
     return GenerateBeamDecoderOnlyOutput(**vars(out))  # puts the keys in their order

@@ -26,7 +26,7 @@ def prefix(key: bytes, length: int) -> bytes:
 
 def shared_length(a: bytes, b: bytes) -> int:
     length = min(len(a), len(b)) // _BYTES
-    differ = np.flatnonzero(np.frombuffer(a, np.uint32, length) != np.frombuffer(b, np.uint32, length))
+    differ = (np.frombuffer(a, np.uint32, length) != np.frombuffer(b, np.uint32, length)).nonzero()[0]
     return int(differ[0]) if len(differ) else length
 
 

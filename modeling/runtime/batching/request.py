@@ -1,8 +1,8 @@
 """One request: what its caller asked for, and how far it has come."""
 
 import math
-import operator
 import random
+import struct
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -10,6 +10,7 @@ from functools import cached_property
 from numbers import Integral, Real
 from typing import cast
 
+import numpy as np
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
 from ...state.prefixes import key_of, prefix
@@ -76,14 +77,15 @@ SETTINGS = tuple(setting.name for setting in fields(Sampling))
 
 
 def token_ids(name: str, values: object, lowest: int, vocabulary: int) -> list[int]:
+    """Checks them as an array, since the loop of a running manager has to wait while Python goes over a long prompt."""
     try:
-        ids = list(map(operator.index, values if isinstance(values, Iterable) else [values]))  # type: ignore[arg-type]
-    except TypeError:
+        given = list(values) if isinstance(values, Iterable) else [values]
+        ids = np.frombuffer(struct.pack(f"{len(given)}q", *given), np.int64)
+    except (TypeError, struct.error):
         raise ValueError(f"`{name}` must be a flat list of token ids. Tokenize the text first.") from None
-    if ids and not lowest <= min(ids) <= max(ids) < vocabulary:
-        wrong = next(token for token in ids if not lowest <= token < vocabulary)
-        raise ValueError(f"`{name}` holds the token id {wrong}, but the vocabulary's ids are 0 to {vocabulary - 1}.")
-    return ids
+    if len(wrong := ids[(ids < lowest) | (ids >= vocabulary)]):
+        raise ValueError(f"`{name}` holds the token id {wrong[0]}, but the vocabulary's ids are 0 to {vocabulary - 1}.")
+    return ids.tolist()
 
 
 @dataclass(eq=False)

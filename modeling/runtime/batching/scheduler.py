@@ -21,7 +21,7 @@ from ...state.sequence import Sequence
 from .budget import Budget
 from .request import Request
 
-MOST_PIECES = 16  # of prompts in one pass
+MOST_PIECES = 32  # of prompts in one pass
 # A chat template ends a prompt with a few tokens that the next turn drops, so a snapshot also stands before those.
 TEMPLATE_TOKENS = 16
 _LEAST_GAIN = 16  # tokens that a snapshot at a fork has to save
@@ -159,8 +159,8 @@ class Scheduler:
         snapshot = self.prefixes.best(key)
         sequence = self.pool.add(1)[0] if snapshot is None else self.pool.fork([snapshot])[0]
         shared = max([self.prefixes.shared(key), *(length for length, _ in self._reading.nearest(key))])
-        sequences = [*self.active_requests.values(), sequence]
-        unread = [len(r.tokens) + r.in_flight - s.length for r, s in zip([*self.active_requests, request], sequences)]
+        requests, sequences = [*self.active_requests, request], [*self.active_requests.values(), sequence]
+        unread = [len(r.tokens) + r.in_flight - s.progress.length for r, s in zip(requests, sequences)]
         if not self._make_room(sequences, unread):
             self.pool.free([sequence])
             return False
