@@ -11,12 +11,15 @@ side by side, in waves that fit the card, and are then timed one at a time. A lo
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
+from contextlib import suppress
+from itertools import chain, repeat
 from pathlib import Path
 
 from . import vllm_peer
@@ -90,7 +93,14 @@ class Job:
         if self.who == "packages":
             env.update(HYBRIDLM_BACKEND="package")
         command = [sys.executable, "-m", "benchmarks.job", self.who, self.model, works]
-        self.process = subprocess.Popen(command, env=env, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.process = subprocess.Popen(
+            command, env=env, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+        )
+
+    def stop(self) -> None:
+        """With its children, since vLLM's engine is a process of its own."""
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
 
     def rows(self) -> Iterator[Row]:
         """Until the job is ready or has ended."""
@@ -101,15 +111,22 @@ class Job:
                 if row.get("ready"):
                     return
                 yield {"who": self.who, "model": self.model, **row, "cold": self.cold}
+            else:
+                print(f"{self.who} {self.model}: {line}", end="", file=sys.stderr)
         if self.process.wait():
             yield {"who": self.who, "model": self.model, "work": "job", "error": f"exit {self.process.returncode}"}
 
-    def warm_up(self) -> list[Row]:
+    def warm_up(self, patience: float) -> list[Row]:
         assert self.process.stdin is not None
         self.cold = not self._cache.exists()
         if self.process.poll() is None:
             print(file=self.process.stdin, flush=True)
-        return list(self.rows())
+        timer = threading.Timer(patience, self.stop)
+        timer.start()
+        try:
+            return list(self.rows())
+        finally:
+            timer.cancel()
 
     def measure(self) -> Iterator[Row]:
         assert self.process.stdin is not None
@@ -118,7 +135,7 @@ class Job:
             yield from self.rows()
 
 
-def run_waves(waves: list[list[str]], caches: Path) -> Iterator[Row]:
+def run_waves(waves: list[list[str]], caches: Path, patience: float) -> Iterator[Row]:
     """A wave's processes start, and import their libraries, while the wave before warms up."""
     started = [[Job(text, caches) for text in waves[0]]]
     try:
@@ -126,12 +143,12 @@ def run_waves(waves: list[list[str]], caches: Path) -> Iterator[Row]:
             jobs = started[-1]
             started.append([Job(text, caches) for text in following])
             with ThreadPoolExecutor(len(jobs)) as pool:
-                yield from chain.from_iterable(pool.map(Job.warm_up, jobs))
+                yield from chain.from_iterable(pool.map(Job.warm_up, jobs, repeat(patience)))
             for job in jobs:
                 yield from job.measure()
     finally:
         for job in chain(*started):
-            job.process.kill()
+            job.stop()
 
 
 def describe(row: Row) -> str:
@@ -147,12 +164,13 @@ def main() -> None:
     parser.add_argument("jobs", nargs="*")
     parser.add_argument("--out", type=Path, help="a JSON Lines file to add the figures to")
     parser.add_argument("--caches", type=Path, help="keeps the Triton caches here; by default they start empty")
+    parser.add_argument("--patience", type=float, default=900, help="the seconds that a job may take to warm up")
     args = parser.parse_args()
     waves = [wave.split() for wave in " ".join(args.jobs).split("+")] if args.jobs else PLAN
     for text in chain(*waves):
         check_job(text)
     with tempfile.TemporaryDirectory() as scratch:
-        for row in run_waves(waves, args.caches or Path(scratch)):
+        for row in run_waves(waves, args.caches or Path(scratch), args.patience):
             print(describe(row), flush=True)
             if args.out:
                 with args.out.open("a") as file:

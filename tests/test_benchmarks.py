@@ -89,3 +89,8 @@ def test_no_ratio_mixes_two_cards(tmp_path):
     write(tmp_path / "b.jsonl", ours, other)
     with pytest.raises(SystemExit, match="A and B"):
         gpu_results(tmp_path)
+
+
+def test_a_job_that_never_becomes_ready_is_stopped_and_reported(tmp_path):
+    rows = list(run.run_waves([[f"ours/{MODEL}/decode"]], tmp_path, patience=0.01))
+    assert [(row["work"], row["error"]) for row in rows] == [("job", "exit -9")]
