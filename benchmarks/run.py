@@ -97,10 +97,13 @@ class Job:
             command, env=env, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
         )
 
-    def stop(self) -> None:
-        """With its children, since vLLM's engine is a process of its own."""
+    def send(self, number: signal.Signals) -> None:
+        """To its children too, since vLLM's engine is a process of its own."""
         with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+            os.killpg(self.process.pid, number)
+
+    def stop(self) -> None:
+        self.send(signal.SIGKILL)
 
     def rows(self) -> Iterator[Row]:
         """Until the job is ready or has ended."""
@@ -144,8 +147,13 @@ def run_waves(waves: list[list[str]], caches: Path, patience: float) -> Iterator
             started.append([Job(text, caches) for text in following])
             with ThreadPoolExecutor(len(jobs)) as pool:
                 yield from chain.from_iterable(pool.map(Job.warm_up, jobs, repeat(patience)))
+            for job in chain(jobs, started[-1]):  # so that no other takes the host's time
+                job.send(signal.SIGSTOP)
             for job in jobs:
+                job.send(signal.SIGCONT)
                 yield from job.measure()
+            for job in started[-1]:
+                job.send(signal.SIGCONT)
     finally:
         for job in chain(*started):
             job.stop()
