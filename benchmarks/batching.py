@@ -67,12 +67,14 @@ def mixed_in_padded_batches(model: PreTrainedModel, warming: bool) -> Figures:
 
 
 def shared_prefix(model: PreTrainedModel, warming: bool) -> Figures:
-    """The time until all requests have their first token, with the prefix cache on and empty, and with it off."""
+    """The time until all requests have their first token, with the prefix cache on and off. Each stem is new."""
     figures = {}
     for name, sharing in () if warming else (("on_ms", True), ("off_ms", False)):
-        stem = random_prompt(SHARED)
+        stems = random_prompt(SHARED), random_prompt(SHARED)
         with running(model, allow_block_sharing=sharing) as manager:
-            figures[name] = 1e3 * seconds_for(manager, [(stem + random_prompt(OWN), 1) for _ in range(SHARERS)])
+            rounds = ([(stem + random_prompt(OWN), 1) for _ in range(SHARERS)] for stem in stems)
+            times = [1e3 * seconds_for(manager, requests) for requests in rounds]
+        figures |= {name: min(times), f"first_{name}": times[0]}
     return figures
 
 

@@ -14,7 +14,7 @@ from modeling.ops.loss import entry as loss
 from modeling.ops.norm.entry import add_norm
 from modeling.ops.segments import Segments
 
-from ..ops.compare import require
+from ..ops.compare import TOLERANCE, assert_close, require, using
 from ..ops.test_activation import ACTIVATIONS, check_activated_linear
 from ..ops.test_attention import CASES, check_attention
 from ..ops.test_experts import check_experts, experts_inputs
@@ -111,7 +111,13 @@ def test_float32_kda_trains_in_torch():
 def test_experts(dtype, tokens, count, k, width, inner, gated):
     inputs = experts_inputs(tokens, count, k, width, inner, gated, dtype)
     torch.full((2**27,), torch.nan, device="cuda")  # an unused expert's gradient must be written, not left
-    check_experts("triton", inputs, SILU if gated else RELU2, gated)
+    activation = SILU if gated else RELU2
+    check_experts("triton", inputs, activation, gated)
+    with torch.no_grad():
+        fused = experts.experts(**inputs, activation=activation, gated=gated)
+        with using(experts, "reference"):
+            want = experts.experts(**inputs, activation=activation, gated=gated)
+    assert_close("the inference kernels' sum", fused, want, TOLERANCE[dtype])
 
 
 def test_experts_without_torchs_grouped_mm(monkeypatch):

@@ -8,6 +8,7 @@ from torch import nn
 from modeling.ops.activation.entry import Activation, activate_reference
 from modeling.ops.copy import kernels as copy_kernels
 from modeling.ops.copy.entry import row_copier
+from modeling.ops.experts import grouped
 from modeling.ops.experts import step as experts_step
 from modeling.ops.experts.entry import FEW_TOKENS, experts
 from modeling.ops.linear import step as linear_step
@@ -39,7 +40,7 @@ def kernels_run(monkeypatch):
         launched.append(kernel)
         launch(kernel, *args, **options)
 
-    for module in (linear_step, experts_step, routing_kernels, rotary_kernels, copy_kernels):
+    for module in (linear_step, experts_step, grouped, routing_kernels, rotary_kernels, copy_kernels):
         monkeypatch.setattr(module, "launch", spy)
     monkeypatch.setattr(linear_step, "WIDE", 0)
     with using("triton"), torch.no_grad():
@@ -89,7 +90,8 @@ def test_activated(activation, gated, rows, dtype):
 
 @each_dtype
 @pytest.mark.parametrize(
-    "kind, tokens, top_k, width, inner", [(0, 1, 3, 70, 37), (1, FEW_TOKENS, 1, 20, 9), (2, 2, 4, 9, 20)]
+    "kind, tokens, top_k, width, inner",
+    [(0, 1, 3, 70, 37), (1, FEW_TOKENS, 1, 20, 9), (2, 2, 4, 9, 20), (2, 20, 2, 140, 37), (1, 70, 2, 20, 70)],
 )
 def test_experts(kind, tokens, top_k, width, inner, dtype):
     activation, gated = ACTIVATIONS[kind]
@@ -125,6 +127,15 @@ def test_routing(routing, tokens, dtype):
     want = scores.gather(-1, chosen)
     want = want / want.sum(-1, keepdim=True) if routing.renormalise else want
     assert_close("weights", weights, routing.scale * want, 1e-4)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("wide_weight", [False, True])
+def test_the_router_logits_of_many_tokens_keep_float32(wide_weight, dtype, monkeypatch):
+    monkeypatch.setattr(routing_kernels, "MANY_TOKENS", 2)
+    x, weight = random(1, 5, 150, dtype=dtype), nn.Parameter(matrix(70, 150, torch.float32 if wide_weight else dtype))
+    _, _, logits = route(x, weight, None, Routing(1, True, True, 1, 1, True, 1.0))
+    assert_close("logits", logits, x.double() @ weight.double().T, 3e-6)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

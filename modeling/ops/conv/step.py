@@ -15,14 +15,15 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-CHANNELS_A_PROGRAM, SPAN = 256, 32
+STEP_BLOCK, PROMPT_BLOCK, SPAN, AHEAD = 256, 128, 32, 8  # channels, channels, tokens, and tokens that load together
 
 
 @triton.jit(do_not_specialize=["sequences", "index"])
 def _conv_in_place(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, table: tl.tensor, records: tl.tensor, y: tl.tensor,
     x_token: tl.int64, sequences: int, index: int, CHANNELS: tl.constexpr, RUN: tl.constexpr, RUN_STRIDE: tl.constexpr,
-    PAST: tl.constexpr, SILU: tl.constexpr, SPAN: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    PAST: tl.constexpr, SILU: tl.constexpr, SPAN: tl.constexpr, AHEAD: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program walks SPAN tokens. Only a sequence's first span touches the slot, so SPAN is 1 or at least PAST."""
     let_next_start(OVERLAP)
@@ -55,10 +56,15 @@ def _conv_in_place(
             window += (stored[k] + load_float(x + (first - PAST + k) * x_token, live & (first > 0)),)
             older = load_float(history + (count + k) * CHANNELS, opens & (past > 0) & (count + k < PAST))
             last += (older + load_float(x + (count - PAST + k) * x_token, opens & (count + k >= PAST)),)
-        for t in tl.range(first, tl.minimum(first + SPAN, count), num_stages=4):
-            inputs = window + (load_float(x + t * x_token, live),)
-            tl.store(y + (start + t) * CHANNELS + c, _convolved(inputs, taps, offset, SILU), live)
-            window = inputs[1:]
+        for t in range(first, tl.minimum(first + SPAN, count), AHEAD):
+            fresh: tl.tuple = ()
+            for k in tl.static_range(AHEAD):  # Triton does not pipeline these loads by itself
+                fresh += (tl.load(x + (t + k) * x_token, live & (t + k < count), 0.0),)
+            for k in tl.static_range(AHEAD):
+                inputs = window + (fresh[k].to(tl.float32),)
+                out = _convolved(inputs, taps, offset, SILU)
+                tl.store(y + (start + t + k) * CHANNELS + c, out, live & (t + k < count))
+                window = inputs[1:]
     for k in tl.static_range(PAST):
         tl.store(history + k * CHANNELS, last[k], opens & kept)
 
@@ -73,12 +79,13 @@ def _convolved(inputs: tl.tuple, taps: tl.tuple, offset: tl.tensor, SILU: tl.con
 def conv_in_place(x: Tensor, weight: Tensor, bias: Tensor | None, slots: Slots, index: int, silu: bool) -> Tensor:
     tokens, (channels, width) = x.shape[1], weight.shape
     y = x.new_empty(1, tokens, channels)
-    for records, span, warps in ((slots.prompts, max(SPAN, width), 1), (slots.steps, 1, 4)):
+    prompts = slots.prompts, SPAN * ceil_div(width, SPAN), PROMPT_BLOCK, 1
+    for records, span, block, warps in (prompts, (slots.steps, 1, STEP_BLOCK, 4)):
         if records is not None:
             spans = len(records) if span == 1 else most_chunks(tokens, len(records), span)
             launch(
-                _conv_in_place, (spans, ceil_div(channels, CHANNELS_A_PROGRAM)), x, weight, bias, slots.table, records,
+                _conv_in_place, (spans, ceil_div(channels, block)), x, weight, bias, slots.table, records,
                 y, x.stride(1), len(records), index, CHANNELS=channels, RUN=x.shape[-1], RUN_STRIDE=x.stride(2),
-                PAST=width - 1, SILU=silu, SPAN=span, BLOCK=CHANNELS_A_PROGRAM, num_warps=warps, overlap=True,
+                PAST=width - 1, SILU=silu, SPAN=span, AHEAD=AHEAD, BLOCK=block, num_warps=warps, overlap=True,
             )  # fmt: skip
     return y

@@ -1,12 +1,18 @@
 """Matrix products over rows that are sorted by expert, with no host sync. `ends` holds each expert's end, in int32."""
 
 import functools
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..activation.entry import Activation
 from ..launch import launch
+from ..linear.step import store_activated
 from ..numerics import ceil_div, power_of_two
+from ..rehearsal import REHEARSAL
 
 try:
     import triton
@@ -15,15 +21,29 @@ except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
 USE_TORCH_GROUPED_MM = True
-FEW_ROWS_AN_EXPERT = 16
-# Blocks of rows, columns and summed terms, then warps and stages.
-TILES = {"few": (16, 64, 128, 4, 4), "many": (128, 128, 64, 8, 3), "float32": (32, 64, 32, 4, 2)}
+
+
+class Tile(NamedTuple):
+    """The blocks of rows, columns and summed terms."""
+
+    M: int
+    N: int
+    K: int
+    num_warps: int
+    num_stages: int
+
+
+# By the most rows that an expert has on average. With few rows a product is bound by reading the weights.
+TILES = {12: Tile(16, 64, 128, 4, 4), 56: Tile(64, 128, 64, 4, 4), math.inf: Tile(128, 128, 64, 8, 3)}
+OUTER_TILE, FLOAT32_TILE = Tile(128, 128, 64, 8, 3), Tile(32, 64, 32, 4, 2)
+TORCH_FROM = 57  # rows an expert from which torch's product is the faster
 
 
 @triton.jit
 def _grouped_product(
-    X: tl.tensor, W: tl.tensor, OUT: tl.tensor, ENDS: tl.tensor, experts: int, columns: int, depth: int,
-    TRANSPOSED: tl.constexpr, EXPERTS: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    X: tl.tensor, TOKENS: tl.tensor, W: tl.tensor, OUT: tl.tensor, ENDS: tl.tensor, experts: int, columns: int,
+    depth: int, beta: float, linear_beta: float, NAME: tl.constexpr, GATED: tl.constexpr, TRANSPOSED: tl.constexpr,
+    EXPERTS: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ) -> None:  # fmt: skip
     # The programs take the experts in turn. Rows vary fastest, so that a block of weights leaves memory once.
     e = tl.arange(0, EXPERTS)
@@ -35,12 +55,13 @@ def _grouped_product(
         tile = tl.program_id(0) - tl.sum(tl.where(done, tiles, 0))
         start, end = tl.load(ENDS + expert - 1, expert > 0, 0), tl.load(ENDS + expert)
         row_tiles = tl.cdiv(end - start, M)
-        row = (start + tile % row_tiles * M + tl.arange(0, M)[:, None]).to(tl.int64)
-        column = tile // row_tiles * N + tl.arange(0, N)[None, :]
+        start, block = (start + tile % row_tiles * M).to(tl.int64), tile // row_tiles
+        row, column = start + tl.arange(0, M)[:, None], block * N + tl.arange(0, N)[None, :]
         term = tl.arange(0, K)
-        x = X + row * depth + term[None, :]
+        x = X + (row if TOKENS is None else tl.load(TOKENS + row, row < end, 0).to(tl.int64)) * depth + term[None, :]
+        place = column % 2 * (columns // 2) + column // 2 if GATED else column  # each gate beside its up projection
         w = W + expert.to(tl.int64) * depth * columns
-        w += column.to(tl.int64) * depth + term[:, None] if TRANSPOSED else term[:, None] * columns + column
+        w += place.to(tl.int64) * depth + term[:, None] if TRANSPOSED else term[:, None] * columns + place
         total = tl.zeros((M, N), tl.float32)
         for first in range(0, depth, K):
             a = tl.load(x, (row < end) & (term[None, :] < depth - first), 0.0)
@@ -48,7 +69,11 @@ def _grouped_product(
             total = tl.dot(a, b, total, input_precision="ieee")
             x += K
             w += K if TRANSPOSED else K * columns
-        tl.store(OUT + row * columns + column, total, (row < end) & (column < columns))
+        if NAME is None:
+            tl.store(OUT + row * columns + column, total, (row < end) & (column < columns))
+        else:
+            width = columns // 2 if GATED else columns
+            store_activated(OUT + start * width, total, block, end - start, width, beta, linear_beta, NAME, GATED)
 
 
 @triton.jit
@@ -87,17 +112,30 @@ def grouped_product(x: Tensor, w: Tensor, ends: Tensor) -> Tensor:
 
     w is contiguous or the transpose of a contiguous tensor.
     """
-    rows, (experts, depth, columns) = len(x), w.shape
-    if _torch_serves(x, w, experts):
+    if len(x) >= TORCH_FROM * len(w) and _torch_serves(x, w, len(w)) and REHEARSAL.get() is None:
         return torch.nn.functional.grouped_mm(x, w, offs=ends)
-    kind = "float32" if x.dtype == torch.float32 else "few" if rows <= FEW_ROWS_AN_EXPERT * experts else "many"
-    M, N, K, warps, stages = TILES[kind]
-    out = x.new_empty(rows, columns)
-    most_tiles = min(rows, rows // M + experts) * ceil_div(columns, N)
-    launch(
-        _grouped_product, (most_tiles,), x, w, out, ends, experts, columns, depth, TRANSPOSED=w.mT.is_contiguous(),
-        EXPERTS=power_of_two(experts), M=M, N=N, K=K, num_warps=warps, num_stages=stages,
-    )  # fmt: skip
+    return _product(x, None, w, ends, {"NAME": None, "beta": 0.0, "linear_beta": 0.0}, gated=False)
+
+
+def grouped_activated(
+    x: Tensor, tokens: Tensor, w: Tensor, ends: Tensor, activation: Activation, gated: bool
+) -> Tensor:
+    """The activation of grouped_product(x[tokens], w, ends), in one kernel. A gate's columns come first."""
+    return _product(x, tokens, w, ends, activation.kernel_arguments, gated)
+
+
+def _product(
+    x: Tensor, tokens: Tensor | None, w: Tensor, ends: Tensor, activation: Mapping[str, object], gated: bool
+) -> Tensor:
+    rows, (experts, depth, columns) = len(x if tokens is None else tokens), w.shape
+    out = x.new_empty(rows, columns // (1 + gated))
+    fitting = [tile for most, tile in TILES.items() if rows <= most * experts][:1]
+    for tile in [FLOAT32_TILE] if x.dtype == torch.float32 else TILES.values() if REHEARSAL.get() else fitting:
+        most_tiles = min(rows, rows // tile.M + experts) * ceil_div(columns, tile.N)
+        launch(
+            _grouped_product, (most_tiles,), x, tokens, w, out, ends, experts, columns, depth, **activation,
+            GATED=gated, TRANSPOSED=w.mT.is_contiguous(), EXPERTS=power_of_two(experts), **tile._asdict(),
+        )  # fmt: skip
     return out
 
 
@@ -106,7 +144,7 @@ def grouped_outer(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     experts, height, width = len(ends), a.shape[1], b.shape[1]
     if _torch_serves(a, b, experts):
         return torch.nn.functional.grouped_mm(a.T, b, offs=ends)
-    M, N, K, warps, stages = TILES["float32" if a.dtype == torch.float32 else "many"]
+    M, N, K, warps, stages = FLOAT32_TILE if a.dtype == torch.float32 else OUTER_TILE
     out = a.new_empty(experts, height, width)
     launch(
         _grouped_outer, (ceil_div(width, N), ceil_div(height, M), experts), a, b, out, ends, height, width, M=M, N=N,

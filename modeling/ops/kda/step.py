@@ -16,6 +16,10 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
+# For up to this many rows a program holds its head's whole state, which is the quickest. With more rows it takes the
+# values in blocks, so that several programs share a multiprocessor.
+FEW_ROWS, BLOCK, BLOCK_WARPS = 4, 32, 4
+
 
 @triton.jit
 def _window(
@@ -47,7 +51,7 @@ def _kda_step(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, TAPS_OF: tl.tuple, DECAY: tl.tensor, BETA: tl.tensor, GATE: tl.tensor,
     A_LOG: tl.tensor, DT_BIAS: tl.tensor, NORM: tl.tensor, table: tl.tensor, records: tl.tensor, Y: tl.tensor,
     strides: tl.tuple, lower_bound: float, eps: float, heads: tl.constexpr, size: tl.constexpr, BOUNDED: tl.constexpr,
-    WIDTH: tl.constexpr, TAPS: tl.constexpr, SIZE: tl.constexpr, OVERLAP: tl.constexpr,
+    WIDTH: tl.constexpr, TAPS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(OVERLAP)
     slot, token, count, past = record(records, tl.program_id(1))
@@ -57,9 +61,9 @@ def _kda_step(
     head, d = tl.program_id(0), tl.arange(0, SIZE)
     inner: tl.constexpr = heads * size
     inside, channel = d < size, head * size + d
-    within = inside[:, None] & inside[None, :]
-    states = address(table, STATE_AT, tl.float32) + (slot * inner + channel[:, None]) * size + d[None, :]
-    state = tl.load(states, within & (past > 0), 0.0, eviction_policy="evict_first")
+    value, blocks = tl.arange(0, BLOCK)[None, :], tl.arange(0, SIZE // BLOCK)[:, None]
+    states = address(table, STATE_AT, tl.float32) + (slot * heads + head) * size * size + (d[:, None] * size + value)
+    state = tl.load(states, inside[:, None] & (value < size) & (past > 0), 0.0, eviction_policy="evict_first")
     at = slot * (WIDTH - 1) * inner + channel
     q_history = address(table, CONV_AT, Q.dtype.element_ty) + at
     k_history = address(table, CONV_AT + 1, Q.dtype.element_ty) + at
@@ -79,10 +83,19 @@ def _kda_step(
     k = _convolve(k, k_earlier, k_taps, k_history, inner, inside, WIDTH)
     v = _convolve(v, v_earlier, v_taps, v_history, inner, inside, WIDTH)
     q, k = rms(q, 1, 1e-6) * size**-0.5, rms(k, 1, 1e-6)
-    state *= tl.exp(lower_bound * sigmoid(A * a) if BOUNDED else -A * softplus(a))[:, None]
-    state += k[:, None] * (sigmoid(beta) * (v - tl.sum(state * k[:, None], 0)))[None, :]
-    tl.store(states, state, within)
-    o = rms(tl.sum(state * q[:, None], 0), size, eps) * scale * sigmoid(gate)
+    fade = tl.exp(lower_bound * sigmoid(A * a) if BOUNDED else -A * softplus(a))[:, None]
+    v = tl.reshape(v, (SIZE // BLOCK, BLOCK))
+    o = tl.zeros_like(v)
+    for block in tl.static_range(SIZE // BLOCK):
+        now = state * fade
+        if (block + 1) * BLOCK < SIZE:
+            ahead = inside[:, None] & (value < size - (block + 1) * BLOCK) & (past > 0)
+            state = tl.load(states + (block + 1) * BLOCK, ahead, 0.0, eviction_policy="evict_first")
+        error = tl.sum(tl.where(blocks == block, v, 0.0), 0) - tl.sum(now * k[:, None], 0)
+        now += k[:, None] * (sigmoid(beta) * error)[None, :]
+        tl.store(states + block * BLOCK, now, inside[:, None] & (value < size - block * BLOCK))
+        o = tl.where(blocks == block, tl.sum(now * q[:, None], 0)[None, :], o)
+    o = rms(tl.reshape(o, (SIZE,)), size, eps) * scale * sigmoid(gate)
     tl.store(Y + token * inner + channel, o, inside)
 
 
@@ -93,9 +106,10 @@ def kda_step(
     """Writes to y, for the records' tokens: the three convolutions, the recurrence, and each head's gated norm."""
     heads, size, width = beta.shape[-1], len(norm.weight), taps[0].shape[-1]
     strides = tuple(x.stride(1) for x in (*qkv, decay, beta, gate))
+    block, warps = (size, 16) if len(records) <= FEW_ROWS else (min(size, BLOCK), BLOCK_WARPS)
     launch(
         _kda_step, (heads, len(records)), *qkv, tuple(taps), decay, beta, gate, A_log, dt_bias, norm.weight, table,
         records, y, strides, float(lower_bound or 0), float(norm.eps), heads=heads, size=size,
-        BOUNDED=lower_bound is not None, WIDTH=width, TAPS=power_of_two(width), SIZE=power_of_two(size), num_warps=16,
-        overlap=True,
+        BOUNDED=lower_bound is not None, WIDTH=width, TAPS=power_of_two(width), SIZE=power_of_two(size),
+        BLOCK=power_of_two(block), num_warps=warps, overlap=True,
     )  # fmt: skip

@@ -6,7 +6,7 @@ from torch import Tensor
 from ..activation.kernels import sigmoid
 from ..launch import await_inputs, launch, let_next_start
 from ..linear.step import linear_step
-from ..numerics import power_of_two
+from ..numerics import ceil_div, power_of_two
 from ..weights import Weight
 from .entry import Routing, router_logits
 
@@ -15,6 +15,26 @@ try:
     import triton.language as tl
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
+
+MANY_TOKENS = 512  # from which float32 logits are worth the tensor cores
+LOGITS_TILE = {"M": 64, "N": 64, "K": 64, "num_warps": 4, "num_stages": 3}
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _wide_logits(
+    X: tl.tensor, W: tl.tensor, LOGITS: tl.tensor, tokens: int, experts: int, depth: int, M: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr,
+) -> None:  # fmt: skip
+    """float32 products of 16-bit inputs. Three TF32 products keep 22 bits of a float32 weight."""
+    row = tl.program_id(0).to(tl.int64) * M + tl.arange(0, M)[:, None]
+    expert, term = tl.program_id(1) * N + tl.arange(0, N)[None, :], tl.arange(0, K)
+    total = tl.zeros((M, N), tl.float32)
+    for first in range(0, depth, K):
+        inside = term < depth - first
+        x = tl.load(X + row * depth + first + term[None, :], (row < tokens) & inside[None, :], 0.0)
+        w = tl.load(W + expert * depth + first + term[:, None], (expert < experts) & inside[:, None], 0.0)
+        total += tl.dot(x.to(w.dtype), w, input_precision="tf32x3")
+    tl.store(LOGITS + row * experts + expert, total, (row < tokens) & (expert < experts))
 
 
 @triton.jit
@@ -51,8 +71,14 @@ def _route(
 
 def route_triton(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor, Tensor]:
     tokens, experts, top_k = x.shape[:-1], len(weight), routing.top_k
+    narrow = x.itemsize == 2 and weight.dtype in (x.dtype, torch.float32)
     if tokens.numel() == 1:
         (logits,) = linear_step(x, [Weight(weight.contiguous(), None)], torch.float32 if routing.corrected else x.dtype)
+    elif routing.corrected and narrow and tokens.numel() >= MANY_TOKENS:
+        logits = x.new_empty(*tokens, experts, dtype=torch.float32)
+        grid = ceil_div(tokens.numel(), LOGITS_TILE["M"]), ceil_div(experts, LOGITS_TILE["N"])
+        arguments = x.contiguous(), weight.contiguous(), logits, tokens.numel(), experts, x.shape[-1]
+        launch(_wide_logits, grid, *arguments, **LOGITS_TILE)
     else:
         logits = router_logits(x, weight, routing)
     chosen, weights = (x.new_empty(*tokens, top_k, dtype=kind) for kind in (torch.long, torch.float32))
