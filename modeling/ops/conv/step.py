@@ -15,7 +15,7 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-STEP_BLOCK, PROMPT_BLOCK, SPAN, AHEAD = 256, 128, 32, 8  # channels, channels, tokens, and tokens that load together
+STEP_BLOCK, PROMPT_BLOCK, SPAN, AHEAD = 256, 128, 32, 16  # channels, channels, tokens, and tokens that load together
 
 
 @triton.jit(do_not_specialize=["sequences", "index"])

@@ -10,7 +10,7 @@ from ..activation.kernels import activated_with_slopes
 from ..autograd import Context
 from ..launch import launch
 from ..numerics import ceil_div, needs_grad, without_autocast
-from .grouped import grouped_activated, grouped_outer, grouped_product
+from .grouped import TORCH_FROM, grouped_activated, grouped_outer, grouped_product
 
 try:
     import triton
@@ -20,7 +20,6 @@ except ImportError as error:
 
 SORT_BLOCK, SORT_WARPS = 2048, 8
 BLOCK, WARPS = 1024, 4
-FUSED_UP_TO = 1e9
 
 
 @triton.jit(do_not_specialize=["slots"])
@@ -106,10 +105,10 @@ def experts_triton(
     tensors = x, weights.float().contiguous(), up.contiguous(), down.contiguous(), tokens, places, ends
     if needs_grad(x, weights, up, down):
         return _Experts.apply(activation, gated, dtype, *tensors)
-    if activation.name not in KERNEL_ACTIVATIONS or chosen.numel() > FUSED_UP_TO * len(up):
+    if activation.name not in KERNEL_ACTIVATIONS:
         return _forward(activation, gated, dtype, *tensors)[0]
     middle = grouped_activated(x.contiguous(), tokens, tensors[2].mT, ends, activation, gated)
-    return _combined(grouped_product(middle, tensors[3].mT, ends), places, tensors[1], dtype)
+    return _combined(grouped_product(middle, tensors[3].mT, ends, TORCH_FROM), places, tensors[1], dtype)
 
 
 def _forward(activation: Activation, gated: bool, dtype: torch.dtype, *tensors: Tensor) -> tuple[Tensor, Tensor]:

@@ -47,6 +47,16 @@ def _convolve(
 
 
 @triton.jit
+def _updated(
+    state: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, beta: float, home: tl.tensor, within: tl.tensor
+) -> tl.tensor:
+    """Applies the delta rule to some values' columns of the state, stores them, and returns their outputs."""
+    state += k[:, None] * (beta * (v - tl.sum(state * k[:, None], 0)))[None, :]
+    tl.store(home, state, within)
+    return tl.sum(state * q[:, None], 0)
+
+
+@triton.jit
 def _kda_step(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, TAPS_OF: tl.tuple, DECAY: tl.tensor, BETA: tl.tensor, GATE: tl.tensor,
     A_LOG: tl.tensor, DT_BIAS: tl.tensor, NORM: tl.tensor, table: tl.tensor, records: tl.tensor, Y: tl.tensor,
@@ -61,7 +71,7 @@ def _kda_step(
     head, d = tl.program_id(0), tl.arange(0, SIZE)
     inner: tl.constexpr = heads * size
     inside, channel = d < size, head * size + d
-    value, blocks = tl.arange(0, BLOCK)[None, :], tl.arange(0, SIZE // BLOCK)[:, None]
+    value = tl.arange(0, BLOCK)[None, :]
     states = address(table, STATE_AT, tl.float32) + (slot * heads + head) * size * size + (d[:, None] * size + value)
     state = tl.load(states, inside[:, None] & (value < size) & (past > 0), 0.0, eviction_policy="evict_first")
     at = slot * (WIDTH - 1) * inner + channel
@@ -84,18 +94,21 @@ def _kda_step(
     v = _convolve(v, v_earlier, v_taps, v_history, inner, inside, WIDTH)
     q, k = rms(q, 1, 1e-6) * size**-0.5, rms(k, 1, 1e-6)
     fade = tl.exp(lower_bound * sigmoid(A * a) if BOUNDED else -A * softplus(a))[:, None]
-    v = tl.reshape(v, (SIZE // BLOCK, BLOCK))
-    o = tl.zeros_like(v)
-    for block in tl.static_range(SIZE // BLOCK):
-        now = state * fade
-        if (block + 1) * BLOCK < SIZE:
-            ahead = inside[:, None] & (value < size - (block + 1) * BLOCK) & (past > 0)
-            state = tl.load(states + (block + 1) * BLOCK, ahead, 0.0, eviction_policy="evict_first")
-        error = tl.sum(tl.where(blocks == block, v, 0.0), 0) - tl.sum(now * k[:, None], 0)
-        now += k[:, None] * (sigmoid(beta) * error)[None, :]
-        tl.store(states + block * BLOCK, now, inside[:, None] & (value < size - block * BLOCK))
-        o = tl.where(blocks == block, tl.sum(now * q[:, None], 0)[None, :], o)
-    o = rms(tl.reshape(o, (SIZE,)), size, eps) * scale * sigmoid(gate)
+    if BLOCK == SIZE:
+        o = _updated(state * fade, q, k, v, sigmoid(beta), states, inside[:, None] & (value < size))
+    else:
+        v, blocks = tl.reshape(v, (SIZE // BLOCK, BLOCK)), tl.arange(0, SIZE // BLOCK)[:, None]
+        outputs = tl.zeros_like(v)
+        for block in tl.static_range(SIZE // BLOCK):
+            faded, within = state * fade, inside[:, None] & (value < size - block * BLOCK)
+            if (block + 1) * BLOCK < SIZE:
+                ahead = inside[:, None] & (value < size - (block + 1) * BLOCK) & (past > 0)
+                state = tl.load(states + (block + 1) * BLOCK, ahead, 0.0, eviction_policy="evict_first")
+            part = tl.sum(tl.where(blocks == block, v, 0.0), 0)
+            part = _updated(faded, q, k, part, sigmoid(beta), states + block * BLOCK, within)
+            outputs = tl.where(blocks == block, part[None, :], outputs)
+        o = tl.reshape(outputs, (SIZE,))
+    o = rms(o, size, eps) * scale * sigmoid(gate)
     tl.store(Y + token * inner + channel, o, inside)
 
 

@@ -87,6 +87,7 @@ class Engine:
                     stepper(self._pool, sequences, token[0], pad=pad)
                     runner.retract(sequences, [Progress()])
         self._pool.free(sequences)
+        Readback.of(token).result()  # or the first request would wait for these passes
 
     def turn(self) -> None:
         """Queues a pass, and takes in the tokens of the one before."""
