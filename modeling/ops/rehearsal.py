@@ -1,5 +1,6 @@
 """Compiles side by side every kernel that some calls would launch, without running any of them."""
 
+import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,8 +11,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+_LAUNCHERS: dict[int, threading.Lock] = {}  # by a kernel's number of arguments
+
 
 class Kernel(Protocol):
+    arg_names: list[str]
+
     def run(self, *args: object, grid: tuple[int, ...], warmup: bool, **options: object) -> Mapping[object, object]: ...
 
 
@@ -31,7 +36,11 @@ class Rehearsal:
 
 def _compile(kernel: Kernel, device: torch.device, args: Sequence[object], options: Mapping[str, object]) -> None:
     with torch.cuda.device(device):
-        kernel.run(*args, grid=(1,), warmup=True, **options)[1, 1, 1]  # asking for a launcher builds and loads it
+        compiled = kernel.run(*args, grid=(1,), warmup=True, **options)
+        # Kernels with equal signatures share a launcher. A second build would replace the file of a loaded library,
+        # and where a file system reuses its inode, the loader takes another kernel's launcher for that one.
+        with _LAUNCHERS.setdefault(len(kernel.arg_names), threading.Lock()):
+            compiled[1, 1, 1]  # asking for a launcher builds and loads it
 
 
 def _specialisation(value: object) -> Hashable:

@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 import modeling
 from benchmarks.models import config_keys
 from modeling.ops import backends, launch
+from modeling.ops.rehearsal import REHEARSAL
 from modeling.runtime.runner import Runner
 
 from .test_compile import SHARED_MEMORY
@@ -30,7 +31,13 @@ MODELS = {
 }
 TOKENS = 2048
 # The constants by which one function is several kernels, or takes tiles of another size.
-KINDS = {"_scan_walk": ("MODE",), "_attend_prompts": ("QUERIES", "KEYS"), "_linear_step": ("ROWS",)}
+KINDS = {
+    "_scan_walk": ("MODE",),
+    "_attend_prompts": ("QUERIES", "KEYS"),
+    "_linear_step": ("ROWS",),
+    "_grouped_product": ("M",),
+    "_wide_logits": ("M",),
+}
 
 
 class Driver:
@@ -54,6 +61,9 @@ class Launcher:
 
     def __init__(self, every_variant):
         self.every_variant, self.kinds, self.variants = every_variant, set(), set()
+
+    def compile(self, kernel, device, args, options):
+        self(kernel, *args, **options)
 
     def __call__(self, kernel, *args, **options):
         name = kernel.__name__
@@ -91,7 +101,9 @@ def exercise(name, changes, launcher):
         return torch.ones(rows, time, dtype=torch.long, device="meta")
 
     with torch.no_grad():
+        outer = REHEARSAL.set(launcher)
         Runner(model.model).rehearse(torch.empty(1, 1, config.hidden_size, dtype=model.dtype, device="meta"))
+        REHEARSAL.reset(outer)
         rehearsed, rng = set(launcher.variants), random.Random(0)
         for rows, time in [(1, 1), (3, 1), (4, 17), (7, 900), (33, 64), (70, 3), (600, 2)] + [
             (rng.randint(1, 9), rng.randint(2, 300)) for _ in range(3)

@@ -147,11 +147,9 @@ def test_ssd_that_derives_its_selection(dtype):
 
 
 @each_dtype
-@pytest.mark.parametrize("lower_bound, rate, in_blocks", [(None, 0.0, True), (None, 6.0, False), (-5.0, 0.0, False)])
-def test_kda(lower_bound, rate, in_blocks, dtype, monkeypatch):
+@pytest.mark.parametrize("lower_bound, rate", [(None, 0.0), (None, 6.0), (-5.0, 0.0)])
+def test_kda(lower_bound, rate, dtype, monkeypatch):
     """At the higher rate most channels forget everything within one token."""
-    if in_blocks:
-        monkeypatch.setattr("modeling.ops.kda.step.FEW_ROWS", 0)
     if not WIDE:
         monkeypatch.setattr("modeling.ops.kda.step.BLOCK", 8)
     heads, size = (4, 128 if dtype != torch.float32 else 32) if WIDE else (1, 12)

@@ -8,7 +8,7 @@ from ..activation.entry import KERNEL_ACTIVATIONS, Activation, activate, activat
 from ..backends import choose, has_step_kernels
 from ..numerics import at_least_float32, matmul_dtype, needs_grad, without_autocast
 
-FEW_TOKENS = 8  # beyond this, sorting the tokens so that each expert is read once is faster
+FEW_TOKENS = 3  # beyond this, sorting the tokens so that each expert is read once is faster
 _TRACED_UP_TO = 64  # tokens for which a compiled call reads each token's experts by index
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..activation.entry import Activation
-from ..launch import launch
+from ..launch import await_inputs, launch, let_next_start
 from ..linear.step import store_activated
 from ..numerics import ceil_div, power_of_two
 from ..rehearsal import REHEARSAL
@@ -43,8 +43,10 @@ TORCH_FROM = 129  # rows an expert from which torch's product is the faster in i
 def _grouped_product(
     X: tl.tensor, TOKENS: tl.tensor, W: tl.tensor, OUT: tl.tensor, ENDS: tl.tensor, experts: int, columns: int,
     depth: int, beta: float, linear_beta: float, NAME: tl.constexpr, GATED: tl.constexpr, TRANSPOSED: tl.constexpr,
-    EXPERTS: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    EXPERTS: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    let_next_start(OVERLAP)
+    await_inputs(OVERLAP)
     # The programs take the experts in turn. Rows vary fastest, so that a block of weights leaves memory once.
     e = tl.arange(0, EXPERTS)
     counts = tl.load(ENDS + e, e < experts, 0) - tl.load(ENDS + e - 1, (e > 0) & (e < experts), 0)
@@ -134,7 +136,7 @@ def _product(
         most_tiles = min(rows, rows // tile.M + experts) * ceil_div(columns, tile.N)
         launch(
             _grouped_product, (most_tiles,), x, tokens, w, out, ends, experts, columns, depth, **activation,
-            GATED=gated, TRANSPOSED=w.mT.is_contiguous(), EXPERTS=power_of_two(experts), **tile._asdict(),
+            GATED=gated, TRANSPOSED=w.mT.is_contiguous(), EXPERTS=power_of_two(experts), **tile._asdict(), overlap=True,
         )  # fmt: skip
     return out
 

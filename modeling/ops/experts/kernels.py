@@ -8,7 +8,7 @@ from torch import Tensor
 from ..activation.entry import KERNEL_ACTIVATIONS, Activation, activate, activate_gradients, halves
 from ..activation.kernels import activated_with_slopes
 from ..autograd import Context
-from ..launch import launch
+from ..launch import await_inputs, launch, let_next_start
 from ..numerics import ceil_div, needs_grad, without_autocast
 from .grouped import TORCH_FROM, grouped_activated, grouped_outer, grouped_product
 
@@ -24,9 +24,12 @@ BLOCK, WARPS = 1024, 4
 
 @triton.jit(do_not_specialize=["slots"])
 def _sort_slots(
-    CHOSEN: tl.tensor, TOKENS: tl.tensor, PLACES: tl.tensor, ENDS: tl.tensor, slots: int, k: int, BLOCK: tl.constexpr
-) -> None:
+    CHOSEN: tl.tensor, TOKENS: tl.tensor, PLACES: tl.tensor, ENDS: tl.tensor, slots: int, k: int, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
     """A stable counting sort with one program an expert. TOKENS: each sorted row's token. PLACES: each slot's row."""
+    let_next_start(OVERLAP)
+    await_inputs(OVERLAP)
     expert = tl.program_id(0)
     earlier = tl.zeros((BLOCK,), tl.int32)
     for first in range(0, slots, BLOCK):
@@ -45,14 +48,11 @@ def _sort_slots(
 
 @triton.jit
 def _combine(
-    ROWS: tl.tensor,
-    PLACES: tl.tensor,
-    WEIGHTS: tl.tensor,
-    OUT: tl.tensor,
-    width: int,
-    K: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
+    ROWS: tl.tensor, PLACES: tl.tensor, WEIGHTS: tl.tensor, OUT: tl.tensor, width: int, K: tl.constexpr,
+    BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_start(OVERLAP)
+    await_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
@@ -100,7 +100,7 @@ def experts_triton(
     tokens, places, ends = (x.new_empty(n, dtype=torch.int32) for n in (chosen.numel(), chosen.shape, len(up)))
     launch(
         _sort_slots, (len(up),), chosen.contiguous(), tokens, places, ends, chosen.numel(), chosen.shape[1],
-        BLOCK=SORT_BLOCK, num_warps=SORT_WARPS,
+        BLOCK=SORT_BLOCK, num_warps=SORT_WARPS, overlap=True,
     )  # fmt: skip
     tensors = x, weights.float().contiguous(), up.contiguous(), down.contiguous(), tokens, places, ends
     if needs_grad(x, weights, up, down):
@@ -123,8 +123,9 @@ def _combined(rows: Tensor, places: Tensor, weights: Tensor | None, dtype: torch
     (count, k), width = places.shape, rows.shape[1]
     out = rows.new_empty(count, width, dtype=dtype)
     launch(
-        _combine, (count, ceil_div(width, BLOCK)), rows, places, weights, out, width, K=k, BLOCK=BLOCK, num_warps=WARPS
-    )
+        _combine, (count, ceil_div(width, BLOCK)), rows, places, weights, out, width, K=k, BLOCK=BLOCK, num_warps=WARPS,
+        overlap=True,
+    )  # fmt: skip
     return out
 
 

@@ -16,9 +16,7 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-# For up to this many rows a program holds its head's whole state, which is the quickest. With more rows it takes the
-# values in blocks, so that several programs share a multiprocessor.
-FEW_ROWS, BLOCK, BLOCK_WARPS = 4, 32, 4
+BLOCK = 32  # values of a head that a program updates at a time; its whole state would not fit the registers
 
 
 @triton.jit
@@ -44,16 +42,6 @@ def _convolve(
     tl.debug_barrier()  # other threads hold the inputs that this one overwrites
     tl.store(history[None, :] + (tap - 1) * stride, inputs, inside[None, :] & (tap > 0) & (tap < WIDTH))
     return y * sigmoid(y)
-
-
-@triton.jit
-def _updated(
-    state: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, beta: float, home: tl.tensor, within: tl.tensor
-) -> tl.tensor:
-    """Applies the delta rule to some values' columns of the state, stores them, and returns their outputs."""
-    state += k[:, None] * (beta * (v - tl.sum(state * k[:, None], 0)))[None, :]
-    tl.store(home, state, within)
-    return tl.sum(state * q[:, None], 0)
 
 
 @triton.jit
@@ -94,21 +82,18 @@ def _kda_step(
     v = _convolve(v, v_earlier, v_taps, v_history, inner, inside, WIDTH)
     q, k = rms(q, 1, 1e-6) * size**-0.5, rms(k, 1, 1e-6)
     fade = tl.exp(lower_bound * sigmoid(A * a) if BOUNDED else -A * softplus(a))[:, None]
-    if BLOCK == SIZE:
-        o = _updated(state * fade, q, k, v, sigmoid(beta), states, inside[:, None] & (value < size))
-    else:
-        v, blocks = tl.reshape(v, (SIZE // BLOCK, BLOCK)), tl.arange(0, SIZE // BLOCK)[:, None]
-        outputs = tl.zeros_like(v)
-        for block in tl.static_range(SIZE // BLOCK):
-            faded, within = state * fade, inside[:, None] & (value < size - block * BLOCK)
-            if (block + 1) * BLOCK < SIZE:
-                ahead = inside[:, None] & (value < size - (block + 1) * BLOCK) & (past > 0)
-                state = tl.load(states + (block + 1) * BLOCK, ahead, 0.0, eviction_policy="evict_first")
-            part = tl.sum(tl.where(blocks == block, v, 0.0), 0)
-            part = _updated(faded, q, k, part, sigmoid(beta), states + block * BLOCK, within)
-            outputs = tl.where(blocks == block, part[None, :], outputs)
-        o = tl.reshape(outputs, (SIZE,))
-    o = rms(o, size, eps) * scale * sigmoid(gate)
+    v, blocks = tl.reshape(v, (SIZE // BLOCK, BLOCK)), tl.arange(0, SIZE // BLOCK)[:, None]
+    o = tl.zeros_like(v)
+    for block in tl.static_range(SIZE // BLOCK):
+        now = state * fade
+        if (block + 1) * BLOCK < SIZE:
+            ahead = inside[:, None] & (value < size - (block + 1) * BLOCK) & (past > 0)
+            state = tl.load(states + (block + 1) * BLOCK, ahead, 0.0, eviction_policy="evict_first")
+        error = tl.sum(tl.where(blocks == block, v, 0.0), 0) - tl.sum(now * k[:, None], 0)
+        now += k[:, None] * (sigmoid(beta) * error)[None, :]
+        tl.store(states + block * BLOCK, now, inside[:, None] & (value < size - block * BLOCK))
+        o = tl.where(blocks == block, tl.sum(now * q[:, None], 0)[None, :], o)
+    o = rms(tl.reshape(o, (SIZE,)), size, eps) * scale * sigmoid(gate)
     tl.store(Y + token * inner + channel, o, inside)
 
 
@@ -119,10 +104,9 @@ def kda_step(
     """Writes to y, for the records' tokens: the three convolutions, the recurrence, and each head's gated norm."""
     heads, size, width = beta.shape[-1], len(norm.weight), taps[0].shape[-1]
     strides = tuple(x.stride(1) for x in (*qkv, decay, beta, gate))
-    block, warps = (size, 16) if len(records) <= FEW_ROWS else (min(size, BLOCK), BLOCK_WARPS)
     launch(
         _kda_step, (heads, len(records)), *qkv, tuple(taps), decay, beta, gate, A_log, dt_bias, norm.weight, table,
         records, y, strides, float(lower_bound or 0), float(norm.eps), heads=heads, size=size,
         BOUNDED=lower_bound is not None, WIDTH=width, TAPS=power_of_two(width), SIZE=power_of_two(size),
-        BLOCK=power_of_two(block), num_warps=warps, overlap=True,
+        BLOCK=min(BLOCK, power_of_two(size)), num_warps=4, overlap=True,
     )  # fmt: skip

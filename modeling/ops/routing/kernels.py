@@ -16,16 +16,19 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-MANY_TOKENS = 512  # from which float32 logits are worth the tensor cores
-LOGITS_TILE = {"M": 64, "N": 64, "K": 64, "num_warps": 4, "num_stages": 3}
+MANY_TOKENS = 512  # fewer need small tiles to occupy the GPU, and those are slow for a float32 weight
+FEW_TILE = {"M": 16, "N": 16, "K": 256, "num_warps": 2, "num_stages": 3}
+MANY_TILE = {"M": 64, "N": 64, "K": 64, "num_warps": 4, "num_stages": 3}
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _wide_logits(
     X: tl.tensor, W: tl.tensor, LOGITS: tl.tensor, tokens: int, experts: int, depth: int, M: tl.constexpr,
-    N: tl.constexpr, K: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """float32 products of 16-bit inputs. Three TF32 products keep 22 bits of a float32 weight."""
+    let_next_start(OVERLAP)
+    await_inputs(OVERLAP)
     row = tl.program_id(0).to(tl.int64) * M + tl.arange(0, M)[:, None]
     expert, term = tl.program_id(1) * N + tl.arange(0, N)[None, :], tl.arange(0, K)
     total = tl.zeros((M, N), tl.float32)
@@ -71,14 +74,16 @@ def _route(
 
 def route_triton(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor, Tensor]:
     tokens, experts, top_k = x.shape[:-1], len(weight), routing.top_k
-    narrow = x.itemsize == 2 and weight.dtype in (x.dtype, torch.float32)
+    many = tokens.numel() >= MANY_TOKENS
+    narrow = x.itemsize == 2 and (weight.dtype == x.dtype or (weight.dtype == torch.float32 and many))
     if tokens.numel() == 1:
         (logits,) = linear_step(x, [Weight(weight.contiguous(), None)], torch.float32 if routing.corrected else x.dtype)
-    elif routing.corrected and narrow and tokens.numel() >= MANY_TOKENS:
+    elif routing.corrected and narrow:
         logits = x.new_empty(*tokens, experts, dtype=torch.float32)
-        grid = ceil_div(tokens.numel(), LOGITS_TILE["M"]), ceil_div(experts, LOGITS_TILE["N"])
+        tile = MANY_TILE if many else FEW_TILE
+        grid = ceil_div(tokens.numel(), tile["M"]), ceil_div(experts, tile["N"])
         arguments = x.contiguous(), weight.contiguous(), logits, tokens.numel(), experts, x.shape[-1]
-        launch(_wide_logits, grid, *arguments, **LOGITS_TILE)
+        launch(_wide_logits, grid, *arguments, **tile, overlap=True)
     else:
         logits = router_logits(x, weight, routing)
     chosen, weights = (x.new_empty(*tokens, top_k, dtype=kind) for kind in (torch.long, torch.float32))
