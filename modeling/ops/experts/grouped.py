@@ -34,7 +34,7 @@ class Tile(NamedTuple):
 
 
 # By the most rows that an expert has on average. With few rows a product is bound by reading the weights.
-TILES = {12: Tile(16, 64, 256, 4, 3), 56: Tile(64, 64, 128, 4, 3), math.inf: Tile(128, 128, 64, 8, 3)}
+TILES = {12: Tile(16, 64, 128, 4, 3), 56: Tile(64, 64, 128, 4, 3), math.inf: Tile(128, 128, 64, 8, 3)}
 OUTER_TILE, FLOAT32_TILE = Tile(128, 128, 64, 8, 3), Tile(32, 64, 32, 4, 2)
 TORCH_FROM = 129  # rows an expert from which torch's product is the faster in inference
 
