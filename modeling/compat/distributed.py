@@ -1,10 +1,10 @@
 """The private names behind transformers' parallel plans, and behind running a module on its shards."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 
@@ -12,25 +12,40 @@ def set_tensor_plan(model: PreTrainedModel, plan: dict[str, str]) -> None:
     model._tp_plan = plan
 
 
+def set_expert_plan(model: PreTrainedModel, plan: dict[str, str]) -> None:
+    model._ep_plan = plan
+
+
 def set_sharding_plan(model: PreTrainedModel, plan: dict[str, str]) -> None:
     model._fsdp_plan = plan
 
 
-def tensor_group(model: PreTrainedModel) -> ProcessGroup:
+def group_of(model: PreTrainedModel, axis: str) -> ProcessGroup:
+    """This process's group along "tp" or "pp"."""
     mesh = model._device_mesh
-    return mesh.get_group("tp" if mesh.ndim > 1 else None)
+    return mesh.get_group(axis if mesh.ndim > 1 else None)
 
 
-@contextmanager
-def weights_replaced(modules: Mapping[str, nn.Module], replace: Callable[[str, Tensor], Tensor]) -> Iterator[None]:
-    """Inside the block, each parameter is `replace` of its path and itself. setattr would take only a Parameter."""
-    stored = [(path, module, dict(module._parameters)) for path, module in modules.items()]
-    try:
-        for path, module, weights in stored:
-            for name, weight in weights.items():
-                if weight is not None:
-                    module._parameters[name] = replace(f"{path}.{name}".lstrip("."), weight)  # type: ignore[assignment]
-        yield
-    finally:
-        for _, module, weights in stored:
-            module._parameters.update(weights)
+def device_type(model: PreTrainedModel) -> str:
+    """Where a distributed model's weights will lie."""
+    return model._device_mesh.device_type
+
+
+def skip_on_load(model: PreTrainedModel, pattern: str) -> None:
+    """Loading passes over the tensors whose names match, if the model has no place for them."""
+    model._keys_to_ignore_on_load_unexpected.add(pattern)
+
+
+def local_shard(weight: Tensor) -> Tensor:
+    """This process's part of a weight, without the autograd call of `to_local`."""
+    return weight._local_tensor if isinstance(weight, DTensor) else weight
+
+
+def twin_of(module: nn.Module, replace: Callable[[str, Tensor], Tensor | None], prefix: str = "") -> nn.Module:
+    """A module with the same settings and hooks, in which each parameter is `replace` of its path and itself."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module))
+    weights = {name: w if w is None else replace(prefix + name, w) for name, w in module._parameters.items()}
+    children = {name: twin_of(child, replace, f"{prefix}{name}.") for name, child in module.named_children()}
+    vars(twin).update(_parameters=weights, _modules=children)
+    return twin

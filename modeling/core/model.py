@@ -11,6 +11,7 @@ from ..compat.torch_compile import cached_forward, register
 from ..compat.triton_cache import prepare_triton
 from ..layers.layer import Layer
 from ..layers.router import Router
+from ..parallel.peers import Peers
 from ..runtime.reading import read
 from ..runtime.rows_pass import Wanted
 from ..runtime.runner import drop_stale_graphs
@@ -31,6 +32,7 @@ class HybridModel(HybridPreTrainedModel):
     norm_name: ClassVar[str] = "norm"
     # From this layer on, a position depends on the others only through what earlier layers share.
     positionwise_from: int | None = None
+    peers: Peers | None = None  # under tensor, pipeline or expert parallelism
 
     @property
     def blocks(self) -> Sequence[Layer]:
@@ -182,6 +184,8 @@ class HybridModel(HybridPreTrainedModel):
                 "attention_mask pads other cached positions than were padded when they were read, and a recurrent "
                 "state cannot forget a token. Repeat the earlier mask, or read the whole input into a new cache."
             )
+        if self.peers is not None:
+            self.peers.begin(self, tokens, mask.real, wanted, self.training and torch.is_grad_enabled())
         piece: int | None = extra.get("piece_length")  # type: ignore[assignment]
         last, *inner = read(self, Call(tokens, mask.real), starts, rows, wanted, piece)
 

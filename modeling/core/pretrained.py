@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,8 +14,17 @@ from transformers.distributed import DistributedConfig
 from ..compat.base_model import TransformersModel
 from ..compat.bitsandbytes import keep_exact_on_cpus
 from ..compat.config import attention_implementation
-from ..compat.distributed import set_sharding_plan, tensor_group
-from ..compat.loader import DeviceMap, LoadConfig, LoadResult, MaxMemory, has_adapters, load_result, was_loaded
+from ..compat.dispatch import drop_idle_hooks
+from ..compat.distributed import set_sharding_plan
+from ..compat.loader import (
+    DeviceMap,
+    LoadConfig,
+    LoadResult,
+    MaxMemory,
+    has_adapters,
+    load_result,
+    was_loaded,
+)
 from ..compat.peft import patch_peft, set_adapter_tensors
 from ..compat.quantisers import decompress_for_inner_model, prepare_gptq_for_saving
 from ..layers.time_step import like_parameter
@@ -27,8 +36,9 @@ from ..loading.quantised import MODELOPT_FILE, dequantise_float8_head, dequantis
 from ..loading.reading import mapped_tensors
 from ..loading.spellings import Spellings
 from ..ops.attention.dense import IMPLEMENTATIONS
-from ..parallel.modes import refuse_other_modes, sharding_plan
-from ..parallel.tensor import divide, plan_division
+from ..parallel.checkpoints import gather_portions, load_divided
+from ..parallel.modes import Settings, check_settings, distribute, sharding_plan
+from ..parallel.portion import Portion
 from .config import HybridConfig
 
 
@@ -59,6 +69,11 @@ class HybridPreTrainedModel(TransformersModel):
                 f"attn_implementation={implementation!r} is not supported. "
                 "Use 'sdpa' (the default), 'flash_attention_2' or 'eager'."
             )
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name == "hf_device_map":  # the last thing that accelerate's dispatch_model does, whoever called it
+            drop_idle_hooks(self.base_model.blocks)
 
     def post_init(self) -> None:
         loading, quantised = self.config._loading.get(), getattr(self.config, "quantization_config", None) is not None
@@ -123,6 +138,8 @@ class HybridPreTrainedModel(TransformersModel):
         return result
 
     def read_checkpoint(self, tensors: dict[str, Tensor] | None, files: list[str], config: LoadConfig) -> LoadResult:
+        if (peers := self.base_model.peers) is not None:
+            return load_divided(self, peers, tensors, files, config)
         return checked_load(self, tensors, files, config)
 
     def respell(self, tensors: dict[str, Tensor], prefix: str) -> None:
@@ -156,23 +173,48 @@ class HybridPreTrainedModel(TransformersModel):
 
     @classmethod
     def prepare_distribute_model(
-        cls, distributed_config: DistributedConfig | Mapping[str, object] | None, *args: object, **kwargs: object
+        cls, distributed_config: Settings | None, device_map: DeviceMap = None, **kwargs: object
     ) -> tuple[object, ...]:
         if distributed_config is not None:
-            refuse_other_modes(distributed_config)
-        return super().prepare_distribute_model(distributed_config, *args, **kwargs)
+            check_settings(distributed_config, device_map)
+        return super().prepare_distribute_model(distributed_config, device_map=device_map, **kwargs)
 
     @classmethod
     def maybe_distribute_model(
-        cls, model: PreTrainedModel, distributed_config: DistributedConfig, *args: object, **kwargs: object
+        cls, model: PreTrainedModel, distributed_config: DistributedConfig, mesh: object
     ) -> PreTrainedModel:
-        """The plan depends on the number of processes, so it is made here. A caller's own plan replaces it."""
-        size = getattr(distributed_config, "tp_size", None) or 1
-        blocks = plan_division(model, size) if size > 1 and not isinstance(distributed_config.tp_plan, dict) else []
-        model = super().maybe_distribute_model(model, distributed_config, *args, **kwargs)
-        if blocks:
-            divide(blocks, tensor_group(model))
-        return model
+        """The plans depend on the number of processes, so they are made here."""
+        shard = super().maybe_distribute_model
+        return model if mesh is None else distribute(model, distributed_config, lambda own: shard(model, own, mesh))
+
+    @property
+    def _portion(self) -> Portion | None:
+        peers = self.base_model.peers
+        return None if peers is None else peers.portion
+
+    def gather_sharded_state_dict_for_save(
+        self,
+        model: PreTrainedModel,
+        tensors: dict[str, Tensor],
+        settings: DistributedConfig | None,
+        *,
+        save_on_this_rank: bool = True,
+    ) -> dict[str, Tensor]:
+        gather = partial(super().gather_sharded_state_dict_for_save, model, tensors, settings)
+        if self._portion is None:
+            return gather(save_on_this_rank=save_on_this_rank)
+        return gather_portions(self, self.base_model.peers, lambda wanted: gather(save_on_this_rank=wanted))
+
+    def barrier_after_gathered_checkpoint_save(self, settings: DistributedConfig | None) -> None:
+        if self._portion is None:
+            super().barrier_after_gathered_checkpoint_save(settings)
+        else:
+            torch.distributed.barrier()
+
+    def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+        """As in transformers. Like a sharded weight, another process's module counts, though never as trainable."""
+        absent = 0 if only_trainable or self._portion is None else self._portion.absent
+        return super().num_parameters(only_trainable, exclude_embeddings) + absent
 
     def set_use_kernels(self, use_kernels: bool, *args: object, **kwargs: object) -> None:
         """No layer of ours has a kernel on the hub, so loading needs neither the `kernels` package nor a network."""
@@ -196,4 +238,13 @@ class HybridPreTrainedModel(TransformersModel):
         super().save_pretrained(save_directory, *args, **kwargs)
 
 
-patch_peft(HybridPreTrainedModel, AdapterFitter)
+def _adapter_fitter(model: HybridPreTrainedModel) -> AdapterFitter:
+    if model._portion is not None:
+        raise ValueError(
+            "A model whose layers or experts are divided by pp_size or ep_size cannot take adapters. Merge them into "
+            "the checkpoint first, or load the model with device_map."
+        )
+    return AdapterFitter(model)
+
+
+patch_peft(HybridPreTrainedModel, _adapter_fitter)

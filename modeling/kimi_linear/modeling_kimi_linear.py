@@ -130,7 +130,7 @@ class KimiLayer(Layer):
         else:
             self.mlp = MLP(hidden, config.intermediate_size, _activation(config))
         if block is not None:
-            self.opens_block, self.shares = index % block == 0, index // block + 1
+            self.opens_block, self.shares, self.shared_width = index % block == 0, index // block + 1, hidden
             self.self_attention_res_norm, self.self_attention_res_proj = Norm(hidden, eps), DepthQuery(hidden)
             self.mlp_res_norm, self.mlp_res_proj = Norm(hidden, eps), DepthQuery(hidden)
 

@@ -39,6 +39,7 @@ class Layer(GradientCheckpointingLayer):
     """
 
     shares = 0  # how many tensors it hands on
+    shared_width = 0  # their last axis, wherever a pipeline may be cut after this layer
 
     @property
     def older_names(self) -> dict[str, str]:

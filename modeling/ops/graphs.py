@@ -6,11 +6,14 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..compat.torch_cuda import one_per_process, release_capture_pool
+
+Result = TypeVar("Result", Tensor, list[Tensor])
 
 
 def graphs_enabled(device: torch.device) -> bool:
@@ -106,10 +109,10 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-class Graph:
+class Graph(Generic[Result]):
     """A function of tensors, captured once and replayed on copies of its arguments. Capturing does not run it."""
 
-    def __init__(self, function: Callable[..., Tensor], examples: Sequence[Tensor], pool: GraphPool) -> None:
+    def __init__(self, function: Callable[..., Result], examples: Sequence[Tensor], pool: GraphPool) -> None:
         self._pool, self._graph, device = pool, torch.cuda.CUDAGraph(), pool.device
         if device not in _CAPTURE_STREAMS:
             _CAPTURE_STREAMS[device] = torch.cuda.Stream(device)
@@ -121,7 +124,7 @@ class Graph:
                 # Not torch.cuda.graph, which waits for the device, collects garbage and empties the allocator's cache.
                 self._graph.capture_begin(pool.handle, capture_error_mode="thread_local")
                 try:
-                    self._output = function(*self._inputs)
+                    self._output: Result = function(*self._inputs)
                     self._graph.capture_end()
                 except BaseException:
                     self._abandon()
@@ -139,9 +142,10 @@ class Graph:
             self._inputs[0].zero_()
             trivial.capture_end()
 
-    def __call__(self, *arguments: Tensor) -> Tensor:
+    def __call__(self, *arguments: Tensor) -> Result:
         with self._pool.using():
             for buffer, argument in zip(self._inputs, arguments):
                 buffer.copy_(argument, non_blocking=True)
             self._graph.replay()
-            return self._output.clone()
+            output = self._output
+            return [tensor.clone() for tensor in output] if isinstance(output, list) else output.clone()

@@ -3,111 +3,116 @@
 transformers places, loads and gathers the shards by the plan. Its styles cannot describe a recurrent mixer, so we do
 the communication: an all-reduce of each block's output, and in the backward pass one of its input's gradient. Inside a
 block, a replicated weight gets only this process's part of its gradient, so that gradient is all-reduced too.
+
+The model keeps its DTensors. The forward runs on a twin of the block, whose weights are plain views of the shards.
 """
 
-import re
 from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
-from typing import Protocol
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from ..compat.distributed import set_tensor_plan, weights_replaced
+from ..compat.distributed import local_shard, set_tensor_plan, twin_of
+from ..compat.torch_modules import tensors
 from ..layers.division import Division
 from ..layers.layer import Mixer
 from ..ops.backends import say_once
+from ..ops.linear.entry import project
+from .collectives import gathered, replicated, summed
+from .divided import Output, in_any_layer, run_by
 
 
-class _Context(Protocol):
-    """What the functions below keep for the backward pass."""
+class _Exchanged(nn.Module):
+    """A projection whose output goes through a collective."""
 
-    group: ProcessGroup
-    gradient: bool
+    def __init__(self, linear: nn.Linear, exchange: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.linear, self.exchange = linear, exchange
 
-
-class _Sum(torch.autograd.Function):
-    """Sums over the processes in the forward pass, the backward pass or both."""
-
-    @staticmethod
-    def forward(ctx: _Context, x: Tensor, group: ProcessGroup, value: bool, gradient: bool) -> Tensor:
-        ctx.group, ctx.gradient = group, gradient
-        return _summed(x, group) if value else x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _summed(grad, ctx.group) if ctx.gradient else grad, None, None, None
-
-
-def _summed(x: Tensor, group: ProcessGroup) -> Tensor:
-    x = x.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(x, group=group)
-    return x
-
-
-class _Gather(torch.autograd.Function):
-    """Joins the processes' last axes."""
-
-    @staticmethod
-    def forward(ctx: _Context, x: Tensor, group: ProcessGroup) -> Tensor:
-        ctx.group, pieces = group, [x.new_empty(x.shape) for _ in range(group.size())]
-        dist.all_gather(pieces, x.contiguous(), group=group)
-        return torch.cat(pieces, dim=-1)
-
-    @staticmethod
-    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor, None]:
-        return _summed(grad, ctx.group).chunk(ctx.group.size(), dim=-1)[ctx.group.rank()], None
+    def forward(self, x: Tensor) -> Tensor:
+        return self.exchange(project(x, self.linear))
 
 
 class _Share:
-    """Replaces a block's forward with one that computes this process's share and all-reduces the output."""
+    """Computes this process's share of a block and all-reduces the output."""
 
     def __init__(self, block: nn.Module, division: Division, group: ProcessGroup) -> None:
-        self.block, self.division, self.group, self.size = block, division, group, group.size()
-        self.forward, self.modules = block.forward, dict(block.named_modules())
-        for name in division.counts:
-            count = getattr(block, name)
-            setattr(block, name, count // self.size if isinstance(count, int) else tuple(n // self.size for n in count))
-        if division.state and isinstance(block, Mixer):
-            block.spec = block.spec.divided(self.size)
-        for name, parts in division.fused.items():
-            self.modules[name].register_forward_hook(partial(self._regroup, parts))
-        for name in division.inner:
-            self.modules[name].register_forward_hook(lambda _, __, y: _Sum.apply(y, group, True, True))
+        self.block, self.division, self.group, self.size, self.rank = block, division, group, group.size(), group.rank()
+        self.forward, self.modules = type(block).forward, list(block.modules())
+        # For inference: the twin, what it was made from, and those of its weights that are joined from several views.
+        self._held: tuple[nn.Module, object, list[tuple[list[Tensor], Tensor]]] | None = None
 
-    def _own(self, x: Tensor, axis: int, parts: tuple[int, ...]) -> Tensor:
+    def __call__(self, *inputs: object, **options: object) -> Output:
+        twin = self._twin(self._trained_weight) if torch.is_grad_enabled() else self._held_twin()
+        whole = self.division.inputs
+        inputs = tuple(replicated(x, self.group) if i in whole else x for i, x in enumerate(inputs))  # type: ignore[arg-type]
+        result = self.forward(twin, *inputs, **options)
+        if isinstance(result, tuple):  # the tensors that Phi-4-mini-flash's layers share stay sharded
+            return summed(result[0], self.group), *result[1:]
+        return summed(result, self.group)
+
+    def _twin(self, local: Callable[[str, Tensor], Tensor | None]) -> nn.Module:
+        twin, size = twin_of(self.block, local), self.size
+        for name in self.division.counts:
+            count = getattr(twin, name)
+            setattr(twin, name, count // size if isinstance(count, int) else tuple(n // size for n in count))
+        for name, parts in self.division.fused.items():
+            twin.add_module(name, _Exchanged(getattr(twin, name), partial(self._regroup, parts)))
+        for name in self.division.inner:
+            twin.add_module(name, _Exchanged(getattr(twin, name), partial(summed, group=self.group, gradient=True)))
+        return twin
+
+    def _own(self, x: Tensor, axis: int, parts: tuple[int, ...]) -> list[Tensor]:
         pieces = x.narrow(axis, 0, sum(parts)).split(parts, axis) if parts else (x,)
-        return torch.cat([piece.chunk(self.size, axis)[self.group.rank()] for piece in pieces], axis)
+        return [piece.chunk(self.size, axis)[self.rank] for piece in pieces]
 
-    def _regroup(self, parts: tuple[int, ...], module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+    def _regroup(self, parts: tuple[int, ...], output: Tensor) -> Tensor:
         """A fused projection is sharded by consecutive rows, but each process needs its share of every part."""
-        return self._own(_Gather.apply(output, self.group), -1, parts)
+        return torch.cat(self._own(gathered(output, self.group), -1, parts), -1)
 
-    def _local(self, name: str, weight: Tensor) -> Tensor:
-        if hasattr(weight, "to_local"):
+    def _own_rows(self, name: str, weight: Tensor) -> list[Tensor]:
+        """The views of a small weight that this process uses. Only a weight of one part may have leading axes of 1."""
+        axis = next((axis for axis, length in enumerate(weight.shape) if length > 1), 0)
+        return self._own(weight, axis, self.division.small[name])
+
+    def _trained_weight(self, name: str, weight: Tensor) -> Tensor:
+        """Autograd needs these views anew for each pass."""
+        if isinstance(weight, DTensor):
             return weight.to_local()
-        weight = _Sum.apply(weight, self.group, False, True)
+        weight = replicated(weight, self.group)
         if name in self.division.small:
-            axis = next(axis for axis, length in enumerate(weight.shape) if length > 1)
-            return self._own(weight, axis, self.division.small[name])
+            return torch.cat(self._own_rows(name, weight))
         return weight / self.size if name == f"{self.division.last}.bias" else weight
 
-    def __call__(self, *inputs: object, **options: object) -> Tensor | tuple[Tensor, ...]:
-        if dict(self.block.named_modules()) != self.modules or hasattr(self.block, "parametrizations"):
-            raise ValueError(
-                "A model that is split by tp_plan cannot take adapters. Merge them into the checkpoint first, or "
-                "train them under FSDP2."
-            )
-        whole = self.division.inputs
-        inputs = tuple(_Sum.apply(x, self.group, False, True) if i in whole else x for i, x in enumerate(inputs))
-        with weights_replaced(self.modules, self._local):
-            result = self.forward(*inputs, **options)
-        if isinstance(result, tuple):  # the tensors that Phi-4-mini-flash's layers share stay sharded
-            return _Sum.apply(result[0], self.group, True, False), *result[1:]
-        return _Sum.apply(result, self.group, True, False)
+    @torch.compiler.disable
+    def _held_twin(self) -> nn.Module:
+        """It is made anew only when a weight has moved or a module's mode has changed."""
+        source = [local_shard(w).data_ptr() for w in tensors(self.modules)], [m.training for m in self.modules]
+        if self._held is None or self._held[1] != source:
+            joined: list[tuple[list[Tensor], Tensor]] = []
+            with torch.inference_mode(False), torch.no_grad():
+                self._held = self._twin(partial(self._held_weight, joined)), source, joined
+        twin, _, joined = self._held
+        for views, weight in joined:  # a view follows a change in place, even under a graph, but a copy would not
+            torch.cat(views, out=weight)
+        return twin
+
+    def _held_weight(self, joined: list[tuple[list[Tensor], Tensor]], name: str, weight: Tensor) -> Tensor | None:
+        if name == f"{self.division.last}.bias" and self.rank:
+            return None  # the first process adds it
+        weight = local_shard(weight).detach()
+        if name in self.division.small:
+            views = self._own_rows(name, weight)
+            weight = views[0] if len(views) == 1 else torch.cat(views)
+            if len(views) > 1:
+                joined.append((views, weight))
+        return nn.Parameter(weight, requires_grad=False)
 
 
 def _styles(block: nn.Module, division: Division) -> dict[str, str]:
@@ -129,28 +134,47 @@ def _styles(block: nn.Module, division: Division) -> dict[str, str]:
     return plan
 
 
-def plan_division(model: PreTrainedModel, size: int) -> list[nn.Module]:
-    """Sets the model's plan for `size` processes, and returns the blocks that it divides."""
+def _division(block: nn.Module, with_fsdp: bool) -> Division:
+    """transformers' style for two halves loads the wrong rows where FSDP2 divides those again.
+
+    Such a projection is sharded by consecutive rows instead, which costs an all-gather.
+    """
+    division: Division = block.division()  # type: ignore[operator]
+    parts = {name: getattr(block, name) for name in division.paired if with_fsdp}
+    fused = {name: (part.out_features // 2,) * 2 for name, part in parts.items() if isinstance(part, nn.Linear)}
+    paired = tuple(name for name in division.paired if name not in fused)
+    return replace(division, paired=paired, fused={**division.fused, **fused})
+
+
+def plan_division(
+    model: PreTrainedModel, size: int, taken: Collection[nn.Module] = (), with_fsdp: bool = False
+) -> dict[nn.Module, Division]:
+    """Sets the model's plan for `size` processes, and returns the blocks that it divides. It leaves out the `taken`."""
     # A plan cannot tell layers apart, so the blocks that have the same name are either all divided or all left whole.
-    places = defaultdict(list)
+    places: dict[tuple[str, str], dict[nn.Module, Division]] = defaultdict(dict)
     for path, module in model.named_modules():
-        if hasattr(module, "division"):
-            places[re.sub(r"\.\d+(?=\.|$)", ".*", path), module.division().last].append(module)
-    divided, plan = [], {}
+        if hasattr(module, "division") and module not in taken:
+            division = _division(module, with_fsdp)
+            places[in_any_layer(path), division.last][module] = division
+    divided, plan, whole = {}, {}, []
     for (place, last), blocks in places.items():
-        uneven = sorted({block.division().units for block in blocks if block.division().units % size})
-        if uneven:
-            say_once(f"{place}.{last} and its block stay whole: {size} does not divide {uneven[0]} heads or groups.")
+        if uneven := sorted({division.units for division in blocks.values() if division.units % size}):
+            whole.append(f"{place}.{last} has {uneven[0]}")
             continue
-        divided += blocks
-        for block in blocks:
-            plan.update({f"{place}.{k}": style for k, style in _styles(block, block.division()).items()})
+        divided.update(blocks)
+        for block, division in blocks.items():
+            plan.update({f"{place}.{name}": style for name, style in _styles(block, division).items()})
+    uneven_blocks = f"tp_size={size} does not divide the heads, groups or channels ({', '.join(whole)})"
     if not divided:
-        raise ValueError(f"No part of this model divides between {size} processes. Use a power of two, or FSDP2.")
+        raise ValueError(f"{uneven_blocks}, so no part of this model is split. Use a power of two, pp_size or FSDP2.")
+    if whole:
+        say_once(f"{uneven_blocks}, so those blocks stay whole in every process.")
     set_tensor_plan(model, plan)
     return divided
 
 
-def divide(blocks: list[nn.Module], group: ProcessGroup) -> None:
-    for block in blocks:
-        block.forward = _Share(block, block.division(), group)  # type: ignore[operator]
+def divide(blocks: dict[nn.Module, Division], group: ProcessGroup) -> None:
+    for block, division in blocks.items():
+        if division.state and isinstance(block, Mixer):
+            block.spec = block.spec.divided(group.size())
+        run_by(block, _Share(block, division, group))

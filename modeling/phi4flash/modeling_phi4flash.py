@@ -128,6 +128,11 @@ class Phi4FlashLayer(Layer):
         self.mlp = MLP(hidden, config.intermediate_size, Activation(config.hidden_act), ("fc1", "fc2"), merged=True)
         self.dropout = nn.Dropout(config.resid_pdrop)
 
+    @property
+    def shared_width(self) -> int:  # type: ignore[override]
+        """The memory's, which tensor parallelism divides."""
+        return self.attn.spec.conv_channels if isinstance(self.attn, MemoryMamba) else 0
+
     def run(self, hidden: Tensor, branch: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
         x, hidden = self.input_layernorm(hidden, branch, batch.dtype)
         if self.attends:

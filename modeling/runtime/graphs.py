@@ -1,5 +1,6 @@
 """When a call becomes a CUDA graph, and how long the graph is kept."""
 
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..ops.backends import say_once
-from ..ops.graphs import TURNSTILE, Graph, GraphPool, graphs_enabled
+from ..ops.graphs import TURNSTILE, Graph, GraphPool, Result, graphs_enabled
 from ..ops.transfer import arrived
 
 _RETRY_AFTER = 64  # calls, when other threads did not let a capture begin
@@ -20,16 +21,17 @@ class Graphs:
 
     A key is captured when it comes a second time, so a call that is never repeated pays nothing.
     The graphs of a device share their working memory, which is thus about that of the largest.
+    With `in_step`, a failed capture leaves `enabled` alone, since other processes go on padding their passes.
     """
 
-    def __init__(self, most: int, enabled: bool = True) -> None:
-        self.most, self.enabled = most, enabled
+    def __init__(self, most: int, enabled: bool = True, in_step: bool = False) -> None:
+        self.most, self.enabled, self._in_step = most, enabled, in_step
         self.kept: OrderedDict[Hashable, Graph] = OrderedDict()
         self._seen: OrderedDict[Hashable, None] = OrderedDict()
         self._pools: dict[torch.device, GraphPool] = {}
         self._lock, self._delay = threading.Lock(), 0
 
-    def run(self, key: Hashable, function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
+    def run(self, key: Hashable, function: Callable[..., Result], *arguments: Tensor) -> Result:
         """The first argument lies on the device. The others may be staged on the host."""
         device = arguments[0].device
         if self.enabled and graphs_enabled(device):
@@ -43,7 +45,7 @@ class Graphs:
                 return graph(*arguments)
         return function(*(arrived(argument, device) for argument in arguments))
 
-    def _capture(self, key: Hashable, function: Callable[..., Tensor], arguments: Sequence[Tensor]) -> Graph | None:
+    def _capture(self, key: Hashable, function: Callable[..., Result], arguments: Sequence[Tensor]) -> Graph | None:
         self._delay -= 1
         if self._delay > 0:
             return None
@@ -57,7 +59,7 @@ class Graphs:
             try:
                 graph = Graph(function, arguments, self._pools[device])
             except RuntimeError as error:
-                self.enabled = False
+                self.enabled, self._delay = self._in_step, sys.maxsize
                 say_once(f"inference runs without CUDA graphs, which is much slower. A capture failed: {error}")
                 return None
             with self._lock:

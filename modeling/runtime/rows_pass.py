@@ -43,7 +43,7 @@ def rows_pass(
     kept = wanted.kept if wanted.kept < time else 0
     # Compacting once saves every operation from doing so, but a hook would see the tokens moved.
     moves = real is not None and bool((real[:, 1:] > real[:, :-1]).any())
-    observed = (moves or kept > 0) and is_observed(model)
+    observed = (moves or kept > 0) and (is_observed(model) or (model.peers is not None and model.peers.limits.observed))
     batch = RowBatch(
         layout.segments, embeddings.dtype, device, store, layout if observed and moves else None,
         [] if wanted.router_logits else None, wanted.weights,

@@ -1,9 +1,11 @@
 """A model's layers: the one loop over them, and their graphs."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from inspect import unwrap
-from typing import Protocol
+from itertools import islice
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +15,17 @@ from ..layers.conv import CausalConv
 from ..layers.experts import ExpertList
 from ..layers.layer import Layer, Mixer
 from ..layers.norm import Norm
+from ..ops.transfer import arrived
 from ..state.batch import Batch, Tail
 from ..state.flat_batch import Gatherer, Shape, read_plan
 from ..state.specs import Specs
 from .graphs import Graphs
+from .others import Limits, Others
+from .spans import Span, SpanGraphs, find_spans, kernel_weights_loaded, placement_obstacle
 from .watch import walk
 
-MOST_GRAPHS = 64
+MOST_GRAPHS = 64  # for each span
+Reader = Callable[[Tensor], tuple[Batch, Tail | None]]  # from a plan to the pass that it describes
 _TRANSPARENT = (__name__.rpartition("runtime")[0], "torch.nn.", "peft.")  # they treat every token alike
 
 
@@ -28,6 +34,9 @@ class Decoder(Protocol):
 
     positionwise_from: int | None
     routed: list[bool]
+
+    @property
+    def peers(self) -> Others | None: ...
 
     @property
     def blocks(self) -> Sequence[Layer]: ...
@@ -47,6 +56,17 @@ def roots(model: Decoder) -> list[nn.Module]:
     return [*model.blocks, *model.final_modules()]
 
 
+class Stream(NamedTuple):
+    """What goes from one layer to the next: the hidden states as a sum not yet formed, and what layers share."""
+
+    hidden: Tensor
+    branch: Tensor | None
+    shared: list[Tensor]
+
+    def formed(self) -> Tensor:
+        return self.hidden if self.branch is None else self.hidden + self.branch
+
+
 def run_layers(
     model: Decoder, embeddings: Tensor, batch: Batch, tail: Tail | None, direct: bool, inputs_too: bool = False
 ) -> list[Tensor]:
@@ -54,14 +74,38 @@ def run_layers(
 
     `direct` skips the layers' module calls, which leaves each residual sum to the next norm's kernel.
     """
-    hidden, branch = model.begin(embeddings), None
-    shared: list[Tensor] = []
-    inputs, router_logits = [], []
-    for index, layer in enumerate(model.blocks):
-        if tail is not None and tail.batch is not None and index == model.positionwise_from:
-            hidden, branch, shared = _cut(model, tail, hidden, branch, shared)
+    hidden, pipeline = model.begin(embeddings), None if model.peers is None else model.peers.pipeline
+    if pipeline is None:
+        inputs: list[Tensor] | None = [] if inputs_too else None
+        stream, logits = _advance(
+            model, range(len(model.blocks)), Stream(hidden, None, []), batch, tail, direct, inputs
+        )
+        return [_finish(model, stream, batch, tail), *(inputs or ()), *logits]
+    received, *shared = pipeline.receive(hidden, batch.dtype)
+    stream, _ = _advance(model, pipeline.layers, Stream(received, None, shared), batch, tail, direct)
+    if pipeline.is_last:
+        return [pipeline.broadcast(_finish(model, stream, batch, tail).to(batch.dtype))]
+    pipeline.send([stream.formed(), *stream.shared], hidden.dtype)
+    return [pipeline.broadcast(torch.empty_like(embeddings if tail is None else tail.take(embeddings)))]
+
+
+def _advance(
+    model: Decoder,
+    layers: range,
+    stream: Stream,
+    batch: Batch,
+    tail: Tail | None,
+    direct: bool,
+    inputs: list[Tensor] | None = None,
+) -> tuple[Stream, list[Tensor]]:
+    """Runs some layers, and also returns their routers' logits. `inputs` collects what each layer is given."""
+    (hidden, branch, shared), narrow_from, router_logits = stream, model.positionwise_from, []
+    for index, layer in islice(enumerate(model.blocks), layers.start, layers.stop):
+        if tail is not None and tail.batch is not None and narrow_from is not None and index >= narrow_from:
+            if index == narrow_from:
+                hidden, branch, shared = _cut(model, tail, Stream(hidden, branch, shared))
             batch, tail = tail.batch, None
-        if inputs_too:
+        if inputs is not None:
             inputs.append(hidden.to(batch.dtype))
         if direct:
             hidden, branch, *shared = layer.run(hidden, branch, batch, *shared)
@@ -70,15 +114,36 @@ def run_layers(
             hidden, *shared = result if isinstance(result, tuple) else (result,)
         if batch.router_logits is not None and model.routed[index]:
             router_logits.append(shared.pop())
-    if tail is not None:
-        hidden, branch, shared = _cut(model, tail, hidden, branch, shared)
-    return [model.finish(hidden, branch, batch, *shared), *inputs, *router_logits]
+    return Stream(hidden, branch, shared), router_logits
 
 
-def _cut(
-    model: Decoder, tail: Tail, hidden: Tensor, branch: Tensor | None, shared: list[Tensor]
-) -> tuple[Tensor, Tensor | None, list[Tensor]]:
-    return tail.take(hidden), None if branch is None else tail.take(branch), model.cut_shared(shared, tail)
+def _finish(model: Decoder, stream: Stream, batch: Batch, tail: Tail | None) -> Tensor:
+    narrows = model.positionwise_from is not None and model.positionwise_from < len(model.blocks)
+    if tail is not None and not (narrows and tail.batch is not None):
+        stream = _cut(model, tail, stream)
+    return model.finish(stream.hidden, stream.branch, batch, *stream.shared)
+
+
+def _cut(model: Decoder, tail: Tail, stream: Stream) -> Stream:
+    hidden, branch, shared = stream
+    return Stream(tail.take(hidden), None if branch is None else tail.take(branch), model.cut_shared(shared, tail))
+
+
+def _run_span(model: Decoder, span: Span, read: Reader, unformed: bool, plan: Tensor, *tensors: Tensor) -> list[Tensor]:
+    """From a stream's tensors, with a branch if it is `unformed`, to the next span's or the final hidden states."""
+    batch, tail = read(plan)
+    hidden, *shared = tensors
+    stream, last = Stream(hidden, shared.pop(0) if unformed else None, shared), len(model.blocks)
+    if span.offloaded:
+        for index in range(span.layers.start, min(span.layers.stop, last)):
+            with kernel_weights_loaded(model.blocks[index]):
+                stream = Stream(stream.formed(), None, stream.shared)
+                stream, _ = _advance(model, range(index, index + 1), stream, batch, tail, direct=False)
+    else:
+        stream, _ = _advance(model, span.layers, stream, batch, tail, direct=True)
+    if last in span.layers:
+        return [_finish(model, stream, batch, tail)]
+    return [stream.hidden, *([] if stream.branch is None else [stream.branch]), *stream.shared]
 
 
 def is_observed(model: Decoder) -> bool:
@@ -96,6 +161,7 @@ class Stage:
 
     obstacle: why the in-place kernels would not compute what the modules do, or None.
     compiled: the dtypes for which those kernels are compiled.
+    spans: the runs of layers that a device_map has made, or none. devices: then each mixer's, which holds its state.
     """
 
     def __init__(self, model: Decoder) -> None:
@@ -104,30 +170,67 @@ class Stage:
         self.specs: Specs = {mixer.index: mixer.spec for mixer in mixers}
         self._kinds = [weakref.ref(mixer) for mixer in {type(mixer): mixer for mixer in mixers}.values()]
         self.layers = max(self.specs, default=0) + 1
+        self.spans = find_spans([*([layer] for layer in model.blocks), model.final_modules()])
+        self.devices = {index: span.device for span in self.spans for index in span.layers if index in self.specs}
         self.observed = is_observed(model)
-        self.obstacle = "a module has a hook or is wrapped" if self.observed else _obstacle(model, modules)
+        self.obstacle = "a module has a hook or is wrapped" if self.observed else self._obstacle(model, modules)
+        self._own, self._limits = (self.observed, self.obstacle), Limits()
         self.compiled: set[torch.dtype] = set()
         # These wait for the device: to count each expert's tokens, and to find LLM.int8's outliers.
         waits = any(isinstance(module, ExpertList) or type(module).__name__ == "Linear8bitLt" for module in modules)
-        self.graphs = Graphs(MOST_GRAPHS, enabled=not waits)
+        self._graphable = not waits and (model.peers is None or model.peers.capturable)
+        kind, most = (SpanGraphs, MOST_GRAPHS * len(self.spans)) if self.spans else (Graphs, MOST_GRAPHS)
+        self.graphs = kind(most, self._graphable, in_step=model.peers is not None)
 
     @property
     def reads_prompts(self) -> bool:
         """Whether the in-place kernels also take several tokens of a sequence."""
+        return self._has_prompt_kernels() and not self._limits.no_prompt_kernels
+
+    def _has_prompt_kernels(self) -> bool:
         return all(mixer is None or mixer.has_prompt_kernels for mixer in (kind() for kind in self._kinds))
+
+    def own_limits(self) -> Limits:
+        observed, obstacle = self._own
+        return Limits(observed, obstacle is not None, not self._has_prompt_kernels(), not self._graphable)
+
+    def follow(self, limits: Limits) -> None:
+        """Takes on the limits of all processes together."""
+        self._limits, self.observed, self.graphs.enabled = limits, limits.observed, not limits.no_graphs
+        self.obstacle = self._own[1] or ("another process cannot use them" if limits.no_kernels else None)
 
     def run(self, model: Decoder, shape: Shape, gather: Gatherer | None, embeddings: Tensor, plan: Tensor) -> Tensor:
         """One pass by the in-place kernels."""
+        if self.spans:
+            read = partial(read_plan, shape=shape, layers=self.layers, dtype=embeddings.dtype, gather=gather)
+            return self.run_spans(model, read, embeddings, plan)
         batch, tail = read_plan(plan, shape, self.layers, embeddings.dtype, gather)
         return run_layers(model, embeddings, batch, tail, direct=True)[0]
 
+    def run_spans(self, model: Decoder, read: Reader, embeddings: Tensor, plan: Tensor) -> Tensor:
+        """Each span reads its own copy of the plan. The final hidden states come back to the embeddings' device."""
+        assert isinstance(self.graphs, SpanGraphs)
+        tensors, unformed = [model.begin(embeddings)], False
+        for span in self.spans:
+            tensors = self.graphs.run_span(span, partial(_run_span, model, span, read, unformed), plan, *tensors)
+            unformed = not span.offloaded
+        return arrived(tensors[0], embeddings.device)
 
-def _obstacle(model: Decoder, modules: list[nn.Module]) -> str | None:
-    if any_hooked(modules) or any(unwrap(type(layer).forward) is not unwrap(Layer.forward) for layer in model.blocks):
-        return "a module is offloaded or sharded, or its forward was replaced"
-    devices: set[torch.device] = {weight.device for module in modules for weight in module.parameters(recurse=False)}
-    if len(devices) > 1:
-        return "the model lies on several devices"
+    def _obstacle(self, model: Decoder, modules: list[nn.Module]) -> str | None:
+        if any(unwrap(type(layer).forward) is not unwrap(Layer.forward) for layer in model.blocks):
+            return "a layer's forward was replaced"
+        if self.spans:
+            if len(set(self.devices.values())) > 1:
+                return "the states would lie on several devices"
+            return placement_obstacle(self.spans, self.specs, model.get_input_embeddings()) or _part_obstacle(modules)
+        if any_hooked(modules):
+            return "a module is sharded, its forward was replaced, or device_map divides a layer"
+        if len({weight.device for module in modules for weight in module.parameters(recurse=False)}) > 1:
+            return "the model lies on several devices without a device_map"
+        return _part_obstacle(modules)
+
+
+def _part_obstacle(modules: list[nn.Module]) -> str | None:
     for module in modules:
         if isinstance(module, (Mixer, Norm, CausalConv)):
             if not all(type(w) is nn.Parameter and w.is_contiguous() for w in module.parameters(recurse=False)):

@@ -261,3 +261,13 @@ def placed(model, even, odd):
                 tied = model.config.tie_word_embeddings and module is model.get_output_embeddings()
                 device_map[path] = even if tied or len(device_map) % 2 == 0 else odd
     return device_map
+
+
+def mapped(model, places):
+    """A device map with a place for each layer. The embedding goes with the first, and the rest with the last."""
+    layers, device_map = dict(zip(model.base_model.blocks, places, strict=True)), {}
+    for path in placed(model, None, None):
+        module = model.get_submodule(path)
+        first = getattr(module, "weight", None) is model.get_input_embeddings().weight
+        device_map[path] = layers.get(module, places[0 if first else -1])
+    return device_map

@@ -1,24 +1,50 @@
-"""Distributed modes that we do not implement."""
+"""What is refused before any process waits for another, and where a pipeline is cut."""
 
 import pytest
+import transformers
 from transformers.distributed import DistributedConfig
 
+from modeling.parallel.pipeline import plan_stages
 from tests.loading.checkpoints import load
 from tests.tiny import tiny_model
 
 
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    tiny_model("jamba").save_pretrained(folder := tmp_path_factory.mktemp("modes"))
+    return folder
+
+
+def test_a_mode_that_we_lack_is_refused(source):
+    options = {"tp_size": 2, "enable_sequence_parallel": True}
+    for settings in (DistributedConfig(**options), options):
+        with pytest.raises(ValueError, match="enable_sequence_parallel.* is not supported"):
+            load(source, distributed_config=settings)
+
+
 @pytest.mark.parametrize(
-    "options, named",
+    "version, options, words",
     [
-        ({"pp_size": 2}, "pp_size=2"),
-        ({"tp_size": 2, "pp_size": 2}, "pp_size=2"),
-        ({"tp_size": 2, "enable_expert_parallel": True}, "enable_expert_parallel"),
-        ({"tp_size": 2, "enable_sequence_parallel": True}, "enable_sequence_parallel"),
+        ("5.17.0", {"tp_size": 2, "ep_size": 2}, r"ep_size=2\) needs transformers 5.25 or later, and this is 5.17.0"),
+        ("5.17.0", {"tp_size": 2, "pp_size": 2}, r"tp_size=2, pp_size=2\) needs transformers 5.18"),
+        ("5.27.1", {"tp_size": 2, "pp_size": 2, "ep_size": 2}, "cannot be combined with ep_size"),
+        ("5.27.1", {"ep_plan": {"lm_head": "grouped_gemm"}}, "ep_plan.* is not supported"),
+        ("5.27.1", {"pp_size": 2}, "Leave device_map out"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:`enable_expert_parallel`")
-def test_they_are_refused_before_any_process_group_starts(options, named, tmp_path):
-    tiny_model("jamba").save_pretrained(tmp_path)
-    for settings in (DistributedConfig(**options), options):
-        with pytest.raises(ValueError, match=f"{named}.* is not supported"):
-            load(tmp_path, distributed_config=settings)
+def test_settings_are_refused_by_name(version, options, words, source, monkeypatch):
+    monkeypatch.setattr(transformers, "__version__", version)
+    with pytest.raises(ValueError, match=words):
+        load(source, distributed_config=options, device_map="cpu")
+
+
+def test_stages_are_even_in_bytes_and_not_in_layers():
+    model = tiny_model("nemotron_h", hybrid_override_pattern="-***", intermediate_size=512)
+    assert plan_stages(model, 2) == [range(1), range(1, 4)]
+
+
+def test_layers_that_share_keys_stay_in_one_stage():
+    model = tiny_model("phi4flash")
+    assert plan_stages(model, 6)[-1] == range(5, 8)
+    with pytest.raises(ValueError, match="pp_size=7 is too large.* at most 6 stages, as those that share keys"):
+        plan_stages(model, 7)

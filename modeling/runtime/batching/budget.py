@@ -1,6 +1,7 @@
 """How many slots and pages a memory budget holds, and how large a pass may be."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -30,10 +31,39 @@ class Budget(NamedTuple):
     tokens: int
 
 
+def _paged(specs: Specs) -> list[KeyValueSpec]:
+    return [spec for spec in specs.values() if isinstance(spec, KeyValueSpec) and spec.source is None]
+
+
+class _Room(NamedTuple):
+    """The bytes that one device has to give, and those that a slot and a page take there."""
+
+    memory: float
+    slot: int
+    page: int
+
+    @classmethod
+    def of(cls, memory: float, specs: Specs, dtype: torch.dtype) -> "_Room":
+        page = PAGE_TOKENS * dtype.itemsize * sum(spec.width for spec in _paged(specs))
+        return cls(memory, max(1, slot_bytes(specs, dtype)), max(1, page))
+
+    @property
+    def slots(self) -> int:
+        return int(_SLOTS_SHARE * self.memory // self.slot)
+
+    def pages(self, slots: int) -> int:
+        return int((self.memory - slots * self.slot) // self.page)
+
+
 def plan_budget(
-    config: ContinuousBatchingConfig, specs: Specs, dtype: torch.dtype, device: torch.device, requests: int | None
+    config: ContinuousBatchingConfig,
+    specs: Specs,
+    dtype: torch.dtype,
+    device: torch.device,
+    requests: int | None,
+    homes: Mapping[int, torch.device],
 ) -> Budget:
-    """`requests` is how many will come in all, if that is known."""
+    """`requests` is how many will come in all, if that is known. A layer's state lies on its home, or on `device`."""
     share = DEFAULT_SHARE if config.max_memory_percent is None else config.max_memory_percent
     if not 0 < share <= 1:
         raise ValueError(
@@ -44,14 +74,19 @@ def plan_budget(
     for name, size in {**sizes, "page_size": page_size, "max_queue_size": config.max_queue_size or None}.items():
         if size is not None and (type(size) is not int or size < 1):
             raise ValueError(f"`{name}` is {size!r}. It must be a whole number above 0.")
-    tokens, memory = config.max_batch_tokens or MOST_TOKENS, share * free_bytes(device)
+    tokens = config.max_batch_tokens or MOST_TOKENS
     seats = min(config.max_requests_per_batch or DEFAULT_REQUESTS, requests or tokens, tokens)
     snapshots = max(seats, _FEWEST_SNAPSHOTS) if config.allow_block_sharing else 0
-    each = max(1, slot_bytes(specs, dtype))
-    slots = min(seats + snapshots, int(_SLOTS_SHARE * memory // each))
-    paged = [spec for spec in specs.values() if isinstance(spec, KeyValueSpec) and spec.source is None]
-    pages = int((memory - slots * each) // max(1, PAGE_TOKENS * dtype.itemsize * sum(spec.width for spec in paged)))
+    rooms = [
+        _Room.of(
+            share * free_bytes(home), {i: spec for i, spec in specs.items() if homes.get(i, device) == home}, dtype
+        )
+        for home in {homes.get(layer, device) for layer in specs} or {device}
+    ]
+    slots = min(seats + snapshots, *(room.slots for room in rooms))
+    pages = min(room.pages(slots) for room in rooms)
     if slots < 1 or pages < 1:
+        memory, each, _ = min(rooms, key=lambda room: (min(room.slots, 1), room.pages(slots)))
         raise ValueError(
             f"{memory / 2**20:.1f} MiB, which is max_memory_percent={share} of the free memory, do not hold one "
             f"sequence's {each / 2**20:.1f} MiB of state beside its keys and values. Raise it, or free some memory."
@@ -60,6 +95,6 @@ def plan_budget(
     if config.num_blocks is not None:
         longest = min(longest, config.num_blocks * page_size)
         pages = ceil_div(int(longest), PAGE_TOKENS)
-    if all((spec.window or math.inf) <= longest for spec in paged):
+    if all((spec.window or math.inf) <= longest for spec in _paged(specs)):
         longest = math.inf
     return Budget(min(seats, slots), slots, pages, longest, tokens)

@@ -49,7 +49,7 @@ class Engine:
         self._model, self._decoder, self._report = model, model.get_decoder(), report
         self._device = torch.device("cpu") if model.device.type == "meta" else model.device
         self._stage = stage_of(self._decoder)
-        self.budget = plan_budget(config, self._stage.specs, model.dtype, self._device, requests)
+        self.budget = plan_budget(config, self._stage.specs, model.dtype, self._device, requests, self._stage.devices)
         self._pool = StatePool(self._stage.specs)
         self._pool.resize(
             self.budget.slots, min(self.budget.pages, _PAGES_A_SLOT * self.budget.slots), self.budget.pages

@@ -1,0 +1,41 @@
+"""What the runtime needs of the other processes, when several run one batch together."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+
+class Limits(NamedTuple):
+    """What decides the form of a pass. Processes that exchange hidden states must all choose the same."""
+
+    observed: bool = False
+    no_kernels: bool = False
+    no_prompt_kernels: bool = False
+    no_graphs: bool = False
+
+
+class Handover(Protocol):
+    """This process's layers in a pipeline, and its messages to the others."""
+
+    layers: range
+    is_last: bool
+
+    def receive(self, hidden: Tensor, dtype: torch.dtype) -> list[Tensor]: ...
+
+    def send(self, tensors: list[Tensor], dtype: torch.dtype) -> None: ...
+
+    def broadcast(self, final: Tensor) -> Tensor: ...
+
+
+class Others(Protocol):
+    """capturable: whether a CUDA graph can hold the communication with them.
+
+    limits: those that any of them has, as of the last forward.
+    """
+
+    capturable: bool
+    limits: Limits
+
+    @property
+    def pipeline(self) -> Handover | None: ...
