@@ -119,7 +119,7 @@ class Runner:
         """Readies the kernels and the pool. Returns the pass's shape, whether that is a bucket, and the staged plan."""
         self._compile_kernels(like)
         pool.reserve(sequences, counts)
-        size, addresses = exact(counts, steps, kept), pool.addresses(like.dtype, like.device)
+        size, addresses = exact(counts, steps, kept), pool.addresses(like.dtype, like.device, self.stage.devices)
         # Padding does not depend on whether graphs are on, so that a graph and an eager pass round alike.
         bucket = pad(size) if self.stage.graphs.enabled else None
         plan = write_plan(bucket or size, addresses, sequences, counts, steps)
@@ -198,7 +198,8 @@ class Runner:
         sequences = pool.add(len(counts))
         pool.reserve(sequences, counts)
         shape: Shape = exact(counts, steps, 0 if large else 1)
-        plan = upload(write_plan(shape, pool.addresses(like.dtype, like.device), sequences, counts, steps), like.device)
+        addresses = pool.addresses(like.dtype, like.device, self.stage.devices)
+        plan = upload(write_plan(shape, addresses, sequences, counts, steps), like.device)
         gather = Gatherer(pool, sequences[steps:], counts[steps:], like.device) if large else None
         self.stage.run(self.model, shape, gather, like.new_zeros(1, shape.tokens, like.shape[-1]), plan)
 

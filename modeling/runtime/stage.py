@@ -220,8 +220,6 @@ class Stage:
         if any(unwrap(type(layer).forward) is not unwrap(Layer.forward) for layer in model.blocks):
             return "a layer's forward was replaced"
         if self.spans:
-            if len(set(self.devices.values())) > 1:
-                return "the states would lie on several devices"
             return placement_obstacle(self.spans, self.specs, model.get_input_embeddings()) or _part_obstacle(modules)
         if any_hooked(modules):
             return "a module is sharded, its forward was replaced, or device_map divides a layer"

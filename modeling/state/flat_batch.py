@@ -94,7 +94,7 @@ class Gatherer:
     def __call__(self, layer: int) -> Tensor:
         entries = self._pool.stored(layer, ENTRIES)
         assert entries is not None
-        return entries.flatten(0, 1).index_select(0, self._cells)[None]
+        return entries.flatten(0, 1).index_select(0, self._cells.to(entries.device))[None]
 
 
 class FlatBatch:

@@ -1,7 +1,7 @@
 """The memory of a set of sequences: a slot of recurrent states for each, and pages of keys and values."""
 
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -17,6 +17,7 @@ from .sequence import Sequence
 from .specs import KeyValueSpec, Specs, adopted, part_dtype
 
 Part = tuple[int, int]  # a layer, and a column of its row in the address table
+Homes = Mapping[int, torch.device]  # under a device_map, where each layer runs
 
 
 class StatePool:
@@ -33,7 +34,8 @@ class StatePool:
         self._windows = windows
         self._tensors: dict[Part, Tensor] = {}
         self._free: list[int] = []  # a heap
-        self._addresses: tuple[NDArray[np.int64], torch.dtype, torch.device] | None = None
+        self._addresses: tuple[NDArray[np.int64], torch.dtype, torch.device, Homes] | None = None
+        self._readers: dict[tuple[int | None, torch.device], list[int]] = {}  # the layers, by window and device
         self._uploaded: dict[tuple[int | None, torch.device], tuple[int, Tensor]] = {}  # page tables and versions
         self._copiers: dict[PageTable | None, Copier] = {}  # of each table's pages, and of the slots
         self._has_gradients = False
@@ -151,33 +153,30 @@ class StatePool:
         self._forget_addresses()
         return tensor
 
-    def addresses(self, dtype: torch.dtype, device: torch.device) -> NDArray[np.int64]:
+    def addresses(self, dtype: torch.dtype, device: torch.device, homes: Homes) -> NDArray[np.int64]:
         """The table (layers, ADDRESSES) by which kernels find the pool, so that it can grow under a captured graph."""
-        for window, table in self.tables.items():
-            version, _ = self._uploaded.get((window, device), (None, None))
-            if version != table.version:
-                fresh = upload(table.rows, device, np.int32)
-                self._uploaded[window, device] = table.version, fresh
-                if self._addresses is not None:
-                    self._point_at(self._addresses[0], window, fresh)
-        if self._addresses is None or self._addresses[1:] != (dtype, device):
+        if self._addresses is None or self._addresses[1:] != (dtype, device, homes):
             addresses = np.zeros((max(self.specs, default=0) + 1, ADDRESSES), dtype=np.int64)
+            readers: dict[tuple[int | None, torch.device], list[int]] = {}
             for layer, spec in self.specs.items():
+                home = homes.get(layer, device)
                 if isinstance(spec, KeyValueSpec):
                     owner = layer if spec.source is None else spec.source
-                    addresses[layer, ENTRIES] = self.writable(owner, ENTRIES, dtype, device).data_ptr()
+                    addresses[layer, ENTRIES] = self.writable(owner, ENTRIES, dtype, home).data_ptr()
+                    readers.setdefault((spec.window, home), []).append(layer)
                 elif self.recurrent:
                     for column in spec.shapes():
-                        part = self.writable(layer, column, part_dtype(column, dtype), device)
+                        part = self.writable(layer, column, part_dtype(column, dtype), home)
                         addresses[layer, column] = part.data_ptr()
-            for window in self.tables:
-                self._point_at(addresses, window, self._uploaded[window, device][1])
-            self._addresses = addresses, dtype, device
-        return self._addresses[0]
-
-    def _point_at(self, addresses: NDArray[np.int64], window: int | None, page_table: Tensor) -> None:
-        layers = [layer for layer, own in self._windows.items() if own == window]
-        addresses[layers, PAGE_TABLE], addresses[layers, PAGE_COLUMNS] = page_table.data_ptr(), page_table.shape[1]
+            self._addresses, self._readers, self._uploaded = (addresses, dtype, device, homes), readers, {}
+        addresses = self._addresses[0]
+        for (window, home), layers in self._readers.items():
+            table, (version, _) = self.tables[window], self._uploaded.get((window, home), (None, None))
+            if version != table.version:
+                fresh = upload(table.rows, home, np.int32)
+                self._uploaded[window, home] = table.version, fresh
+                addresses[layers, PAGE_TABLE], addresses[layers, PAGE_COLUMNS] = fresh.data_ptr(), fresh.shape[1]
+        return addresses
 
     def _forget_addresses(self) -> None:
         self._addresses, self._copiers = None, {}

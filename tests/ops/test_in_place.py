@@ -58,7 +58,7 @@ def check(spec, shapes, call, dtype, weights=None, passes=PASSES):
     sequences = pool.add(4)[:0:-1]  # a slot is not the row
     for table in pool.tables.values():
         table.resize(pages=8)
-    pool.addresses(dtype, inputs[0][0].device)
+    pool.addresses(dtype, inputs[0][0].device, {})
     for column in range(5):
         if (stored := pool.stored(0, column)) is not None:
             stored.fill_(torch.nan)
@@ -69,7 +69,7 @@ def check(spec, shapes, call, dtype, weights=None, passes=PASSES):
         pieces = [[x[:, sequences[i].length :][:, :count] for x in inputs[i]] for i, count in zip(order, counts)]
         spare = [x.new_full((1, shape.tokens - sum(counts), *x.shape[2:]), torch.nan) for x in inputs[0]]
         pool.reserve(chosen, counts)
-        plan = upload(write_plan(shape, pool.addresses(dtype, device), chosen, counts, len(steps)), device)
+        plan = upload(write_plan(shape, pool.addresses(dtype, device, {}), chosen, counts, len(steps)), device)
         gather = None if bucket else Gatherer(pool, chosen[len(steps) :], counts[len(steps) :], device)
         batch, _ = read_plan(plan, shape, 1, dtype, gather)
         with using("triton"):

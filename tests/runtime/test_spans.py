@@ -5,10 +5,12 @@ import torch
 from accelerate import dispatch_model
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
+from modeling.ops.access import ENTRIES, PAGE_TABLE, STATE
 from modeling.ops.weights import plain
 from modeling.runtime.batching import budget
 from modeling.runtime.runner import stage_of
 from modeling.runtime.spans import Span, placement_obstacle
+from modeling.state.pool import StatePool
 from modeling.state.specs import KeyValueSpec, RecurrentSpec
 
 from ..loading.checkpoints import QUANTISED, load, mapped
@@ -101,6 +103,18 @@ def test_placements_that_the_kernels_cannot_run_are_named(monkeypatch):
     assert obstacle("cuda:0", "cuda:0", "cuda:1") is None
     assert "layer 1 attends on the keys of layer 0" in obstacle("cuda:0", "cuda:1")
     assert "different kinds" in obstacle("cuda:0", "cuda:0", "cpu")
+
+
+def test_states_and_page_tables_lie_where_their_layers_run():
+    """The meta device stands in for a second one. Its addresses are 0."""
+    cpu, meta = torch.device("cpu"), torch.device("meta")
+    pool = StatePool(dict(enumerate([RecurrentSpec((4, 4), 4, 2), KeyValueSpec(8)] * 2)))
+    for _ in range(2):  # the second sequence makes the pool grow
+        pool.reserve(pool.add(1), [70])
+        table = pool.addresses(torch.float32, cpu, {2: meta, 3: meta})
+        assert [pool.stored(*part).device for part in enumerate([STATE, ENTRIES] * 2)] == [cpu, cpu, meta, meta]
+        assert table[1, ENTRIES] == pool.stored(1, ENTRIES).data_ptr()
+        assert table[1, PAGE_TABLE] and not table[3, PAGE_TABLE]
 
 
 def test_the_batching_budget_is_what_fits_on_every_device(monkeypatch):
