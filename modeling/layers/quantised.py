@@ -5,8 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ..ops.linear.dequantise import dequantise, quantised_linear
+from ..ops.linear.dequantise import dequantise
 from ..ops.linear.formats import Format, Quantised
+from ..ops.linear.quantised import quantised_linear
 
 
 class QuantisedLinear(nn.Linear):

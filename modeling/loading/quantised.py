@@ -59,7 +59,7 @@ def fit_to_checkpoint(
     if quantiser is not None or load_config.device_mesh is not None:
         raise CheckpointError(
             f"{where} is quantised already, and can be neither quantised again nor sharded over processes. "
-            "Load it without `quantization_config` and `distributed_config`."
+            "Load it without `quantization_config`, and divide it by pp_size or device_map."
         )
     locate = _locator(model, load_config)
     if any(".experts." in name and locate(name.partition(".experts.")[0]) for name in weights):

@@ -3,6 +3,7 @@ import torch
 
 from modeling.ops.linear import dequantise as ops
 from modeling.ops.linear.formats import FORMATS, MXFP4, Quantised
+from modeling.ops.linear.quantised import quantised_linear
 
 from ..loading import checkpoints
 
@@ -47,7 +48,7 @@ def test_backward_keeps_no_dequantised_weight(name):
     weight, values = encoded(BY_NAME[name])
     x, saved = torch.randn(3, 160, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        y = ops.quantised_linear(x, weight)
+        y = quantised_linear(x, weight)
     y.sum().backward()
     torch.testing.assert_close(x.grad, values.sum(0).expand(3, -1), atol=1e-4, rtol=0)
     assert 0 < sum(t.nbytes for t in saved) < 0.3 * values.nbytes

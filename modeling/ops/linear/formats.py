@@ -19,12 +19,14 @@ _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # which nibble of a word holds each of 
 class Format:
     """A matrix is (values(codes) - values(zeros)) * blocks * scale. Those four fields name its tensors, if it has them.
 
+    kernel: its name in unpack.py.
     block: the rows and columns that share one of `blocks` and of `zeros`. 0 is any number that divides the matrix.
     block_type: None allows every float type of at least 16 bits.
     transposed: the stored matrix is (inputs, outputs).
     """
 
     name: str
+    kernel: str
     codes: str
     code_type: torch.dtype
     per_code: int
@@ -75,15 +77,15 @@ def _awq(codes: Tensor) -> Tensor:
     return (codes[..., None] >> _awq_shifts(codes.device) & 15).flatten(1).float()
 
 
-FP8 = Format("FP8", "weight", FLOAT8, 1, _float8, scale="weight_scale")
-NVFP4 = Format("NVFP4", "weight", torch.uint8, 2, _float4, "weight_scale", (1, 16), FLOAT8, "weight_scale_2")
-MXFP4 = Format("MXFP4", "weight_packed", torch.uint8, 2, _float4, "weight_scale", (1, 32), torch.uint8)
+FP8 = Format("FP8", "e4m3", "weight", FLOAT8, 1, _float8, scale="weight_scale")
+NVFP4 = Format("NVFP4", "nvfp4", "weight", torch.uint8, 2, _float4, "weight_scale", (1, 16), FLOAT8, "weight_scale_2")
+MXFP4 = Format("MXFP4", "mxfp4", "weight_packed", torch.uint8, 2, _float4, "weight_scale", (1, 32), torch.uint8)
 FORMATS = (
     FP8,
     NVFP4,
     MXFP4,
-    Format("FP8 by channel", "weight", FLOAT8, 1, _float8, "weight_scale", (1, 0)),
+    Format("FP8 by channel", "e4m3_rows", "weight", FLOAT8, 1, _float8, "weight_scale", (1, 0)),
     # `weight_scale_inv` multiplies the codes too, despite its name.
-    Format("FP8 in blocks", "weight", FLOAT8, 1, _float8, "weight_scale_inv", FLOAT8_BLOCK),
-    Format("AWQ", "qweight", torch.int32, 8, _awq, "scales", (0, 1), zeros="qzeros", transposed=True),
+    Format("FP8 in blocks", "e4m3_blocks", "weight", FLOAT8, 1, _float8, "weight_scale_inv", FLOAT8_BLOCK),
+    Format("AWQ", "awq", "qweight", torch.int32, 8, _awq, "scales", (0, 1), zeros="qzeros", transposed=True),
 )
