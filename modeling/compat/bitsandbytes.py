@@ -1,15 +1,39 @@
-"""Keeps bitsandbytes' 4-bit layers exact on CPUs with AVX-512."""
+"""Reads bitsandbytes' 4-bit layers for our kernels, and keeps them exact on CPUs with AVX-512."""
 
 import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 REPACKING_SWITCH = "support_avx512bf16_for_cpu"
 CPU_DEQUANTISERS = [
     f"cdequantize_blockwise_cpu_{code}_{dtype}" for code in ("nf4", "fp4") for dtype in ("fp32", "bf16", "fp16")
 ]
+_NESTED_BLOCK = 256
+
+
+def four_bit_tensors(module: nn.Module) -> tuple[tuple[Tensor, ...], int] | None:
+    """A 4-bit layer's tensors and the size of its blocks, or None.
+
+    They are the codes, the blocks' scales and the 16 values. If the scales are quantised too, their 256 values, their
+    own scales and their offset follow.
+    """
+    if (type(module).__module__, type(module).__name__) != ("bitsandbytes.nn.modules", "Linear4bit"):
+        return None
+    weight = cast(Tensor, module.weight)
+    state = getattr(weight, "quant_state", None)
+    if state is None or weight.dtype != torch.uint8 or getattr(state, "packing_format_for_cpu", False):
+        return None
+    tensors: tuple[Tensor, ...] = weight.data, state.absmax, state.code
+    if state.nested:
+        if state.state2.blocksize != _NESTED_BLOCK:
+            return None
+        tensors += (state.state2.code, state.state2.absmax, state.offset)
+    on_one_device = all(tensor.device == tensors[0].device for tensor in tensors)
+    return (tensors, state.blocksize) if on_one_device else None
 
 
 @dataclass

@@ -1,8 +1,36 @@
-"""The private settings of PEFT's adapter layers that change what a layer computes."""
+"""Reads from PEFT's adapter layers what they compute, and the private settings that change it."""
 
-from torch import nn
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol, cast
+
+from torch import Tensor, nn
+
+from .torch_modules import hooked
 
 SETTINGS = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
+_LINEAR_LAYERS = {("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")}
+_PARAMETER_WRAPPER = ("peft.tuners.lora.layer", "ParamWrapper")
+
+
+class Lora(NamedTuple):
+    """Adds scale * B @ A @ dropout(x). `dropout` is its probability, which is 0 outside training."""
+
+    A: Tensor
+    B: Tensor
+    scale: float
+    dropout: float
+
+
+class _LoraLayer(Protocol):
+    base_layer: nn.Module
+    disable_adapters: bool
+    merged: bool
+    active_adapters: list[str]
+    lora_A: Mapping[str, nn.Linear]
+    lora_B: Mapping[str, nn.Linear]
+    lora_dropout: Mapping[str, nn.Module]
+    lora_variant: Mapping[str, object]
+    scaling: Mapping[str, float]
 
 
 def is_adapter_layer(module: nn.Module) -> bool:
@@ -11,3 +39,47 @@ def is_adapter_layer(module: nn.Module) -> bool:
 
 def adapter_settings(module: nn.Module) -> str:
     return repr(list(map(vars(module).get, SETTINGS)))
+
+
+def plain_lora(layer: nn.Module) -> tuple[nn.Module, Lora | None] | None:
+    """The projection below a LoRA layer and what the layer adds to it, or None if it does anything else."""
+    return _unwrapped(layer) if (type(layer).__module__, type(layer).__name__) in _LINEAR_LAYERS else None
+
+
+def stacked_loras(module: nn.Module) -> tuple[nn.Module, dict[str, Lora]] | None:
+    """As `plain_lora`, for the wrappers of `target_parameters`, by the name of each stack (experts, outputs, inputs).
+
+    A is (experts * rank, inputs), and B is (outputs, rank * experts).
+    """
+    loras = {}
+    while (type(module).__module__, type(module).__name__) == _PARAMETER_WRAPPER:
+        name, found = str(module.parameter_name), _unwrapped(module)
+        if found is None or name in loras or not getattr(module, "_did_swap_in_out_features", False):
+            return None
+        module, lora = found
+        loras.update({name: lora} if lora else {})
+    return module, loras
+
+
+def _unwrapped(module: nn.Module) -> tuple[nn.Module, Lora | None] | None:
+    layer = cast(_LoraLayer, module)
+    if hooked(module) or (layer.disable_adapters and layer.merged):  # the latter's call would unmerge
+        return None
+    idle = layer.disable_adapters or layer.merged
+    names = [] if idle else [name for name in layer.active_adapters if name in layer.lora_A]
+    if not names:
+        return layer.base_layer, None
+    name = names[0]
+    A, B, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
+    if len(names) > 1 or name in layer.lora_variant or type(dropout) not in (nn.Identity, nn.Dropout):
+        return None
+    if hooked(dropout) or not (_is_matrix(A) and _is_matrix(B)):
+        return None
+    chance = dropout.p if isinstance(dropout, nn.Dropout) and dropout.training else 0.0
+    return layer.base_layer, Lora(A.weight, B.weight, float(layer.scaling[name]), chance)
+
+
+def _is_matrix(linear: nn.Module) -> bool:
+    if type(linear) is not nn.Linear or linear.bias is not None or hooked(linear):
+        return False
+    return type(linear.weight) is nn.Parameter and linear.weight.is_contiguous()

@@ -6,7 +6,7 @@ from ..compat.layer_names import also_named
 from ..core.heads import HybridForCausalLM, HybridForSequenceClassification, HybridForTokenClassification
 from ..core.model import HybridModel
 from ..layers.attention import GroupedAttention
-from ..layers.experts import Experts
+from ..layers.experts import Experts, call_experts
 from ..layers.layer import Layer
 from ..layers.mamba1 import Mamba1
 from ..layers.mlp import GATED, MLP
@@ -28,7 +28,7 @@ class JambaMoE(nn.Module):
         self.experts = Experts(config.num_experts, config.hidden_size, config.intermediate_size, activation, GATED)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.experts(x, *self.router(x, batch))
+        return call_experts(self.experts, x, *self.router(x, batch))
 
 
 @also_named("JambaAttentionDecoderLayer", "JambaMambaDecoderLayer")

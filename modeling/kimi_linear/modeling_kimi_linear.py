@@ -9,7 +9,7 @@ from transformers import initialization as init
 from ..compat.layer_names import also_named
 from ..core.heads import HybridForCausalLM, HybridForSequenceClassification, HybridForTokenClassification
 from ..core.model import HybridModel
-from ..layers.experts import Experts
+from ..layers.experts import Experts, call_experts
 from ..layers.kda import KDA
 from ..layers.layer import Layer
 from ..layers.mla import MLA
@@ -62,7 +62,8 @@ class KimiMoE(nn.Module):
             self.routed_expert_up_proj = nn.Linear(latent, hidden, bias=False)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        y = self.experts(project(x, self.routed_expert_down_proj) if self.latent else x, *self.gate(x, batch))
+        routed = project(x, self.routed_expert_down_proj) if self.latent else x
+        y = call_experts(self.experts, routed, *self.gate(x, batch))
         if self.latent:
             y = project(self.routed_expert_norm(y), self.routed_expert_up_proj)
         return y if self.shared_experts is None else y + self.shared_experts(x)

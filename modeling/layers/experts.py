@@ -1,14 +1,18 @@
 """The routed experts of a layer, held stacked and stored one by one."""
 
 from collections.abc import Iterator
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
 from ..compat.calibration import calibrates_all_experts
+from ..compat.peft_layers import stacked_loras
+from ..compat.torch_modules import any_hooked, hooked
 from ..ops.activation.entry import Activation
 from ..ops.experts.entry import experts
+from ..ops.experts.sides import Side, adapted_side, experts_of_sides, stacked_sides, takes_sides
 from ..ops.recurrence import wide_dtype
 from .division import Division
 from .mlp import MLP
@@ -89,14 +93,26 @@ class Experts(nn.Module):
 
 
 class ExpertList(nn.ModuleList):
-    """Experts as separate MLPs, for those that cannot be stacked. It waits for the device, so it is slower."""
+    """Experts as separate MLPs, as quantisers and their adapters need them.
+
+    Kernels take all of them at once by their addresses. Where those cannot, each is called, which waits for the device.
+    """
 
     @property
     def names(self) -> tuple[str, ...]:
         """An expert's projections."""
         return next(module.names for module in self.modules() if isinstance(module, MLP))
 
+    def stacks(self) -> list[Side] | None:
+        """Each projection of all experts, or None if they have to be called."""
+        mlps = [mlp for mlp in self if type(mlp) is MLP]
+        if calibrates_all_experts() or len(mlps) < len(self) or any_hooked(mlps):
+            return None
+        return stacked_sides(self, [[getattr(mlp, name) for mlp in mlps] for name in mlps[0].names])
+
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        if takes_sides(x) and (sides := self.stacks()):
+            return experts_of_sides(x, chosen, weights, sides, cast(MLP, next(iter(self))).activation)
         tokens, slots, weights = x.flatten(0, -2), chosen.flatten(), weights.flatten()
         total = torch.zeros_like(tokens, dtype=wide_dtype(x))
         counts = slots.bincount(minlength=len(self)).tolist()
@@ -108,6 +124,16 @@ class ExpertList(nn.ModuleList):
                 output = expert(tokens)[rows] if calibrating else expert(tokens[rows])
                 total.index_add_(0, rows, output * weights[picks, None])
         return total.to(x.dtype).view(x.shape)
+
+
+def call_experts(module: nn.Module, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    """Calls a layer's experts. PEFT's LoRA on stacked ones would add itself to a copy of all their weights."""
+    found = None if isinstance(module, (Experts, ExpertList)) or not takes_sides(x) else stacked_loras(module)
+    if found is not None and type(base := found[0]) is Experts and found[1] and not hooked(base):
+        sides = [adapted_side(getattr(base, name), found[1].get(name)) for name in (base.up_name, "down_proj")]
+        if all(sides):
+            return experts_of_sides(x, chosen, weights, list(filter(None, sides)), base.activation)
+    return module(x, chosen, weights)
 
 
 def stacked_up_name(names: tuple[str, ...]) -> str:

@@ -10,7 +10,7 @@ from ..compat.layer_names import also_named
 from ..core.heads import HybridForCausalLM, HybridForSequenceClassification, HybridForTokenClassification
 from ..core.model import HybridModel
 from ..layers.attention import GroupedAttention
-from ..layers.experts import routed_experts
+from ..layers.experts import call_experts, routed_experts
 from ..layers.layer import Layer
 from ..layers.mamba2 import Mamba2
 from ..layers.mlp import MLP, UNGATED
@@ -52,7 +52,8 @@ class NemotronHMoE(nn.Module):
             self.fc2_latent_proj = nn.Linear(latent, hidden, bias=bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        y = self.experts(project(x, self.fc1_latent_proj) if self.latent else x, *self.gate(x, batch))
+        routed = project(x, self.fc1_latent_proj) if self.latent else x
+        y = call_experts(self.experts, routed, *self.gate(x, batch))
         return (project(y, self.fc2_latent_proj) if self.latent else y) + self.shared_experts(x)
 
 

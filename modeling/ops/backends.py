@@ -50,6 +50,7 @@ PREFERENCE = {
     "norm": ("triton",),
     "activation": ("triton",),
     "experts": ("triton",),
+    "unpack": ("triton",),
     "rotary": ("triton",),
     "copy": ("triton",),
     "loss": ("triton",),

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .linear.entry import project
 from .norm.parts import norm_parts
 from .weights import resolve
 
@@ -39,4 +40,4 @@ class Selection(NamedTuple):
             parts = norm_parts(self.projected, self.norms, self.eps)
         r, B, C = self.ordered(parts)
         weight = resolve(self.dt_proj)
-        return (self.dt_proj(r), None, B, C) if weight is None else (F.linear(r, weight.data), weight.bias, B, C)
+        return (F.linear(r, weight.data), weight.bias, B, C) if weight else (project(r, self.dt_proj), None, B, C)

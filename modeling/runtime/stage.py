@@ -177,7 +177,9 @@ class Stage:
         self._own, self._limits = (self.observed, self.obstacle), Limits()
         self.compiled: set[torch.dtype] = set()
         # These wait for the device: to count each expert's tokens, and to find LLM.int8's outliers.
-        waits = any(isinstance(module, ExpertList) or type(module).__name__ == "Linear8bitLt" for module in modules)
+        with torch.no_grad():
+            waits = any(module.stacks() is None for module in modules if isinstance(module, ExpertList))
+        waits = waits or any(type(module).__name__ == "Linear8bitLt" for module in modules)
         self._graphable = not waits and (model.peers is None or model.peers.capturable)
         kind, most = (SpanGraphs, MOST_GRAPHS * len(self.spans)) if self.spans else (Graphs, MOST_GRAPHS)
         self.graphs = kind(most, self._graphable, in_step=model.peers is not None)

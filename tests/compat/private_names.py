@@ -73,6 +73,10 @@ NAMES = {
         "lora:_disable_adapters",
         "lora:merged_adapters",
         "lora:scaling",
+        "lora:lora_variant",
+        "lora:lora_dropout",
+        "peft.tuners.lora.layer:Linear",
+        "peft.tuners.lora.layer:ParamWrapper",
     ],
     "compat/layer_names.py": ["accelerate.utils.dataclasses:get_module_class_from_name(module, name)"],
     "compat/tokenizers.py": [

@@ -6,20 +6,30 @@ of inference needs in a variant that the runner's rehearsal did not compile. TRI
 """
 
 import argparse
+import copy
+import functools
 import random
 
 import torch
 import triton
+from peft import LoraConfig, inject_adapter_in_model
+from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
 
 import modeling
 from benchmarks.models import config_keys
+from modeling.loading.quantised import unstack_experts
 from modeling.ops import backends, launch
+from modeling.ops.linear.entry import project
+from modeling.ops.linear.matrix import Matrix, Projection
+from modeling.ops.linear.split import split_products
 from modeling.ops.rehearsal import REHEARSAL
 from modeling.runtime.runner import Runner
 
 from .test_compile import SHARED_MEMORY
+from .test_dequantise import BY_NAME
+from .test_packed_kernels import quantised
 
 # Latent attention needs the most shared memory, so it comes first.
 MODELS = {
@@ -36,6 +46,8 @@ KINDS = {
     "_attend_prompts": ("QUERIES", "KEYS"),
     "_linear_step": ("ROWS",),
     "_grouped_product": ("M",),
+    "_parts": ("ROWS",),
+    "_stack_product": ("M",),
     "_wide_logits": ("M",),
 }
 
@@ -92,10 +104,34 @@ def pretend(architecture, launcher):
     launch.shared_memory = lambda device: SHARED_MEMORY[architecture]
 
 
-def exercise(name, changes, launcher):
+def packed(name, outputs, depth):
+    return quantised(nn.Linear(depth, outputs, bias=False, dtype=torch.bfloat16), name).to("meta")
+
+
+def quantised_with_lora(model):
+    """The experts share one matrix for each shape, since encoding takes long."""
+    unstack_experts(model)
+    matrices = functools.cache(packed)
+    for path, module in list(model.named_modules()):
+        if ".experts." in path and type(module) is nn.Linear:
+            model.set_submodule(path, copy.copy(matrices("NVFP4", *module.weight.shape)))
+    return inject_adapter_in_model(LoraConfig(r=16, target_modules=["in_proj", "down_proj"]), model).eval()
+
+
+@torch.no_grad()
+def every_format():
+    x = torch.empty(2, 384, dtype=torch.bfloat16, device="meta")
+    for name in BY_NAME:
+        project(x, packed(name, 64, 384))
+    codes, scales = x.new_empty(1, dtype=torch.uint8), x.new_empty(1, dtype=torch.float32)
+    split_products(x, [Projection(Matrix("table", (codes, codes, *[scales] * 4), 64, 384, 64), None, None)])
+
+
+def exercise(name, changes, launcher, change=lambda model: model):
     config = AutoConfig.for_model(**config_keys(name) | changes)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    model = change(model)
 
     def ids(rows, time):
         return torch.ones(rows, time, dtype=torch.long, device="meta")
@@ -130,3 +166,8 @@ if __name__ == "__main__":
     pretend(arguments.architecture, launcher)
     for name, changes in MODELS.items():
         exercise(name, changes, launcher)
+    small = {"hybrid_override_pattern": "ME", "n_routed_experts": 8, "moe_intermediate_size": 80}
+    exercise("Nemotron-3-Nano-30B-A3B:2", small, launcher, quantised_with_lora)
+    if arguments.architecture < 90 or arguments.every_variant:  # the oldest GPU is the one that refuses things
+        launcher.every_variant = True
+        every_format()

@@ -13,6 +13,7 @@ from ..backends import choose
 from ..numerics import at_least_float32, matmul_dtype, needs_grad, without_autocast
 
 KERNEL_ACTIVATIONS = ("silu", "relu2", "situ")
+NO_ACTIVATION = {"NAME": None, "beta": 0.0, "linear_beta": 0.0}  # in place of `Activation.kernel_arguments`
 
 
 @dataclass(frozen=True)

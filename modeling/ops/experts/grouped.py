@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..activation.entry import Activation
+from ..activation.entry import NO_ACTIVATION, Activation
 from ..launch import await_inputs, launch, let_next_start
 from ..linear.step import store_activated
 from ..numerics import ceil_div, power_of_two
@@ -40,6 +40,25 @@ TORCH_FROM = 129  # rows an expert from which torch's product is the faster in i
 
 
 @triton.jit
+def find_tile(
+    ENDS: tl.tensor, experts: int, columns: int, EXPERTS: tl.constexpr, M: tl.constexpr, N: tl.constexpr
+) -> tuple:
+    """This program's expert, its first row, the expert's end, and its block of columns. A spare one has no expert.
+
+    The programs take the experts in turn. Rows vary fastest, so that a block of weights leaves memory once.
+    """
+    e = tl.arange(0, EXPERTS)
+    ends, starts = tl.load(ENDS + e, e < experts, 0), tl.load(ENDS + e - 1, (e > 0) & (e < experts), 0)
+    tiles = tl.cdiv(ends - starts, M) * tl.cdiv(columns, N)
+    done = tl.cumsum(tiles, 0) <= tl.program_id(0)
+    expert, tile = tl.sum(done.to(tl.int32)), tl.program_id(0) - tl.sum(tl.where(done, tiles, 0))
+    start = tl.load(ENDS + expert - 1, (expert > 0) & (expert < experts), 0)
+    end = tl.load(ENDS + expert, expert < experts, 1)
+    row_tiles = tl.cdiv(end - start, M)
+    return expert, (start + tile % row_tiles * M).to(tl.int64), end, tile // row_tiles
+
+
+@triton.jit
 def _grouped_product(
     X: tl.tensor, TOKENS: tl.tensor, W: tl.tensor, OUT: tl.tensor, ENDS: tl.tensor, experts: int, columns: int,
     depth: int, beta: float, linear_beta: float, NAME: tl.constexpr, GATED: tl.constexpr, TRANSPOSED: tl.constexpr,
@@ -47,17 +66,8 @@ def _grouped_product(
 ) -> None:  # fmt: skip
     let_next_start(OVERLAP)
     await_inputs(OVERLAP)
-    # The programs take the experts in turn. Rows vary fastest, so that a block of weights leaves memory once.
-    e = tl.arange(0, EXPERTS)
-    counts = tl.load(ENDS + e, e < experts, 0) - tl.load(ENDS + e - 1, (e > 0) & (e < experts), 0)
-    tiles = tl.cdiv(counts, M) * tl.cdiv(columns, N)
-    done = tl.cumsum(tiles, 0) <= tl.program_id(0)
-    expert = tl.sum(done.to(tl.int32))
+    expert, start, end, block = find_tile(ENDS, experts, columns, EXPERTS, M, N)
     if expert < experts:
-        tile = tl.program_id(0) - tl.sum(tl.where(done, tiles, 0))
-        start, end = tl.load(ENDS + expert - 1, expert > 0, 0), tl.load(ENDS + expert)
-        row_tiles = tl.cdiv(end - start, M)
-        start, block = (start + tile % row_tiles * M).to(tl.int64), tile // row_tiles
         row, column = start + tl.arange(0, M)[:, None], block * N + tl.arange(0, N)[None, :]
         term = tl.arange(0, K)
         x = X + (row if TOKENS is None else tl.load(TOKENS + row, row < end, 0).to(tl.int64)) * depth + term[None, :]
@@ -116,7 +126,7 @@ def grouped_product(x: Tensor, w: Tensor, ends: Tensor, torch_from: int = 0) -> 
     """
     if len(x) >= torch_from * len(w) and _torch_serves(x, w, len(w)) and REHEARSAL.get() is None:
         return torch.nn.functional.grouped_mm(x, w, offs=ends)
-    return _product(x, None, w, ends, {"NAME": None, "beta": 0.0, "linear_beta": 0.0}, gated=False)
+    return _product(x, None, w, ends, NO_ACTIVATION, gated=False)
 
 
 def grouped_activated(
@@ -126,16 +136,23 @@ def grouped_activated(
     return _product(x, tokens, w, ends, activation.kernel_arguments, gated)
 
 
+def launches(
+    tiles: Mapping[float, Tile], like: Tensor, rows: int, experts: int, columns: int
+) -> list[tuple[Tile, tuple[int]]]:
+    """The tile for so many rows, with a grid for every way to divide them. A rehearsal gets every tile."""
+    fitting = [tile for most, tile in tiles.items() if rows <= most * experts][:1]
+    chosen = [FLOAT32_TILE] if like.dtype == torch.float32 else tiles.values() if REHEARSAL.get() else fitting
+    return [(tile, (min(rows, rows // tile.M + experts) * ceil_div(columns, tile.N),)) for tile in chosen]
+
+
 def _product(
     x: Tensor, tokens: Tensor | None, w: Tensor, ends: Tensor, activation: Mapping[str, object], gated: bool
 ) -> Tensor:
     rows, (experts, depth, columns) = len(x if tokens is None else tokens), w.shape
     out = x.new_empty(rows, columns // (1 + gated))
-    fitting = [tile for most, tile in TILES.items() if rows <= most * experts][:1]
-    for tile in [FLOAT32_TILE] if x.dtype == torch.float32 else TILES.values() if REHEARSAL.get() else fitting:
-        most_tiles = min(rows, rows // tile.M + experts) * ceil_div(columns, tile.N)
+    for tile, grid in launches(TILES, x, rows, experts, columns):
         launch(
-            _grouped_product, (most_tiles,), x, tokens, w, out, ends, experts, columns, depth, **activation,
+            _grouped_product, grid, x, tokens, w, out, ends, experts, columns, depth, **activation,
             GATED=gated, TRANSPOSED=w.mT.is_contiguous(), EXPERTS=power_of_two(experts), **tile._asdict(), overlap=True,
         )  # fmt: skip
     return out

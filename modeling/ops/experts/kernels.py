@@ -92,23 +92,29 @@ def _middle_backward(
     tl.store(DWEIGHTS + slot, tl.sum(dweight))
 
 
+def sort_slots(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each sorted row's token, each slot's row, and each expert's end."""
+    tokens, places, ends = (chosen.new_empty(n, dtype=torch.int32) for n in (chosen.numel(), chosen.shape, experts))
+    launch(
+        _sort_slots, (experts,), chosen.contiguous(), tokens, places, ends, chosen.numel(), chosen.shape[1],
+        BLOCK=SORT_BLOCK, num_warps=SORT_WARPS, overlap=True,
+    )  # fmt: skip
+    return tokens, places, ends
+
+
 def experts_triton(
     x: Tensor, chosen: Tensor, weights: Tensor, up: Tensor, down: Tensor, activation: Activation, gated: bool,
     dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
     """x, up and down share a dtype, and the result has `dtype`."""
-    tokens, places, ends = (x.new_empty(n, dtype=torch.int32) for n in (chosen.numel(), chosen.shape, len(up)))
-    launch(
-        _sort_slots, (len(up),), chosen.contiguous(), tokens, places, ends, chosen.numel(), chosen.shape[1],
-        BLOCK=SORT_BLOCK, num_warps=SORT_WARPS, overlap=True,
-    )  # fmt: skip
+    tokens, places, ends = sort_slots(chosen, len(up))
     tensors = x, weights.float().contiguous(), up.contiguous(), down.contiguous(), tokens, places, ends
     if needs_grad(x, weights, up, down):
         return _Experts.apply(activation, gated, dtype, *tensors)
     if activation.name not in KERNEL_ACTIVATIONS:
         return _forward(activation, gated, dtype, *tensors)[0]
     middle = grouped_activated(x.contiguous(), tokens, tensors[2].mT, ends, activation, gated)
-    return _combined(grouped_product(middle, tensors[3].mT, ends, TORCH_FROM), places, tensors[1], dtype)
+    return combined(grouped_product(middle, tensors[3].mT, ends, TORCH_FROM), places, tensors[1], dtype)
 
 
 def _forward(activation: Activation, gated: bool, dtype: torch.dtype, *tensors: Tensor) -> tuple[Tensor, Tensor]:
@@ -116,10 +122,11 @@ def _forward(activation: Activation, gated: bool, dtype: torch.dtype, *tensors: 
     x, weights, up, down, tokens, places, ends = tensors
     pre = grouped_product(x.index_select(0, tokens), up.mT, ends)
     rows = grouped_product(activate(*halves(pre, gated), activation).contiguous(), down.mT, ends)
-    return _combined(rows, places, weights, dtype), pre
+    return combined(rows, places, weights, dtype), pre
 
 
-def _combined(rows: Tensor, places: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
+def combined(rows: Tensor, places: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The sum of each token's rows, with their weights if there are any."""
     (count, k), width = places.shape, rows.shape[1]
     out = rows.new_empty(count, width, dtype=dtype)
     launch(
@@ -175,6 +182,6 @@ class _Experts(torch.autograd.Function):
             )
             ddown = None if weighted is None else grouped_outer(grad, weighted, ends)
             del grad, weighted
-            dx = _combined(grouped_product(dpre, up, ends), places, None, x.dtype) if train_x else None
+            dx = combined(grouped_product(dpre, up, ends), places, None, x.dtype) if train_x else None
             dup = grouped_outer(dpre, x.index_select(0, tokens), ends) if train_up else None
         return None, None, None, dx, dweights, dup, ddown, None, None, None

@@ -1,4 +1,4 @@
-"""Projections. A plain Linear may be fused with its neighbours; anything else is called as a module."""
+"""Projections. Those that kernels can read may be fused with their neighbours; any other is called as a module."""
 
 import torch
 from torch import Tensor, nn
@@ -6,8 +6,10 @@ from torch import Tensor, nn
 from ..activation.entry import KERNEL_ACTIVATIONS, Activation, activate, activated_linear, halves
 from ..backends import has_step_kernels
 from ..weights import Weight, resolve
+from .matrix import Projection, resolve_projection
 
 MOST_STEP_TOKENS = 64  # beyond this the products are no longer bound by memory, and cuBLAS takes them
+MOST_PACKED_TOKENS = 256  # beyond this it is faster to dequantise a matrix once than for every block of rows
 
 
 def _step_weights(x: Tensor, linears: tuple[nn.Linear, ...]) -> list[Weight] | None:
@@ -16,6 +18,24 @@ def _step_weights(x: Tensor, linears: tuple[nn.Linear, ...]) -> list[Weight] | N
         return None
     weights = [w for w in map(resolve, linears) if w is not None and w.data.dtype == x.dtype and w.data.is_contiguous()]
     return weights if len(weights) == len(linears) and len({w.bias is None for w in weights}) == 1 else None
+
+
+def _split_projection(x: Tensor, linear: nn.Linear) -> Projection | None:
+    """The projection, if it is quantised or adapted and the kernels of split.py can take it and x."""
+    if type(linear) is nn.Linear or not (type(x) is Tensor and has_step_kernels(x)):
+        return None
+    found = resolve_projection(linear) if 0 < x.numel() <= MOST_PACKED_TOKENS * x.shape[-1] else None
+    if found is None or (found.lora and found.lora.dropout) or found.matrix.depth != x.shape[-1]:
+        return None
+    matrix = found.matrix
+    if matrix.format == "dense" and (x.numel() > MOST_STEP_TOKENS * x.shape[-1] or matrix.tensors[0].dtype != x.dtype):
+        return None
+    return found if matrix.tensors[0].device == x.device else None
+
+
+def _of_one_kind(projections: list[Projection | None]) -> list[Projection] | None:
+    found = list(filter(None, projections))
+    return found if len(found) == len(projections) and len({projection.kind for projection in found}) == 1 else None
 
 
 def project(x: Tensor, linear: nn.Linear) -> Tensor:
@@ -28,7 +48,14 @@ def project_all(x: Tensor, *linears: nn.Linear) -> tuple[Tensor, ...]:
         from .step import linear_step
 
         return linear_step(x, weights)
-    return tuple(linear(x) for linear in linears)
+    projections = [_split_projection(x, linear) for linear in linears]
+    if not any(projections):
+        return tuple(linear(x) for linear in linears)
+    if alike := _of_one_kind(projections):
+        from .split import split_products
+
+        return split_products(x, alike).split([projection.matrix.outputs for projection in alike], dim=-1)
+    return tuple(project(x, linear) for linear in linears)
 
 
 def feed_forward(x: Tensor, ups: tuple[nn.Linear, ...], activation: Activation, gated: bool, down: nn.Linear) -> Tensor:
@@ -39,6 +66,10 @@ def feed_forward(x: Tensor, ups: tuple[nn.Linear, ...], activation: Activation, 
 
         matrices = weights[0].data.chunk(2) if gated and len(ups) == 1 else [weight.data for weight in weights]
         return project(activated_step(x, matrices, activation), down)
+    if activation.name in KERNEL_ACTIVATIONS and (alike := _of_one_kind([_split_projection(x, up) for up in ups])):
+        from .split import split_products
+
+        return project(split_products(x, alike, activation, gated), down)
     wide = project_all(x, *ups)
     gate, up = halves(wide[0], gated) if len(wide) == 1 else wide
     return project_activated(gate, up, activation, down)

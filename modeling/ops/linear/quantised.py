@@ -7,9 +7,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..autograd import Context
+from ..backends import choose
 from ..numerics import matmul_dtype
 from .dequantise import dequantise
 from .formats import Format, Quantised
+from .matrix import packed_matrix
+
+
+def _matrix(weight: Quantised, like: Tensor) -> Tensor:
+    if choose("unpack", like) == "triton" and (matrix := packed_matrix(weight)):
+        from .whole import unpack_matrix
+
+        return unpack_matrix(matrix, like.dtype)
+    return dequantise(weight, like.dtype)
 
 
 class _Context(Context, Protocol):
@@ -23,12 +33,12 @@ class _QuantisedProduct(torch.autograd.Function):
     def forward(ctx: _Context, x: Tensor, form: Format, codes: Tensor, *others: Tensor | None) -> Tensor:
         ctx.form = form
         ctx.save_for_backward(codes, *others)
-        return F.linear(x, dequantise(Quantised(form, codes, *others), x.dtype))
+        return F.linear(x, _matrix(Quantised(form, codes, *others), x))
 
     @staticmethod
     def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         weight = Quantised(ctx.form, *ctx.saved_tensors)
-        return grad @ dequantise(weight, grad.dtype), *[None] * len(weight)
+        return grad @ _matrix(weight, grad), *[None] * len(weight)
 
 
 def quantised_linear(x: Tensor, weight: Quantised) -> Tensor:

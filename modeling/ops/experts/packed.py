@@ -1,0 +1,65 @@
+"""Products of rows that are sorted by expert with a `Stack`, whose weights are read as they are stored."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ..activation.entry import NO_ACTIVATION, Activation
+from ..activation.kernels import activated
+from ..launch import await_inputs, launch, let_next_start
+from ..linear.unpack import multiply
+from ..linear.whole import stacked_matrix
+from ..numerics import power_of_two
+from .grouped import Tile, find_tile, launches
+from .sides import Stack
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError as error:
+    raise ImportError("The triton back end needs Triton.") from error
+
+TILES = {12: Tile(16, 64, 128, 4, 3), 56: Tile(64, 64, 128, 4, 3), math.inf: Tile(128, 128, 64, 8, 3)}
+
+
+@triton.jit
+def _stack_product(
+    X: tl.tensor, TOKENS: tl.tensor, LIKE: tl.tuple, TABLES: tl.tuple, OUT: tl.tensor, ENDS: tl.tensor, experts: int,
+    beta: float, linear_beta: float, outputs: tl.constexpr, LAYOUT: tl.constexpr, NAME: tl.constexpr,
+    EXPERTS: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_start(OVERLAP)
+    await_inputs(OVERLAP)
+    expert, start, end, block = find_tile(ENDS, experts, outputs, EXPERTS, M, N)
+    if expert < experts:
+        row, first = start + tl.arange(0, M), block * N
+        source = tl.minimum(row, end - 1)
+        x_rows = X + (source if TOKENS is None else tl.load(TOKENS + source).to(tl.int64)) * LAYOUT[1]
+        y = multiply(x_rows, stacked_matrix(LIKE, TABLES[0], expert), first, outputs, 0, LAYOUT[1], LAYOUT, N, K)
+        up = y
+        if len(TABLES) == 2:
+            up = multiply(x_rows, stacked_matrix(LIKE, TABLES[1], expert), first, outputs, 0, LAYOUT[1], LAYOUT, N, K)
+        if NAME is not None:
+            y = activated(y, up, NAME, len(TABLES) == 2, beta, linear_beta)
+        output = first + tl.arange(0, N)[:, None]
+        tl.store(OUT + row[None, :] * outputs + output, y, (row < end)[None, :] & (output < outputs))
+
+
+def stack_product(
+    x: Tensor, stacks: Sequence[Stack], ends: Tensor, tokens: Tensor | None = None, activation: Activation | None = None
+) -> Tensor:
+    """Each row of a contiguous x, or of x[tokens], times its expert's matrix transposed.
+
+    With an activation there may be two stacks of one kind, a gate and an up projection.
+    """
+    like, rows, experts = stacks[0].matrices[0], len(x if tokens is None else tokens), len(ends)
+    out, tables = x.new_empty(rows, like.outputs), tuple(stack.table() for stack in stacks)
+    for tile, grid in launches(TILES, x, rows, experts, like.outputs):
+        launch(
+            _stack_product, grid, x, tokens, like.arguments, tables, out, ends, experts,
+            **(NO_ACTIVATION if activation is None else activation.kernel_arguments), outputs=like.outputs,
+            LAYOUT=like.layout, EXPERTS=power_of_two(experts),
+            **tile._replace(K=min(tile.K, max(16, power_of_two(like.depth))))._asdict(), overlap=True,
+        )  # fmt: skip
+    return out

@@ -1,0 +1,99 @@
+"""Experts that are quantised, separate or adapted, as kernels take them: one projection of all experts at a time."""
+
+import weakref
+from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...compat.peft_layers import Lora
+from ..activation.entry import Activation
+from ..backends import choose
+from ..linear.matrix import Matrix, dense_matrix, resolve_projection
+from ..numerics import matmul_dtype, needs_grad, without_autocast
+from ..transfer import upload
+
+Tables = dict[tuple[int, str], tuple[list[int], Tensor]]
+# A graph reads a table, so it lives for as long as its experts do and their addresses hold.
+_TABLES: weakref.WeakKeyDictionary[nn.Module, Tables] = weakref.WeakKeyDictionary()
+
+
+class Stack(NamedTuple):
+    """Matrices of one kind, which stay where they are. Kernels find them by a table of their addresses."""
+
+    matrices: Sequence[Matrix]
+    tables: Tables
+    key: tuple[int, str]
+
+    def table(self) -> Tensor:
+        tensors = list(chain.from_iterable(matrix.tensors for matrix in self.matrices))
+        addresses = list(map(Tensor.data_ptr, tensors))
+        if self.key not in self.tables or self.tables[self.key][0] != addresses:
+            self.tables[self.key] = addresses, upload(addresses, tensors[0].device).view(len(self.matrices), -1)
+        return self.tables[self.key][1]
+
+
+class Side(NamedTuple):
+    """One projection of all experts: weights + scale * B @ A. A tensor here is (experts, outputs, inputs)."""
+
+    weights: Stack | Tensor
+    factors: tuple[Stack, Stack] | tuple[Tensor, Tensor] | None = None
+    scale: float = 0.0
+    dropout: float = 0.0
+
+
+def takes_sides(x: Tensor) -> bool:
+    return type(x) is Tensor and x.numel() > 0 and choose("experts", x) == "triton"
+
+
+def stacked_sides(owner: nn.Module, modules: Sequence[Sequence[nn.Module]]) -> list[Side] | None:
+    """From each projection's module in every expert. None unless they are alike, frozen and without a bias."""
+    sides, tables = [], _TABLES.setdefault(owner, {})
+    for place, linears in enumerate(modules):
+        found = [projection for projection in map(resolve_projection, linears) if projection is not None]
+        kinds = {(each.kind, each.matrix.outputs, each.lora and each.lora[2:]) for each in found}
+        if len(found) < len(linears) or len(kinds) > 1 or found[0].bias is not None:
+            return None
+        matrices, loras = [each.matrix for each in found], [each.lora for each in found if each.lora]
+        tensors = list(chain(*(matrix.tensors for matrix in matrices), *(lora[:2] for lora in loras)))
+        if needs_grad(*(matrix.tensors[0] for matrix in matrices)) or not _is_aligned(tensors):
+            return None
+        side = Side(Stack(matrices, tables, (place, "weights")))
+        if loras:
+            As, Bs, scales, dropouts = zip(*loras)
+            A, B = (Stack(list(map(dense_matrix, m)), tables, (place, name)) for name, m in (("A", As), ("B", Bs)))
+            factors = (torch.stack(As), torch.stack(Bs)) if needs_grad(*As, *Bs) else (A, B)
+            side = Side(side.weights, factors, scales[0], dropouts[0])
+        sides.append(side)
+    return sides
+
+
+def _is_aligned(tensors: list[Tensor]) -> bool:
+    """Whether all lie on one device, and there as kernels assume of an address from a table."""
+    if len({tensor.device for tensor in tensors}) > 1:
+        return False
+    return tensors[0].is_cpu or not any(address % 16 for address in map(Tensor.data_ptr, tensors))
+
+
+def adapted_side(weights: Tensor, lora: Lora | None) -> Side | None:
+    """From stacked weights and their entry of `stacked_loras`."""
+    if type(weights) is not nn.Parameter:
+        return None
+    if lora is None:
+        return Side(weights)
+    A, B = lora.A.unflatten(0, (len(weights), -1)), lora.B.unflatten(1, (-1, len(weights))).permute(2, 0, 1)
+    return Side(weights, (A, B), lora.scale, lora.dropout)
+
+
+def experts_of_sides(
+    x: Tensor, chosen: Tensor, weights: Tensor, sides: Sequence[Side], activation: Activation
+) -> Tensor:
+    """As `experts`, with any leading axes. The last side is the down projection, and a gate comes first."""
+    from .composed import composed_experts
+
+    tokens, chosen, weights = (t.flatten(0, -2) for t in (x.to(matmul_dtype(x)), chosen, weights))
+    with without_autocast(x):
+        y = composed_experts(tokens.contiguous(), chosen, weights.float().contiguous(), sides, activation, x.dtype)
+    return y.view(x.shape)

@@ -1,0 +1,200 @@
+"""A few rows times projections that are quantised or have a LoRA adapter, in two launches.
+
+The first cuts the depth into parts, so that even a narrow matrix occupies the GPU, and takes each adapter's A as some
+more outputs. The second sums the parts, and applies the bias, the adapter's B and the activation.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..activation.entry import NO_ACTIVATION, Activation
+from ..activation.kernels import activated
+from ..launch import await_inputs, launch, let_next_start, processors
+from ..numerics import as_rows, ceil_div, power_of_two
+from ..rehearsal import REHEARSAL
+from .matrix import Projection, dense_matrix
+from .step import Tile, row_products, tile_for
+from .unpack import multiply
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError as error:
+    raise ImportError("The triton back end needs Triton.") from error
+
+TILE, FLOAT32_TILE = Tile(64, 128, 4, 3), Tile(64, 32, 4, 2)
+# By the rows that a program takes: the programs that the parts should bring to each multiprocessor.
+PROGRAMS = {16: 4, 64: 2}
+MOST_PARTS, FINISHED_ROWS, FINISHED_COLUMNS = 16, 16, 64
+
+
+@triton.jit
+def _chosen(items: tl.tuple, index: int) -> tl.tensor:
+    item = items[0]
+    for i in tl.static_range(1, len(items)):
+        if index == i:
+            item = items[i]
+    return item
+
+
+@triton.jit
+def _locate(block: int, SIZES: tl.constexpr, BLOCK: tl.constexpr) -> tuple:
+    """Each projection's outputs are cut into blocks, and all blocks are numbered in turn.
+
+    Returns the block's projection, its first output there, and that projection's first column and size.
+    """
+    index, first, column, size = block * 0, block * BLOCK, block * 0, block * 0 + SIZES[0]
+    for i in tl.static_range(1, len(SIZES)):
+        if (index == i - 1) & (first >= size):
+            index, first = index + 1, first - (SIZES[i - 1] + BLOCK - 1) // BLOCK * BLOCK
+            column, size = column + SIZES[i - 1], block * 0 + SIZES[i]
+    return index, first, column, size
+
+
+@triton.jit
+def _store_part(
+    OUT: tl.tensor, X: tl.tensor, T: tl.tuple, first: int, outputs: int, row: tl.tensor, rows: int, x_stride: int,
+    width: tl.constexpr, LAYOUT: tl.constexpr, SPAN: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    output = first + tl.arange(0, OUTPUTS)
+    if row.shape[0] == 1:  # dense weights, whole
+        total = row_products(X, T[0] + tl.minimum(output, outputs - 1) * LAYOUT[1], LAYOUT[1], DEPTH, OVERLAP)[:, None]
+    else:
+        await_inputs(OVERLAP)
+        begin, x_rows = tl.program_id(1) * SPAN, X + tl.minimum(row, rows - 1) * x_stride
+        total = multiply(x_rows, T, first, outputs, begin, tl.minimum(begin + SPAN, LAYOUT[1]), LAYOUT, OUTPUTS, DEPTH)
+    tl.store(OUT + row[None, :] * width + output[:, None], total, (row < rows)[None, :] & (output < outputs)[:, None])
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _parts(
+    X: tl.tensor, MATRICES: tl.tuple, AS: tl.tuple, PARTS: tl.tensor, x_stride: int, rows: int, width: tl.constexpr,
+    SIZES: tl.constexpr, rank: tl.constexpr, LAYOUT: tl.constexpr, A_LAYOUT: tl.constexpr, SPAN: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, A_OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """A row of a part holds `width` sums: each projection's outputs, then each adapter's."""
+    let_next_start(OVERLAP)
+    groups = tl.cdiv(rows, ROWS)
+    block, row = tl.program_id(0) // groups, tl.program_id(0) % groups * ROWS + tl.arange(0, ROWS)
+    PARTS += tl.program_id(1) * rows * width
+    if AS is not None:
+        each: tl.constexpr = (rank + A_OUTPUTS - 1) // A_OUTPUTS
+        if block < len(AS) * each:
+            _store_part(
+                PARTS + width - (len(AS) - block // each) * rank, X, _chosen(AS, block // each),
+                block % each * A_OUTPUTS, rank, row, rows, x_stride, width, A_LAYOUT, SPAN, A_OUTPUTS, DEPTH, OVERLAP,
+            )  # fmt: skip
+            return
+        block -= len(AS) * each
+    index, first, column, size = _locate(block, SIZES, OUTPUTS)
+    _store_part(
+        PARTS + column, X, _chosen(MATRICES, index), first, size, row, rows, x_stride, width, LAYOUT, SPAN, OUTPUTS,
+        DEPTH, OVERLAP,
+    )  # fmt: skip
+
+
+@triton.jit
+def _summed(at: tl.tensor, inside: tl.tensor, stride: int, COUNT: tl.constexpr) -> tl.tensor:
+    total = tl.load(at, inside, 0.0)
+    for part in tl.static_range(1, COUNT):
+        total += tl.load(at + part * stride, inside, 0.0)
+    return total
+
+
+@triton.jit
+def _whole(
+    PARTS: tl.tensor, BIASES: tl.tuple, BS: tl.tuple, scales: tl.tuple, index: int, column: int, output: tl.tensor,
+    inside: tl.tensor, row: tl.tensor, rows: int, width: tl.constexpr, rank: tl.constexpr, RANK: tl.constexpr,
+    COUNT: tl.constexpr, PRECISION: tl.constexpr, OVERLAP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """These outputs of projection `index`, whose sums begin at `column`."""
+    r = tl.arange(0, RANK)
+    if BS is not None:
+        B = tl.load(_chosen(BS, index) + output * rank + r[:, None], inside & (r < rank)[:, None], 0.0).to(tl.float32)
+    await_inputs(OVERLAP)
+    PARTS += row * width
+    y = _summed(PARTS + column + output, inside & (row < rows), rows * width, COUNT)
+    if BIASES is not None:
+        y += tl.load(_chosen(BIASES, index) + output, inside, 0.0).to(tl.float32)
+    if BS is not None:
+        low = PARTS + width - (len(BS) - index) * rank + r[None, :]
+        low = _summed(low, (r < rank)[None, :] & (row < rows), rows * width, COUNT)
+        y = tl.dot(low * _chosen(scales, index), B, y, input_precision=PRECISION)
+    return y
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _finish(
+    PARTS: tl.tensor, BIASES: tl.tuple, BS: tl.tuple, scales: tl.tuple, Y: tl.tensor, rows: int, beta: float,
+    linear_beta: float, width: tl.constexpr, out_width: tl.constexpr, SIZES: tl.constexpr, rank: tl.constexpr,
+    RANK: tl.constexpr, COUNT: tl.constexpr, NAME: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_start(OVERLAP)
+    PRECISION: tl.constexpr = "ieee" if Y.dtype.element_ty == tl.float32 else "tf32"
+    index, first, column, size = _locate(tl.program_id(0), SIZES, COLUMNS)
+    row, output = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None], first + tl.arange(0, COLUMNS)[None, :]
+    inside = output < tl.minimum(size, out_width)
+    y = _whole(
+        PARTS, BIASES, BS, scales, index, column, output, inside, row, rows, width, rank, RANK, COUNT, PRECISION,
+        OVERLAP,
+    )  # fmt: skip
+    up = y
+    if GATED:  # the up projection is the second one, or the second half of the only one
+        merged: tl.constexpr = out_width if len(SIZES) == 1 else 0
+        up = _whole(
+            PARTS, BIASES, BS, scales, len(SIZES) - 1, out_width - merged, output + merged, inside, row, rows, width,
+            rank, RANK, COUNT, PRECISION, False,
+        )  # fmt: skip
+    if NAME is not None:
+        y = activated(y, up, NAME, GATED, beta, linear_beta)
+    tl.store(Y + row * out_width + column + output, y, inside & (row < rows))
+
+
+def split_products(
+    x: Tensor, projections: Sequence[Projection], activation: Activation | None = None, gated: bool = False
+) -> Tensor:
+    """The outputs of projections of one kind, side by side, or their activation as `feed_forward` takes it."""
+    y = x.new_empty(*x.shape[:-1], sum(projection.matrix.outputs for projection in projections) // (1 + gated))
+    x = as_rows(x)
+    if len(x) == 1 and projections[0].matrix.format == "dense":
+        blocks = [1]
+    else:
+        fitting = [block for block in PROGRAMS if len(x) <= block][:1] or [max(PROGRAMS)]
+        blocks = list(PROGRAMS) if REHEARSAL.get() else fitting
+    for block in blocks:
+        _launch(x, y, projections, block, activation, gated)
+    return y
+
+
+def _launch(
+    x: Tensor, y: Tensor, projections: Sequence[Projection], block: int, activation: Activation | None, gated: bool
+) -> None:
+    matrices, biases, found = zip(*projections)
+    loras, sizes, (rows, depth) = tuple(filter(None, found)), tuple(matrix.outputs for matrix in matrices), x.shape
+    rank = len(loras[0].A) if loras else 0
+    width = sum(sizes) + rank * len(loras)
+    tile = tile_for(1, sum(sizes), depth, x) if block == 1 else FLOAT32_TILE if x.itemsize == 4 else TILE
+    assert tile is not None
+    a_outputs = min(tile.outputs, 16)
+    programs = sum(ceil_div(size, tile.outputs) for size in sizes) + len(loras) * ceil_div(rank, a_outputs)
+    wanted = 1 if block == 1 else min(MOST_PARTS, max(1, PROGRAMS[block] * processors(x.device) // programs))
+    span = ceil_div(depth, wanted * tile.depth) * tile.depth
+    parts = x.new_empty(ceil_div(depth, span), rows, width, dtype=torch.float32)
+    launch(
+        _parts, (programs * ceil_div(rows, block), len(parts)), x, tuple(matrix.arguments for matrix in matrices),
+        tuple((lora.A,) for lora in loras) or None, parts, x.stride(0), rows, width=width, SIZES=sizes, rank=rank,
+        LAYOUT=matrices[0].layout, A_LAYOUT=dense_matrix(x).layout, SPAN=span, ROWS=block, OUTPUTS=tile.outputs,
+        A_OUTPUTS=a_outputs, DEPTH=max(16, tile.depth), num_warps=tile.warps, num_stages=tile.stages, overlap=True,
+    )  # fmt: skip
+    columns = sum(ceil_div(size, FINISHED_COLUMNS) for size in (sizes if activation is None else y.shape[-1:]))
+    launch(
+        _finish, (columns, ceil_div(rows, FINISHED_ROWS)), parts, None if biases[0] is None else biases,
+        tuple(lora.B for lora in loras) or None, tuple(lora.scale for lora in loras) or None, y, rows,
+        **(NO_ACTIVATION if activation is None else activation.kernel_arguments), width=width, out_width=y.shape[-1],
+        SIZES=sizes, rank=rank, RANK=max(16, power_of_two(rank)), COUNT=len(parts), GATED=gated, ROWS=FINISHED_ROWS,
+        COLUMNS=FINISHED_COLUMNS, overlap=True,
+    )  # fmt: skip

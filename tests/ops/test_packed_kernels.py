@@ -1,0 +1,254 @@
+"""The kernels that read quantised weights and LoRA factors, against the dequantised weights and PEFT's own layers."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from peft import LoraConfig, inject_adapter_in_model
+from torch import nn
+
+from modeling.layers.experts import Experts, call_experts
+from modeling.layers.mlp import GATED, MLP, UNGATED
+from modeling.layers.quantised import QuantisedLinear
+from modeling.ops.activation.entry import Activation
+from modeling.ops.experts import composed
+from modeling.ops.linear import split
+from modeling.ops.linear.dequantise import dequantise
+from modeling.ops.linear.entry import project, project_all
+from modeling.ops.linear.formats import FLOAT8
+from modeling.ops.linear.matrix import packed_matrix, resolve_projection
+from modeling.ops.linear.whole import unpack_matrix
+
+from ..tiny import using
+from .compare import DEVICE, TOLERANCE, assert_close
+from .test_dequantise import BY_NAME, ENCODERS
+
+GPU = DEVICE.type == "cuda"
+DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * GPU]  # the interpreter has no bfloat16
+HALF = DTYPES[-1]
+# On a GPU, a published width that is no multiple of 128.
+OUTPUTS, DEPTH, HIDDEN, INNER = (1856, 2688, 2688, 1856) if GPU else (136, 160, 64, 32)
+SILU, RELU2 = Activation("silu"), Activation("relu2")
+
+
+@pytest.fixture(autouse=True)
+def by_kernels():
+    with using("triton"):
+        yield
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The names of the entries that were taken, since each operation can fall back on calling its modules."""
+    taken = []
+
+    def spy(module, name):
+        function = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *args: taken.append(name) or function(*args))
+
+    spy(split, "split_products")
+    spy(composed, "composed_experts")
+    return taken
+
+
+def quantised(linear, name):
+    parts, _ = ENCODERS[name](linear.weight.detach().float().cpu())
+    form = BY_NAME[name]
+    return QuantisedLinear(linear, form, {part: parts[part] for part in form.parts if part in parts}).to(DEVICE)
+
+
+def quantise_all(module, name):
+    for path, linear in list(module.named_modules()):
+        if type(linear) is nn.Linear:
+            module.set_submodule(path, quantised(linear, name))
+    return module
+
+
+def adapted(module, **settings):
+    config = LoraConfig(**{"r": 4, "lora_alpha": 6, "init_lora_weights": False, **settings})
+    return inject_adapter_in_model(config, module).to(DEVICE).eval()
+
+
+def by_modules(call, *inputs):
+    with using("torch"):
+        return call(*inputs)
+
+
+def random(*shape, dtype=torch.float32):
+    return torch.randn(*shape, device=DEVICE).to(dtype)
+
+
+def with_every_code(weight):
+    """Random bits hold each code many times. A NaN code becomes 0, and e4m3 scales take every value too."""
+
+    def random_bits(tensor):
+        bits = torch.randint(256, (tensor.nbytes,), dtype=torch.uint8, device=DEVICE)
+        bits[:256] = torch.arange(256)[: len(bits)]
+        if tensor.dtype == FLOAT8:
+            bits[bits & 0x7F == 0x7F] = 0
+        return bits.view(tensor.dtype).view(tensor.shape)
+
+    weight = weight._replace(
+        codes=random_bits(weight.codes), zeros=None if weight.zeros is None else random_bits(weight.zeros)
+    )
+    is_e4m3 = weight.blocks is not None and weight.blocks.dtype == FLOAT8
+    return weight._replace(blocks=random_bits(weight.blocks)) if is_e4m3 else weight
+
+
+@pytest.mark.parametrize("name", BY_NAME)
+def test_every_code_of_every_format(name):
+    weight = with_every_code(quantised(nn.Linear(DEPTH, OUTPUTS, bias=False), name).stored())
+    want = dequantise(weight, torch.float32)
+    torch.testing.assert_close(unpack_matrix(packed_matrix(weight), torch.float32), want, rtol=1e-6, atol=0)
+    for dtype in DTYPES[1:]:  # one column at a time, so that the product is the weight
+        eye, module = torch.eye(16, DEPTH, device=DEVICE, dtype=dtype), resolve_projection(nn.Linear(2, 2, bias=False))
+        got = split.split_products(eye, [module._replace(matrix=packed_matrix(weight))])
+        torch.testing.assert_close(got.float(), want[:, :16].T, rtol=2 * torch.finfo(dtype).eps, atol=1e-7)
+
+
+@pytest.mark.parametrize("name", BY_NAME)
+@torch.no_grad()
+def test_projections_of_one_format_share_a_launch(name, calls):
+    rows, dtype = (70, HALF) if "FP4" in name else (1, HALF) if "FP8" in name else (5, torch.float32)
+    linears = [quantised(nn.Linear(DEPTH, size, bias=rows == 1), name) for size in (OUTPUTS, 8)]
+    x = random(1, rows, DEPTH + 3, dtype=dtype)[..., 1:-2]
+    for got, linear in zip(project_all(x, *linears), linears):
+        want = F.linear(x.float(), dequantise(linear.stored(), torch.float32), linear.bias)
+        assert_close("product", got, want, TOLERANCE[dtype])
+    assert calls == ["split_products"]
+
+
+@pytest.mark.parametrize("kind, nested, depth", [("nf4", True, DEPTH), ("nf4", False, 128), ("fp4", False, 24)])
+@torch.no_grad()
+def test_bitsandbytes(kind, nested, depth, calls):
+    bnb = pytest.importorskip("bitsandbytes")
+    linear = bnb.nn.Linear4bit(depth, OUTPUTS, bias=False, compress_statistics=nested, quant_type=kind).to(DEVICE)
+    state = linear.weight.quant_state
+    state.shape = torch.Size([1, depth * OUTPUTS])  # on some CPUs it would begin a block with each row
+    weight, x = bnb.functional.dequantize_4bit(linear.weight.data, state).view(OUTPUTS, depth), random(3, depth)
+    assert_close("product", project(x, linear), x @ weight.T, 1e-5)
+    assert calls == ["split_products"]
+
+
+@pytest.mark.parametrize(
+    "name, rows, dtype, names, merged",
+    [
+        (None, 1, HALF, GATED, False),
+        (None, 20, torch.float32, UNGATED, True),
+        ("NVFP4", 1, torch.float32, UNGATED, False),
+        ("FP8", 3, HALF, GATED, False),
+    ],
+)
+@torch.no_grad()
+def test_an_adapted_mlp_is_two_products(name, rows, dtype, names, merged, calls):
+    mlp = MLP(HIDDEN, 2 * INNER + 32, SILU, names, merged=merged, bias=merged).to(dtype)
+    mlp, x = (
+        adapted(quantise_all(mlp, name) if name else mlp, target_modules=list(names)),
+        random(rows, HIDDEN, dtype=dtype),
+    )
+    assert_close("output", mlp(x), by_modules(mlp, x).float(), 2 * TOLERANCE[dtype])
+    assert calls == ["split_products"] * 2
+
+
+@pytest.mark.parametrize(
+    "settings, fused",
+    [
+        ({"use_rslora": True, "r": 70}, 2),
+        ({"target_modules": ["up_proj"]}, 1),
+        ({"rank_pattern": {"up_proj": 2}}, 3),
+        ({"lora_dropout": 0.5}, 2),
+        ({"use_dora": True}, 0),
+        ({"lora_bias": True}, 0),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+)
+@torch.no_grad()
+def test_what_the_kernels_cannot_express_is_called(settings, fused, calls):
+    mlp, x = adapted(MLP(32, 16, SILU, bias=True), **{"target_modules": list(GATED), **settings}), random(2, 32)
+    assert_close("output", mlp(x), by_modules(mlp, x), 1e-4)
+    assert len(calls) == fused
+
+
+@torch.no_grad()
+def test_the_state_of_an_adapter_is_followed(calls):
+    mlp, x = adapted(MLP(32, 16, SILU), target_modules=["down_proj"], lora_dropout=0.5), random(2, 32)
+    layer, on = mlp.down_proj, mlp(x)
+    layer.enable_adapters(False)
+    assert_close("disabled", mlp(x), by_modules(mlp, x), 1e-4)
+    assert not torch.allclose(mlp(x), on, atol=1e-3)
+    layer.enable_adapters(True)
+    layer.merge()
+    assert_close("merged", mlp(x), on, 1e-4)
+    layer.unmerge()
+    calls.clear()
+    mlp.train()(x)
+    adapted(mlp, target_modules=["down_proj"]).down_proj.lora_A["default"].register_forward_hook(lambda *_: None)
+    mlp(x)
+    assert not calls
+
+
+def check_experts(module, tokens, dtype, calls, training):
+    """One expert has no token."""
+    chosen = (torch.rand(tokens, 4, device=DEVICE) * torch.tensor([1, 0, 1, 1], device=DEVICE)).topk(2).indices
+    leaves = [random(1, tokens, HIDDEN, dtype=dtype), torch.rand(1, tokens, 2, device=DEVICE)]
+    leaves = [leaf.requires_grad_(training) for leaf in leaves] + [p for p in module.parameters() if p.requires_grad]
+    results, grad = [], random(1, tokens, HIDDEN, dtype=dtype)
+    for backend in ("triton", "torch"):
+        with using(backend), torch.set_grad_enabled(training):
+            y = call_experts(module, leaves[0], chosen[None], leaves[1])
+            results.append([y, *(torch.autograd.grad(y, leaves, grad) if training else ())])
+    assert calls == ["composed_experts"]
+    for got, want in zip(*results):
+        assert_close("output or gradient", got, want.float(), 3 * TOLERANCE[dtype])
+
+
+def stacked(names, dtype):
+    experts = Experts(4, HIDDEN, INNER, SILU if names == GATED else RELU2, names)
+    experts.initialise(HIDDEN**-0.5)
+    return experts.to(DEVICE, dtype).requires_grad_(False)
+
+
+@pytest.mark.parametrize(
+    "name, names, tokens, dtype, lora, training",
+    [
+        ("NVFP4", UNGATED, 1, HALF, False, False),
+        ("MXFP4", GATED, 40, HALF, False, False),
+        ("AWQ", GATED, 130 if GPU else 9, HALF, False, False),
+        ("FP8", GATED, 5, torch.float32, True, False),
+        (None, UNGATED, 3, HALF, True, False),
+        ("NVFP4", UNGATED, 301 if GPU else 7, HALF, True, True),
+        ("FP8 by channel", GATED, 5, torch.float32, False, True),
+    ],
+)
+def test_separate_experts_run_as_stacks(name, names, tokens, dtype, lora, training, calls):
+    source = stacked(names, dtype)
+    experts = source.separate()
+    experts.load_state_dict({k: getattr(source, whole)[at].clone() for k, whole, at in source.slices()}, assign=True)
+    experts = quantise_all(experts, name) if name else experts
+    check_experts(adapted(experts, target_modules=list(names)) if lora else experts, tokens, dtype, calls, training)
+
+
+@pytest.mark.parametrize("names, training", [(GATED, True), (UNGATED, False)])
+def test_lora_on_stacked_experts_leaves_their_weights_alone(names, training, calls):
+    holder = nn.ModuleDict({"experts": stacked(names, torch.float32)})
+    targets = [f"experts.{name}" for name, _ in holder.experts.named_parameters()]
+    check_experts(
+        adapted(holder, target_modules=[], target_parameters=targets).experts, 6, torch.float32, calls, training
+    )
+
+
+@torch.no_grad()
+def test_a_stack_follows_a_replaced_expert_and_yields_to_a_hook(calls):
+    experts = quantise_all(stacked(UNGATED, torch.float32).separate().to_empty(device="cpu").apply(reset), "FP8")
+    check_experts(experts, 4, torch.float32, calls, training=False)
+    experts[0], experts[2] = copy.deepcopy(experts[2]), experts[0]
+    calls.clear()
+    check_experts(experts, 4, torch.float32, calls, training=False)
+    experts[3].up_proj.register_forward_hook(lambda *_: None)
+    assert experts.stacks() is None
+
+
+def reset(module):
+    if isinstance(module, nn.Linear):
+        module.reset_parameters()
