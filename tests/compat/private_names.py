@@ -76,7 +76,7 @@ NAMES = {
         "lora:lora_variant",
         "lora:lora_dropout",
         "peft.tuners.lora.layer:Linear",
-        "peft.tuners.lora.layer:ParamWrapper",
+        "stack_lora:_did_swap_in_out_features",
     ],
     "compat/layer_names.py": ["accelerate.utils.dataclasses:get_module_class_from_name(module, name)"],
     "compat/tokenizers.py": [

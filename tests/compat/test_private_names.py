@@ -41,11 +41,14 @@ def instances(tmp_path_factory):
     llama.loss_function = nn.functional.cross_entropy
     with mock.patch.object(LlamaForCausalLM, "_sample", autospec=True) as sample:
         llama.generate(ids, attention_mask=ids, past_key_values=(cache := DynamicCache()), max_new_tokens=1)
+    stacked = nn.Sequential(nn.Module())
+    stacked[0].stack = nn.Parameter(torch.zeros(2, 2, 2))
     return {
         "llama": llama,
         "sampling": SimpleNamespace(**sample.call_args.kwargs),
         "callers_cache": cache,
         "lora": inject_adapter_in_model(LoraConfig(target_modules=["0"]), nn.Sequential(nn.Linear(2, 2)))[0],
+        "stack_lora": inject_adapter_in_model(LoraConfig(target_modules=[], target_parameters=["0.stack"]), stacked)[0],
         "compiled": torch.compile(lambda x: x, backend="eager"),
         "autotuner": triton.autotune([triton.Config({})], key=[])(triton.jit(kernel)),
         "offloaded": cpu_offload(nn.Linear(2, 2), "cpu"),

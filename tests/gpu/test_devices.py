@@ -41,8 +41,8 @@ def test_layers_run_on_two_devices(name):
     ids = random_ids(2, 9)
     with torch.no_grad():
         cache = model.generate(ids.cuda(), max_new_tokens=2, return_dict_in_generate=True)[CACHE_KEY]
-    assert cache._states
-    assert all(t.device == devices[layer] for layer, state in cache._states.items() for t in state.tensors())
+    pool = cache._rows.pool
+    assert pool._tensors and all(tensor.device == devices[layer] for (layer, _), tensor in pool._tensors.items())
 
     packed = {"position_ids": torch.tensor([0, 1, 2, 3, 0, 1, 2, 3, 4]).expand(2, -1), "labels": ids}
     for one in (model, whole):

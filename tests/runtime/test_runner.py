@@ -12,6 +12,7 @@ from modeling.runtime.rows_pass import Wanted
 from modeling.runtime.runner import Runner
 from modeling.state.pool import StatePool
 
+from ..loading.checkpoints import QUANTISED, load
 from ..ops.compare import DEVICE
 from ..tiny import TINY, random_ids, tiny_model, using
 
@@ -120,6 +121,16 @@ def test_under_lora(name, passes):
     model = get_peft_model(tiny_model(name, **SHORT[name]), config).eval().to(DEVICE)
     assert_steps_match(model, rows=2, prompt=5, steps=1)
     assert len(passes) == 1
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("name, targets", [("nemotron_mixed", ["in_proj", "up_proj"]), ("k3_mxfp4", ["kv_b_proj"])])
+def test_quantised_experts_under_lora_keep_the_graphs(name, targets, passes, tmp_path):
+    QUANTISED[name](tmp_path)
+    config = LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
+    model = get_peft_model(load(tmp_path), config).eval().to(DEVICE)
+    assert_steps_match(model, rows=2, prompt=5, steps=1)
+    assert len(passes) == 1 and Runner(model.get_decoder()).stage.graphs.enabled
 
 
 @pytest.mark.once
