@@ -36,6 +36,12 @@ def four_bit_tensors(module: nn.Module) -> tuple[tuple[Tensor, ...], int] | None
     return (tensors, state.blocksize) if on_one_device else None
 
 
+def four_bit_addresses(weight: Tensor) -> tuple[int, int] | None:
+    """Those of its codes and scales. `model.to()` changes them and keeps the parameter."""
+    state = getattr(weight, "quant_state", None)
+    return None if state is None else (weight.data_ptr(), state.absmax.data_ptr())
+
+
 @dataclass
 class _InWholeBlocks:
     """Blocks run on from one row into the next, but the AVX-512 kernel starts a new block with each row.

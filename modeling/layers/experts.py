@@ -1,6 +1,7 @@
 """The routed experts of a layer, held stacked and stored one by one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from typing import cast
 
 import torch
@@ -16,6 +17,9 @@ from ..ops.experts.sides import Side, adapted_side, experts_of_sides, stacked_si
 from ..ops.recurrence import wide_dtype
 from .division import Division
 from .mlp import MLP
+
+# By an ExpertList's id, during a pass that found the model unchanged. Thousands of modules take long to look through.
+KNOWN_SIDES: ContextVar[Mapping[int, list[Side] | None]] = ContextVar("known_sides")
 
 
 class Experts(nn.Module):
@@ -111,7 +115,7 @@ class ExpertList(nn.ModuleList):
         return stacked_sides(self, [[getattr(mlp, name) for mlp in mlps] for name in mlps[0].names])
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        if takes_sides(x) and (sides := self.stacks()):
+        if takes_sides(x) and (sides := KNOWN_SIDES.get({}).get(id(self)) or self.stacks()):
             return experts_of_sides(x, chosen, weights, sides, cast(MLP, next(iter(self))).activation)
         tokens, slots, weights = x.flatten(0, -2), chosen.flatten(), weights.flatten()
         total = torch.zeros_like(tokens, dtype=wide_dtype(x))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..compat.torch_modules import any_hooked, any_observed, children, is_offloaded
 from ..layers.conv import CausalConv
-from ..layers.experts import ExpertList
+from ..layers.experts import KNOWN_SIDES, ExpertList
 from ..layers.layer import Layer, Mixer
 from ..layers.norm import Norm
 from ..ops.transfer import arrived
@@ -178,8 +178,8 @@ class Stage:
         self.compiled: set[torch.dtype] = set()
         # These wait for the device: to count each expert's tokens, and to find LLM.int8's outliers.
         with torch.no_grad():
-            waits = any(module.stacks() is None for module in modules if isinstance(module, ExpertList))
-        waits = waits or any(type(module).__name__ == "Linear8bitLt" for module in modules)
+            self._sides = {id(module): module.stacks() for module in modules if isinstance(module, ExpertList)}
+        waits = None in self._sides.values() or any(type(module).__name__ == "Linear8bitLt" for module in modules)
         self._graphable = not waits and (model.peers is None or model.peers.capturable)
         kind, most = (SpanGraphs, MOST_GRAPHS * len(self.spans)) if self.spans else (Graphs, MOST_GRAPHS)
         self.graphs = kind(most, self._graphable, in_step=model.peers is not None)
@@ -207,7 +207,11 @@ class Stage:
             read = partial(read_plan, shape=shape, layers=self.layers, dtype=embeddings.dtype, gather=gather)
             return self.run_spans(model, read, embeddings, plan)
         batch, tail = read_plan(plan, shape, self.layers, embeddings.dtype, gather)
-        return run_layers(model, embeddings, batch, tail, direct=True)[0]
+        outer = KNOWN_SIDES.set(self._sides)
+        try:
+            return run_layers(model, embeddings, batch, tail, direct=True)[0]
+        finally:
+            KNOWN_SIDES.reset(outer)
 
     def run_spans(self, model: Decoder, read: Reader, embeddings: Tensor, plan: Tensor) -> Tensor:
         """Each span reads its own copy of the plan. The final hidden states come back to the embeddings' device."""

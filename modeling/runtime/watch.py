@@ -8,6 +8,7 @@ from operator import attrgetter
 import torch
 from torch import Tensor, nn
 
+from ..compat.bitsandbytes import four_bit_addresses
 from ..compat.peft_layers import adapter_settings, is_adapter_layer
 from ..compat.torch_modules import any_hooked, any_observed, children, tensors, version
 from ..ops.backends import forced
@@ -52,9 +53,14 @@ class Watch:
             list(map(_TRAINING, modules)),
             list(map(Tensor.data_ptr, dense)),
             list(map(_DTYPE, dense)),
-            all_dense or [id(weight) for weight in weights if type(weight) not in _DENSE],
+            all_dense or [_place(weight) for weight in weights if type(weight) not in _DENSE],
             [adapter_settings(modules[place]) for place in self._adapters],
         )
+
+
+def _place(weight: Tensor) -> object:
+    """A tensor of another class need not have an address of its own. A 4-bit one has, and its scales have theirs."""
+    return four_bit_addresses(weight) or id(weight)
 
 
 class WeightsMark:

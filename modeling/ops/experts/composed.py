@@ -22,10 +22,10 @@ def composed_experts(
 ) -> Tensor:
     *ups, down = sides
     stack = down.weights
-    count, inner = (len(stack.matrices), stack.matrices[0].depth) if isinstance(stack, Stack) else stack.shape[::2]
+    count, inner = (stack.size, stack.first.depth) if isinstance(stack, Stack) else stack.shape[::2]
     tokens, places, ends = sort_slots(chosen, count)
     bare = [up.weights for up in ups if isinstance(up.weights, Stack) and up.factors is None]
-    alike = len(bare) == len(ups) and len({stack.matrices[0].kind for stack in bare}) == 1
+    alike = len(bare) == len(ups) and len({stack.first.kind for stack in bare}) == 1
     if alike and activation.name in KERNEL_ACTIVATIONS and not needs_grad(x):
         middle = stack_product(x, bare, ends, tokens, activation)
     else:
@@ -66,7 +66,7 @@ class _StackProduct(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: _StackContext, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weights = unpack_matrix(ctx.stack.matrices[0], grad.dtype, ctx.stack.table())
+        weights = unpack_matrix(ctx.stack.first, grad.dtype, ctx.stack.table())
         with without_autocast(grad):
             return grouped_product(grad.contiguous(), weights, ctx.saved_tensors[0]), None, None
 

@@ -53,7 +53,7 @@ def stack_product(
 
     With an activation there may be two stacks of one kind, a gate and an up projection.
     """
-    like, rows, experts = stacks[0].matrices[0], len(x if tokens is None else tokens), len(ends)
+    like, rows, experts = stacks[0].first, len(x if tokens is None else tokens), len(ends)
     out, tables = x.new_empty(rows, like.outputs), tuple(stack.table() for stack in stacks)
     for tile, grid in launches(TILES, x, rows, experts, like.outputs):
         launch(

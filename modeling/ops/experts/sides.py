@@ -1,8 +1,8 @@
 """Experts that are quantised, separate or adapted, as kernels take them: one projection of all experts at a time."""
 
 import weakref
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Callable, Sequence
+from itertools import chain, repeat
 from typing import NamedTuple
 
 import torch
@@ -21,18 +21,23 @@ _TABLES: weakref.WeakKeyDictionary[nn.Module, Tables] = weakref.WeakKeyDictionar
 
 
 class Stack(NamedTuple):
-    """Matrices of one kind, which stay where they are. Kernels find them by a table of their addresses."""
+    """`size` matrices like `first`, which stay where they are. Kernels find them by a table of their addresses."""
 
-    matrices: Sequence[Matrix]
-    tables: Tables
-    key: tuple[int, str]
+    first: Matrix
+    size: int
+    table: Callable[[], Tensor]
 
-    def table(self) -> Tensor:
-        tensors = list(chain.from_iterable(matrix.tensors for matrix in self.matrices))
+
+def _stack(matrices: Sequence[Matrix], tables: Tables, key: tuple[int, str], settled: bool) -> Stack:
+    def table() -> Tensor:
+        tensors = list(chain.from_iterable(matrix.tensors for matrix in matrices))
         addresses = list(map(Tensor.data_ptr, tensors))
-        if self.key not in self.tables or self.tables[self.key][0] != addresses:
-            self.tables[self.key] = addresses, upload(addresses, tensors[0].device).view(len(self.matrices), -1)
-        return self.tables[self.key][1]
+        if key not in tables or tables[key][0] != addresses:
+            tables[key] = addresses, upload(addresses, tensors[0].device).view(len(matrices), -1)
+        return tables[key][1]
+
+    # Otherwise the addresses are read at each use, since FSDP moves weights between the forward and backward pass.
+    return Stack(matrices[0], len(matrices), repeat(table()).__next__ if settled else table)
 
 
 class Side(NamedTuple):
@@ -50,7 +55,7 @@ def takes_sides(x: Tensor) -> bool:
 
 def stacked_sides(owner: nn.Module, modules: Sequence[Sequence[nn.Module]]) -> list[Side] | None:
     """From each projection's module in every expert. None unless they are alike, frozen and without a bias."""
-    sides, tables = [], _TABLES.setdefault(owner, {})
+    sides, tables, settled = [], _TABLES.setdefault(owner, {}), not torch.is_grad_enabled()
     for place, linears in enumerate(modules):
         found = [projection for projection in map(resolve_projection, linears) if projection is not None]
         kinds = {(each.kind, each.matrix.outputs, each.lora and each.lora[2:]) for each in found}
@@ -60,10 +65,11 @@ def stacked_sides(owner: nn.Module, modules: Sequence[Sequence[nn.Module]]) -> l
         tensors = list(chain(*(matrix.tensors for matrix in matrices), *(lora[:2] for lora in loras)))
         if needs_grad(*(matrix.tensors[0] for matrix in matrices)) or not _is_aligned(tensors):
             return None
-        side = Side(Stack(matrices, tables, (place, "weights")))
+        side = Side(_stack(matrices, tables, (place, "weights"), settled))
         if loras:
             As, Bs, scales, dropouts = zip(*loras)
-            A, B = (Stack(list(map(dense_matrix, m)), tables, (place, name)) for name, m in (("A", As), ("B", Bs)))
+            A = _stack(list(map(dense_matrix, As)), tables, (place, "A"), settled)
+            B = _stack(list(map(dense_matrix, Bs)), tables, (place, "B"), settled)
             factors = (torch.stack(As), torch.stack(Bs)) if needs_grad(*As, *Bs) else (A, B)
             side = Side(side.weights, factors, scales[0], dropouts[0])
         sides.append(side)
