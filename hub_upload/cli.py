@@ -54,6 +54,7 @@ def parser() -> argparse.ArgumentParser:
     serve.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes any free one")
     serve.add_argument("--device", default="auto", help="where to run: auto (the default), cuda or cpu")
     serve.add_argument("--dtype", default="auto", help="such as bfloat16 (default: the checkpoint's)")
+    serve.add_argument("--drafter", help="for speculative decoding: lookup, mtp, or a smaller model's folder or hub id")
 
     commands.add_parser("doctor", help="show the versions, the device and each operation's back end")
     return root

@@ -6,11 +6,12 @@ The model runs in a spawned process. That process unpickles our loader, and so i
 import socket
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import tokenizers
 import uvicorn
 from tokenizers import decoders
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.cli.serve import Serve
 from transformers.cli.serving import model_manager
 from transformers.cli.serving.utils import CBGenerateRunner
@@ -23,6 +24,7 @@ from modeling.plamo2.tokenization_plamo2 import BYTE_OF
 from .stop_strings import StopStrings
 
 _SAMPLING = ("do_sample", "temperature", "top_k", "top_p")
+_LOOKUP_DRAFTS = 7
 
 
 class Runner(CBGenerateRunner):
@@ -81,6 +83,8 @@ def _byte_decoder(tokenizer: PreTrainedTokenizerBase) -> tokenizers.Tokenizer:
 
 
 class Loader(model_manager.ModelLoader):
+    drafter: str | None = None
+
     def load_config(self, model_id: str) -> tuple[object, object]:
         config, generation_config = super().load_config(model_id)
         if config.model_type not in FAMILIES:
@@ -100,19 +104,27 @@ class Loader(model_manager.ModelLoader):
         self, model_id: str, on_progress: Callable[[object], None] | None = None
     ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
         model_manager.CBGenerateRunner = Runner
-        return super().load_model_and_processor(model_id, on_progress)
+        model, tokenizer = super().load_model_and_processor(model_id, on_progress)
+        if self.drafter == "lookup":
+            model.generation_config.prompt_lookup_num_tokens = _LOOKUP_DRAFTS
+        elif self.drafter == "mtp":
+            model.generation_config.use_mtp = True
+        elif self.drafter is not None:
+            assistant = AutoModelForCausalLM.from_pretrained(self.drafter, dtype=model.dtype, device_map=model.device)
+            model.init_continuous_batching = partial(model.init_continuous_batching, assistant_model=assistant)
+        return model, tokenizer
 
 
 class Server(Serve):
     """Creating it runs it, until it is stopped."""
 
-    def __init__(self, listener: socket.socket, model: str, device: str, dtype: str) -> None:
-        self._listener = listener
+    def __init__(self, listener: socket.socket, model: str, device: str, dtype: str, drafter: str | None) -> None:
+        self._listener, self._drafter = listener, drafter
         host, port = listener.getsockname()[:2]
         super().__init__(model, continuous_batching=True, device=device, dtype=dtype, host=host, port=port)
 
     def run(self) -> None:
-        self.loader.__class__ = Loader
+        self.loader.__class__, self.loader.drafter = Loader, self._drafter
         address = f"http://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}/v1"
         ready = f"hybridlm: ready, serving {self.force_model} at {address}"
 

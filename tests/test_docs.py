@@ -25,6 +25,7 @@ RUN_ELSEWHERE = ("docs/fine-tuning.md", "docs/publishing.md", "docs/tools.md")
 STAND_INS = {
     "ai21labs/AI21-Jamba-Reasoning-3B": "jamba",
     "nvidia/Nemotron-H-4B-Base-8K": "nemotron_h",
+    "nvidia/NVIDIA-Nemotron-3.5-Lightning-30B-A3B-BF16": "nemotron_h-moe",
     "pfnet/plamo-2-1b": "plamo2",
     "my-finetune": "jamba",
 }
@@ -38,7 +39,8 @@ def test_the_snippets_run(path, tmp_path, monkeypatch):
     assert set(re.findall(r'"([\w-]+/[\w.-]+)"', code)) <= STAND_INS.keys(), "it would reach for the hub"
     for name, family in STAND_INS.items():
         if name in code + shell:
-            tiny_model(family, vocab_size=320).save_pretrained(name)
+            head = {"num_nextn_predict_layers": 1, "mtp_loss_coef": 0.1} if "Lightning" in name else {}
+            tiny_model(family, vocab_size=320, **head).save_pretrained(name)
             write_tokenizer_json(Path(name), "PreTrainedTokenizerFast")
     for program, *arguments in filter(None, (shlex.split(line, comments=True) for line in shell.splitlines())):
         if program == "hybridlm":

@@ -43,6 +43,11 @@ def reverse_on_save(model: PreTrainedModel, rules: Iterable[WeightTransform]) ->
     model._weight_conversions = list(rules)
 
 
+def reversed_on_save(model: PreTrainedModel) -> list[WeightTransform] | None:
+    """None if a save goes by all the rules of the model's class."""
+    return getattr(model, "_weight_conversions", None)
+
+
 def may_be_skipped(model: PreTrainedModel, name: str) -> bool:
     return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_unexpected or ())
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 from tqdm.auto import tqdm
-from transformers import ContinuousBatchingConfig, GenerationConfig, GenerationMixin
+from transformers import ContinuousBatchingConfig, GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.generation.continuous_batching.requests import GenerationOutput
 
 from ..compat.generation import with_defaults
@@ -17,6 +17,7 @@ from ..compat.peft import check_batchable
 from ..runtime.batching.defaults import Defaults
 from ..runtime.batching.manager import Manager
 from ..runtime.batching.request import SETTINGS
+from .drafting import batching_method
 
 _KEPT = "_hybridlm_manager"
 
@@ -49,6 +50,7 @@ class BatchingMixin(GenerationMixin):
         generation_config: GenerationConfig | None = None,
         continuous_batching_config: ContinuousBatchingConfig | None = None,
         workload_hints: Hints | None = None,
+        assistant_model: PreTrainedModel | None = None,
     ) -> Manager:
         """An unstarted manager, or the one that an earlier call kept if its settings and the model still fit."""
         check_batchable(self)
@@ -57,7 +59,7 @@ class BatchingMixin(GenerationMixin):
         batching = continuous_batching_config or getattr(given, "continuous_batching_config", None)
         batching = batching or ContinuousBatchingConfig()
         kept: _Kept | None = vars(self).get(_KEPT)
-        purpose = (config, batching, self.device, self.dtype, self.config.vocab_size)
+        purpose = (config, batching, self.device, self.dtype, self.config.vocab_size, assistant_model)
         self.eval()
         if kept is not None and kept.purpose == purpose:
             return kept.manager
@@ -65,8 +67,9 @@ class BatchingMixin(GenerationMixin):
         max_length = self.generation_config.max_length if given.max_length is None else given.max_length
         defaults = Defaults(config, max_length, batching, self.config.vocab_size)
         requests = None if workload_hints is None else workload_hints.num_requests or None
+        method = batching_method(self, config, assistant_model)
         return Manager(
-            self, config, batching, defaults, requests, lambda new: setattr(self, _KEPT, _Kept(new, purpose))
+            self, config, batching, defaults, requests, lambda new: setattr(self, _KEPT, _Kept(new, purpose)), method
         )
 
     def destroy_cached_continuous_batching_manager(self) -> None:
@@ -83,10 +86,11 @@ class BatchingMixin(GenerationMixin):
         persistent_manager: bool = False,
         warmup: bool = True,
         workload_hints: Hints | None = None,
+        assistant_model: PreTrainedModel | None = None,
     ) -> Iterator[Manager]:
         """As in transformers, but an exception or an interrupt does not wait for the open requests."""
         hints = None if persistent_manager else workload_hints  # a later job may be larger
-        manager = self.init_continuous_batching(generation_config, continuous_batching_config, hints)
+        manager = self.init_continuous_batching(generation_config, continuous_batching_config, hints, assistant_model)
         if warmup and not manager.warmed_up:
             manager.warmup()
         manager.start()
@@ -109,6 +113,7 @@ class BatchingMixin(GenerationMixin):
         progress_bar: bool = False,
         persistent_manager: bool = False,
         warmup: bool = True,
+        assistant_model: PreTrainedModel | None = None,
         **kwargs: object,
     ) -> dict[str, GenerationOutput]:
         """The outputs in the order of the inputs. The keywords are settings of generate(), or of a request.
@@ -130,7 +135,7 @@ class BatchingMixin(GenerationMixin):
             return {}
         job = _Job(len(inputs) * ((generation_config or self.generation_config).num_return_sequences or 1))
         running = self.continuous_batching_context_manager(
-            generation_config, True, None, continuous_batching_config, persistent_manager, warmup, job
+            generation_config, True, None, continuous_batching_config, persistent_manager, warmup, job, assistant_model
         )
         unsent, outputs = deque(enumerate(inputs)), dict[str, GenerationOutput]()
         with running as manager, tqdm(total=job.num_requests, unit="request", disable=not progress_bar) as progress:

@@ -11,7 +11,14 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, PrefixConstrainedLogitsProcessor, StoppingCriteriaList
+from transformers import (
+    GenerationConfig,
+    LogitsProcessorList,
+    PrefixConstrainedLogitsProcessor,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    StoppingCriteriaList,
+)
 from transformers.generation import (
     BaseStreamer,
     EosTokenCriteria,
@@ -20,18 +27,24 @@ from transformers.generation import (
     MaxLengthCriteria,
     MaxTimeCriteria,
     StopStringCriteria,
+    SynthIDTextWatermarkLogitsProcessor,
+    UnbatchedClassifierFreeGuidanceLogitsProcessor,
 )
 from transformers.utils import ModelOutput
 
 from ..compat.generation import dropped_mask_length, end_and_pad_tokens, is_callers, mark_as_callers, pad_token
 from ..compat.torch_modules import any_observed, is_compiled
+from ..ops.backends import say_once
 from ..ops.graphs import TURNSTILE
 from ..runtime.beams import beam_search
-from ..runtime.decoding import Loop, Steps
+from ..runtime.decoding import Decoded, Loop, Steps
+from ..runtime.drafting.judges import judge_for
+from ..runtime.drafting.rounds import Prompt, Rounds
 from ..runtime.runner import fixed, stage_of
 from ..runtime.stepper import Stepper
 from .batching import BatchingMixin
 from .cache import CACHE_KEY, HybridCache, as_hybrid, given_cache, is_hybrid, rows_of
+from .drafting import DRAFT_SETTINGS, drafting_method
 from .turn import Turn, begin_turn
 
 _OUR_CACHES = (None, "dynamic", "dynamic_full", "static", "hybrid", "sliding_window")
@@ -39,6 +52,16 @@ _PROMPT_ARGUMENTS = {CACHE_KEY, "attention_mask", "inputs_embeds", "logits_to_ke
 # Not among the model's arguments, since transformers hands those to a draft model too.
 _TURNS: weakref.WeakKeyDictionary[HybridCache, Turn] = weakref.WeakKeyDictionary()
 _ON_ANY_DEVICE = (MaxLengthCriteria, MaxTimeCriteria, EosTokenCriteria, StopStringCriteria)
+_WITH_MEMORY = (SynthIDTextWatermarkLogitsProcessor, UnbatchedClassifierFreeGuidanceLogitsProcessor)
+_NO_EMBEDDINGS = "A draft model cannot read the main model's inputs_embeds. Pass input_ids."
+_DRAFTS_NEED = (
+    "no hidden states or attentions, no synced_gpus, and a model whose forward is not hooked, compiled or replaced"
+)
+_NO_DRAFTS = f"generate() decodes without drafts, which with use_mtp or in a batch need {_DRAFTS_NEED}."
+_SLOW_DRAFTS = (
+    "generate() drafts by transformers' own loop, which is much slower and takes one row. The fast one needs prompt "
+    f"lookup, use_mtp or a hybridlm model with the same vocabulary, and {_DRAFTS_NEED}."
+)
 
 
 class HybridGenerationMixin(BatchingMixin):
@@ -64,6 +87,25 @@ class HybridGenerationMixin(BatchingMixin):
             # A draft model's calls have no turn, and their recording has to outlast them.
             if cache is not None and _TURNS.pop(cache, None) is not None and not recording:
                 rows_of(cache).stop_recording()
+
+    def _prepare_generation_config(
+        self, generation_config: GenerationConfig | None, **kwargs: object
+    ) -> tuple[GenerationConfig, dict[str, object]]:
+        config, rest = super()._prepare_generation_config(generation_config, **kwargs)
+        for name in DRAFT_SETTINGS:  # transformers' defaults would pass for the caller's choice
+            given = (getattr(source, name, None) for source in (generation_config, self.generation_config))
+            if name not in kwargs and all(value is None for value in given):
+                setattr(config, name, None)
+        return config, rest
+
+    def _validate_generation_mode(
+        self, generation_mode: GenerationMode, generation_config: GenerationConfig, options: dict[str, object]
+    ) -> None:
+        if generation_mode == GenerationMode.ASSISTED_GENERATION:
+            drafting_method(self, generation_config, options.get("assistant_model"))  # refuses before anything streams
+            generation_config = copy.copy(generation_config)
+            generation_config.num_return_sequences = 1  # our loop drafts for any number of rows
+        super()._validate_generation_mode(generation_mode, generation_config, options)
 
     def _prepare_generated_length(
         self, generation_config: GenerationConfig, input_ids_length: int, inputs_tensor: Tensor, **options: object
@@ -94,7 +136,7 @@ class HybridGenerationMixin(BatchingMixin):
                 'batching, pass cache_implementation="paged" to generate() itself, or call generate_batch().'
             )
         if generation_config.is_assistant and model_kwargs.get("inputs_embeds") is not None:
-            raise ValueError("A draft model cannot read the main model's inputs_embeds. Pass input_ids.")
+            raise ValueError(_NO_EMBEDDINGS)
         lengths = vars(generation_config).pop("_hybridlm_lengths", None)
         model_kwargs.pop("position_ids", None)  # the model counts real tokens itself
         cache, mask = model_kwargs.get(CACHE_KEY), model_kwargs.get("attention_mask")
@@ -117,7 +159,7 @@ class HybridGenerationMixin(BatchingMixin):
             _TURNS[cache] = begin_turn(cache, length, ids, mask, mask_length)
             if mask is not None:  # drafting takes the mask to be as long as the input
                 model_kwargs["attention_mask"] = mask[:, mask_length - length :]
-        if generation_config.is_assistant or generation_mode == GenerationMode.ASSISTED_GENERATION:
+        if generation_config.is_assistant:
             cache.activate_past_recording()
 
     def _prefill(
@@ -180,9 +222,60 @@ class HybridGenerationMixin(BatchingMixin):
             pad = pad_token(generation_config, input_ids.device)
             loop = Loop(steps, logits_processor, stopping_criteria, generation_config, pad, streamer)
             decoded = loop.run(input_ids, logits)
-        if not generation_config.return_dict_in_generate:
-            return decoded.sequences
-        return GenerateDecoderOnlyOutput(**vars(decoded), **{CACHE_KEY: cache})
+        return _output(decoded, generation_config, cache)
+
+    def _assisted_decoding(
+        self,
+        input_ids: Tensor,
+        logits_processor: LogitsProcessorList,
+        stopping_criteria: StoppingCriteriaList,
+        generation_config: GenerationConfig,
+        synced_gpus: bool = False,
+        streamer: BaseStreamer | None = None,
+        inputs_tensor: Tensor | None = None,
+        assistant_model: PreTrainedModel | None = None,
+        assistant_tokenizer: PreTrainedTokenizerBase | None = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        **model_kwargs: object,
+    ) -> ModelOutput | Tensor:
+        config, cache = generation_config, _cache_for_our_loops(generation_config, synced_gpus, model_kwargs)
+        arguments = (input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer)
+        without_drafts = functools.partial(self._sample, *arguments)
+        method = drafting_method(self, config, assistant_model)
+        if config.use_cache is False:
+            raise ValueError("Drafting needs the cache. Leave out use_cache=False, or the drafter.")
+        if method is None or cache is None or not self._may_skip_forward():
+            if method is not None and (config.use_mtp or len(input_ids) > 1):
+                say_once(_NO_DRAFTS)
+                return without_drafts(**model_kwargs)
+            say_once(_SLOW_DRAFTS)
+            helpers = (inputs_tensor, assistant_model, assistant_tokenizer, tokenizer)
+            return super()._assisted_decoding(*arguments, *helpers, **model_kwargs)
+        if assistant_model is not None and model_kwargs.get("inputs_embeds") is not None:
+            raise ValueError(_NO_EMBEDDINGS)
+        pace, callbacks = method.pace(self), (logits_processor, stopping_criteria)
+        if not pace.can_gain(len(input_ids)):
+            return without_drafts(**model_kwargs)
+        drafter = method.drafter(input_ids.device)
+        with self._steps(cache, input_ids, config, *callbacks, streamer) as steps:
+            loop = Loop(steps, *callbacks, config, pad_token(config, input_ids.device), streamer)
+            judge = judge_for(loop, input_ids, self.config.vocab_size, any(map(_may_remember, callbacks)))
+            rounds = Rounds(self, steps, judge, drafter, pace)
+            decoded = rounds.run(self._read_prompt(input_ids, config, model_kwargs, drafter.reads_hidden))
+        return _output(decoded, config, cache)
+
+    def _read_prompt(
+        self, ids: Tensor, config: GenerationConfig, model_kwargs: dict[str, object], with_hidden: bool
+    ) -> Prompt:
+        hidden: list[Tensor] = []
+        arguments = {**model_kwargs, "keep_hidden": hidden.append} if with_hidden else model_kwargs
+        logits, mask = self._prefill(ids, config, arguments).logits[:, -1], model_kwargs.get("attention_mask")
+        mask = mask if isinstance(mask, Tensor) and mask.shape == ids.shape else None
+        return Prompt(ids, mask, logits, hidden.pop() if with_hidden else None)
+
+    def _may_skip_forward(self) -> bool:
+        """Whether a pass over drafts, which calls the layers itself, computes what `forward` would."""
+        return self._has_our_forward(or_dispatched=True) and not any_observed((self, self.get_decoder()))
 
     def _beam_search(
         self,
@@ -233,6 +326,12 @@ class HybridGenerationMixin(BatchingMixin):
             yield Steps(rows_of(cache), private, forward, stepper)
 
 
+def _output(decoded: Decoded, config: GenerationConfig, cache: HybridCache) -> ModelOutput | Tensor:
+    if not config.return_dict_in_generate:
+        return decoded.sequences
+    return GenerateDecoderOnlyOutput(**vars(decoded), **{CACHE_KEY: cache})
+
+
 def _cache_for_our_loops(
     config: GenerationConfig, synced_gpus: bool, model_kwargs: dict[str, object]
 ) -> HybridCache | None:
@@ -241,6 +340,10 @@ def _cache_for_our_loops(
     ordinary = {name for name, value in model_kwargs.items() if value is not None} <= _PROMPT_ARGUMENTS
     inner = config.output_attentions or config.output_hidden_states
     return cache if is_hybrid(cache) and ordinary and not (synced_gpus or inner) else None
+
+
+def _may_remember(callbacks: LogitsProcessorList | StoppingCriteriaList) -> bool:
+    return _is_callers_code(callbacks) or any(isinstance(callback, _WITH_MEMORY) for callback in callbacks)
 
 
 def _is_callers_code(callback: object) -> bool:

@@ -12,8 +12,10 @@ from transformers.modeling_outputs import SequenceClassifierOutputWithPast, Toke
 from transformers.utils import ModelOutput
 
 from ..compat.architectures import list_as_causal
+from ..compat.torch_modules import is_offloaded
 from ..ops.linear.entry import project
 from ..ops.weights import resolve
+from ..runtime.stage import Decoder
 from .balancing import balancing_loss
 from .cache import CACHE_KEY
 from .config import HybridConfig
@@ -95,6 +97,8 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
+        if not hasattr(cls, "inner_class"):  # a base of families' classes
+            return
         list_as_causal(cls.__name__)
         embedding = f"{cls.base_model_prefix}.{cls.inner_class.embedding_name}"
         cls.declare_tied(f"{cls.head_path}.weight", f"{embedding}.weight")
@@ -142,16 +146,43 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
         inputs = (input_ids, attention_mask, position_ids, past_key_values, inputs_embeds, use_cache, cache)
         return self._forward(inputs, labels, logits_to_keep, output_router_logits, skip_logits, extra)
 
-    def _has_our_forward(self) -> bool:
-        """Whether a step may go around `forward`, because no subclass or wrapper has put its own in its place."""
+    def _has_our_forward(self, or_dispatched: bool = False) -> bool:
+        """Whether a step may go around `forward`, because no subclass or wrapper has put its own in its place.
+
+        or_dispatched: accelerate's wrapper, which moves the arguments between devices, does not count.
+        """
         ours = (HybridForCausalLM.forward, HybridForCausalLM.logits, HybridModel.forward)
-        methods = (self.forward, self.logits, self.base_model.forward)
+        outer, inner = (
+            getattr(module.forward, "__wrapped__", None) if or_dispatched and is_offloaded(module) else module.forward
+            for module in (self, self.base_model)
+        )
+        methods = (outer, self.logits, inner)
         return all(getattr(method, "__func__", None) is function for method, function in zip(methods, ours))
 
     def logits(self, hidden: Tensor) -> Tensor:
         head, scale = self.get_output_embeddings(), getattr(self.config, "logit_scale", 1.0)
         logits = (project(hidden, head) if isinstance(hidden, Tensor) else head(hidden))[..., : self.config.vocab_size]
         return logits if scale == 1 else logits * scale
+
+    def plain_head(self) -> Tensor | None:
+        """The head's weight, if a loss may read that in place of the logits."""
+        head, size = resolve(self.get_output_embeddings()), self.config.vocab_size
+        if not head or head.bias is not None:
+            return None
+        return head.data if len(head.data) == size else head.data[:size]
+
+    def drafting_head(self) -> Decoder:
+        """What `use_mtp=True` drafts with. It is loaded now, if it has not been yet."""
+        raise ValueError(
+            f"use_mtp=True needs a multi-token prediction head, and a {self.config.model_type} model has none. "
+            "Draft with prompt_lookup_num_tokens or assistant_model."
+        )
+
+    def drafting_loss(
+        self, inputs: Inputs, extra: Mapping[str, object], hidden: Tensor, targets: Tensor | None
+    ) -> Tensor | None:
+        """What training adds to the loss for a drafting head."""
+        return None
 
     def _forward(
         self,
@@ -170,9 +201,11 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
         if targets is None and labels is not None:
             targets = F.pad(labels[..., 1:], (0, 1), value=ignored)
         kept = logits_to_keep if isinstance(logits_to_keep, int) else 0
-        inner = self.read(
-            inputs, extra, output_router_logits=output_router_logits, kept_positions=kept if targets is None else 0
-        )
+        keep_hidden = extra.pop("keep_hidden", None)  # a drafting head reads the whole prompt's
+        whole = targets is not None or keep_hidden is not None
+        inner = self.read(inputs, extra, output_router_logits=output_router_logits, kept_positions=0 if whole else kept)
+        if callable(keep_hidden):
+            keep_hidden(inner.last_hidden_state)
         hidden, wanted = (
             inner.last_hidden_state,
             slice(-kept, None) if isinstance(logits_to_keep, int) else logits_to_keep,
@@ -186,8 +219,7 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
         custom_loss = self.has_custom_loss
         if targets is None:
             logits = self.logits(hidden[:, wanted])
-        elif skip_logits and not custom_loss and (head := resolve(self.get_output_embeddings())) and head.bias is None:
-            weight = head.data if len(head.data) == config.vocab_size else head.data[: config.vocab_size]
+        elif skip_logits and not custom_loss and (weight := self.plain_head()) is not None:
             loss = mean_loss(hidden, weight, targets, getattr(config, "logit_scale", 1.0), ignored, count)
         else:
             logits, options = self.logits(hidden), {**extra, "shift_labels": targets.contiguous()}
@@ -195,6 +227,9 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
                 options["num_items_in_batch"] = divisor(targets, ignored, count)
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=config.vocab_size, **options)
             logits = logits[:, wanted]
+        if self.training and torch.is_grad_enabled():
+            drafting_loss = self.drafting_loss(inputs, extra, inner.last_hidden_state, targets)
+            loss = loss if loss is None or drafting_loss is None else loss + drafting_loss.to(loss.device)
         if inner.router_logits:
             real = None if inputs[1] is None else inputs[1][:, -inner.last_hidden_state.shape[1] :] != 0
             aux_loss = balancing_loss(self.base_model.blocks, inner.router_logits, real)

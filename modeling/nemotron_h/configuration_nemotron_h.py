@@ -111,6 +111,8 @@ class NemotronHConfig(HybridConfig):
     output_router_logits: bool = False
     router_aux_loss_coef: float = 0.0
     router_bias_update_rate: float = 0.0
+    num_nextn_predict_layers: int = 0
+    mtp_loss_coef: float = 0.0
 
     def __init__(self, **keys: object) -> None:
         layouts = [name for name, member in vars(NemotronHConfig).items() if isinstance(member, _Layout)]
@@ -133,8 +135,13 @@ class NemotronHConfig(HybridConfig):
             self.head_dim = 128
 
     def unused_keys(self) -> set[str]:
-        absent = (keys for letter, keys in _KEYS_OF.items() if letter not in self.pattern)
-        return {"router_aux_loss_coef", "router_bias_update_rate"}.union(*absent)
+        absent = (keys for letter, keys in _KEYS_OF.items() if letter not in self.pattern + self.head_pattern)
+        optional = {"router_aux_loss_coef", "router_bias_update_rate", "num_nextn_predict_layers", "mtp_loss_coef"}
+        return optional.union(*absent)
+
+    def to_diff_dict(self) -> dict[str, object]:
+        """What a save writes. With `mtp_loss_coef`, everyone who loads the result would get the head in memory."""
+        return {key: value for key, value in super().to_diff_dict().items() if key != "mtp_loss_coef"}
 
     def fixed_keys(self) -> dict[str, object]:
         shared = {"n_shared_experts": 1} if "E" in self.pattern else {}
@@ -144,6 +151,13 @@ class NemotronHConfig(HybridConfig):
     @property
     def pattern(self) -> str:
         return self.hybrid_override_pattern or ""
+
+    @property
+    def head_pattern(self) -> str:
+        """The drafting head's layers, if there is one. An unknown kind of layer is a question mark."""
+        letters, kinds = map(vars(self).get, ("mtp_hybrid_override_pattern", "mtp_layers_block_type"))
+        letters = letters or "".join(_LETTERS.get(str(kind), "?") for kind in kinds or ())
+        return str(letters or "*E") if self.num_nextn_predict_layers else ""
 
     @property
     def dt_limit(self) -> tuple[float, float]:
@@ -187,10 +201,21 @@ class NemotronHConfig(HybridConfig):
         for layer in mlps:
             self.need_size(MAX_WIDTH, "intermediate_size", self.mlp_width(layer))
         if "E" in self.pattern:
-            self.need_routing("n_routed_experts", "num_experts_per_tok", "n_group", "topk_group")
-            self.need_sizes(MAX_WIDTH, "moe_intermediate_size", "moe_shared_expert_intermediate_size")
-            self.need_sizes(MAX_WIDTH, "moe_latent_size", optional=True)
+            self._check_experts()
         self.check_layer_types()
+
+    def check_head(self) -> None:
+        """Only when the head is built, so that a model opens whatever head it has."""
+        self.need(self.num_nextn_predict_layers == 1, "num_nextn_predict_layers", "1, for the drafting head to be used")
+        known = set(self.head_pattern) <= set("*E") and len(self.head_pattern) <= MAX_LAYERS
+        self.need(known, "mtp_hybrid_override_pattern", "made of * and E", self.head_pattern)
+        if "E" in self.head_pattern:
+            self._check_experts()
+
+    def _check_experts(self) -> None:
+        self.need_routing("n_routed_experts", "num_experts_per_tok", "n_group", "topk_group")
+        self.need_sizes(MAX_WIDTH, "moe_intermediate_size", "moe_shared_expert_intermediate_size")
+        self.need_sizes(MAX_WIDTH, "moe_latent_size", optional=True)
 
     def _check_layout(self) -> None:
         letters, kinds = map(vars(self).get, ("hybrid_override_pattern", "layers_block_type"))

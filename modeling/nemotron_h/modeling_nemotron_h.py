@@ -7,14 +7,14 @@ from torch import Tensor, nn
 from transformers import initialization as init
 
 from ..compat.layer_names import also_named
-from ..core.heads import HybridForCausalLM, HybridForSequenceClassification, HybridForTokenClassification
-from ..core.model import HybridModel
+from ..core.heads import HybridForSequenceClassification, HybridForTokenClassification
+from ..core.mtp import BeforeDraftingHead, DraftingHead, HeadLoader, WithDraftingHead
 from ..layers.attention import GroupedAttention
 from ..layers.experts import call_experts, routed_experts
 from ..layers.layer import Layer
 from ..layers.mamba2 import Mamba2
 from ..layers.mlp import MLP, UNGATED
-from ..layers.norm import StreamNorm
+from ..layers.norm import Norm, StreamNorm
 from ..layers.router import Router
 from ..loading.names import stack_experts_on_load
 from ..ops.activation.entry import Activation
@@ -64,8 +64,8 @@ def _initialise_rescaled(linear: nn.Linear, layers: int) -> None:
         init.zeros_(linear.bias)
 
 
-def _mixer(config: NemotronHConfig, index: int) -> nn.Module:
-    letter, hidden = config.pattern[index], config.hidden_size
+def _mixer(config: NemotronHConfig, index: int, letter: str) -> nn.Module:
+    hidden = config.hidden_size
     if letter == "E":
         return NemotronHMoE(config)
     if letter == "-":
@@ -95,15 +95,43 @@ def _mixer(config: NemotronHConfig, index: int) -> nn.Module:
 
 @also_named("NemotronHBlock")
 class NemotronHLayer(Layer):
-    def __init__(self, config: NemotronHConfig, index: int) -> None:
+    def __init__(self, config: NemotronHConfig, index: int, letter: str) -> None:
         super().__init__()
-        self.dense = config.pattern[index] == "-"
+        self.dense = letter == "-"
         self.norm = StreamNorm(config.hidden_size, config.layer_norm_epsilon)
-        self.mixer = _mixer(config, index)
+        self.mixer = _mixer(config, index, letter)
 
     def run(self, hidden: Tensor, branch: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
         x, hidden = self.norm(hidden, branch, batch.dtype)
         return hidden, self.mixer(x) if self.dense else self.mixer(x, batch)
+
+
+class NemotronHDraftingLayer(NemotronHLayer):
+    """A layer of the drafting head. The first also joins the head's two inputs, and the last norms its output."""
+
+    def __init__(self, config: NemotronHConfig, index: int, letter: str) -> None:
+        super().__init__(config, index, letter)
+        hidden, eps = config.hidden_size, config.layer_norm_epsilon
+        self.first, self.last = index == 0, index == len(config.head_pattern) - 1
+        if self.first:
+            self.enorm, self.hnorm = Norm(hidden, eps), Norm(hidden, eps)
+            self.eh_proj = nn.Linear(2 * hidden, hidden, bias=False)
+        if self.last:
+            self.final_layernorm = StreamNorm(hidden, eps)
+
+    def run(self, hidden: Tensor, branch: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
+        if self.first:
+            embedding, before = hidden.chunk(2, dim=-1)
+            hidden = project(torch.cat([self.enorm(embedding), self.hnorm(before)], dim=-1), self.eh_proj)
+        hidden, branch = super().run(hidden, branch, batch)
+        if self.last:
+            return self.final_layernorm(hidden, branch, batch.dtype)[0], torch.zeros_like(branch)
+        return hidden, branch
+
+
+def _drafting_head(config: NemotronHConfig) -> DraftingHead:
+    config.check_head()
+    return DraftingHead(NemotronHDraftingLayer(config, *place) for place in enumerate(config.head_pattern))
 
 
 class _NemotronH:
@@ -111,26 +139,31 @@ class _NemotronH:
     base_model_prefix = "backbone"
 
 
-class HybridNemotronHModel(_NemotronH, HybridModel):
+class HybridNemotronHModel(_NemotronH, BeforeDraftingHead):
     embedding_name, norm_name = "embeddings", "norm_f"
     older_names = {"embedding": "embeddings"}
 
     def __init__(self, config: NemotronHConfig) -> None:
         super().__init__(config)
         self.embeddings = nn.Embedding(config.vocab_size, config.hidden_size)  # the pad id is also <unk>, and trains
-        self.layers = nn.ModuleList(NemotronHLayer(config, index) for index in range(config.num_hidden_layers))
+        self.layers = nn.ModuleList(NemotronHLayer(config, *place) for place in enumerate(config.pattern))
         self.norm_f = StreamNorm(config.hidden_size, config.layer_norm_epsilon)
         self.post_init()
 
-    def unused_tensors(self) -> list[str]:
-        return [r"^mtp\."]  # the drafting head
+    def layer_class_names(self) -> list[str]:
+        head = [NemotronHDraftingLayer.__qualname__] if self.config.mtp_loss_coef else []
+        return [*super().layer_class_names(), *head]
 
     def begin(self, embeddings: Tensor) -> Tensor:
         return at_least_float32(embeddings) if self.config.residual_in_fp32 else embeddings
 
 
-class NemotronHForCausalLM(_NemotronH, HybridForCausalLM):
-    inner_class = HybridNemotronHModel
+class HybridNemotronHHeadLoader(_NemotronH, HeadLoader):
+    new_head = staticmethod(_drafting_head)
+
+
+class NemotronHForCausalLM(_NemotronH, WithDraftingHead):
+    inner_class, loader_class = HybridNemotronHModel, HybridNemotronHHeadLoader
 
 
 class NemotronHForSequenceClassification(_NemotronH, HybridForSequenceClassification):
@@ -143,3 +176,4 @@ class NemotronHForTokenClassification(_NemotronH, HybridForTokenClassification):
 
 NemotronHModel = HybridNemotronHModel
 stack_experts_on_load(HybridNemotronHModel, "mixer.experts", UNGATED)
+stack_experts_on_load(HybridNemotronHHeadLoader, "mixer.experts", UNGATED)

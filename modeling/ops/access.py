@@ -21,10 +21,25 @@ ENTRIES, PAGE_TABLE, PAGE_COLUMNS = range(3)
 ADDRESSES = 6
 PAGE_TOKENS = 64
 LOG_PERIOD = 8  # steps between two writes of a Mamba-2 state
+MOST_VERIFIED = 16  # tokens of a sequence in a pass over drafts
+
+# From a batch's segments and an initial state, or None for zeros, to the outputs and the final state.
+Scan = Callable[[Segments, Tensor | None], tuple[Tensor, Tensor | None]]
 
 
 def page_size(window: int | None) -> int:
     return min(PAGE_TOKENS, window or PAGE_TOKENS)
+
+
+class Drafts(NamedTuple):
+    """A pass that changes no state. Each sequence reads `width` tokens, of which a commit later takes the first few.
+
+    Each token has a record among the steps, with its sequence's past. pending: the layer's row of a second address
+    table, which says where the pass leaves what the commit needs (see state/pending.py).
+    """
+
+    pending: Tensor
+    width: int
 
 
 class Slots(NamedTuple):
@@ -44,6 +59,7 @@ class Slots(NamedTuple):
     window: int | None = None
     writes: bool = True
     gather: Callable[[], Tensor] | None = None
+    drafts: Drafts | None = None
 
 
 class Rows(Protocol):
@@ -61,10 +77,8 @@ class Rows(Protocol):
 
 
 class RecurrentRows(Rows, Protocol):
-    def read(self, part: int) -> Tensor | None:
-        """The rows' STATE, or the last inputs of convolution CONV + i. None stands for zeros."""
-
-    def write(self, part: int, value: Tensor | None) -> None: ...
+    def advance(self, part: int, scan: Scan) -> Tensor:
+        """Runs `scan` from the rows' STATE, or the last inputs of convolution CONV + i, and moves that part on."""
 
 
 class KeyValueRows(Rows, Protocol):

@@ -73,13 +73,17 @@ class Loop:
     _live: list[int] = field(default_factory=list, init=False)
     _live_on_device: Tensor | None = field(default=None, init=False)
 
+    def begin(self, ids: Tensor) -> tuple[Decoded, Tensor | None]:
+        """The output before the first token, and what fills a row after its end, if anything does."""
+        config, has_ends = self.config, any(hasattr(criterion, "eos_token_id") for criterion in self.criteria)
+        kept = (config.return_dict_in_generate and on for on in (config.output_scores, config.output_logits))
+        return Decoded(ids, *(() if on else None for on in kept)), self.pad if len(ids) > 1 and has_ends else None
+
     def run(self, ids: Tensor, logits: Tensor) -> Decoded:
         """`logits` (rows, vocabulary) follow `ids`."""
         config, criteria, streamer, rows = self.config, self.criteria, self.streamer, self.steps.rows
-        detailed = config.return_dict_in_generate
-        out = Decoded(ids, *(() if detailed and on else None for on in (config.output_scores, config.output_logits)))
-        fill = self.pad if len(ids) > 1 and any(hasattr(criterion, "eos_token_id") for criterion in criteria) else None
-        stops = _early_stops(criteria, max(logits.shape[-1], (config.pad_token_id or 0) + 1), ids.device)
+        out, fill = self.begin(ids)
+        stops = early_stops(criteria, max(logits.shape[-1], (config.pad_token_id or 0) + 1), ids.device)
         choose = token_chooser(self.processors, config.do_sample, keep_scores=out.scores is not None)
         only_compared = not (self.processors or config.do_sample) and out.scores is None and out.logits is None
         done = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
@@ -137,7 +141,7 @@ class Loop:
             self._live_on_device = upload(self._live, device)
 
 
-def _early_stops(criteria: StoppingCriteriaList, vocabulary: int, device: torch.device) -> list[Stop]:
+def early_stops(criteria: StoppingCriteriaList, vocabulary: int, device: torch.device) -> list[Stop]:
     """The criteria that can end a text before its greatest length, each in as few kernels as possible."""
     if type(criteria) is not StoppingCriteriaList:
         return [criteria]

@@ -20,6 +20,11 @@ _GRAPHS = Graphs(most=8)
 _MOST_SCORES = 2**22  # sorting more would tie up too much memory in a graph, and is no longer bound by the host
 
 
+def reads_scores_alone(processors: LogitsProcessorList) -> bool:
+    """Whether they treat every row alike, whatever text it follows."""
+    return type(processors) is LogitsProcessorList and all(type(one) in _OF_SCORES_ALONE for one in processors)
+
+
 def token_chooser(
     processors: LogitsProcessorList, sample: bool, keep_scores: bool
 ) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:

@@ -203,10 +203,14 @@ class Stage:
 
     def run(self, model: Decoder, shape: Shape, gather: Gatherer | None, embeddings: Tensor, plan: Tensor) -> Tensor:
         """One pass by the in-place kernels."""
+        read = partial(read_plan, shape=shape, layers=self.layers, dtype=embeddings.dtype, gather=gather)
+        return self.run_plan(model, read, embeddings, plan)
+
+    def run_plan(self, model: Decoder, read: Reader, embeddings: Tensor, plan: Tensor) -> Tensor:
+        """As `run`, for a plan in any layout."""
         if self.spans:
-            read = partial(read_plan, shape=shape, layers=self.layers, dtype=embeddings.dtype, gather=gather)
             return self.run_spans(model, read, embeddings, plan)
-        batch, tail = read_plan(plan, shape, self.layers, embeddings.dtype, gather)
+        batch, tail = read(plan)
         outer = KNOWN_SIDES.set(self._sides)
         try:
             return run_layers(model, embeddings, batch, tail, direct=True)[0]

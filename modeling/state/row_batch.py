@@ -5,6 +5,7 @@ import copy
 import torch
 from torch import Tensor
 
+from ..ops.access import Scan
 from ..ops.segments import Segments
 from ..ops.transfer import upload
 from .batch import Tail
@@ -91,12 +92,10 @@ class _Recurrent(_Rows):
         super().__init__(batch, layer)
         self._spec = spec
 
-    def read(self, part: int) -> Tensor | None:
-        return None if self._store is None else self._store.read(self._layer, self._spec, part)
-
-    def write(self, part: int, value: Tensor | None) -> None:
-        if self._store is not None and value is not None:
-            self._store.write(self._layer, part, value)
+    def advance(self, part: int, scan: Scan) -> Tensor:
+        if self._store is None:
+            return scan(self.segments, None)[0]
+        return self._store.advance(self._layer, self._spec, part, scan, self.segments)
 
 
 class _KeyValue(_Rows):

@@ -10,7 +10,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..ops.access import ENTRIES, LOG, STATE
+from ..ops.access import ENTRIES, LOG, STATE, Scan
+from ..ops.segments import Segments
 from ..ops.ssd.log import folded
 from ..ops.transfer import upload
 from .pool import StatePool
@@ -34,6 +35,12 @@ class RowStore:
         if (key, device) not in self._indices:
             self._indices[key, device] = upload(values(), device)
         return self._indices[key, device]
+
+    def advance(self, layer: int, spec: RecurrentSpec, column: int, scan: Scan, segments: Segments) -> Tensor:
+        outputs, final = scan(segments, self.read(layer, spec, column))
+        assert final is not None
+        self.write(layer, column, final)
+        return outputs
 
     def read(self, layer: int, spec: RecurrentSpec, column: int) -> Tensor | None:
         value = self._rows(layer, column) if any(self.lengths) else None
@@ -67,17 +74,16 @@ class RowStore:
 
     def extend(self, layer: int, spec: KeyValueSpec, new: Tensor) -> Tensor:
         """Stores the entries (rows, time, width). Returns each row's earlier entries within the window, then `new`."""
+        visible = self.visible(layer, spec, new, will_store=True)
+        self.put(layer, spec, new)
+        return visible
+
+    def visible(self, layer: int, spec: KeyValueSpec, new: Tensor, will_store: bool) -> Tensor:
+        """With `will_store` the result may be a view of the pages, which holds `new` only after `put`."""
         (rows, time, _), window, device = new.shape, spec.window, new.device
         table, entries = self._pool.tables[window], self._pool.writable(layer, ENTRIES, new.dtype, device).flatten(0, 1)
         past = self._lengths if window is None else np.minimum(self._lengths, window - 1)
         longest = int(past.max())
-
-        def written() -> ArrayLike:
-            t = np.arange(time) - self._firsts[:, None]
-            row, at = np.nonzero(
-                (t >= np.maximum(self._counts - (window or time), 0)[:, None]) & (t < self._counts[:, None])
-            )
-            return row * time + at, table.cells(self._slots[row], self._lengths[row] + t[row, at])
 
         def earlier() -> ArrayLike:
             row, at = np.nonzero(np.arange(longest) < past[:, None])
@@ -86,7 +92,8 @@ class RowStore:
             return cells
 
         visible = new
-        pages = table.held(self._slots[0]) if rows == 1 and self._run and self._counts[0] == time else None
+        whole = will_store and rows == 1 and self._run and self._counts[0] == time
+        pages = table.held(self._slots[0]) if whole else None
         unwrapped = window is None or self.lengths[0] + time <= window
         if longest and pages is not None and unwrapped and (np.diff(pages) == 1).all():  # a view saves a copy of all
             visible = entries[None, pages[0] * table.size : pages[0] * table.size + longest + time]
@@ -95,6 +102,18 @@ class RowStore:
             visible = entries[cells].masked_fill_((cells < 0)[..., None], 0)
             places = self.on_device(("new", window), lambda: past[:, None] + np.arange(time), device)
             visible[torch.arange(rows, device=device)[:, None], places] = new
-        tokens, cells = self.on_device(("written", window), written, device)
-        entries.index_copy_(0, cells, new.flatten(0, 1).index_select(0, tokens))
         return visible
+
+    def put(self, layer: int, spec: KeyValueSpec, new: Tensor) -> None:
+        time, window, table = new.shape[1], spec.window, self._pool.tables[spec.window]
+
+        def written() -> ArrayLike:
+            t = np.arange(time) - self._firsts[:, None]
+            row, at = np.nonzero(
+                (t >= np.maximum(self._counts - (window or time), 0)[:, None]) & (t < self._counts[:, None])
+            )
+            return row * time + at, table.cells(self._slots[row], self._lengths[row] + t[row, at])
+
+        tokens, cells = self.on_device(("written", window), written, new.device)
+        entries = self._pool.writable(layer, ENTRIES, new.dtype, new.device).flatten(0, 1)
+        entries.index_copy_(0, cells, new.flatten(0, 1).index_select(0, tokens))

@@ -182,6 +182,10 @@ OVERRIDES = [
     "transformers:GenerationMixin._prefill(self, input_ids, generation_config, model_kwargs)",
     "transformers:GenerationMixin._sample"
     "(self, input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer)",
+    "transformers:GenerationMixin._prepare_generation_config(self, generation_config)",
+    "transformers:GenerationMixin._validate_generation_mode(self, generation_mode, generation_config)",
+    "transformers:GenerationMixin._assisted_decoding(self, input_ids, logits_processor, stopping_criteria, "
+    "generation_config, synced_gpus, streamer, inputs_tensor, assistant_model, assistant_tokenizer, tokenizer)",
     "transformers:GenerationMixin._beam_search(self, input_ids, logits_processor, stopping_criteria)",
     "transformers:PreTrainedTokenizer._tokenize(self, text)",
     "transformers:PreTrainedTokenizer._convert_token_to_id(self, token)",

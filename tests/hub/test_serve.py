@@ -16,6 +16,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hub_upload.stop_strings import StopStrings
 
+from ..core.test_generation import letter_tokenizer
+from ..drafting.conftest import rounds  # noqa: F401
+from ..drafting.helpers import CONSTANT, with_head
 from ..tiny import tiny_model
 from .helpers import edit_json, fails
 
@@ -153,3 +156,23 @@ def test_a_stop_string_is_never_sent_in_part(stop, folder):
             stops.take(tokens[:count], last=False)
         assert text[: text.index(stop)].startswith(tokenizer.decode(stops.tokens))
     assert stops.stopped and tokenizer.decode(stops.tokens) == text[: text.index(stop)]
+
+
+@pytest.mark.parametrize("drafter", ["lookup", "mtp", "itself"])
+def test_the_loader_gives_the_servers_manager_its_drafter(drafter, tmp_path, monkeypatch, rounds):  # noqa: F811
+    from hub_upload import server
+
+    model = with_head()
+    model.generation_config.update(num_assistant_tokens=7, **CONSTANT)
+    for part in (model, letter_tokenizer(32)):
+        part.save_pretrained(tmp_path)
+    monkeypatch.setattr(server.model_manager, "CBGenerateRunner", None)  # the loader replaces it
+    loader = server.Loader(device="cpu")
+    loader.drafter = str(tmp_path) if drafter == "itself" else drafter
+    manager = loader.load_model_and_processor(str(tmp_path))[0].init_continuous_batching()
+    manager.start()
+    manager.add_request([5, 6, 7], max_new_tokens=4)
+    manager.stop()
+    assert rounds[0][0] == 7 and (drafter != "itself" or rounds == [(7, [3])])
+    want = model.generate_batch([[5, 6, 7]], max_new_tokens=4)["req_0"]
+    assert manager.get_result().generated_tokens == want.generated_tokens

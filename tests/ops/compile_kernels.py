@@ -25,7 +25,9 @@ from modeling.ops.linear.entry import project
 from modeling.ops.linear.matrix import Matrix, Projection
 from modeling.ops.linear.split import split_products
 from modeling.ops.rehearsal import REHEARSAL
+from modeling.runtime.drafting.verifier import Verifier
 from modeling.runtime.runner import Runner
+from modeling.state.pool import StatePool
 
 from .test_compile import SHARED_MEMORY
 from .test_dequantise import BY_NAME
@@ -127,6 +129,16 @@ def every_format():
     split_products(x, [Projection(Matrix("table", (codes, codes, *[scales] * 4), 64, 384, 64), None, None)])
 
 
+def draft(model):
+    """A round on two sequences. The meta device has no counts to read back, so the commit is called directly."""
+    runner = Runner(model.model)
+    pool = StatePool(runner.stage.specs)
+    hidden = torch.empty(2, 5, model.config.hidden_size, dtype=model.dtype, device="meta")
+    verifier, sequences = Verifier(runner, pool), pool.add(2)
+    verifier.verify(sequences, hidden)
+    verifier._commit_in_place(verifier._read, sequences, [0, 1], hidden.new_ones(2, dtype=torch.long))
+
+
 def exercise(name, changes, launcher, change=lambda model: model):
     config = AutoConfig.for_model(**config_keys(name) | changes)
     with torch.device("meta"):
@@ -154,6 +166,7 @@ def exercise(name, changes, launcher, change=lambda model: model):
         for kernel, _ in launcher.variants - rehearsed:
             print("late", kernel)
         model(ids(1, 8), use_cache=False, output_hidden_states=True)
+        draft(model)
     model.train()(ids(1, TOKENS), labels=ids(1, TOKENS)).loss.backward()
 
 

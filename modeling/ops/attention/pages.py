@@ -18,7 +18,8 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-_ENTRIES, _PAGE_TABLE, _PAGE_COLUMNS = map(tl.constexpr, (ENTRIES, PAGE_TABLE, PAGE_COLUMNS))
+ENTRIES_AT, _PAGE_TABLE, _PAGE_COLUMNS = map(tl.constexpr, (ENTRIES, PAGE_TABLE, PAGE_COLUMNS))
+_GRANULE = tl.constexpr(64)  # a part holds a multiple of this many keys
 LOWEST = tl.constexpr(-1e30)  # the top score of a query that has seen no key yet; -inf would give NaN
 
 
@@ -58,7 +59,7 @@ class Operands(NamedTuple):
 @triton.jit
 def sequence_pages(table: tl.tensor, slot: tl.tensor, dtype: tl.constexpr) -> tuple:
     """The layer's entries, and the slot's row of the page table."""
-    return address(table, _ENTRIES, dtype), address(table, _PAGE_TABLE, tl.int32) + slot * tl.load(
+    return address(table, ENTRIES_AT, dtype), address(table, _PAGE_TABLE, tl.int32) + slot * tl.load(
         table + _PAGE_COLUMNS
     )
 
@@ -71,6 +72,13 @@ def cells(
     if WINDOW:
         position %= WINDOW
     return tl.load(pages + position // PAGE, live, 0).to(tl.int64) * PAGE + position % PAGE
+
+
+@triton.jit
+def key_parts(count: tl.tensor, past: tl.tensor, parts: int, WINDOW: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """How many cells this token sees, and how many of them a part takes. Their order in a window does not matter."""
+    seen = tl.minimum(past + 1, WINDOW) if WINDOW else past + 1
+    return tl.where(count > 0, seen, 0), tl.cdiv(seen, parts * _GRANULE) * _GRANULE
 
 
 @triton.jit

@@ -10,10 +10,21 @@ from torch import Tensor
 
 from ..access import Slots
 from ..access_triton import load_float, record
+from ..drafts.attention import attend_drafts
 from ..launch import await_inputs, launch, let_next_start, processors
 from ..numerics import ceil_div, power_of_two
 from .entry import DifferenceModule
-from .pages import LOWEST, Operands, accumulate, cells, entry_parts, load_queries, sequence_pages, tile_scores
+from .pages import (
+    LOWEST,
+    Operands,
+    accumulate,
+    cells,
+    entry_parts,
+    key_parts,
+    load_queries,
+    sequence_pages,
+    tile_scores,
+)
 from .prompts import attend_prompts
 
 try:
@@ -24,15 +35,7 @@ except ImportError as error:
 
 PROGRAMS_A_PROCESSOR, STAGES = 2, 3
 MOST_PARTS = tl.constexpr(64)
-_GRANULE = tl.constexpr(64)  # a part holds a multiple of this many keys
 _MERGED = tl.constexpr(16)  # parts that a merge loads together
-
-
-@triton.jit
-def _parts(count: tl.tensor, past: tl.tensor, parts: int, WINDOW: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """How many cells this token sees, and how many of them a part takes. Their order in a window does not matter."""
-    seen = tl.minimum(past + 1, WINDOW) if WINDOW else past + 1
-    return tl.where(count > 0, seen, 0), tl.cdiv(seen, parts * _GRANULE) * _GRANULE
 
 
 @triton.jit
@@ -56,7 +59,7 @@ def _attend_parts(
     member = tl.program_id(0) % blocks * GROUP + tl.arange(0, GROUP)
     head, asking = kv_head * group + member, member < group
     slot, token, count, past = record(records, sequence)
-    seen, span = _parts(count, past, parts, WINDOW)
+    seen, span = key_parts(count, past, parts, WINDOW)
     entries, pages = sequence_pages(table, slot, Q.dtype.element_ty)
     own = entry_parts(entries, cells(pages, past, count > 0, WINDOW, PAGE), kv_head, kv_heads, size, rope)
     await_inputs(OVERLAP)
@@ -112,7 +115,7 @@ def _merge_parts(
     let_next_start(OVERLAP)
     head, heads, d = tl.program_id(1), tl.num_programs(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     _, token, count, past = record(records, tl.program_id(2))
-    seen, span = _parts(count, past, parts, WINDOW)
+    seen, span = key_parts(count, past, parts, WINDOW)
     await_inputs(OVERLAP)
     o = _merged(PARTS, LOG_SUMS, tl.program_id(2).to(tl.int64) * heads + head, d, tl.cdiv(seen, span), parts, size)
     tl.store(Y + (token * heads + head) * size + d, o, (d < size) & (count > 0))
@@ -127,7 +130,7 @@ def _merge_pairs(
     let_next_start(OVERLAP)
     pair, pairs, d = tl.program_id(0), tl.num_programs(0), tl.arange(0, SIZE)
     _, token, count, past = record(records, tl.program_id(1))
-    seen, span = _parts(count, past, parts, WINDOW)
+    seen, span = key_parts(count, past, parts, WINDOW)
     first = load_float(LAMBDAS[0] + d, d < size // 2) * load_float(LAMBDAS[1] + d, d < size // 2)
     second = load_float(LAMBDAS[2] + d, d < size // 2) * load_float(LAMBDAS[3] + d, d < size // 2)
     weight = tl.exp(tl.sum(first, 0)) - tl.exp(tl.sum(second, 0)) + lambda_init
@@ -141,18 +144,20 @@ def _merge_pairs(
 
 
 def _attend_steps(operands: Operands, slots: Slots, records: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """Each part's output (sequences, heads, parts, size), and the base-2 log of its sum of weights."""
+    """Each part's output (records, heads, parts, size), and the base-2 log of its sum of weights."""
     q, constants = operands.q, operands.constants(slots.window)
     padded, group = constants["SIZE"], constants["group"]
-    members = 16 if padded > 128 else min(max(16, power_of_two(group)), 32)
-    blocks = constants["kv_heads"] * ceil_div(group, members)
-    parts = min(max(1, PROGRAMS_A_PROCESSOR * processors(q.device) // (len(records) * blocks)), MOST_PARTS.value)
+    kernel, width, members = _attend_parts, 1, 16 if padded > 128 else min(max(16, power_of_two(group)), 32)
+    if slots.drafts is not None:
+        kernel, width, members = attend_drafts, slots.drafts.width, 16 if padded > 128 else 32
+    sequences, blocks = len(records) // width, constants["kv_heads"] * ceil_div(width * group, members)
+    parts = min(max(1, PROGRAMS_A_PROCESSOR * processors(q.device) // (sequences * blocks)), MOST_PARTS.value)
     outputs = q.new_empty(len(records), q.shape[2], parts, constants["value"], dtype=torch.float32)
     log_sums = outputs.new_empty(outputs.shape[:3])
     keys = min(64, max(16, 32768 // (padded * q.itemsize * (1 if operands.v is None else 2))))  # 32 KB a stage
     launch(
-        _attend_parts, (blocks, parts, len(records)), *operands.arguments(), slots.table, records, outputs, log_sums,
-        parts, scale / math.log(2), **constants, WRITES=slots.writes, GROUP=members, KEYS=keys,
+        kernel, (blocks, parts, sequences), *operands.arguments(), slots.table, records, outputs, log_sums, parts,
+        scale / math.log(2), *(slots.drafts or ()), **constants, WRITES=slots.writes, GROUP=members, KEYS=keys,
         num_stages=1 if q.itemsize == 4 else STAGES, overlap=True,
     )  # fmt: skip
     return outputs, log_sums

@@ -1,5 +1,7 @@
 """The short causal depthwise convolution in front of every recurrence."""
 
+from functools import partial
+
 from torch import Tensor
 
 from ..access import CONV, Recurrent, Slots
@@ -12,10 +14,12 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, state: Recurrent
     x has that shape too, or is (rows, time, heads, size) with gaps between the heads. weight: (channels, K).
     """
     if isinstance(state, Slots):
+        if state.drafts is not None:
+            from ..drafts.conv import conv_drafts
+
+            return conv_drafts(x, weight, bias, state, index, silu)
         from .step import conv_in_place
 
         return conv_in_place(x, weight, bias, state, index, silu)
-    x, initial = state.compact(x.flatten(2)), state.read(CONV + index)
-    y, final = conv_dense(x, weight, bias, state.segments, initial, keep_state=state.caching, silu=silu)
-    state.write(CONV + index, final)
-    return state.restore(y)
+    scan = partial(conv_dense, state.compact(x.flatten(2)), weight, bias, keep_state=state.caching, silu=silu)
+    return state.restore(state.advance(CONV + index, scan))

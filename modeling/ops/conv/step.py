@@ -47,7 +47,7 @@ def _conv_in_place(
     window = stored
     if SPAN == 1:
         window += (load_float(x, live),)
-        tl.store(y + start * CHANNELS + c, _convolved(window, taps, offset, SILU), live)
+        tl.store(y + start * CHANNELS + c, convolved(window, taps, offset, SILU), live)
         last = window[1:]
     else:
         window = ()
@@ -62,7 +62,7 @@ def _conv_in_place(
                 fresh += (tl.load(x + (t + k) * x_token, live & (t + k < count), 0.0),)
             for k in tl.static_range(AHEAD):
                 inputs = window + (fresh[k].to(tl.float32),)
-                out = _convolved(inputs, taps, offset, SILU)
+                out = convolved(inputs, taps, offset, SILU)
                 tl.store(y + (start + t + k) * CHANNELS + c, out, live & (t + k < count))
                 window = inputs[1:]
     for k in tl.static_range(PAST):
@@ -70,7 +70,7 @@ def _conv_in_place(
 
 
 @triton.jit
-def _convolved(inputs: tl.tuple, taps: tl.tuple, offset: tl.tensor, SILU: tl.constexpr) -> tl.tensor:
+def convolved(inputs: tl.tuple, taps: tl.tuple, offset: tl.tensor, SILU: tl.constexpr) -> tl.tensor:
     for k in tl.static_range(len(taps)):
         offset += taps[k] * inputs[k]
     return offset * sigmoid(offset) if SILU else offset

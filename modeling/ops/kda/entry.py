@@ -1,6 +1,7 @@
 """Kimi Delta Attention: the gated delta rule with one decay for each key channel."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Protocol
 
 from torch import Tensor, nn
@@ -42,12 +43,15 @@ def kda(
 
     if not isinstance(state, Slots):
         q, k, v, decay, beta = map(state.compact, (*convolved(state), decay.unflatten(-1, by_head), beta))
-        o, final = kda_dense(
-            q, k, v, decay, beta, A_log, dt_bias, state.segments, state.read(STATE),
-            lower_bound=lower_bound, keep_state=state.caching,
-        )  # fmt: skip
-        state.write(STATE, final)
-        return normed(state.restore(o))
+        scan = partial(
+            kda_dense, q, k, v, decay, beta, A_log, dt_bias, lower_bound=lower_bound, keep_state=state.caching
+        )
+        return normed(state.restore(state.advance(STATE, scan)))
+    if state.drafts is not None:
+        from ..drafts.kda import kda_drafts
+
+        q, k, v = convolved(state)
+        return normed(kda_drafts(q, k, v, decay, beta, A_log, dt_bias, lower_bound, state))
     from .chunks import kda_prompts
     from .step import kda_step
 

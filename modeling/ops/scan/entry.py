@@ -1,5 +1,7 @@
 """The Mamba-1 selective scan."""
 
+from functools import partial
+
 from torch import Tensor
 
 from ..access import STATE, Recurrent, Slots
@@ -11,15 +13,16 @@ def selective_scan(
     x: Tensor, selection: Selection, A_log: Tensor, D: Tensor, state: Recurrent, z: Tensor | None
 ) -> Tensor:
     """`scan_dense` on a layer's state."""
-    if isinstance(state, Slots):
+    if isinstance(state, Slots) and state.drafts is None:
         from .step import scan_in_place
 
         return scan_in_place(x, selection, A_log, D, state, z)
     dt, dt_bias, B, C = selection.evaluate()
+    if isinstance(state, Slots):
+        from ..drafts.scan import scan_drafts
+
+        return scan_drafts(x, dt, dt_bias, B, C, A_log, D, state, z)
     x, dt, B, C = map(state.compact, (x, dt, B, C))
-    y, final = scan_dense(
-        x, dt, A_log, B, C, D, state.segments, state.read(STATE),
-        dt_bias=dt_bias, z=None if z is None else state.compact(z), keep_state=state.caching,
-    )  # fmt: skip
-    state.write(STATE, final)
-    return state.restore(y)
+    z = None if z is None else state.compact(z)
+    scan = partial(scan_dense, x, dt, A_log, B, C, D, dt_bias=dt_bias, z=z, keep_state=state.caching)
+    return state.restore(state.advance(STATE, scan))

@@ -1,6 +1,7 @@
 """The Mamba-2 scan (state space duality)."""
 
 import math
+from functools import partial
 
 from torch import Tensor
 
@@ -21,14 +22,16 @@ def ssd(
     z: Tensor | None = None,
 ) -> Tensor:
     """`ssd_dense` on a layer's state. `selection` is dt, B and C, or says how to derive them for one group."""
-    if isinstance(state, Slots):
+    if isinstance(state, Slots) and state.drafts is None:
         from .step import ssd_in_place
 
         return ssd_in_place(x, selection, A_log, D, dt_bias, state, dt_limit, z)
-    x, dt, B, C = map(state.compact, (x, *ssd_inputs(selection)))
-    y, final = ssd_dense(
-        x, dt, A_log, B, C, D, dt_bias, state.segments, state.read(STATE),
-        dt_limit=dt_limit, z=None if z is None else state.compact(z), keep_state=state.caching,
-    )  # fmt: skip
-    state.write(STATE, final)
-    return state.restore(y)
+    dt, B, C = ssd_inputs(selection)
+    if isinstance(state, Slots):
+        from ..drafts.scan import scan_drafts
+
+        return scan_drafts(x, dt, dt_bias, B, C, A_log, D, state, z, dt_limit)
+    x, dt, B, C = map(state.compact, (x, dt, B, C))
+    z = None if z is None else state.compact(z)
+    scan = partial(ssd_dense, x, dt, A_log, B, C, D, dt_bias, dt_limit=dt_limit, z=z, keep_state=state.caching)
+    return state.restore(state.advance(STATE, scan))

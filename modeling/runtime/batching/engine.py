@@ -16,11 +16,13 @@ from ...state.flat_batch import Shape
 from ...state.pool import StatePool
 from ...state.sequence import Progress
 from ..buckets import batched, batched_shapes
+from ..drafting.method import Method
 from ..rows_pass import Wanted
 from ..runner import Runner, fixed, stage_of
 from ..stepper import LanguageModel, Stepper
 from ..watch import WeightsMark
 from .budget import plan_budget
+from .drafting import Drafting, Round
 from .request import Request
 from .sampler import NO_TOKEN, Sampler
 from .scheduler import MOST_PIECES, Scheduler, Work
@@ -45,11 +47,15 @@ class Engine:
         config: ContinuousBatchingConfig,
         requests: int | None,
         report: Callable[[Request], None],
+        method: Method | None = None,
     ) -> None:
         self._model, self._decoder, self._report = model, model.get_decoder(), report
         self._device = torch.device("cpu") if model.device.type == "meta" else model.device
         self._stage = stage_of(self._decoder)
-        self.budget = plan_budget(config, self._stage.specs, model.dtype, self._device, requests, self._stage.devices)
+        # A drafter's layers count against the memory as if they followed the model's.
+        extra = {} if method is None else {len(self._decoder.blocks) + i: spec for i, spec in method.specs.items()}
+        specs = {**self._stage.specs, **extra}
+        self.budget = plan_budget(config, specs, model.dtype, self._device, requests, self._stage.devices)
         self._pool = StatePool(self._stage.specs)
         self._pool.resize(
             self.budget.slots, min(self.budget.pages, _PAGES_A_SLOT * self.budget.slots), self.budget.pages
@@ -61,9 +67,22 @@ class Engine:
         self._ahead = config.use_async_batching is not False and (
             has_kernels(self._device) or config.use_async_batching
         )
-        self._flight: Flight | None = None
+        self._flight: Flight | Round | None = None
         self._mark: WeightsMark | None = None
         self._stepper: Stepper | None = None
+        self._method = method
+        self._drafting = self._new_drafting()
+
+    def _new_drafting(self) -> Drafting | None:
+        if self._method is None:
+            return None
+        pad = functools.partial(_bucket, self.budget.seats if self._graphs else None)
+        return Drafting(self._model, self._method, self.scheduler, self._sampler, self._device, pad)
+
+    @property
+    def _keeps_hidden(self) -> bool:
+        """Whether a pass returns the final hidden states of all its tokens."""
+        return self._drafting is not None and self._drafting.reads_hidden
 
     @property
     def busy(self) -> bool:
@@ -79,13 +98,15 @@ class Engine:
         budget, stepper = self.budget, Stepper.of(self._model)
         runner.run_in_place(self._pool, sequences, [1], 1, embeddings, pad=lambda _: None)
         for shape in batched_shapes(budget.seats, MOST_PIECES, budget.tokens) if capture and self._graphs else ():
-            pad = functools.partial(_constant, shape)
+            pad = functools.partial(_constant, self._with_outputs(shape))
             for _ in range(2):  # the second call captures
                 if stepper is None or shape.prompts:
                     runner.run_in_place(self._pool, sequences, [1], 1, embeddings, pad=pad)
                 else:
                     stepper(self._pool, sequences, token[0], pad=pad)
                     runner.retract(sequences, [Progress()])
+        if self._drafting is not None:
+            self._drafting.warm_up(sequences, token)
         self._pool.free(sequences)
         Readback.of(token).result()  # or the first request would wait for these passes
 
@@ -96,9 +117,15 @@ class Engine:
             self._check_weights()
             for request in scheduler.admit():
                 self._sampler.seat(request)
-        work = scheduler.schedule()
+        work, drafts = scheduler.schedule(), 0
         with fixed(self._decoder, self._stage):
-            earlier, self._flight = self._flight, self._launch(work) if work.requests else None
+            if self._drafting is not None:
+                work, drafts = self._plan_drafts(self._drafting, work)
+            if self._drafting is not None and drafts:
+                self._round(self._drafting, work, drafts)
+                earlier = None
+            else:
+                earlier, self._flight = self._flight, self._launch(work) if work.requests else None
         scheduler.take_snapshots(work)
         if earlier is not None:
             self._collect(earlier)
@@ -115,7 +142,7 @@ class Engine:
         """The model may change before the next pass. Otherwise it is looked at only when a request starts."""
         self.settle()
         self.scheduler.forget_prefixes()
-        self._mark = None
+        self._mark, self._drafting = None, self._new_drafting()
 
     def end(self, request: Request, error: str | None, report: bool = True) -> None:
         request.end(error)
@@ -133,6 +160,31 @@ class Engine:
         with fixed(self._decoder, stage):
             self._stepper = Stepper.of(self._model)
 
+    def _plan_drafts(self, drafting: Drafting, work: Work) -> tuple[Work, int]:
+        """A round is queued behind another on the same requests. Any other change between passes waits for the last."""
+        drafts, flight, scheduler = drafting.drafts(work), self._flight, self.scheduler
+        if isinstance(flight, Round) and drafts and drafting.runs_ahead:
+            same = work.requests == [request for request in flight.requests if not request.ended]
+            if same and scheduler.make_room(work.sequences, [flight.drafted + drafts + 2] * work.steps):
+                return work, drafts
+        if drafts or isinstance(flight, Round) or drafting.must_catch_up:
+            self.settle()
+            work = scheduler.schedule()
+            decodes = 0 < work.steps == len(work.requests)
+            drafts = (
+                drafts if drafts and decodes and scheduler.make_room(work.sequences, [drafts + 1] * work.steps) else 0
+            )
+            if drafts or drafting.must_catch_up:
+                drafting.catch_up()
+        return work, drafts
+
+    def _round(self, drafting: Drafting, work: Work, drafts: int) -> None:
+        verified = drafting.verify(work, drafts)
+        self.settle()
+        self._flight = drafting.commit(verified)
+        for request in self._flight.requests if self._flight is not None else ():
+            request.in_flight, request.status = 1, RequestStatus.DECODING  # it emits at least one token
+
     def _launch(self, work: Work) -> Flight | None:
         steps, ids = work.requests[: work.steps], []
         for request, sequence, count in zip(*(part[work.steps :] for part in work[:3])):  # type: ignore[index]
@@ -140,54 +192,76 @@ class Engine:
         seats, tokens = self._sampler.inputs(steps, ids)
         if self._stepper is not None and not ids:
             logits = self._stepper(self._pool, work.sequences, tokens, pad=self._pad)
+            output = work.sequences[0].progress.output  # one tensor holds all steps'
+            assert output is not None
+            hidden = output[0]
         else:
             hidden = self._read(work, self._decoder.get_input_embeddings()(tokens[None]))
-            if not steps:
-                return None
-            logits = self._model.logits(hidden)
+            logits = self._model.logits(hidden[: work.steps]) if steps else hidden
+        if self._drafting is not None and self._keeps_hidden:
+            self._drafting.note(work, hidden)
+        if not steps:
+            return None
         tokens, logprobs = self._sampler.choose(logits, steps, seats)
         for request in steps:
             request.in_flight, request.status = request.in_flight + 1, RequestStatus.DECODING
         return Flight(steps, Readback.of(tokens), None if logprobs is None else Readback.of(logprobs))
 
     def _read(self, work: Work, embeddings: Tensor) -> Tensor:
-        """The steps' final hidden states."""
-        runner, (_, sequences, counts, steps) = Runner(self._decoder), work
+        """The steps' final hidden states, then those of each piece's last token, or of all its tokens for a head."""
+        runner, (_, sequences, counts, steps), kept = Runner(self._decoder), work, 0 if self._keeps_hidden else 1
         if runner.works_in_place(embeddings, decoding=steps == len(counts)):
-            hidden = runner.run_in_place(self._pool, sequences, counts, steps, embeddings, kept=1, pad=self._pad)
+            hidden = runner.run_in_place(self._pool, sequences, counts, steps, embeddings, kept, self._pad)
             runner.commit(sequences, counts, steps)
-            return hidden[0, :steps]
-        hidden, *pieces = embeddings[0].split([steps, *counts[steps:]])
-        for sequence, piece in zip(sequences[steps:], pieces):  # one by one, since rows would be padded to the longest
-            runner.forward(self._pool, [sequence], piece[None], None, None, Wanted(kept=1))
+            return hidden[0]
+        first, *pieces = embeddings[0].split([steps, *counts[steps:]])
+        outputs = [  # one by one, since rows would be padded to the longest
+            runner.forward(self._pool, [sequence], piece[None], None, None, Wanted(kept))[0][0]
+            for sequence, piece in zip(sequences[steps:], pieces)
+        ]
         if steps:
-            hidden = runner.forward(self._pool, sequences[:steps], hidden[:, None], None, None, Wanted())[0][:, 0]
-        return hidden
+            outputs.insert(
+                0, runner.forward(self._pool, sequences[:steps], first[:, None], None, None, Wanted())[0][:, 0]
+            )
+        return torch.cat(outputs)
 
     def _pad(self, shape: Shape) -> Shape | None:
-        return batched(shape, self.budget.seats, MOST_PIECES) if self._graphs else None
+        bucket = _bucket(self.budget.seats if self._graphs else None, shape)
+        return bucket and self._with_outputs(bucket)
 
-    def _collect(self, flight: Flight) -> None:
-        tokens = flight.tokens.result().tolist()
-        logprobs, now = None if flight.logprobs is None else flight.logprobs.result().tolist(), time.perf_counter()
-        for row, (request, token) in enumerate(zip(flight.requests, tokens)):
+    def _with_outputs(self, bucket: Shape) -> Shape:
+        return bucket._replace(kept=0, outputs=0) if self._keeps_hidden else bucket
+
+    def _collect(self, flight: Flight | Round) -> None:
+        rows = len(flight.requests)
+        tokens = flight.tokens.result().view(rows, -1).tolist()
+        logprobs = None if flight.logprobs is None else flight.logprobs.result().view(rows, -1).tolist()
+        counts = self._drafting.settle(flight) if self._drafting and isinstance(flight, Round) else [1] * rows
+        now = time.perf_counter()
+        for row, (request, count) in enumerate(zip(flight.requests, counts)):
             request.in_flight -= 1
             if request.ended:
                 continue
+            token = tokens[row][count - 1]  # only the last of a run can end it
+            count -= token == NO_TOKEN
+            request.tokens += tokens[row][:count]
+            if logprobs is not None:
+                request.logprobs += logprobs[row][:count]
+            if request.timestamps is not None:
+                request.timestamps += [now] * count
             if token == NO_TOKEN:
                 self.end(request, "The model's logits for this request hold NaN or inf.")
-                continue
-            request.tokens.append(token)
-            if logprobs is not None:
-                request.logprobs.append(logprobs[row])
-            if request.timestamps is not None:
-                request.timestamps.append(now)
-            if token in request.end_tokens or len(request.tokens) - len(request.prompt) >= request.most_tokens:
+            elif token in request.end_tokens or len(request.tokens) - len(request.prompt) >= request.most_tokens:
                 self.end(request, None)
             elif len(request.tokens) > self.budget.longest:
                 self.end(request, too_long(len(request.tokens), self.budget.longest))
             elif request.streaming:
                 self._report(request)
+
+
+def _bucket(seats: int | None, shape: Shape) -> Shape | None:
+    """Without seats, graphs are off."""
+    return None if seats is None else batched(shape, seats, MOST_PIECES)
 
 
 def _constant(shape: Shape, _: Shape) -> Shape:

@@ -12,6 +12,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 from transformers.generation.continuous_batching.requests import GenerationOutput
 
 from ...compat.serving import ServerView
+from ..drafting.method import Method
 from ..stepper import LanguageModel
 from .defaults import Defaults
 from .engine import Engine, too_long
@@ -34,6 +35,7 @@ class Manager(ServerView):
         defaults: Defaults,
         requests: int | None,
         keep: Callable[["Manager"], None],
+        method: Method | None = None,
     ) -> None:
         """`requests` is how many will come, if that is known. `keep` offers this manager to the model's next call."""
         self.model, self.generation_config, self.continuous_batching_config = model, generation_config, config
@@ -41,6 +43,7 @@ class Manager(ServerView):
         self.fatal_error: BaseException | None = None
         self._defaults, self._requests, self._keep, self._numbers = defaults, requests, keep, count()
         self._outbox, self._reports = Outbox(), list[GenerationOutput]()
+        self._method = method
         self._engine: Engine | None = None
         self._thread: threading.Thread | None = None
         self._turning = threading.RLock()  # held by whoever drives the engine
@@ -63,12 +66,16 @@ class Manager(ServerView):
         reports = self._reports
         with torch.inference_mode(False):  # the loop's thread could not write to an inference tensor
             self._engine = Engine(
-                self.model, self.continuous_batching_config, self._requests, lambda r: reports.append(r.output())
+                self.model,
+                self.continuous_batching_config,
+                self._requests,
+                lambda r: reports.append(r.output()),
+                self._method,
             )
         return self._engine
 
     def warmup(self) -> None:
-        with self._turning, torch.no_grad():
+        with self._turning, torch.inference_mode(False), torch.no_grad():
             self.engine.warm_up(capture=self._requests is None or self._requests >= _WORTH_CAPTURING)
         self.warmed_up = True
 

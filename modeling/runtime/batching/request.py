@@ -95,6 +95,7 @@ class Request:
     in_flight: how many more have been chosen on the device.
     seat: its row in the sampler's tables while it runs.
     cuts: the lengths, in rising order, at which its sequence is to be kept as a snapshot.
+    uniforms: the numbers drawn for its next tokens. Those of rejected drafts serve again, so drafting changes no token.
     """
 
     id: str
@@ -115,6 +116,7 @@ class Request:
     in_flight: int = field(default=0, init=False)
     seat: int = field(default=-1, init=False)
     cuts: list[int] = field(default_factory=list, init=False)
+    uniforms: list[float] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt)
@@ -122,6 +124,12 @@ class Request:
     def key(self, length: int) -> bytes:
         """Of the first `length` tokens."""
         return prefix(self._prompt_key, length) + key_of(self.tokens[len(self.prompt) : length])
+
+    def uniform(self, place: int) -> float:
+        """The number that draws the next token but `place`."""
+        while len(self.uniforms) <= place:
+            self.uniforms.append(self.draws.random())
+        return self.uniforms[place]
 
     @cached_property
     def _prompt_key(self) -> bytes:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...ops.transfer import upload
+from ..drafting.judges import agreeing, emitted
 from .request import Request
 
 NO_TOKEN = -1  # stands for the choice from logits that hold NaN
@@ -39,43 +40,86 @@ class Sampler:
 
     def choose(self, logits: Tensor, requests: list[Request], seats: Tensor) -> tuple[Tensor, Tensor | None]:
         """The tokens, and their log-probabilities after the settings if those are wanted."""
+        tokens, failed, logprobs = self._choose(logits, requests, seats, None)
+        self._tokens.index_copy_(0, seats, tokens)
+        if self._seen is not None and any(request.sampling.penalises for request in requests):
+            self._seen[seats, tokens] += 2
+        for request in requests:
+            del request.uniforms[:1]
+        return tokens.masked_fill_(failed, NO_TOKEN), logprobs
+
+    def choose_after_drafts(
+        self, logits: Tensor, drafts: Tensor, requests: list[Request], longest: float
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """From logits (requests, drafts + 1, vocabulary): the tokens, how many each emits, and log-probabilities.
+
+        A request's run stops at its end, so that its sequence can be kept as a snapshot.
+        """
+        (rows, width, _), most_ends = logits.shape, max(len(request.end_tokens) for request in requests)
+        facts = [
+            [r.seat, min(width, r.most_tokens - r.generated, longest + 1 - len(r.tokens)), *r.end_tokens]
+            + [NO_TOKEN] * (most_ends - len(r.end_tokens))
+            for r in requests
+        ]
+        seats, room, ends = upload(facts, self._device).tensor_split([1, 2], dim=1)
+        repeated = [request for request in requests for _ in range(width)]
+        chosen, failed, logprobs = self._choose(
+            logits.flatten(0, 1), repeated, seats.expand(-1, width).flatten(), drafts
+        )
+        tokens, chosen = chosen.masked_fill(failed, NO_TOKEN).view(rows, width), chosen.view(rows, width)
+        going_on = agreeing(tokens, drafts) & (drafts[..., None] != ends[:, None]).all(dim=2)
+        counts = torch.minimum(emitted(going_on), room[:, 0])
+        self._tokens.index_copy_(0, seats[:, 0], chosen.gather(1, counts[:, None] - 1)[:, 0])
+        if self._seen is not None and any(request.sampling.penalises for request in requests):
+            kept = torch.arange(width, device=self._device) < counts[:, None]
+            self._seen.view(-1).index_add_(0, (seats * self._shape[1] + chosen).flatten(), 2 * kept.flatten().int())
+        return tokens, counts, None if logprobs is None else logprobs.view(rows, width)
+
+    def _choose(
+        self, logits: Tensor, requests: list[Request], seats: Tensor, drafts: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Each row's token, whether its logits hold NaN, and its log-probability.
+
+        With drafts a request has a run of rows, each of which follows one more of them.
+        """
+        width = 1 if drafts is None else drafts.shape[1] + 1
         settings, scores = [request.sampling for request in requests], logits.to(self._device)
         penalised = [row for row, sampling in enumerate(settings) if sampling.penalises]
         drawing = [row for row, sampling in enumerate(settings) if sampling.draws]
         barred = [
             (row, token)
             for row, request in enumerate(requests)
-            if request.sampling.min_new_tokens and request.generated < request.sampling.min_new_tokens
+            if request.sampling.min_new_tokens and request.generated + row % width < request.sampling.min_new_tokens
             for token in request.end_tokens
         ]
         if penalised or drawing or self.logprobs:
             scores = scores.float()
         if penalised:
+            assert self._seen is not None
             rows = upload(penalised, self._device)
-            scores[rows] = self._penalised(scores[rows], [requests[row] for row in penalised], seats[rows])
+            seen = self._seen[seats[rows]]
+            if drafts is not None:
+                earlier = torch.arange(width - 1, device=self._device) < (rows % width)[:, None]
+                seen.scatter_add_(1, drafts[rows // width], 2 * earlier.int())
+            scores[rows] = self._penalised(scores[rows], [requests[row] for row in penalised], seen)
         if barred:
             scores[tuple(upload(barred, self._device).T)] = scores.new_full((), -torch.inf)
         best, tokens = scores.max(dim=-1)
         if drawing:
             rows, drawn = upload(drawing, self._device), [requests[row] for row in drawing]
             scores[rows] = warped = self._warped(scores[rows] - best[rows, None], drawn)
-            tokens[rows] = self._drawn(warped, drawn)
-        self._tokens.index_copy_(0, seats, tokens)
-        if penalised and self._seen is not None:
-            self._seen[seats, tokens] += 2
+            tokens[rows] = self._drawn(warped, [requests[row].uniform(row % width) for row in drawing])
         logprobs = scores.log_softmax(dim=-1).gather(1, tokens[:, None])[:, 0] if self.logprobs else None
-        return tokens.masked_fill_((0 * best).isnan(), NO_TOKEN), logprobs
+        return tokens, (0 * best).isnan(), logprobs
 
     def _columns(self, requests: list[Request], *names: str) -> Tensor:
         values = [[getattr(request.sampling, name) for request in requests] for name in names]
         return upload(values, self._device, np.float32)[..., None]
 
-    def _penalised(self, scores: Tensor, requests: list[Request], seats: Tensor) -> Tensor:
-        assert self._seen is not None
+    def _penalised(self, scores: Tensor, requests: list[Request], seen: Tensor) -> Tensor:
         repetition, frequency, presence = self._columns(
             requests, "repetition_penalty", "frequency_penalty", "presence_penalty"
         )
-        seen = self._seen[seats]
         scores = torch.where(seen > 0, torch.where(scores < 0, scores * repetition, scores / repetition), scores)
         return scores - frequency * (seen // 2) - presence * (seen > 1)
 
@@ -97,10 +141,10 @@ class Sampler:
             floor = torch.where((top_k > 0) | (top_p < 1), torch.maximum(floor, lowest), floor)
         return scores.masked_fill(scores < floor, -torch.inf)
 
-    def _drawn(self, scores: Tensor, requests: list[Request]) -> Tensor:
+    def _drawn(self, scores: Tensor, uniforms: list[float]) -> Tensor:
         # In float32, the sum's rounding would give excluded tokens a share. Apple's GPUs have no float64.
         device = torch.device("cpu") if self._device.type == "mps" else self._device
         totals = scores.exp().to(device).cumsum(dim=-1, dtype=torch.float64)
-        uniform = upload([[request.draws.random()] for request in requests], device, np.float64)
+        uniform = upload(uniforms, device, np.float64)[:, None]
         tokens = torch.searchsorted(totals, uniform * totals[:, -1:], right=True)[:, 0]
         return tokens.clamp(max=scores.shape[1] - 1).to(self._device)

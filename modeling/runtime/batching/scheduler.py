@@ -88,7 +88,7 @@ class Scheduler:
     def schedule(self) -> Work:
         while True:
             work = self._work()
-            if self._make_room(work.sequences, work.counts):
+            if self.make_room(work.sequences, work.counts):
                 return work
             self._preempt()
 
@@ -161,7 +161,7 @@ class Scheduler:
         shared = max([self.prefixes.shared(key), *(length for length, _ in self._reading.nearest(key))])
         requests, sequences = [*self.active_requests, request], [*self.active_requests.values(), sequence]
         unread = [len(r.tokens) + r.in_flight - s.progress.length for r, s in zip(requests, sequences)]
-        if not self._make_room(sequences, unread):
+        if not self.make_room(sequences, unread):
             self.pool.free([sequence])
             return False
         cuts = [cut for cut in (shared, last - TEMPLATE_TOKENS) if cut >= sequence.length + _LEAST_GAIN]
@@ -187,7 +187,7 @@ class Scheduler:
     def _has_slot(self, beside: int = 0) -> bool:
         return self.pool.used + beside < self.budget.slots or self.prefixes.evict()
 
-    def _make_room(self, sequences: list[Sequence], counts: list[int]) -> bool:
+    def make_room(self, sequences: list[Sequence], counts: list[int]) -> bool:
         """Evicts snapshots until the pages hold counts[i] more tokens of sequences[i]. Returns whether they do."""
         most = sum(counts) + 2 * PAGE_TOKENS * len(counts)  # cells; counting the pages exactly takes long
         if all(table.used + most / table.size <= self.budget.pages for table in self.pool.tables.values()):

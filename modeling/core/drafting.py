@@ -1,0 +1,108 @@
+"""From generate()'s settings to a way of drafting."""
+
+from numbers import Integral
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel
+
+from ..layers.layer import Layer
+from ..ops.backends import say_once
+from ..runtime.drafting.drafters import LONGEST_MATCH, DraftModel
+from ..runtime.drafting.method import Method
+from ..runtime.drafting.pace import MOST_DRAFTS
+
+DRAFT_SETTINGS = ("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold")
+_SCHEDULES = (None, "constant", "heuristic", "heuristic_transient")
+_ONLY_IN_TRANSFORMERS = ("assistant_early_exit", "assistant_ensemble_weight", "speculation_type")
+_MATCH = 4  # tokens that prompt lookup compares by default
+
+
+def drafting_method(
+    model: PreTrainedModel, config: GenerationConfig, assistant: PreTrainedModel | None
+) -> Method | None:
+    """None where only transformers' own loop knows the drafter. The call's settings come before the assistant's."""
+    asked = {"prompt_lookup_num_tokens": config.prompt_lookup_num_tokens, "use_mtp": config.use_mtp or None}
+    names = [name for name, value in {**asked, "assistant_model": assistant}.items() if value is not None]
+    if foreign := [name for name in _ONLY_IN_TRANSFORMERS if getattr(config, name, None) is not None]:
+        if config.use_mtp:
+            raise ValueError(f"use_mtp=True does not go together with `{foreign[0]}`. Leave one of them out.")
+        return None
+    if len(names) > 1:
+        say_once(f"only one drafter can run, so `{names[0]}` is used and `{'` and `'.join(names[1:])}` not.")
+    configs = [config, assistant.generation_config] if assistant and names[0] == "assistant_model" else [config]
+    most, schedule, threshold = (
+        next((value for source in configs if (value := getattr(source, name, None)) is not None), None)
+        for name in DRAFT_SETTINGS
+    )
+    if schedule not in _SCHEDULES:
+        raise ValueError(f"`num_assistant_tokens_schedule` is {schedule!r}. It must be one of {_SCHEDULES}.")
+    source: DraftModel | int
+    if names[0] == "prompt_lookup_num_tokens":
+        source = _count("max_matching_ngram_size", config.max_matching_ngram_size or _MATCH, LONGEST_MATCH)
+        most = _count(names[0], config.prompt_lookup_num_tokens, MOST_DRAFTS)
+    else:
+        most = MOST_DRAFTS if most is None else _count("num_assistant_tokens", most, MOST_DRAFTS)
+        if names[0] == "assistant_model" and not _can_assist(assistant, model):
+            return None
+        source = _head(model) if config.use_mtp else _assistant(assistant)
+    if threshold:
+        say_once("`assistant_confidence_threshold` has no effect: the number of drafts follows their acceptance.")
+    return Method(source, most, schedule == "constant")
+
+
+def batching_method(
+    model: PreTrainedModel, config: GenerationConfig, assistant: PreTrainedModel | None
+) -> Method | None:
+    """For continuous batching, which has no other loop to fall back to. None if no drafts are asked for."""
+    drafters = (assistant, config.prompt_lookup_num_tokens, config.assistant_early_exit, config.use_mtp or None)
+    if all(drafter is None for drafter in drafters):
+        return None
+    method = drafting_method(model, config, assistant)
+    if method is None:
+        raise ValueError(
+            "Continuous batching drafts by prompt lookup, use_mtp, or an assistant_model that is a hybridlm model with "
+            f"the same vocabulary, and without {', '.join(_ONLY_IN_TRANSFORMERS)}. For the others, call generate()."
+        )
+    return method
+
+
+def _count(name: str, value: object, limit: int) -> int:
+    if not isinstance(value, Integral) or int(value) < 1:
+        raise ValueError(f"`{name}` is {value!r}. It must be a whole number above 0.")
+    if int(value) > limit:
+        say_once(f"`{name}` is {value}, but drafting goes up to {limit}.")
+    return min(int(value), limit)
+
+
+def _can_assist(assistant: PreTrainedModel, model: PreTrainedModel) -> bool:
+    """An export has its own copy of these classes, which this copy's runner does not know."""
+    blocks = getattr(assistant.get_decoder(), "blocks", None) if hasattr(assistant, "drafting_head") else None
+    return (
+        blocks is not None and isinstance(blocks[0], Layer) and assistant.config.vocab_size == model.config.vocab_size
+    )
+
+
+def _like_hidden(model: PreTrainedModel) -> Tensor:
+    device = "cpu" if model.device.type == "meta" else model.device
+    return torch.empty(0, model.config.hidden_size, dtype=model.dtype, device=device)
+
+
+def _assistant(model: PreTrainedModel) -> DraftModel:
+    like = _like_hidden(model)
+
+    def embed(tokens: Tensor, _: Tensor | None) -> Tensor:
+        return model.get_input_embeddings()(tokens.to(like.device))
+
+    return DraftModel(model.get_decoder(), embed, model.logits, model.get_output_embeddings(), like, False)
+
+
+def _head(model: PreTrainedModel) -> DraftModel:
+    head, like = model.drafting_head(), _like_hidden(model)
+
+    def embed(tokens: Tensor, hidden: Tensor | None) -> Tensor:
+        assert hidden is not None
+        embeddings = model.get_input_embeddings()(tokens.to(like.device))
+        return torch.cat([embeddings, hidden.to(embeddings)], dim=-1)
+
+    return DraftModel(head, embed, model.logits, model.get_output_embeddings(), like, True)

@@ -1,0 +1,1 @@
+"""Speculative decoding: drafters, the verification of their drafts, and the loop around both."""

@@ -1,0 +1,39 @@
+"""What a call's settings say about drafting."""
+
+from typing import NamedTuple
+
+import torch
+
+from ...state.specs import Specs
+from ..buckets import padded
+from ..runner import Runner
+from ..stepper import LanguageModel
+from .drafters import Drafter, DraftModel, Lookup, ModelDrafter
+from .pace import Cost, Pace, machine_for
+from .verifier import Pad
+
+
+class Method(NamedTuple):
+    """source: the model that drafts, or the longest match of prompt lookup.
+
+    most: the drafts of a round. With `constant` every round has that many, whatever they gain.
+    """
+
+    source: DraftModel | int
+    most: int
+    constant: bool
+
+    @property
+    def specs(self) -> Specs:
+        """What the drafter keeps for each sequence."""
+        return {} if isinstance(self.source, int) else Runner(self.source.decoder).stage.specs
+
+    def drafter(self, device: torch.device, pad: Pad = padded) -> Drafter:
+        """`device` holds the token ids."""
+        return Lookup(self.source, device) if isinstance(self.source, int) else ModelDrafter(self.source, pad)
+
+    def pace(self, target: LanguageModel) -> Pace:
+        runner, source = Runner(target.get_decoder()), self.source
+        drafter = None if isinstance(source, int) else Cost.of(Runner(source.decoder), source.output)
+        cost, machine = Cost.of(runner, target.get_output_embeddings()), machine_for(runner, target.device)
+        return Pace(self.most, self.constant, cost, drafter, machine)

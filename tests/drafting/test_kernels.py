@@ -1,0 +1,105 @@
+"""The kernels that read and commit drafts against the torch back end, and the loops that run ahead of them."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+from transformers import GenerationConfig
+
+from modeling import HybridCache
+from modeling.core.cache import CACHE_KEY, rows_of
+from modeling.core.drafting import batching_method
+from modeling.runtime.drafting.pace import Pace
+from modeling.runtime.drafting.verifier import Verifier
+from modeling.runtime.runner import Runner
+from modeling.state.flat_batch import Shape
+
+from ..ops.compare import DEVICE
+from ..runtime.test_graphs import log  # noqa: F401
+from ..runtime.test_spans import A, B, spread
+from ..tiny import TINY, random_ids, tiny_model, using
+from .helpers import CONSTANT, LOOKUP, padded_prompt, script, with_head
+from .test_batching import assert_same, play
+
+pytestmark = pytest.mark.once
+KDA = {**TINY["kimi_k3"]["text_config"]["linear_attn_config"], "kda_layers": [1]}
+SHALLOW = {
+    "nemotron_h": {"hybrid_override_pattern": "M*"},
+    "plamo2": {"num_hidden_layers": 2, "full_attention_idx": [], "attention_window_size": 3},
+    "jamba": {"num_hidden_layers": 2, "num_experts": 1, "num_experts_per_tok": 1},
+    "kimi_k3": {"num_hidden_layers": 2, "linear_attn_config": KDA, "first_k_dense_replace": 2},
+    "phi4flash": {"hidden_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2},
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "nemotron_h")) for n in SHALLOW])
+@torch.no_grad()
+def test_two_rounds_whose_counts_the_host_has_not_seen(name):
+    """A step leaves Mamba-2 a log. One row crosses into a new page, and the other leaves before the second commit."""
+    model, cache = tiny_model(name, **SHALLOW[name]).to(DEVICE), HybridCache()
+    ids, mask = random_ids(2, 70).to(DEVICE), torch.ones(2, 61, device=DEVICE)
+    mask[0, :60], decoder, embed = 0, model.get_decoder(), model.get_input_embeddings()
+    with using("torch"):
+        decoder(ids[:, :61], mask, past_key_values=cache)
+        want = [decoder(text[None]).last_hidden_state[0] for text in (ids[0, 60:], ids[1])]
+    with using("triton" if name in ("nemotron_h", "plamo2") else "torch"):
+        decoder(ids[:, 61:62], past_key_values=cache)
+    rows, read = rows_of(cache), torch.tensor([62, 62])
+    with using("triton"):
+        verifier = Verifier(Runner(decoder), rows.pool, lambda shape: Shape(3, 0, 3))
+        for counts, kept in (([1, 4], [0, 1]), ([2], [1])):
+            tokens = torch.stack([row[start : start + 4] for row, start in zip(ids, read)])
+            hidden = verifier.verify(rows.sequences, embed(tokens))
+            expected = [states[start - 70 :][:4] for states, start in zip(want, read)]
+            torch.testing.assert_close(hidden, torch.stack(expected), atol=3e-4, rtol=0)
+            verifier.commit(torch.tensor(counts, device=DEVICE), kept)
+            read[kept] += torch.tensor(counts)
+        verifier.settle()
+    with using("torch"):
+        tokens = torch.stack([row[start : start + 2] for row, start in zip(ids, read)])
+        expected = torch.stack([states[start - 70 :][:2] for states, start in zip(want, read)])
+        torch.testing.assert_close(decoder(tokens, past_key_values=cache)[0], expected, atol=3e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("counts", [[2], [2, 0, 0]], ids=["ends before a round", "ends before a step"])
+@torch.no_grad()
+def test_generate_a_pass_ahead_returns_the_plain_cache(counts, monkeypatch, log):  # noqa: F811
+    model, prompt = tiny_model("nemotron_h", hybrid_override_pattern="M").to(DEVICE), padded_prompt(1, 5)
+    with using("torch"):
+        free = model.generate(**prompt, max_new_tokens=16)
+        settings = {"max_new_tokens": 16, "eos_token_id": int(free[0, 9 + (len(counts) == 1)])}
+        want = model.generate(**prompt, **settings, return_dict_in_generate=True)
+    script(monkeypatch, free, prompt["attention_mask"], lambda *_: False)
+    cycle = itertools.cycle(counts)
+    monkeypatch.setattr(Pace, "drafts", lambda *_: next(cycle))
+    with using("triton"):
+        got = model.generate(**prompt, **settings, return_dict_in_generate=True, **LOOKUP)
+    assert got.sequences.tolist() == want.sequences.tolist() and "replay" in log
+    with using("torch"):
+        later = [model(free[:, :2], past_key_values=copy.copy(out[CACHE_KEY])).logits for out in (got, want)]
+    torch.testing.assert_close(*later, atol=3e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_batching_a_round_ahead_with_a_head(log, rounds):  # noqa: F811
+    model = with_head(hybrid_override_pattern="M", mtp_hybrid_override_pattern="*", mamba_num_heads=2, vocab_size=96)
+    method = batching_method(model, GenerationConfig(use_mtp=True, num_assistant_tokens=2, **CONSTANT), None)
+    with using("torch"):
+        want = play(model, None, 1, count=3, longest=4, most=5)
+    with using("triton"):
+        assert_same(play(model, method, 1, count=3, longest=4, most=5), want)
+    assert any(len(accepted) > 1 for _, accepted in rounds) and "replay" in log
+
+
+@pytest.mark.slow
+def test_rounds_under_a_device_map(log, rounds, monkeypatch, tmp_path):  # noqa: F811
+    """Each span that stays on its device is a graph, and so is each device's commit."""
+    model, prompt = tiny_model("nemotron_h", hybrid_override_pattern="M*M").to(DEVICE), padded_prompt(1, 5)
+    with using("torch"):
+        want = model.generate(**prompt, max_new_tokens=8)
+    script(monkeypatch, want, prompt["attention_mask"], lambda _, at: at == 8)
+    with using("triton"):
+        got = spread(model, [A, "disk", B], tmp_path).generate(**prompt, max_new_tokens=8, **LOOKUP)
+    assert got.tolist() == want.tolist() and rounds == [(4, [2]), (4, [4])] and log == ["capture", "replay"] * 3
