@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol, cast
 
 from torch import Tensor, nn
 
-from .torch_modules import hooked
+from .torch_modules import hooked, with_children
 
 SETTINGS = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 _LINEAR_LAYERS = {("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")}
@@ -39,6 +39,24 @@ def is_adapter_layer(module: nn.Module) -> bool:
 
 def adapter_settings(module: nn.Module) -> str:
     return repr(list(map(vars(module).get, SETTINGS)))
+
+
+def with_adapter(module: nn.Module, name: str | None) -> nn.Module:
+    """The module with this adapter alone, or none. Only adapter layers and the modules above them are copied."""
+    below = {key: twin for key, child in module.named_children() if (twin := with_adapter(child, name)) is not child}
+    if not below and not is_adapter_layer(module):
+        return module
+    if getattr(module, "merged_adapters", None):
+        raise ValueError("A request cannot name its adapter while one is merged. Call unmerge_adapter() first.")
+    if "forward" in vars(module):
+        raise ValueError(
+            "A request cannot name its adapter in a model that a device_map divides, or in which a forward was "
+            "replaced. Choose the adapter for all requests with set_adapter()."
+        )
+    twin = with_children(module, below)
+    if is_adapter_layer(module):
+        vars(twin).update(_active_adapter=[] if name is None else [name], _disable_adapters=name is None)
+    return twin
 
 
 def plain_lora(layer: nn.Module) -> tuple[nn.Module, Lora | None] | None:

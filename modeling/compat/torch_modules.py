@@ -1,6 +1,6 @@
 """What we read of an nn.Module's private attributes: its hooks, children and tensors."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import chain, repeat
 from operator import contains, itemgetter, methodcaller
 
@@ -63,3 +63,10 @@ def is_offloaded(module: nn.Module) -> bool:
 def version(tensor: Tensor) -> int:
     """It rises with each change in place. A tensor that inference mode made keeps no count."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def with_children(module: nn.Module, replaced: Mapping[str, nn.Module]) -> nn.Module:
+    """A copy that shares all its tensors, hooks and other children."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _modules={**module._modules, **replaced}, _compiled_call_impl=None)
+    return twin

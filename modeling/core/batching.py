@@ -125,6 +125,12 @@ class BatchingMixin(GenerationMixin):
         sampling = {
             name: kwargs.pop(name) for name in SETTINGS if name in kwargs and not hasattr(GenerationConfig(), name)
         }
+        adapters = kwargs.pop("adapter", None)
+        adapters = list(adapters) if isinstance(adapters, list | tuple) else [adapters] * len(inputs)
+        if len(adapters) != len(inputs):
+            raise ValueError(
+                f"`adapter` has {len(adapters)} names for {len(inputs)} prompts. Pass one, or one for each."
+            )
         if kwargs:
             max_length = kwargs.get("max_length") or (generation_config or self.generation_config).max_length
             generation_config, unknown = with_defaults(self, generation_config, **kwargs)
@@ -146,7 +152,8 @@ class BatchingMixin(GenerationMixin):
                 with suppress(queue.Full), manager.together():
                     while unsent:
                         index, ids = unsent[0]
-                        manager.add_request(ids, f"req_{index}", record_timestamps=record_timestamps, **sampling)  # type: ignore[arg-type]
+                        own = {**sampling, "adapter": adapters[index]}
+                        manager.add_request(ids, f"req_{index}", record_timestamps=record_timestamps, **own)  # type: ignore[arg-type]
                         unsent.popleft()
                 output = manager.get_result()
                 if manager.fatal_error is not None:

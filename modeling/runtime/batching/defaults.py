@@ -48,6 +48,9 @@ class Defaults:
         self, name: str, copy: int, ids: object, most: object, ends: object, settings: Mapping[str, object]
     ) -> Request:
         """Raises a ValueError that names what is invalid. Each `copy` of a seeded request draws other tokens."""
+        settings = dict(settings)
+        if not isinstance(adapter := settings.pop("adapter", None), str | None):
+            raise ValueError(f"`adapter` is {adapter!r}. It must be the name of one adapter.")
         if isinstance(ids, Integral):
             raise ValueError(f"`input_ids` is the number {ids}. Pass a list of token ids for each prompt.")
         prompt, sampling = token_ids("input_ids", ids, 0, self._vocabulary), self.sampling.changed(settings)
@@ -63,7 +66,7 @@ class Defaults:
             raise ValueError(f"`max_new_tokens`, or `max_length` less the prompt, is {most!r}. It must be at least 1.")
         limit = min(int(most), LARGEST) if most is not None else math.inf if end_tokens else _DEFAULT_LENGTH
         seed = self._seeds.getrandbits(64) if sampling.seed is None else f"{sampling.seed} {copy}"
-        return Request(name, prompt, limit, end_tokens, sampling, random.Random(seed))
+        return Request(name, prompt, limit, end_tokens, sampling, random.Random(seed), adapter)
 
 
 def _report_unused(config: GenerationConfig, batching: ContinuousBatchingConfig) -> None:

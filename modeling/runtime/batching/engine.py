@@ -26,6 +26,7 @@ from .drafting import Drafting, Round
 from .request import Request
 from .sampler import NO_TOKEN, Sampler
 from .scheduler import MOST_PIECES, Scheduler, Work
+from .variants import Variant, check_adapter
 
 _PAGES_A_SLOT = 16  # to begin with
 
@@ -69,7 +70,7 @@ class Engine:
         )
         self._flight: Flight | Round | None = None
         self._mark: WeightsMark | None = None
-        self._stepper: Stepper | None = None
+        self._variants: dict[str | None, Variant] = {}
         self._method = method
         self._drafting = self._new_drafting()
 
@@ -117,8 +118,10 @@ class Engine:
             self._check_weights()
             for request in scheduler.admit():
                 self._sampler.seat(request)
+            self._make_variants()
         work, drafts = scheduler.schedule(), 0
-        with fixed(self._decoder, self._stage):
+        variant = self._variants[work.requests[0].adapter if work.requests else None]
+        with fixed(variant.decoder, variant.stage):
             if self._drafting is not None:
                 work, drafts = self._plan_drafts(self._drafting, work)
             if self._drafting is not None and drafts:
@@ -156,9 +159,22 @@ class Engine:
         idle, stage = not self.scheduler.active_requests, stage_of(self._decoder)
         if self._mark is None or stage is not self._stage or self._mark.changed(values_too=idle):
             self.scheduler.forget_prefixes()
-            self._stage, self._mark = stage, WeightsMark(self._model)
-        with fixed(self._decoder, stage):
-            self._stepper = Stepper.of(self._model)
+            self._stage, self._mark, self._variants = stage, WeightsMark(self._model), {}
+        self._variants[None] = Variant.of(self._model, stage)
+
+    def check_adapter(self, name: str) -> None:
+        check_adapter(self._model, name)
+        if self._method is not None:
+            raise ValueError("A request cannot name its adapter while the manager drafts. Leave out one of the two.")
+
+    def _make_variants(self) -> None:
+        """A request whose adapter has gone since it was added fails alone."""
+        for request in [request for request in self.scheduler.active_requests if request.adapter is not None]:
+            try:
+                if request.adapter not in self._variants:
+                    self._variants[request.adapter] = self._variants[None].with_adapter(str(request.adapter))
+            except ValueError as error:
+                self.end(request, str(error))
 
     def _plan_drafts(self, drafting: Drafting, work: Work) -> tuple[Work, int]:
         """A round is queued behind another on the same requests. Any other change between passes waits for the last."""
@@ -190,14 +206,15 @@ class Engine:
         for request, sequence, count in zip(*(part[work.steps :] for part in work[:3])):  # type: ignore[index]
             ids += request.tokens[sequence.length : sequence.length + count]
         seats, tokens = self._sampler.inputs(steps, ids)
-        if self._stepper is not None and not ids:
-            logits = self._stepper(self._pool, work.sequences, tokens, pad=self._pad)
+        model, decoder, _, stepper = self._variants[work.requests[0].adapter]
+        if stepper is not None and not ids:
+            logits = stepper(self._pool, work.sequences, tokens, pad=self._pad)
             output = work.sequences[0].progress.output  # one tensor holds all steps'
             assert output is not None
             hidden = output[0]
         else:
-            hidden = self._read(work, self._decoder.get_input_embeddings()(tokens[None]))
-            logits = self._model.logits(hidden[: work.steps]) if steps else hidden
+            hidden = self._read(work, Runner(decoder), decoder.get_input_embeddings()(tokens[None]))
+            logits = model.logits(hidden[: work.steps]) if steps else hidden
         if self._drafting is not None and self._keeps_hidden:
             self._drafting.note(work, hidden)
         if not steps:
@@ -207,9 +224,9 @@ class Engine:
             request.in_flight, request.status = request.in_flight + 1, RequestStatus.DECODING
         return Flight(steps, Readback.of(tokens), None if logprobs is None else Readback.of(logprobs))
 
-    def _read(self, work: Work, embeddings: Tensor) -> Tensor:
+    def _read(self, work: Work, runner: Runner, embeddings: Tensor) -> Tensor:
         """The steps' final hidden states, then those of each piece's last token, or of all its tokens for a head."""
-        runner, (_, sequences, counts, steps), kept = Runner(self._decoder), work, 0 if self._keeps_hidden else 1
+        (_, sequences, counts, steps), kept = work, 0 if self._keeps_hidden else 1
         if runner.works_in_place(embeddings, decoding=steps == len(counts)):
             hidden = runner.run_in_place(self._pool, sequences, counts, steps, embeddings, kept, self._pad)
             runner.commit(sequences, counts, steps)

@@ -49,6 +49,7 @@ class Manager(ServerView):
         self._turning = threading.RLock()  # held by whoever drives the engine
         self._changed = threading.Condition()  # guards all below
         self._open: dict[str, Request] = {}
+        self._marks: dict[str, int] = {}  # a number for each adapter
         self._arrived: list[Request] = []
         self._cancelled: list[Request] = []
         self._stopping, self._hard, self._pauses = False, False, 0
@@ -239,6 +240,9 @@ class Manager(ServerView):
     def _check(self, request: Request) -> None:
         if self.fatal_error is not None:
             raise ValueError(_died(self.fatal_error))
+        if request.adapter is not None:
+            self.engine.check_adapter(request.adapter)
+            request.mark = self._marks.setdefault(request.adapter, len(self._marks) + 1) * self.model.config.vocab_size
         # A request with end tokens may end in time, so it fails only when it reaches the limit.
         needed, longest = (
             len(request.prompt) + (0 if request.end_tokens else request.most_tokens - 1),

@@ -50,7 +50,7 @@ class Sampling:
         given = {name: value for name, value in settings.items() if value is not None}
         for name, value in given.items():
             if name not in _RULES:
-                raise ValueError(f"`{name}` is not a setting of a request. They are {', '.join(_RULES)}.")
+                raise ValueError(f"`{name}` is not a setting of a request. They are adapter, {', '.join(_RULES)}.")
             kind, holds, wanted = _RULES[name]
             if not isinstance(value, kind) or not holds(value):
                 raise ValueError(f"`{name}` is {value!r}. It must be {wanted}.")
@@ -92,6 +92,8 @@ def token_ids(name: str, values: object, lowest: int, vocabulary: int) -> list[i
 class Request:
     """tokens: the prompt, then the generated tokens that have reached the host.
 
+    adapter: the name of its own, or None for the model as it is.
+    mark: added to its first token in the prefix cache, so that requests of two adapters share nothing.
     in_flight: how many more have been chosen on the device.
     seat: its row in the sampler's tables while it runs.
     cuts: the lengths, in rising order, at which its sequence is to be kept as a snapshot.
@@ -104,6 +106,8 @@ class Request:
     end_tokens: frozenset[int] = frozenset()
     sampling: Sampling = Sampling()
     draws: random.Random = field(default_factory=random.Random)
+    adapter: str | None = None
+    mark: int = 0
     streaming: bool = False
     timestamps: list[float] | None = None
     created: float = field(default_factory=time.perf_counter)
@@ -133,7 +137,7 @@ class Request:
 
     @cached_property
     def _prompt_key(self) -> bytes:
-        return key_of(self.prompt)
+        return key_of([token + self.mark for token in self.prompt[:1]] + self.prompt[1:])
 
     @property
     def generated(self) -> int:

@@ -28,7 +28,7 @@ _LEAST_GAIN = 16  # tokens that a snapshot at a fork has to save
 
 
 class Work(NamedTuple):
-    """The first `steps` requests decode, and request i reads counts[i] tokens."""
+    """The first `steps` requests decode, and request i reads counts[i] tokens. All have one adapter."""
 
     requests: list[Request]
     sequences: list[Sequence]
@@ -48,6 +48,7 @@ class Scheduler:
         self._keys: dict[Request, bytes] = {}
         self._leaders: dict[Request, tuple[Request, int]] = {}  # who reads a waiting request's first tokens for it
         self._stale: set[Request] = set()  # they began under other weights
+        self._served: dict[str | None, int] = {}  # the order in which the adapters last had a pass
 
     @property
     def longest(self) -> float:
@@ -123,6 +124,10 @@ class Scheduler:
                 reading.append(request)
             elif request.generated < request.most_tokens and sequence.progress.length < self.budget.longest:
                 steps.append(request)
+        if len(adapters := dict.fromkeys(request.adapter for request in (*steps, *reading))) > 1:
+            due = min(adapters, key=lambda adapter: self._served.get(adapter, 0))
+            self._served[due] = max(self._served.values(), default=0) + 1
+            steps, reading = ([request for request in group if request.adapter == due] for group in (steps, reading))
         requests, counts, room = list(steps), [1] * len(steps), self.budget.tokens - len(steps)
         for request in reading[:MOST_PIECES]:
             end = request.cuts[0] if request.cuts else len(request.tokens) - 1
