@@ -1,6 +1,7 @@
 """What a checkpoint folder holds, and the remote code that it needs."""
 
 import copy
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from modeling.compat.loader import config_from_json
 from modeling.compat.tokenizers import TokenizerClass
 from modeling.families import FAMILIES
 from modeling.loading.files import CheckpointError, Shapes, describe, read_headers, read_json, weight_files
+from modeling.loading.quant_library import NeedsLibrary, check_readable
+from modeling.loading.quant_schemes import schemes_of
 from modeling.loading.quant_settings import check_modelopt, for_transformers
 from modeling.loading.quant_tensors import dequantised_shapes, find_quantised
 from modeling.loading.quantised import MODELOPT_FILE
@@ -120,9 +123,12 @@ class Checkpoint:
             raise CheckpointError(f"{self.folder} has no model.safetensors and no index of shards. {way_out}.")
         shapes, types = read_headers(files)
         where, unpacked = describe(self.folder, files), shapes
-        if not for_transformers(getattr(self.config, "quantization_config", None)):
+        declared = getattr(self.config, "quantization_config", None)
+        if not for_transformers(declared):
             if (self.folder / MODELOPT_FILE).exists():
                 check_modelopt(read_json(self.folder / MODELOPT_FILE))
-            unpacked = dequantised_shapes(shapes, find_quantised(shapes, types, where))
+            with suppress(NeedsLibrary):
+                check_readable(declared, None, list(map(str, files)), shapes)
+                unpacked = dequantised_shapes(shapes, find_quantised(shapes, types, schemes_of(declared), where))
         check_tensors(self.empty_model(), unpacked, where)
         return files, shapes

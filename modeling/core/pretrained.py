@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -31,8 +32,9 @@ from ..layers.time_step import like_parameter
 from ..loading.adapters import AdapterFitter
 from ..loading.checked_load import checked_load
 from ..loading.files import CheckpointError, check_folder, listed
+from ..loading.quant_library import NeedsLibrary
 from ..loading.quant_settings import Loading, requested, unsupported
-from ..loading.quantised import MODELOPT_FILE, dequantise_float8_head, dequantise_model, unstack_experts
+from ..loading.quantised import MODELOPT_FILE, dequantise_float8_head, dequantise_model, report_library, unstack_experts
 from ..loading.reading import mapped_tensors
 from ..loading.spellings import Spellings
 from ..ops.attention.dense import IMPLEMENTATIONS
@@ -120,15 +122,22 @@ class HybridPreTrainedModel(TransformersModel):
             check_folder(Path(pretrained_model_name_or_path, str(kwargs.get("subfolder") or "")))
         if kwargs.get("gguf_file"):
             raise unsupported("GGUF")
-        if kwargs.get("quantization_config") is not None:
+        by_library = kwargs.get("quantization_config") is not None
+        if by_library:
             kwargs["quantization_config"] = requested(kwargs["quantization_config"])
         if isinstance(config, PreTrainedConfig) and _is_foreign(config):
             config = cls.config_class.from_dict(config.to_dict())
         loading = getattr(config, "_loading", HybridConfig._loading)
-        outer = loading.set(Loading(device_map, max_memory, stack_experts, allow_missing_weights))
+        kwargs.update(config=config, device_map=device_map, max_memory=max_memory)
+        load = partial(super().from_pretrained, pretrained_model_name_or_path, *args, **kwargs)
+        arguments = Loading(device_map, max_memory, stack_experts, allow_missing_weights, by_library)
+        outer = loading.set(arguments)
         try:
-            kwargs.update(config=config, device_map=device_map, max_memory=max_memory)
-            result = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+            result = load()
+        except NeedsLibrary as reason:
+            report_library(pretrained_model_name_or_path or "the state dict", reason)
+            loading.set(replace(arguments, by_library=True))
+            result = load()
         finally:
             loading.reset(outer)
         model = result[0] if isinstance(result, tuple) else result
@@ -221,7 +230,7 @@ class HybridPreTrainedModel(TransformersModel):
         super().set_use_kernels(False)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> PreTrainedModel:
-        """As in transformers, and for FP8, NVFP4, MXFP4 and AWQ weights too."""
+        """As in transformers, and for the weights that our own quantised layers hold too."""
         if not hasattr(self, "_modelopt_settings"):
             return super().dequantize(dtype or self.dtype)
         dequantise_model(self if dtype is None else self.to(dtype))

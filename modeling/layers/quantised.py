@@ -37,7 +37,7 @@ class QuantisedLinear(nn.Linear):
         """`model.to(dtype)` moves the quantised tensors and leaves their types."""
 
         def keeping_type(tensor: Tensor) -> Tensor:
-            if any(tensor is part for part in self.stored()):
+            if any(tensor is part for part in (*self.stored(), *self.buffers())):
                 probe = fn(tensor.new_empty(0))
                 if probe.dtype != tensor.dtype:
                     return tensor.to(probe.device)

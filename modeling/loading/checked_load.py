@@ -16,6 +16,8 @@ from transformers.modeling_utils import load_state_dict
 from ..compat.loader import LoadConfig, LoadResult, may_be_missing
 from .files import INDEX, Shapes, Types, describe, read_headers, shard_names
 from .names import adopt_shapes, without_foreign_rules
+from .quant_library import check_readable
+from .quant_settings import stored_settings
 from .quant_tensors import spelling
 from .quantised import fit_to_checkpoint
 from .reading import read_weights
@@ -65,6 +67,8 @@ def checked_load(
     where = describe(source, files) if files else "The state dict"
     (stored, types), fresh = stored_tensors(state_dict, files), {}
     check_scales(state_dict, files, list(stored), where)
+    if load_config.hf_quantizer is None:
+        check_readable(stored_settings(model.config), state_dict, files, stored)
     sources = Spellings(model).sources(stored)
     stored = {name: origin.shape(stored) for name, origin in sources.items()}
     types = {name: types[origin.name] for name, origin in sources.items()}

@@ -3,28 +3,36 @@
 import copy
 from dataclasses import dataclass
 
-from transformers import PreTrainedConfig
+from transformers import FineGrainedFP8Config, PreTrainedConfig
 from transformers.quantizers.auto import AutoQuantizationConfig
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..compat.loader import DeviceMap, MaxMemory
 from ..ops.linear.formats import FLOAT8_BLOCK
 from .files import CheckpointError
+from .quant_library import LIBRARIES
+from .quant_schemes import schemes_of
 
 _SUPPORTED = "FP8, ModelOpt's NVFP4, compressed-tensors (MXFP4 too), GPTQ, AWQ in 4 bits, bitsandbytes and torchao"
 _MODELOPT_ALGORITHMS = (None, "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION")
 # An error in a time step or a decay compounds over every later token, and these projections are small.
-_UNQUANTISED = ["lm_head", "score", "classifier", "dt_proj", "f_b_proj"]
+UNQUANTISED = ["lm_head", "score", "classifier", "dt_proj", "f_b_proj"]
 
 
 @dataclass(frozen=True)
 class Loading:
-    """The arguments of a running from_pretrained, as the caller gave them."""
+    """The arguments of a running from_pretrained, as the caller gave them.
+
+    by_library: transformers' quantiser reads a compressed-tensors or GPTQ checkpoint, even if our layers could.
+    fp8: a `quantization_config` that we carry out ourselves.
+    """
 
     device_map: DeviceMap
     max_memory: MaxMemory
     stack_experts: bool
     allow_missing_weights: bool
+    by_library: bool = False
+    fp8: FineGrainedFP8Config | None = None
 
 
 def unsupported(name: object) -> CheckpointError:
@@ -44,7 +52,7 @@ def check_modelopt(settings: object) -> None:
             check_modelopt(inner)
 
 
-def for_transformers(settings: object) -> bool:
+def for_transformers(settings: object, by_library: bool = False) -> bool:
     """Whether a quantiser of transformers loads such weights. Raises if neither it nor our layers can."""
     if settings is None:
         return False
@@ -53,11 +61,10 @@ def for_transformers(settings: object) -> bool:
         raise CheckpointError(f"`quantization_config` is {settings!r}. It must be a mapping.")
     method = keys.get("quant_method")
     method = getattr(method, "value", method)
-    if method in ("bitsandbytes", "gptq", "torchao") or keys.get("load_in_4bit") or keys.get("load_in_8bit"):
+    if method in ("bitsandbytes", "torchao") or keys.get("load_in_4bit") or keys.get("load_in_8bit"):
         return True
-    if method == "compressed-tensors":
-        plain_mxfp4 = keys.get("format") == "mxfp4-pack-quantized" and not keys.get("transform_config")
-        return keys is not settings or not plain_mxfp4
+    if method in LIBRARIES:
+        return by_library or keys is not settings or not schemes_of(keys)
     if method in ("modelopt", "modelopt_fp4", "modelopt_mixed") or (method is None and "quant_algo" in keys):
         check_modelopt(keys)
         return False
@@ -76,7 +83,7 @@ def for_transformers(settings: object) -> bool:
 
 def requested(settings: QuantizationConfigMixin | dict[str, object]) -> QuantizationConfigMixin:
     """from_pretrained's `quantization_config`, with our choice of what to leave out if it names nothing."""
-    if not for_transformers(settings):
+    if not for_transformers(settings, by_library=True):
         raise ValueError(
             f"Quantising with {type(settings).__name__} while loading is not supported. A checkpoint that is stored in "
             "that format needs no `quantization_config` argument, and `hybridlm quantize` writes FP8 and NVFP4."
@@ -84,12 +91,17 @@ def requested(settings: QuantizationConfigMixin | dict[str, object]) -> Quantiza
     settings = AutoQuantizationConfig.from_dict(dict(settings)) if isinstance(settings, dict) else settings
     if hasattr(settings, "llm_int8_skip_modules"):
         settings, skipped = copy.copy(settings), settings.llm_int8_skip_modules
-        settings.llm_int8_skip_modules = list(_UNQUANTISED if skipped is None else skipped)
+        settings.llm_int8_skip_modules = list(UNQUANTISED if skipped is None else skipped)
     elif settings.quant_method == "torchao" and settings.modules_to_not_convert is None:
         settings = copy.copy(settings)
-        names = [name for name in _UNQUANTISED if name != "lm_head" or not settings.include_input_output_embeddings]
+        names = [name for name in UNQUANTISED if name != "lm_head" or not settings.include_input_output_embeddings]
         settings.modules_to_not_convert = [f"{name}.weight" for name in names]  # it matches the ends of tensors' names
     return settings
+
+
+def stored_settings(config: PreTrainedConfig) -> object:
+    """The config's `quantization_config`, even while it is hidden."""
+    return vars(config).get("quantization_config")
 
 
 class QuantizationEntry:
@@ -101,9 +113,10 @@ class QuantizationEntry:
     def __get__(self, config: PreTrainedConfig, owner: type | None = None) -> object:
         keys = {} if config is None else vars(config)
         settings = keys.get("quantization_config", self)
-        if settings is self or (
-            config._loading.get() and isinstance(settings, dict) and not for_transformers(settings)
-        ):
+        if settings is self:
+            raise AttributeError("quantization_config")
+        loading = config._loading.get()
+        if loading and isinstance(settings, dict) and not for_transformers(settings, loading.by_library):
             raise AttributeError("quantization_config")
         return settings
 

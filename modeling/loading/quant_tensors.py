@@ -2,20 +2,23 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from ..ops.linear.formats import FLOAT8, FORMATS, Format
+from ..ops.linear.formats import FLOAT8, Format, stored_shape
 from .files import CheckpointError, Shapes, Types
+from .quant_schemes import WHOLE_ROW, Scheme
 from .quant_settings import unsupported
 from .tensors import quantised_module
 
-# These are for activations and the cache, which we do not quantise.
-SPARE = ("input_scale", "activation_scale", "k_scale", "v_scale")
+_ACTIVATIONS = ("input", "output", "q", "k", "v")  # and the cache. We quantise neither.
+# These are only kept, to be saved again. The last two say what the shapes and the config say too.
+SPARE = frozenset(f"{owner}_{kind}" for owner in _ACTIVATIONS for kind in ("scale", "global_scale", "zero_point"))
+SPARE |= {"activation_scale", "weight_shape", "g_idx"}
 FULL_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_TYPES = {"F8_E4M3": FLOAT8, "U8": torch.uint8, "I32": torch.int32, **FULL_TYPES}
-_SPELLING = {dtype: name for name, dtype in _TYPES.items()}
+TYPES = {"F8_E4M3": FLOAT8, "U8": torch.uint8, "I8": torch.int8, "I32": torch.int32, "I64": torch.int64, **FULL_TYPES}
+_SPELLING = {dtype: name for name, dtype in TYPES.items()}
 
 
 @dataclass
@@ -48,53 +51,82 @@ def quantised_parts(types: Types) -> dict[str, Types]:
     return modules
 
 
-def find_quantised(shapes: Shapes, types: Types, where: str) -> dict[str, QuantisedWeight]:
+def find_quantised(shapes: Shapes, types: Types, schemes: tuple[Scheme, ...], where: str) -> dict[str, QuantisedWeight]:
     """The quantised weight of each module. Raises for an unknown format, and for missing or misshapen scales."""
     weights = {}
     for module, kinds in quantised_parts(types).items():
         parts = {part: shapes[f"{module}.{part}"] for part in kinds}
-        weight = next(filter(None, (_as_format(form, parts, kinds) for form in FORMATS)), None)
-        if weight is None:
-            listed = ", ".join(f"{part} ({kinds[part]} {list(shape)})" for part, shape in parts.items())
-            raise CheckpointError(
-                f"{where} holds quantised weights that cannot be read: {module} has {listed}. If it has lost a "
-                f"scale or the `quantization_config` of its config.json, restore that. {unsupported(_guess(kinds))}"
-            )
-        weights[module] = weight
+        likely = [s for s in schemes if kinds.get(s.form.codes) == _SPELLING[s.form.code_type]]
+        likely.sort(key=lambda s: len(parts.keys() ^ set(filter(None, s.form.parts))))
+        if scheme := next((scheme for scheme in likely if not _fault(scheme, parts, kinds)), None):
+            weights[module] = _weight(scheme, parts, kinds)
+            continue
+        listed = ", ".join(f"{part} ({kinds[part]} {list(shape)})" for part, shape in parts.items())
+        fault = f" For {likely[0].form.name}, {module}.{_fault(likely[0], parts, kinds)}." if likely else ""
+        raise CheckpointError(
+            f"{where} holds quantised weights that cannot be read: {module} has {listed}.{fault} If it has lost a "
+            f"scale or the `quantization_config` of its config.json, restore that. {_guess(module, kinds, types)}"
+        )
     return weights
 
 
-def _as_format(form: Format, parts: Shapes, kinds: Types) -> QuantisedWeight | None:
-    if set(parts) != set(filter(None, form.parts)) or kinds[form.codes] != _SPELLING[form.code_type]:
-        return None
+def _block(scheme: Scheme, matrix: tuple[int, int]) -> tuple[int, int]:
+    """As `Format.block`, with the scheme's group size."""
+    if scheme.group is None:
+        return scheme.form.block
+    inputs = matrix[0 if scheme.form.transposed else 1]
+    group = inputs if scheme.group == WHOLE_ROW else min(scheme.group, inputs)
+    return (group, 1) if scheme.form.transposed else (1, group)
+
+
+def _fault(scheme: Scheme, parts: Shapes, kinds: Types) -> str | None:
+    """Why a module's tensors are not in this scheme, beginning with the name of the tensor at fault."""
+    form = scheme.form
+    for part in sorted(parts.keys() ^ set(filter(None, form.parts))):
+        return f"{part} has no place" if part in parts else f"{part} is missing"
     if len(parts[form.codes]) != 2:
-        return None
-    shape = parts[form.codes][0], parts[form.codes][1] * form.per_code
+        return f"{form.codes} must be a matrix"
+    matrix = stored_shape(form, parts[form.codes])
     if form.blocks:
-        allowed = [_SPELLING[form.block_type]] if form.block_type else FULL_TYPES
-        if kinds[form.blocks] not in allowed or not _blocks_fit(form, shape, parts[form.blocks]):
-            return None
+        allowed = [_SPELLING[form.block_type]] if form.block_type else list(FULL_TYPES)
+        if kinds[form.blocks] not in allowed:
+            return f"{form.blocks} must be {' or '.join(allowed)}"
+        block, stored = _block(scheme, matrix), parts[form.blocks]
+        counts = (*stored, 1) if len(stored) == 1 else stored
+        if not _blocks_fit(matrix, block, counts):
+            sizes = (
+                str(math.ceil(size / side)) if side else f"a divisor of {size}" for size, side in zip(matrix, block)
+            )
+            return f"{form.blocks} must have the shape [{', '.join(sizes)}]"
         if form.zeros:
-            rows, columns = parts[form.blocks][0], parts[form.codes][1]
-            if (kinds[form.zeros], parts[form.zeros]) != (kinds[form.codes], (rows, columns)):
-                return None
+            rows, columns = counts
+            packed = (rows, math.ceil(columns / 8)) if form.transposed else (math.ceil(rows / 8), columns)
+            if (kinds[form.zeros], parts[form.zeros]) != (kinds[form.codes], packed):
+                return f"{form.zeros} must be {kinds[form.codes]} {list(packed)}"
     if form.scale and (kinds[form.scale] not in FULL_TYPES or math.prod(parts[form.scale]) != 1):
-        return None
-    types = {part: _TYPES[kind] for part, kind in kinds.items()}
-    return QuantisedWeight(form, shape[::-1] if form.transposed else shape, parts, types)
+        return f"{form.scale} must be one number of at least 16 bits"
+    return None
 
 
-def _blocks_fit(form: Format, matrix: tuple[int, int], stored: tuple[int, ...]) -> bool:
-    counts = (*stored, 1) if len(stored) == 1 else stored
+def _blocks_fit(matrix: tuple[int, int], block: tuple[int, int], counts: tuple[int, ...]) -> bool:
     return len(counts) == 2 and all(
-        count == math.ceil(size / block) if block else count > 0 and size % count == 0
-        for size, block, count in zip(matrix, form.block, counts)
+        count == math.ceil(size / side) if side else count > 0 and size % count == 0
+        for size, side, count in zip(matrix, block, counts)
     )
 
 
-def _guess(kinds: Types) -> str:
-    marks = {"g_idx": "GPTQ without its config", "biases": "MLX"}
-    return next((name for part, name in marks.items() if part in kinds), " + ".join(kinds))
+def _weight(scheme: Scheme, parts: Shapes, kinds: Types) -> QuantisedWeight:
+    form, matrix = scheme.form, stored_shape(scheme.form, parts[scheme.form.codes])
+    block = _block(scheme, matrix)
+    if any(side and size % side for size, side in zip(matrix, block)):
+        form = replace(form, block=block)  # the last group is cut short, so the shapes do not tell the group size
+    types = {part: TYPES[kind] for part, kind in kinds.items()}
+    return QuantisedWeight(form, matrix[::-1] if form.transposed else matrix, parts, types)
+
+
+def _guess(module: str, kinds: Types, types: Types) -> CheckpointError:
+    marks = {"g_idx": "GPTQ without a config that fits it", "biases": "MLX"}
+    return unsupported(next((name for part, name in marks.items() if f"{module}.{part}" in types), " + ".join(kinds)))
 
 
 def dequantised_shapes(shapes: Shapes, weights: dict[str, QuantisedWeight]) -> Shapes:

@@ -1,11 +1,13 @@
 """Fits a model's modules to quantised weights before they are read."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ..compat.loader import LoadConfig, file_beside_weights, is_dispatched, place_again
 from ..compat.quantisers import is_converted
@@ -13,8 +15,10 @@ from ..layers.experts import Experts
 from ..layers.quantised import QuantisedLinear
 from .files import CheckpointError, Shapes, Types, read_json
 from .names import renamer
-from .quant_settings import check_modelopt
-from .quant_tensors import QuantisedWeight, find_quantised, is_spare, quantised_parts
+from .quant_library import LIBRARIES, NeedsLibrary, has_library
+from .quant_schemes import quantises_activations, schemes_of
+from .quant_settings import check_modelopt, stored_settings
+from .quant_tensors import TYPES, QuantisedWeight, find_quantised, is_spare, quantised_parts
 
 MODELOPT_FILE = "hf_quant_config.json"
 
@@ -40,7 +44,10 @@ def dequantise_float8_head(model: PreTrainedModel) -> None:
     """TRL multiplies by the head's `weight` itself. In FP8 that has the right shape, but lacks its scale."""
     head = model.get_output_embeddings()
     if isinstance(head, QuantisedLinear) and head.form.per_code == 1 and not is_dispatched(head):
+        path = next(path for path, module in model.named_modules() if module is head)
         model.set_output_embeddings(head.unpacked(model.dtype))
+        if isinstance(settings := stored_settings(model.config), dict) and "config_groups" in settings:
+            settings["ignore"] = [*(settings.get("ignore") or ()), path]  # so that other engines read a saved copy
 
 
 def fit_to_checkpoint(
@@ -51,32 +58,55 @@ def fit_to_checkpoint(
     _spare_tied_head(model, load_config)
     if getattr(quantiser, "pre_quantized", False):
         _correct_quantiser(model, shapes, types, load_config, where)
+        loading, method = model.config._loading.get(), quantiser.quantization_config.quant_method
+        if method in LIBRARIES and not (loading and loading.by_library):
+            report_library(where, "its `quantization_config` names a layout that they lack")
         return
     if not quantised_parts(types) and not any(map(is_spare, shapes)):
         return
-    settings = _modelopt_settings(load_config)
-    weights = find_quantised(shapes, types, where)
+    settings, declared = _modelopt_settings(load_config), stored_settings(model.config)
+    if has_library(declared) and (load_config.device_mesh is not None or is_deepspeed_zero3_enabled()):
+        raise NeedsLibrary("they cannot be sharded over processes")
+    weights = find_quantised(shapes, types, schemes_of(declared), where)
     if quantiser is not None or load_config.device_mesh is not None:
         raise CheckpointError(
             f"{where} is quantised already, and can be neither quantised again nor sharded over processes. "
             "Load it without `quantization_config`, and divide it by pp_size or device_map."
         )
-    locate = _locator(model, load_config)
+    locate = locator(model, load_config)
     if any(".experts." in name and locate(name.partition(".experts.")[0]) for name in weights):
         unstack_experts(model)
-        locate = _locator(model, load_config)
+        locate = locator(model, load_config)
     for name, weight in weights.items():
         if path := locate(name):
             model.set_submodule(path, _quantised(model, path, weight, where))
     for name in filter(is_spare, shapes):
         module, _, part = name.rpartition(".")
         if path := locate(module):
-            spare = torch.empty(shapes[name], dtype=torch.float32, device="meta")
+            spare = torch.empty(shapes[name], dtype=TYPES.get(types[name], torch.float32), device="meta")
             model.get_submodule(path).register_buffer(part, spare)
     model._modelopt_settings = settings
+    place_quantised(model, load_config)
+    if isinstance(declared, dict) and quantises_activations(declared):
+        logging.getLogger("hybridlm").warning(
+            "hybridlm: %s asks for quantised activations or a quantised cache, but only its weights are quantised "
+            "here. To have compressed-tensors simulate the rest, pass quantization_config=CompressedTensorsConfig().",
+            where,
+        )
+
+
+def report_library(where: object, reason: object) -> None:
+    logging.getLogger("hybridlm").warning(
+        "hybridlm: our quantised layers do not read %s, since %s. transformers' quantiser does, which is slower.",
+        where,
+        reason,
+    )
+
+
+def place_quantised(model: PreTrainedModel, load_config: LoadConfig) -> None:
+    """transformers placed the layers by their dequantised sizes."""
     placement = model.config._loading.get()
     if placement is not None and placement.device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
-        # transformers placed the layers by their dequantised sizes.
         place_again(model, load_config, placement.device_map, placement.max_memory)
 
 
@@ -98,7 +128,7 @@ def _modelopt_settings(load_config: LoadConfig) -> dict[str, object] | None:
     return settings
 
 
-def _locator(model: PreTrainedModel, load_config: LoadConfig) -> Callable[[str], str | None]:
+def locator(model: PreTrainedModel, load_config: LoadConfig) -> Callable[[str], str | None]:
     """From a module's name in the checkpoint to its path in the model, if it is there."""
     prefix = f"{model.base_model_prefix}."
     paths = {path.removeprefix(prefix): path for path, _ in model.named_modules()}
@@ -108,7 +138,10 @@ def _locator(model: PreTrainedModel, load_config: LoadConfig) -> Callable[[str],
 
 def _quantised(model: PreTrainedModel, path: str, weight: QuantisedWeight, where: str) -> QuantisedLinear:
     linear, form = model.get_submodule(path), weight.form
-    if type(linear) is not nn.Linear or f"{path}.weight" in model.all_tied_weights_keys:
+    tied = f"{path}.weight" in model.all_tied_weights_keys
+    if (tied or isinstance(linear, nn.Embedding)) and has_library(stored_settings(model.config)):
+        raise NeedsLibrary(f"{path} is quantised, and is an embedding or tied to one")
+    if type(linear) is not nn.Linear or tied:
         raise CheckpointError(
             f"In {where}, {path} is in {form.name}, but only an untied projection can be. Quantise again without it."
         )
@@ -128,7 +161,7 @@ def _correct_quantiser(
 
     Where they differ, it would drop scales or read floats as codes.
     """
-    settings, locate = load_config.hf_quantizer.quantization_config, _locator(model, load_config)
+    settings, locate = load_config.hf_quantizer.quantization_config, locator(model, load_config)
     if settings.quant_method == "torchao":  # it converts no module, and goes by the stored tensors
         return
     stored = set(map(locate, quantised_parts(types)))

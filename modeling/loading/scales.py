@@ -1,6 +1,6 @@
 """Checks the values of a quantised checkpoint's scales. One NaN among them would spoil every output."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from safetensors import safe_open
@@ -25,21 +25,28 @@ def _is_finite(name: str, scales: Tensor) -> bool:
     return name.rpartition(".")[2] in _BITSANDBYTES_SCALES or bool((scales.view(torch.uint8) != 0xFF).all())
 
 
-def _stored_scales(files: list[str]) -> Iterator[tuple[str, Tensor]]:
+def stored_where(
+    state_dict: dict[str, Tensor] | None, files: list[str], wanted: Callable[[str], bool]
+) -> Iterator[tuple[str, Tensor]]:
+    """The tensors with a wanted name, one at a time. Those without values are left out."""
+    if state_dict is not None:
+        yield from ((name, tensor) for name, tensor in state_dict.items() if wanted(name) and not tensor.is_meta)
+        return
     for path in files:
         if str(path).endswith(".safetensors"):
             with safe_open(path, framework="pt") as file:
-                yield from ((name, file.get_tensor(name)) for name in filter(_is_scale, file.keys()))
+                yield from ((name, file.get_tensor(name)) for name in filter(wanted, file.keys()))
         else:
-            yield from load_state_dict(path).items()
+            yield from stored_where(load_state_dict(path), [], wanted)
 
 
 def check_scales(state_dict: dict[str, Tensor] | None, files: list[str], names: list[str], where: str) -> None:
     """`names` are those of all the stored tensors."""
     if not any(map(_is_scale, names)):
         return
-    for name, scales in _stored_scales(files) if state_dict is None else state_dict.items():
-        if _is_scale(name) and not scales.is_meta and not _is_finite(name, scales):
-            raise CheckpointError(
-                f"In {where}, the scale {name} holds NaN or infinity. Download the checkpoint again, or quantise again."
-            )
+    way_out = "Download the checkpoint again, or quantise again."
+    for name, scales in stored_where(state_dict, files, _is_scale):
+        if not _is_finite(name, scales):
+            raise CheckpointError(f"In {where}, the scale {name} holds NaN or infinity. {way_out}")
+        if name.endswith(".weight_global_scale") and not scales.all():
+            raise CheckpointError(f"In {where}, the scale {name} is 0, and the weight is divided by it. {way_out}")

@@ -85,7 +85,8 @@ def test_llmcompressor_quantises_every_projection(prepared):
     linears = {name for name, module in source.named_modules() if isinstance(module, torch.nn.Linear)}
     quantised = {name.removesuffix(".weight_packed") for name in model.state_dict() if name.endswith("_packed")}
     assert quantised == {name for name in linears if not name.endswith(("lm_head", "dt_proj"))}
-    assert model(random_ids(2, 9)).logits.isfinite().all()  # the first call dequantises the weights
+    assert model(random_ids(2, 9)).logits.isfinite().all()
+    model.dequantize()
     for name in quantised:
         weight, wanted = (m.get_submodule(name).weight for m in (model, source))
         assert (weight - wanted).norm() < 0.3 * wanted.norm(), name

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import sys
 
 import pytest
@@ -63,6 +64,11 @@ def edit_config(folder, **changes):
 
 def read(folder):
     return {name: t.clone() for file in folder.glob("*.safetensors") for name, t in load_file(file).items()}
+
+
+def as_bytes(tensors):
+    kept = {name: t for name, t in tensors.items() if not name.startswith(("mtp.", "vision_tower."))}
+    return {name: (t.dtype, t.shape, t.flatten().view(torch.uint8).numpy().tobytes()) for name, t in kept.items()}
 
 
 def write(folder, tensors):
@@ -170,10 +176,6 @@ def kimi_awq(folder):
     return quantise(tiny_model("kimi_linear"), folder, lambda module: module.endswith(converted) and awq, settings)
 
 
-_WRITERS = (k3_mxfp4, nemotron_fp8, nemotron_fp8_blocks, nemotron_nvfp4, nemotron_mixed, kimi_awq)
-QUANTISED = {writer.__name__: writer for writer in _WRITERS}
-
-
 def nibbles(values):
     """Eight values from 0 to 15 in each int32 along the last axis, the first one lowest."""
     return (values.long().unflatten(-1, (-1, 8)) << torch.arange(0, 32, 4)).sum(-1).to(torch.int32)
@@ -186,9 +188,39 @@ def in_integers(weight, group):
     return nibbles(codes + 8), scales, codes * spread
 
 
-def int4(weight):
-    codes, scales, values = in_integers(weight, GROUP)
+def int4(weight, group=GROUP):
+    codes, scales, values = in_integers(weight, group)
     return {"weight_packed": codes, "weight_scale": scales, "weight_shape": torch.tensor(weight.shape)}, values
+
+
+def with_zero_points(weight, group):
+    """Codes (outputs, inputs), zero points and scales (outputs, groups), and the values. A last group may be short."""
+    groups = weight.split(group, dim=1)
+    low = torch.stack([part.amin(1) for part in groups], 1).clamp(max=0)
+    high = torch.stack([part.amax(1) for part in groups], 1).clamp(min=0)
+    scales = ((high - low) / 15).half().float()
+    zeros = (-low / scales).round()
+    spread, shift = (t[:, torch.arange(weight.shape[1]) // group] for t in (scales, zeros))
+    codes = (weight / spread + shift).round().clamp(0, 15)
+    return codes, zeros, scales, (codes - shift) * spread
+
+
+def int4_with_zeros(weight, group=GROUP):
+    codes, zeros, scales, values = with_zero_points(weight, group)
+    packed_zeros = nibbles(torch.nn.functional.pad(zeros.T, (0, -len(zeros) % 8))).T.contiguous()
+    parts = {"weight_packed": nibbles(codes), "weight_scale": scales, "weight_zero_point": packed_zeros}
+    return {**parts, "weight_shape": torch.tensor(weight.shape)}, values
+
+
+def compressed_fp8_in_blocks(weight):
+    parts, values = fp8_in_blocks(weight)
+    return {"weight": parts["weight"], "weight_scale": parts["weight_scale_inv"]}, values
+
+
+def compressed_nvfp4(weight):
+    parts, values = nvfp4(weight)
+    scales = {"weight_global_scale": 1 / parts["weight_scale_2"][None], "input_global_scale": torch.rand(1)}
+    return {"weight_packed": parts["weight"], "weight_scale": parts["weight_scale"], **scales}, values
 
 
 def fp8_by_row(weight):
@@ -197,16 +229,17 @@ def fp8_by_row(weight):
     return {"weight": codes, "weight_scale": scales}, codes.float() * scales
 
 
-def gptq(weight):
-    codes, scales, values = in_integers(weight, 32)
-    zeros = nibbles(torch.full(scales.T.shape, 7))  # the format stores each zero point less one
-    groups = torch.arange(weight.shape[1], dtype=torch.int32) // 32
-    return {
-        "qweight": codes.T.contiguous(),
-        "qzeros": zeros,
-        "scales": scales.T.half().contiguous(),
-        "g_idx": groups,
-    }, values
+def gptq_v2(weight, group=32):
+    codes, zeros, scales, values = with_zero_points(weight, group)
+    parts = {"qweight": nibbles(codes).T, "qzeros": nibbles(zeros.T), "scales": scales.T.half()}
+    groups = torch.arange(weight.shape[1], dtype=torch.int32) // group
+    return {**{name: part.contiguous() for name, part in parts.items()}, "g_idx": groups}, values
+
+
+def gptq(weight, group=32):
+    """Version 1 stores each zero point less one. GPTQModel subtracts from the whole word."""
+    parts, values = gptq_v2(weight, group)
+    return {**parts, "qzeros": parts["qzeros"] - 0x11111111}, values
 
 
 SCHEMES = {
@@ -231,10 +264,43 @@ def compressed(folder, name, scheme):
     )
 
 
-def gptq_plamo(folder, converted):
-    model = tiny_model("plamo2", hidden_size=64, intermediate_size=64, mamba_num_heads=32)
-    settings = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False}
-    return quantise(model, folder, lambda module: module.endswith(converted) and gptq, settings)
+def gptq_plamo(folder, converted=("_proj",), encode=gptq, **changes):
+    model = tiny_model("plamo2", hidden_size=64, intermediate_size=64, mamba_num_heads=32, tie_word_embeddings=False)
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False, "desc_act": False, **changes}
+    return quantise(model, folder, lambda module: module.endswith(converted) and encode, settings)
+
+
+def nemotron_compressed(folder):
+    """One file with a group of layers in each of compressed-tensors' kinds of weight."""
+    fp4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+    blocks = {"num_bits": 8, "type": "float", "strategy": "block", "block_structure": [128, 128]}
+    groups = {
+        "(in|out)_proj": (compressed_fp8_in_blocks, "float-quantized", blocks),
+        "[qkvo]_proj": (int4_with_zeros, "pack-quantized", {**SCHEMES["pack-quantized"][1], "symmetric": False}),
+        "(up|down)_proj": (compressed_nvfp4, "nvfp4-pack-quantized", fp4),
+    }
+    groups = {rf".*\.{ending}$": group for ending, group in groups.items()}
+    settings = {
+        "quant_method": "compressed-tensors",
+        "format": "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": {
+            f"group_{number}": {"targets": [f"re:{pattern}"], "format": layout, "weights": weights}
+            for number, (pattern, (_, layout, weights)) in enumerate(groups.items())
+        },
+    }
+
+    def format_of(module):
+        return next((group[0] for pattern, group in groups.items() if re.match(pattern, module)), None)
+
+    return quantise(tiny_model("nemotron_h-moe", **WIDE_NEMOTRON), folder, format_of, settings)
+
+
+_WRITERS = (
+    k3_mxfp4, nemotron_fp8, nemotron_fp8_blocks, nemotron_nvfp4, nemotron_mixed, nemotron_compressed, kimi_awq,
+    gptq_plamo,
+)  # fmt: skip
+QUANTISED = {writer.__name__: writer for writer in _WRITERS}
 
 
 def generated(model, **more):

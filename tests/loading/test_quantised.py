@@ -1,4 +1,4 @@
-"""FP8, NVFP4, MXFP4 and AWQ checkpoints, which load with no other library."""
+"""The checkpoints that our quantised layers read, with no other library."""
 
 import copy
 import json
@@ -16,7 +16,7 @@ from modeling.core.cache import CACHE_KEY
 from ..ops.compare import DEVICE
 from ..runtime.conftest import passes  # noqa: F401
 from ..tiny import random_ids, tiny_model, using
-from .checkpoints import QUANTISED, assert_same, edit_config, fp8, load, quantise, read, write
+from .checkpoints import QUANTISED, as_bytes, assert_same, edit_config, fp8, load, quantise, read, write
 
 
 @pytest.fixture(scope="module")
@@ -28,11 +28,6 @@ def published(tmp_path_factory):
 @pytest.fixture(params=QUANTISED)
 def case(request, published):
     return published[request.param]
-
-
-def as_bytes(tensors):
-    kept = {name: t for name, t in tensors.items() if not name.startswith(("mtp.", "vision_tower."))}
-    return {name: (t.dtype, t.shape, t.flatten().view(torch.uint8).tolist()) for name, t in kept.items()}
 
 
 def test_generates_as_dequantised_and_saves_what_it_read(case, tmp_path):
@@ -162,6 +157,8 @@ def test_damaged_tensors_are_refused(tmp_path, change, message):
         ("nemotron_nvfp4", "weight_scale_2", torch.nan),
         ("k3_mxfp4", "weight_scale", 255),
         ("kimi_awq", "scales", torch.nan),
+        ("nemotron_compressed", "weight_global_scale", torch.nan),
+        ("gptq_plamo", "scales", torch.inf),
     ],
 )
 def test_a_scale_that_is_not_finite_is_refused_by_name(published, name, part, bad, tmp_path):
@@ -180,6 +177,43 @@ def test_awq_tensors_of_the_wrong_shape_are_refused(published, part, tmp_path):
     tensors, module = read(folder), "model.layers.0.self_attn.q_proj"
     write(folder, {**tensors, f"{module}.{part}": tensors[f"{module}.{part}"][1:].clone()})
     with pytest.raises(ValueError, match=rf"{module} has .*{part} \(\w+ \[3, "):
+        load(folder)
+
+
+MIXER = "backbone.layers.{}.mixer.{}".format
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [
+        ("nemotron_compressed", MIXER(0, "in_proj.weight_scale")),
+        ("nemotron_compressed", MIXER(1, "experts.3.up_proj.weight_scale")),
+        ("nemotron_compressed", MIXER(1, "experts.3.up_proj.weight_global_scale")),
+        ("nemotron_compressed", MIXER(2, "q_proj.weight_scale")),
+        ("nemotron_compressed", MIXER(2, "q_proj.weight_zero_point")),
+        ("gptq_plamo", "model.layers.layers.0.mlp.down_proj.scales"),
+        ("gptq_plamo", "model.layers.layers.0.mlp.down_proj.qzeros"),
+    ],
+)
+def test_a_missing_or_misshapen_scale_is_refused_by_name(published, name, tensor, tmp_path):
+    """Twice as many scales would divide the matrix too, so only the config's group size tells that they are wrong."""
+    folder = shutil.copytree(published[name][0], tmp_path / "damaged")
+    tensors = read(folder)
+    whole = tensors.pop(tensor)
+    doubled = torch.cat([whole, whole], dim=0 if name == "gptq_plamo" else -1)
+    for damaged, fault in ((tensors, "is missing"), ({**tensors, tensor: doubled}, "must")):
+        write(folder, damaged)
+        for reader in (load, verify):
+            with pytest.raises(ValueError, match=f"{tensor} {fault}"):
+                reader(folder)
+
+
+def test_a_divisor_of_zero_is_refused(published, tmp_path):
+    folder = shutil.copytree(published["nemotron_compressed"][0], tmp_path / "damaged")
+    name = MIXER(1, "experts.0.down_proj.weight_global_scale")
+    write(folder, {**read(folder), name: torch.zeros(1)})
+    with pytest.raises(ValueError, match=f"{name} is 0"):
         load(folder)
 
 

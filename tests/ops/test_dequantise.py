@@ -1,8 +1,10 @@
+from functools import partial
+
 import pytest
 import torch
 
 from modeling.ops.linear import dequantise as ops
-from modeling.ops.linear.formats import FORMATS, MXFP4, Quantised
+from modeling.ops.linear.formats import FORMATS, MXFP4, Quantised, shape_of
 from modeling.ops.linear.quantised import quantised_linear
 
 from ..loading import checkpoints
@@ -15,6 +17,12 @@ ENCODERS = {
     "FP8 by channel": checkpoints.fp8_by_row,
     "FP8 in blocks": checkpoints.fp8_in_blocks,
     "AWQ": checkpoints.awq,
+    "compressed-tensors FP8 in blocks": checkpoints.compressed_fp8_in_blocks,
+    "compressed-tensors NVFP4": checkpoints.compressed_nvfp4,
+    "INT4": partial(checkpoints.int4, group=32),
+    "INT4 with zero points": partial(checkpoints.int4_with_zeros, group=32),
+    "GPTQ": checkpoints.gptq,
+    "GPTQ v2": checkpoints.gptq_v2,
 }
 
 
@@ -35,12 +43,21 @@ def test_a_known_awq_word():
     assert values.flatten().tolist() == [-2, 0, 2, 4, 6, 8, 10, 28]
 
 
+@pytest.mark.parametrize(("name", "word"), [("GPTQ", 0x654320FF), ("GPTQ v2", 0x76543210)])
+def test_known_gptq_zero_points(name, word):
+    """They are 0 to 7. In version 1 the first has borrowed from the second, and that one from the third."""
+    codes, zeros = torch.full((1, 8), 0x76543210).int(), torch.tensor([[word]]).int()
+    values = ops.dequantise(Quantised(BY_NAME[name], codes, torch.full((1, 8), 2.0), zeros=zeros), torch.float32)
+    assert values.tolist() == [[2 * (code - zero) for code in range(8)] for zero in range(8)]
+
+
 @pytest.mark.parametrize("at_once", [1000, 2**25])
 @pytest.mark.parametrize("name", BY_NAME)
 def test_every_format_whole_and_in_parts(name, at_once, monkeypatch):
     monkeypatch.setattr(ops, "_AT_ONCE", at_once)
     weight, values = encoded(BY_NAME[name])
     torch.testing.assert_close(ops.dequantise(weight, torch.float32), values)
+    assert shape_of(weight) == values.shape
 
 
 @pytest.mark.parametrize("name", BY_NAME)

@@ -1,12 +1,14 @@
 """The matrix that a weight in 8 or 4 bits stands for, in torch."""
 
 import functools
+import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from ..numerics import ceil_div
-from .formats import Quantised
+from .formats import Quantised, stored_shape
 
 _AT_ONCE = 2**25  # float32 values in flight
 
@@ -25,25 +27,35 @@ def scale_values(scales: Tensor) -> Tensor:
 def dequantise(weight: Quantised, dtype: torch.dtype) -> Tensor:
     """The matrix (outputs, inputs), worked out in float32."""
     form, codes, blocks, scale, zeros = weight
-    columns, height = codes.shape[1] * form.per_code, 1
+    (rows, columns), height, width = stored_shape(form, codes.shape), 1, 1
     if blocks is not None:
-        blocks, height = blocks.reshape(len(blocks), -1), form.block[0] or len(codes) // len(blocks)
-    rows, parts = ceil_div(_AT_ONCE, columns * height) * height, []
-    for start in range(0, len(codes), rows):
-        values, groups = form.values(codes[start : start + rows]), slice(start // height, (start + rows) // height)
-        if zeros is not None:
-            values.sub_(_for_each_row(form.values(zeros[groups]), height, len(values)))
+        blocks = blocks.reshape(len(blocks), -1)
+        height, width = form.block[0] or rows // len(blocks), form.block[1] or columns // blocks.shape[1]
+    points = None if zeros is None or form.zero_values is None else form.zero_values(zeros)
+    in_a_code, parts = rows // len(codes), []
+    unit = math.lcm(height, in_a_code)
+    step = ceil_div(_AT_ONCE, columns * unit) * unit
+    for start in range(0, rows, step):
+        values = form.values(codes[start // in_a_code : (start + step) // in_a_code])
+        groups = slice(start // height, (start + step) // height)
+        if points is not None:
+            _by_block(Tensor.sub_, values, points[groups], height, width)
         if blocks is not None:
-            factors = _for_each_row(scale_values(blocks[groups]), height, len(values))
-            width = form.block[1] or columns // factors.shape[1]
-            if columns % width:
-                values.mul_(factors.repeat_interleave(width, dim=1)[:, :columns])
-            else:
-                values.unflatten(1, (-1, width)).mul_(factors[..., None])
-        parts.append((values if scale is None else values.mul_(scale)).to(dtype))
+            _by_block(Tensor.mul_, values, scale_values(blocks[groups]), height, width)
+        if scale is not None:
+            values = values.div_(scale) if form.divides else values.mul_(scale)
+        parts.append(values.to(dtype))
     matrix = parts[0] if len(parts) == 1 else torch.cat(parts)
     return matrix.T if form.transposed else matrix
 
 
-def _for_each_row(groups: Tensor, height: int, rows: int) -> Tensor:
-    return groups if height == 1 else groups.repeat_interleave(height, dim=0)[:rows]
+def _by_block(
+    change: Callable[[Tensor, Tensor], Tensor], values: Tensor, operands: Tensor, height: int, width: int
+) -> None:
+    """Changes `values` in place, with one operand for each block. The last blocks may be cut short."""
+    rows, columns = values.shape
+    operands = (operands if height == 1 else operands.repeat_interleave(height, dim=0))[:rows]
+    if columns % width:
+        change(values, operands.repeat_interleave(width, dim=1)[:, :columns])
+    else:
+        change(values.unflatten(1, (-1, width)), operands[..., None])

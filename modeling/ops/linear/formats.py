@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -13,16 +13,19 @@ FLOAT8 = torch.float8_e4m3fn
 FLOAT4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the top bit is the sign
 FLOAT8_BLOCK = (128, 128)
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # which nibble of a word holds each of its 8 columns
+_ONES = 0x11111111  # a one in every nibble
 
 
 @dataclass(frozen=True)
 class Format:
-    """A matrix is (values(codes) - values(zeros)) * blocks * scale. Those four fields name its tensors, if it has them.
+    """A matrix is (values(codes) - zero_values(zeros)) * blocks * scale. Those four name its tensors, if it has them.
 
     kernel: its name in unpack.py.
     block: the rows and columns that share one of `blocks` and of `zeros`. 0 is any number that divides the matrix.
     block_type: None allows every float type of at least 16 bits.
     transposed: the stored matrix is (inputs, outputs).
+    code_axis: the axis of the stored matrix along which a code holds `per_code` values. `zeros` pack the outputs.
+    divides: the matrix is divided by `scale`.
     """
 
     name: str
@@ -37,6 +40,9 @@ class Format:
     scale: str | None = None
     zeros: str | None = None
     transposed: bool = False
+    zero_values: Callable[[Tensor], Tensor] | None = None
+    code_axis: int = 1
+    divides: bool = False
 
     @property
     def parts(self) -> tuple[str | None, ...]:
@@ -52,6 +58,18 @@ class Quantised(NamedTuple):
     zeros: Tensor | None = None
 
 
+def stored_shape(form: Format, codes: tuple[int, ...]) -> tuple[int, int]:
+    """The rows and columns that codes of this shape hold, before any transposition."""
+    rows, columns = codes
+    return (rows, columns * form.per_code) if form.code_axis else (rows * form.per_code, columns)
+
+
+def shape_of(weight: Quantised) -> tuple[int, int]:
+    """The outputs and the inputs."""
+    rows, columns = stored_shape(weight.form, weight.codes.shape)
+    return (columns, rows) if weight.form.transposed else (rows, columns)
+
+
 @functools.cache
 def _float4_pairs(device: torch.device) -> Tensor:
     values = [*FLOAT4_MAGNITUDES, *(-value for value in FLOAT4_MAGNITUDES)]
@@ -60,8 +78,8 @@ def _float4_pairs(device: torch.device) -> Tensor:
 
 
 @functools.cache
-def _awq_shifts(device: torch.device) -> Tensor:
-    return 4 * torch.tensor(_AWQ_NIBBLES, dtype=torch.int32, device=device)
+def _shifts(nibbles: tuple[int, ...], device: torch.device) -> Tensor:
+    return 4 * torch.tensor(nibbles, dtype=torch.int32, device=device)
 
 
 def _float8(codes: Tensor) -> Tensor:
@@ -73,19 +91,55 @@ def _float4(codes: Tensor) -> Tensor:
     return F.embedding(codes.int(), _float4_pairs(codes.device)).flatten(1)
 
 
-def _awq(codes: Tensor) -> Tensor:
-    return (codes[..., None] >> _awq_shifts(codes.device) & 15).flatten(1).float()
+def _along_rows(words: Tensor, nibbles: tuple[int, ...] = tuple(range(8))) -> Tensor:
+    """Each word holds eight neighbours in a row."""
+    return (words[..., None] >> _shifts(nibbles, words.device) & 15).flatten(1).float()
+
+
+def _along_columns(words: Tensor) -> Tensor:
+    """Each word holds eight neighbours in a column, the lowest nibble first."""
+    return (words[:, None] >> _shifts(tuple(range(8)), words.device)[:, None] & 15).flatten(0, 1).float()
+
+
+def _awq(words: Tensor) -> Tensor:
+    return _along_rows(words, _AWQ_NIBBLES)
+
+
+def _int4(words: Tensor) -> Tensor:
+    return _along_rows(words).sub_(8)
+
+
+def _int4_zeros(words: Tensor) -> Tensor:
+    return _along_columns(words).sub_(8)
+
+
+def _gptq_zeros(words: Tensor) -> Tensor:
+    """GPTQModel subtracts the ones from the whole word, so a zero point of 0 has borrowed from its neighbour."""
+    return _along_rows(words + _ONES)
 
 
 FP8 = Format("FP8", "e4m3", "weight", FLOAT8, 1, _float8, scale="weight_scale")
+FP8_BY_CHANNEL = Format("FP8 by channel", "e4m3_rows", "weight", FLOAT8, 1, _float8, "weight_scale", (1, 0))
+# `weight_scale_inv` multiplies the codes too, despite its name.
+FP8_IN_BLOCKS = Format("FP8 in blocks", "e4m3_blocks", "weight", FLOAT8, 1, _float8, "weight_scale_inv", FLOAT8_BLOCK)
 NVFP4 = Format("NVFP4", "nvfp4", "weight", torch.uint8, 2, _float4, "weight_scale", (1, 16), FLOAT8, "weight_scale_2")
 MXFP4 = Format("MXFP4", "mxfp4", "weight_packed", torch.uint8, 2, _float4, "weight_scale", (1, 32), torch.uint8)
-FORMATS = (
-    FP8,
+INT4 = Format("INT4", "int4", "weight_packed", torch.int32, 8, _int4, "weight_scale", (1, 0))
+INT4_WITH_ZEROS = replace(INT4, name="INT4 with zero points", zeros="weight_zero_point", zero_values=_int4_zeros)
+COMPRESSED_FP8_IN_BLOCKS = replace(FP8_IN_BLOCKS, name="compressed-tensors FP8 in blocks", blocks="weight_scale")
+COMPRESSED_NVFP4 = replace(
     NVFP4,
-    MXFP4,
-    Format("FP8 by channel", "e4m3_rows", "weight", FLOAT8, 1, _float8, "weight_scale", (1, 0)),
-    # `weight_scale_inv` multiplies the codes too, despite its name.
-    Format("FP8 in blocks", "e4m3_blocks", "weight", FLOAT8, 1, _float8, "weight_scale_inv", FLOAT8_BLOCK),
-    Format("AWQ", "awq", "qweight", torch.int32, 8, _awq, "scales", (0, 1), zeros="qzeros", transposed=True),
+    name="compressed-tensors NVFP4",
+    kernel="nvfp4_divided",
+    codes="weight_packed",
+    scale="weight_global_scale",
+    divides=True,
 )
+AWQ = Format(
+    "AWQ", "awq", "qweight", torch.int32, 8, _awq, "scales", (0, 1), zeros="qzeros", transposed=True, zero_values=_awq
+)
+GPTQ = replace(AWQ, name="GPTQ", kernel="gptq", values=_along_columns, zero_values=_gptq_zeros, code_axis=0)
+GPTQ_V2 = replace(GPTQ, name="GPTQ v2", kernel="gptq_v2", zero_values=_along_rows)
+# A checkpoint's tensors tell these apart. The others need its `quantization_config`.
+SELF_EVIDENT = (FP8, NVFP4, MXFP4, FP8_BY_CHANNEL, FP8_IN_BLOCKS, AWQ)
+FORMATS = (*SELF_EVIDENT, COMPRESSED_FP8_IN_BLOCKS, COMPRESSED_NVFP4, INT4, INT4_WITH_ZEROS, GPTQ, GPTQ_V2)
