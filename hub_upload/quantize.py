@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
 from modeling.loading.files import CheckpointError, Shapes, listed, read_json
+from modeling.loading.quant_rounding import to_fp8, to_nvfp4
 from modeling.loading.quantised import MODELOPT_FILE, unstack_experts
 from modeling.loading.spellings import Source, Spellings
 from modeling.loading.tensors import quantised_module
@@ -24,7 +25,6 @@ from modeling.ops.linear.formats import FP8, NVFP4, Format
 from . import documents
 from .checkpoint import CONFIG, Checkpoint, Settings
 from .export import fetched, hub_id, write_card, write_code, write_json, write_settings
-from .rounding import to_fp8, to_nvfp4
 from .shards import write_shards
 from .staging import staged
 
@@ -135,7 +135,7 @@ def _converted(weights: Weights, chosen: set[str], report: Report) -> Iterator[d
             progress.update(tensor.numel())
 
 
-def _declare(target: Path, form: Format, left: list[str]) -> None:
+def declare(target: Path, form: Format, left: list[str]) -> None:
     """Neither layout has scales for activations, which would take calibration data."""
     declared: Settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "ignored_layers": left}
     if form is NVFP4:
@@ -178,6 +178,6 @@ def quantize(
         weights = Weights(model, readers, shapes)
         report.bytes_after = write_shards(_converted(weights, set(chosen), report), target)
         matrices = {name for name, shape in weights.shapes.items() if len(shape) == 2 and name.endswith(".weight")}
-        _declare(target, form, sorted({"lm_head", *(name.removesuffix(".weight") for name in matrices - set(chosen))}))
+        declare(target, form, sorted({"lm_head", *(name.removesuffix(".weight") for name in matrices - set(chosen))}))
         write_card(checkpoint.folder, target, destination, origin, None)
     return report

@@ -60,6 +60,11 @@ def was_loaded(tensor: Tensor) -> bool:
     return getattr(tensor, "_is_hf_initialized", False)
 
 
+def mark_loaded(tensor: Tensor) -> None:
+    """from_pretrained initialises every tensor without this mark."""
+    tensor._is_hf_initialized = True  # type: ignore[attr-defined]
+
+
 def has_adapters(model: PreTrainedModel) -> bool:
     """Whether add_adapter or load_adapter gave it some. save_pretrained then writes only those."""
     return model._hf_peft_config_loaded

@@ -1,10 +1,54 @@
-"""Mends what compressed-tensors and GPTQModel would get wrong without an error."""
+"""Works with transformers' quantisers, and mends what compressed-tensors and GPTQModel would get wrong silently."""
 
+from collections.abc import Callable, Collection
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.quantizers import HfQuantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+
+class RoundingQuantiser(HfQuantizer):
+    """Has transformers' loader round each of `weights` to 8 bits on its device. The model never keeps it.
+
+    `rounded` gives the tensors that stand for a weight, by their names in its module.
+    """
+
+    is_trainable = False
+
+    def __init__(
+        self,
+        settings: QuantizationConfigMixin,
+        weights: Collection[str],
+        rounded: Callable[[Tensor], dict[str, Tensor]],
+    ) -> None:
+        super().__init__(settings, pre_quantized=False)
+        self.weights, self.rounded = weights, rounded
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **_: object) -> bool:
+        return param_name in self.weights
+
+    def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
+        return 1 if param_name in self.weights else param.element_size()
+
+    def get_quantize_ops(self) -> "RoundingQuantiser":
+        return self
+
+    def convert(self, tensors: dict[str, Tensor | list[Tensor]], **_: object) -> dict[str, Tensor]:
+        ((name, weight),) = tensors.items()
+        parts = self.rounded(weight[0] if isinstance(weight, list) else weight)
+        return {name.removesuffix("weight") + part: tensor for part, tensor in parts.items()}
+
+
+def is_left_out(path: str, patterns: list[str]) -> bool:
+    """As transformers reads `modules_to_not_convert`."""
+    return not should_convert_module(path, patterns)
 
 
 def is_converted(module: nn.Module) -> bool:

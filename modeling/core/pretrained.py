@@ -32,6 +32,7 @@ from ..layers.time_step import like_parameter
 from ..loading.adapters import AdapterFitter
 from ..loading.checked_load import checked_load
 from ..loading.files import CheckpointError, check_folder, listed
+from ..loading.quant_fp8 import requested_fp8
 from ..loading.quant_library import NeedsLibrary
 from ..loading.quant_settings import Loading, requested, unsupported
 from ..loading.quantised import MODELOPT_FILE, dequantise_float8_head, dequantise_model, report_library, unstack_experts
@@ -122,6 +123,9 @@ class HybridPreTrainedModel(TransformersModel):
             check_folder(Path(pretrained_model_name_or_path, str(kwargs.get("subfolder") or "")))
         if kwargs.get("gguf_file"):
             raise unsupported("GGUF")
+        if (fp8 := requested_fp8(kwargs.get("quantization_config"))) is not None:
+            del kwargs["quantization_config"]
+            stack_experts = stack_experts and fp8.dequantize
         by_library = kwargs.get("quantization_config") is not None
         if by_library:
             kwargs["quantization_config"] = requested(kwargs["quantization_config"])
@@ -130,7 +134,7 @@ class HybridPreTrainedModel(TransformersModel):
         loading = getattr(config, "_loading", HybridConfig._loading)
         kwargs.update(config=config, device_map=device_map, max_memory=max_memory)
         load = partial(super().from_pretrained, pretrained_model_name_or_path, *args, **kwargs)
-        arguments = Loading(device_map, max_memory, stack_experts, allow_missing_weights, by_library)
+        arguments = Loading(device_map, max_memory, stack_experts, allow_missing_weights, by_library, fp8)
         outer = loading.set(arguments)
         try:
             result = load()

@@ -16,6 +16,7 @@ from transformers.modeling_utils import load_state_dict
 from ..compat.loader import LoadConfig, LoadResult, may_be_missing
 from .files import INDEX, Shapes, Types, describe, read_headers, shard_names
 from .names import adopt_shapes, without_foreign_rules
+from .quant_fp8 import finish_fp8, prepare_fp8
 from .quant_library import check_readable
 from .quant_settings import stored_settings
 from .quant_tensors import spelling
@@ -84,6 +85,8 @@ def checked_load(
         if not allow_missing:
             refuse_missing(without_new_head(model, found.missing), where)
         fresh = fresh_experts(model, found.missing, stored)
+    if fp8 := loading and loading.fp8:
+        load_config = prepare_fp8(model, fp8, stored, load_config, where)
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         if fresh and state_dict is None:
@@ -99,4 +102,6 @@ def checked_load(
         missing = set(report.missing_keys).difference(*(pair for pair in tied if not pair <= set(report.missing_keys)))
         missing = {name for name in missing if not may_be_missing(model, name)}
         refuse_missing(without_new_head(model, sorted(missing)), where)
+    if fp8:
+        finish_fp8(model, fp8, where)
     return report, offloaded

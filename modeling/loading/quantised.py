@@ -106,7 +106,9 @@ def report_library(where: object, reason: object) -> None:
 def place_quantised(model: PreTrainedModel, load_config: LoadConfig) -> None:
     """transformers placed the layers by their dequantised sizes."""
     placement = model.config._loading.get()
-    if placement is not None and placement.device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
+    if placement is None or (placement.fp8 and placement.fp8.dequantize):
+        return
+    if placement.device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
         place_again(model, load_config, placement.device_map, placement.max_memory)
 
 

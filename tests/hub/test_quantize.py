@@ -9,7 +9,8 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from hub_upload import quantize, rounding, shards
+from hub_upload import quantize, shards
+from modeling.loading import quant_rounding as rounding
 from modeling.ops.linear.dequantise import dequantise
 
 from ..loading import checkpoints

@@ -103,17 +103,18 @@ def test_compressed_tensors(tmp_path, name, scheme):
     assert as_bytes(read(tmp_path / "saved")) == as_bytes(read(tmp_path))
 
 
-@pytest.mark.parametrize("dequantize", [False, True])
-def test_a_config_as_an_argument_hands_the_checkpoint_to_the_library(tmp_path, dequantize):
+def test_a_config_as_an_argument_hands_the_checkpoint_to_the_library(tmp_path):
     pytest.importorskip("compressed_tensors")
     plain, ids = compressed(tmp_path, "nemotron_h-moe", "pack-quantized"), random_ids(2, 9)
-    model = load(tmp_path, quantization_config=CompressedTensorsConfig(dequantize=dequantize))
+    model = load(tmp_path, quantization_config=CompressedTensorsConfig())
     assert not packed(model)
     model.save_pretrained(tmp_path / "saved")
     torch.testing.assert_close(model.base_model(ids)[0], plain.base_model(ids)[0], atol=1e-4, rtol=0)
     model.save_pretrained(tmp_path / "used")
-    for folder in ("saved", "used"):
-        torch.testing.assert_close(load(tmp_path / folder)(ids).logits, plain(ids).logits, atol=1e-4, rtol=0)
+    dense = load(tmp_path, quantization_config=CompressedTensorsConfig(dequantize=True))
+    assert dense.backbone.layers[0].mixer.in_proj.weight.dtype == torch.float32
+    for other in (dense, load(tmp_path / "saved"), load(tmp_path / "used")):
+        torch.testing.assert_close(other(ids).logits, plain(ids).logits, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

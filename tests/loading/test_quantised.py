@@ -8,7 +8,7 @@ import shutil
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModel, BitsAndBytesConfig, FineGrainedFP8Config
+from transformers import AutoModel, AwqConfig, BitsAndBytesConfig
 
 from hub_upload.verify import verify
 from modeling.core.cache import CACHE_KEY
@@ -119,8 +119,8 @@ def test_other_formats_are_refused_by_name(tmp_path, settings, named):
 
 def test_other_requests_are_refused(published, tmp_path):
     tiny_model("jamba").save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="FineGrainedFP8Config while loading is not supported.*hybridlm quantize"):
-        load(tmp_path, quantization_config=FineGrainedFP8Config())
+    with pytest.raises(ValueError, match="AwqConfig while loading is not supported.*hybridlm quantize"):
+        load(tmp_path, quantization_config=AwqConfig())
     with pytest.raises(ValueError, match="quantised already"):
         load(published["nemotron_fp8"][0], quantization_config=BitsAndBytesConfig(load_in_4bit=True))
 
