@@ -1,7 +1,7 @@
 """Works with transformers' quantisers, and mends what compressed-tensors and GPTQModel would get wrong silently."""
 
 from collections.abc import Callable, Collection
-from functools import partial
+from functools import partial, wraps
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,8 @@ from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from .imports import once_imported
 
 
 class RoundingQuantiser(HfQuantizer):
@@ -66,6 +68,29 @@ def decompress_for_inner_model(model: PreTrainedModel) -> None:
 def _decompress(model: PreTrainedModel, *_: object) -> None:
     if hasattr(model, "ct_decompress_hook"):
         model.hf_quantizer.compressor.decompress_model(model)
+
+
+def before_merging(kind: type, prepare: Callable[[PreTrainedModel], None]) -> None:
+    """Has PEFT call `prepare` before it adds an adapter to the weights of a model of class `kind`."""
+
+    def prepared(merge: Callable[..., object]) -> Callable[..., object]:
+        @wraps(merge)
+        def merging(tuner: nn.Module, *args: object, **kwargs: object) -> object:
+            if isinstance(tuner.model, kind):
+                prepare(tuner.model)
+            return merge(tuner, *args, **kwargs)
+
+        return merging
+
+    def patch() -> None:
+        try:
+            from peft.tuners.tuners_utils import BaseTuner
+        except ImportError:  # peft.py warns of such a version
+            return
+        for name in filter(partial(hasattr, BaseTuner), ("merge_and_unload", "merge_adapter")):
+            setattr(BaseTuner, name, prepared(getattr(BaseTuner, name)))
+
+    once_imported("peft", patch)
 
 
 def prepare_gptq_for_saving(model: PreTrainedModel) -> None:

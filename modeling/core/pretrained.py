@@ -27,7 +27,7 @@ from ..compat.loader import (
     was_loaded,
 )
 from ..compat.peft import patch_peft, set_adapter_tensors
-from ..compat.quantisers import decompress_for_inner_model, prepare_gptq_for_saving
+from ..compat.quantisers import before_merging, decompress_for_inner_model, prepare_gptq_for_saving
 from ..layers.time_step import like_parameter
 from ..loading.adapters import AdapterFitter
 from ..loading.checked_load import checked_load
@@ -35,7 +35,14 @@ from ..loading.files import CheckpointError, check_folder, listed
 from ..loading.quant_fp8 import requested_fp8
 from ..loading.quant_library import NeedsLibrary
 from ..loading.quant_settings import Loading, requested, unsupported
-from ..loading.quantised import MODELOPT_FILE, dequantise_float8_head, dequantise_model, report_library, unstack_experts
+from ..loading.quantised import (
+    MODELOPT_FILE,
+    dequantise_float8_head,
+    dequantise_for_merge,
+    dequantise_model,
+    report_library,
+    unstack_experts,
+)
 from ..loading.reading import mapped_tensors
 from ..loading.spellings import Spellings
 from ..ops.attention.dense import IMPLEMENTATIONS
@@ -261,3 +268,4 @@ def _adapter_fitter(model: HybridPreTrainedModel) -> AdapterFitter:
 
 
 patch_peft(HybridPreTrainedModel, _adapter_fitter)
+before_merging(HybridPreTrainedModel, dequantise_for_merge)

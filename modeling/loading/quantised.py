@@ -13,7 +13,7 @@ from ..compat.loader import LoadConfig, file_beside_weights, is_dispatched, plac
 from ..compat.quantisers import is_converted
 from ..layers.experts import Experts
 from ..layers.quantised import QuantisedLinear
-from .files import CheckpointError, Shapes, Types, read_json
+from .files import CheckpointError, Shapes, Types, listed, read_json
 from .names import renamer
 from .quant_library import LIBRARIES, NeedsLibrary, has_library
 from .quant_schemes import quantises_activations, schemes_of
@@ -31,13 +31,25 @@ def unstack_experts(model: nn.Module) -> None:
 
 
 def dequantise_model(model: PreTrainedModel) -> None:
-    for path in [path for path, module in model.named_modules() if isinstance(module, QuantisedLinear)]:
+    paths = [path for path, module in model.named_modules() if isinstance(module, QuantisedLinear)]
+    if offloaded := [path for path in paths if model.get_submodule(path).weight.is_meta]:
+        raise ValueError(f"{listed(offloaded)} cannot be dequantised while offloaded. Load without offloading.")
+    for path in paths:
         model.set_submodule(path, model.get_submodule(path).unpacked(model.dtype))
     for module in model.modules():
         for name in [name for name, _ in module.named_buffers(recurse=False) if is_spare(name)]:
             delattr(module, name)
     vars(model.config).pop("quantization_config", None)
     vars(model).pop("_modelopt_settings", None)
+
+
+def dequantise_for_merge(model: PreTrainedModel) -> None:
+    """An adapter cannot be added to codes. The new weights are frozen, like the others under an adapter."""
+    if paths := [path for path, module in model.named_modules() if isinstance(module, QuantisedLinear)]:
+        logging.getLogger("hybridlm").warning("hybridlm: merging an adapter dequantises the whole model.")
+        dequantise_model(model)
+        for path in paths:
+            model.get_submodule(path).weight.requires_grad_(False)
 
 
 def dequantise_float8_head(model: PreTrainedModel) -> None:
@@ -65,8 +77,8 @@ def fit_to_checkpoint(
     if not quantised_parts(types) and not any(map(is_spare, shapes)):
         return
     settings, declared = _modelopt_settings(load_config), stored_settings(model.config)
-    if has_library(declared) and (load_config.device_mesh is not None or is_deepspeed_zero3_enabled()):
-        raise NeedsLibrary("they cannot be sharded over processes")
+    if has_library(declared) and is_deepspeed_zero3_enabled():
+        raise NeedsLibrary("ZeRO-3 cannot shard them")
     weights = find_quantised(shapes, types, schemes_of(declared), where)
     if quantiser is not None or load_config.device_mesh is not None:
         raise CheckpointError(

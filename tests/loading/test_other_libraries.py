@@ -186,12 +186,13 @@ def test_a_float8_head_is_dequantised_and_a_saved_config_says_so(tmp_path):
 
 
 @pytest.mark.once
-def test_an_adapter_merges_once_the_model_is_dequantised(tmp_path):
+def test_an_adapter_merges_in_place_and_the_weights_stay_frozen(tmp_path):
     compressed(tmp_path, "nemotron_h", "pack-quantized")
     model = get_peft_model(load(tmp_path), LoraConfig(target_modules="all-linear", init_lora_weights=False))
     before = model(ids := random_ids(2, 9)).logits
-    model.dequantize()
-    torch.testing.assert_close(model.merge_and_unload()(ids).logits, before, atol=1e-4, rtol=0)
+    model.merge_adapter()
+    torch.testing.assert_close(model(ids).logits, before, atol=1e-4, rtol=0)
+    assert all(".lora_" in name for name, weight in model.named_parameters() if weight.requires_grad)
 
 
 @pytest.mark.parametrize(

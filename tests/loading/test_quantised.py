@@ -79,6 +79,8 @@ def test_offloaded(case, tmp_path):
     assert_same(model, plain)
     model.save_pretrained(tmp_path / "saved")
     assert as_bytes(read(tmp_path / "saved")) == as_bytes(read(folder))
+    with pytest.raises(ValueError, match="cannot be dequantised while offloaded"):
+        model.dequantize()
 
 
 @pytest.mark.once
@@ -93,9 +95,9 @@ def test_lora_trains_as_on_the_dequantised_weights(case, tmp_path):
         gradients.append({name: p.grad for name, p in model.named_parameters() if p.requires_grad})
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
     model.save_pretrained(tmp_path)
-    assert_same(PeftModel.from_pretrained(load(folder).dequantize(), tmp_path).merge_and_unload(), model.eval(), 1e-3)
-    with pytest.raises((RuntimeError, AttributeError)):  # a merge must not pass for done
-        model.merge_and_unload()
+    merged = PeftModel.from_pretrained(load(folder), tmp_path).merge_and_unload()
+    assert_same(merged, model.eval(), 1e-3)
+    assert not hasattr(merged.config, "quantization_config")
 
 
 @pytest.mark.parametrize(
