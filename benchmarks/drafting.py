@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from hub_upload.rounding import to_fp8, to_nvfp4
+from modeling.loading.quant_rounding import to_fp8, to_nvfp4
 
 from .models import build, config_keys
 from .work import seconds

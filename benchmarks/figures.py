@@ -1,6 +1,7 @@
 """Reads the JSON Lines files in benchmarks/results. Each holds the rows of one card, or of the CPU."""
 
 import json
+import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -20,7 +21,7 @@ class Results:
     def __init__(self, card: str, rows: list[Row]) -> None:
         self.card = card
         self.rows = {(row["who"], row["model"], _work(row)): row for row in rows}
-        self.models = sorted(self.values("model"), key=lambda name: (_ORDER.index(name.partition(":")[0]), name))
+        self.models = sorted(self.values("model"), key=lambda name: (_ORDER.index(re.split("[:@]", name)[0]), name))
 
     def values(self, key: str) -> list[str]:
         return sorted({str(row[key]) for row in self.rows.values() if key in row})

@@ -15,8 +15,8 @@ NATIVE = ("jamba", "nemotron_h", "kimi_linear")  # the model types that transfor
 
 
 def config_keys(name: str) -> dict[str, object]:
-    """`name` is a key of SHAPES; `name:12` keeps its first 12 layers."""
-    name, _, cut = name.partition(":")
+    """`name` is a key of SHAPES; `name:12` keeps its first 12 layers, and `build` reads what follows an `@`."""
+    name, _, cut = name.partition("@")[0].partition(":")
     keys = json.loads(json.dumps(SHAPES[name]))
     if cut:
         layers = keys["num_hidden_layers"] = int(cut)
@@ -38,7 +38,8 @@ def build(name: str, device: str, home: str = "modeling", **options: object) -> 
     """In bfloat16, never stopping at an end token.
 
     `home` is where the class comes from: `modeling`, `transformers`, or `transformers_modules` for an export. Once
-    a process has imported `modeling`, it gets no other.
+    a process has imported `modeling`, it gets no other. `name@nvfp4` is quantised, `name@lora` has an adapter, and
+    `name@nvfp4@lora` both.
     """
     if home == "modeling":
         import modeling  # noqa: F401
@@ -52,6 +53,10 @@ def build(name: str, device: str, home: str = "modeling", **options: object) -> 
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, **options)
     assert type(model).__module__.startswith(f"{home}."), type(model)
     model.generation_config.eos_token_id = None
+    for change in name.split("@")[1:]:
+        from .quantised import adapt, quantise
+
+        model = adapt(model) if change == "lora" else quantise(model, change)
     return model.eval()
 
 
@@ -62,9 +67,9 @@ def weight_bytes(model: PreTrainedModel) -> int:
 def active_bytes(model: PreTrainedModel, keys: dict[str, object]) -> int:
     """The weights that one token's step reads: no embedding table unless it is the head, and the chosen experts."""
     top_k = keys.get("num_experts_per_tok") or keys.get("num_experts_per_token") or 0
+    share = top_k / (keys.get("n_routed_experts") or keys.get("num_experts") or 1)
     total = sum(
-        math.ceil(weight.nbytes * (top_k / len(weight) if ".experts." in name else 1))
-        for name, weight in model.named_parameters()
+        math.ceil(weight.nbytes * (share if ".experts." in name else 1)) for name, weight in model.named_parameters()
     )
     table = model.get_input_embeddings().weight
     return total if table is model.get_output_embeddings().weight else total - table.nbytes

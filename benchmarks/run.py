@@ -26,6 +26,7 @@ from . import vllm_peer
 from .figures import Row
 from .job import MARK
 from .models import NATIVE, SHAPES
+from .quantised import CONVERTERS
 from .work import WORK
 
 _SETTING = ("card", "torch", "transformers", "vllm", "bandwidth", "cold")
@@ -73,10 +74,12 @@ def check_job(text: str) -> None:
     if text.count("/") != 2:
         raise SystemExit(f"{text}: a job is WHO/MODEL/WORK,WORK.")
     who, model, works = text.split("/")
+    model, *changes = model.split("@")
     with_class = [name for name, keys in SHAPES.items() if keys["model_type"] in NATIVE]
     for names, known in (
         ([who], ["ours", "export", "installed", "packages", "peer", "vllm"]),
         ([model.partition(":")[0]], [*{"vllm": vllm_peer.CACHE_GIB, "peer": with_class}.get(who, SHAPES)]),
+        (changes, [*CONVERTERS, "lora"] if who == "ours" else ["the published weights"]),
         (works.split(","), [*vllm_peer.WORK] if who == "vllm" else ["first_generate", *WORK]),
     ):
         if unknown := [name for name in names if name not in known]:

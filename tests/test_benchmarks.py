@@ -14,6 +14,7 @@ from benchmarks.figures import gpu_results
         ("we/plamo-2-8b/decode", "'we' is not one of ours"),
         ("ours/plamo:2/decode", "'plamo' is not one of .*plamo-2-8b"),
         ("peer/plamo-2-8b/decode", "'plamo-2-8b' is not one of Jamba"),
+        ("ours/plamo-2-8b:2@fp4/decode", "'fp4' is not one of fp8.*lora"),
         ("ours/plamo-2-8b:2/decode,prefil", "'prefil' is not one of .*prefill"),
     ],
 )

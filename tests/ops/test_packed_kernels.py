@@ -1,6 +1,7 @@
 """The kernels that read quantised weights and LoRA factors, against the dequantised weights and PEFT's own layers."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from modeling.ops.experts import composed
 from modeling.ops.linear import split
 from modeling.ops.linear.dequantise import dequantise
 from modeling.ops.linear.entry import project, project_all
-from modeling.ops.linear.formats import FLOAT8
+from modeling.ops.linear.formats import FLOAT8, Quantised
 from modeling.ops.linear.matrix import packed_matrix, resolve_projection
 from modeling.ops.linear.whole import unpack_matrix
 
@@ -117,6 +118,15 @@ def test_projections_of_one_format_share_a_launch(name, calls):
         want = F.linear(x.float(), dequantise(linear.stored(), torch.float32), linear.bias)
         assert_close("product", got, want, TOLERANCE[dtype])
     assert calls == ["split_products"]
+
+
+@pytest.mark.parametrize("name", ["INT4 with zero points", "GPTQ"])
+def test_a_last_group_that_is_short(name):
+    form = BY_NAME[name]
+    parts, values = ENCODERS[name](torch.randn(16, 160), group=128)
+    form = replace(form, block=(128, 1) if form.transposed else (1, 128))
+    weight = Quantised(form, *(part and parts[part].to(DEVICE) for part in form.parts))
+    torch.testing.assert_close(unpack_matrix(packed_matrix(weight), torch.float32).cpu(), values)
 
 
 @pytest.mark.parametrize("kind, nested, depth", [("nf4", True, DEPTH), ("nf4", False, 128), ("fp4", False, 24)])

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ...compat.bitsandbytes import four_bit_tensors
 from ...compat.peft_layers import Lora, is_adapter_layer, plain_lora
 from ...compat.torch_modules import hooked
-from .formats import FLOAT8, FLOAT8_BLOCK, Quantised
+from .formats import FLOAT8, Quantised, stored_shape
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _ORDINARY = (Tensor, nn.Parameter)
@@ -58,14 +58,8 @@ def dense_matrix(weight: Tensor) -> Matrix:
 def packed_matrix(weight: Quantised) -> Matrix | None:
     """None where the kernels cannot read it."""
     form, codes, blocks = weight[:3]
-    rows, columns = codes.shape
-    if form.kernel == "awq":
-        outputs, depth = 8 * columns, rows
-    else:
-        outputs, depth = (columns, 8 * rows) if form.kernel.startswith("gptq") else (rows, columns * form.per_code)
-    group = FLOAT8_BLOCK[1] if form.kernel == "e4m3_blocks" else depth
-    if blocks is not None and form.kernel != "e4m3_blocks":
-        group = depth * outputs // blocks.numel()
+    outputs, depth = stored_shape(form, codes.shape)[:: -1 if form.transposed else 1]
+    group = depth if blocks is None else form.block[0 if form.transposed else 1] or depth * outputs // blocks.numel()
     tensors = tuple(tensor for tensor in weight[1:] if tensor is not None)
     return _if_readable(Matrix(form.kernel, tensors, outputs, depth, group))
 

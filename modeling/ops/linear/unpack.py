@@ -168,8 +168,8 @@ def read_tile(
         column = _columns(start, DEPTH, 2)
         pairs = T[0].to(tl.pointer_type(tl.uint8)) + (column // 4 * outputs + row) * 4 + column % 4
         tile = _int4(_load(pairs, column, depth // 2).to(tl.uint32) * 0x1001, HALF)
-        zeros = _load(T[2] + block * (outputs // 8) + row // 8, chunk, chunks) >> row % 8 * 4
-        tile = _less(tile, zeros + (1 if FORMAT == "gptq" else 0) & 15)
+        zeros = _load(T[2] + block * (outputs // 8) + row // 8, chunk, chunks)
+        tile = _less(tile, zeros + (0x11111111 if FORMAT == "gptq" else 0) >> row % 8 * 4 & 15)
         tile = _scaled(tile, _load(T[1] + block * outputs + row, chunk, chunks), dtype)
     else:
         tl.static_assert(FORMAT == "awq")
@@ -183,7 +183,7 @@ def row_scales(T: tl.tuple, first: int, outputs: int, LAYOUT: tl.constexpr, OUTP
     row, scales = first + tl.arange(0, OUTPUTS)[:, None], tl.full((OUTPUTS, 1), 1.0, tl.float32)
     if LAYOUT[0] == "e4m3":
         scales *= tl.load(T[1]).to(tl.float32)
-    elif LAYOUT[0] == "e4m3_rows" and LAYOUT[1] == LAYOUT[2]:
+    elif LAYOUT[0] == "e4m3_rows" and LAYOUT[1] <= LAYOUT[2]:
         scales *= tl.load(T[1] + row, row < outputs, 0.0).to(tl.float32)
     elif LAYOUT[0] == "nvfp4":
         scales *= tl.load(T[2]).to(tl.float32)
