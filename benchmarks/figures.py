@@ -8,7 +8,8 @@ from pathlib import Path
 RESULTS = Path(__file__).with_name("results")
 SPEED = "tokens_a_second"
 Row = dict[str, str | float | bool]
-_ORDER = list(json.loads(Path(__file__).with_name("shapes.json").read_text()))
+_SHAPES = json.loads(Path(__file__).with_name("shapes.json").read_text())
+_ORDER = list(_SHAPES)
 
 
 def ratio(ours: float | None, other: float | None) -> float | None:
@@ -21,7 +22,9 @@ class Results:
     def __init__(self, card: str, rows: list[Row]) -> None:
         self.card = card
         self.rows = {(row["who"], row["model"], _work(row)): row for row in rows}
-        self.models = sorted(self.values("model"), key=lambda name: (_ORDER.index(re.split("[:@]", name)[0]), name))
+        names = sorted(self.values("model"), key=lambda name: (_ORDER.index(re.split("[:@]", name)[0]), name))
+        self.models = [name for name in names if "@" not in name]
+        self.changed = [name for name in names if "@" in name]  # quantised, or with an adapter
 
     def values(self, key: str) -> list[str]:
         return sorted({str(row[key]) for row in self.rows.values() if key in row})
@@ -41,6 +44,9 @@ class Results:
 
     def limit(self, model: str, work: str = "decode") -> float | None:
         """The steps a second at which the card could read the bytes that a step must read."""
+        keys = _SHAPES[re.split("[:@]", model)[0]]
+        if work == "decode_batch_32" and (keys.get("n_routed_experts") or keys.get("num_experts") or 1) > 1:
+            return None  # the experts that several rows read are not counted
         weights, cache = (self.get(model, work, key) for key in ("active_bytes", "cache_bytes"))
         return None if weights is None or cache is None else ratio(self.get(model, work, "bandwidth"), weights + cache)
 

@@ -51,7 +51,7 @@ def draw(cards: list[Results], path: Path) -> None:
     for (name, values), (offset, size) in zip((limits, *engines), places):
         drawn = axes.barh([y + offset for y in range(len(data))], values, size, color=_COLOURS[name], label=name)
         inside = {"label_type": "center", "color": "white", "fontweight": "bold"}
-        style = inside if name == "hybridlm" else {"padding": 3}
+        style = {"padding": 3} if name == limits[0] else inside
         axes.bar_label(drawn, [str(value or "") for value in values], fontsize=8, **style)
     axes.set_yticks(range(len(data)), data, fontsize=9)
     axes.invert_yaxis()

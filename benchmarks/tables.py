@@ -27,7 +27,7 @@ def percent(value: float | None) -> str:
 
 
 def label(model: str) -> str:
-    return re.sub(r":(\d+)$", r", first \1 layers", model)
+    return re.sub(r":(\d+)", r", first \1 layers", model).replace("@", ", ")
 
 
 def table(names: Iterable[str], columns: Columns, corner: str = "Model") -> str:
@@ -149,6 +149,14 @@ def decode_modes(r: Results) -> str:
     return table(r.models, columns)
 
 
+def quantised(r: Results) -> str:
+    def of_plain(work: str) -> Callable[[str], str]:
+        return lambda m: times(r.get(m, work), r.get(m.partition("@")[0], work))
+
+    works = {"Batch 1": "decode", "Batch 32": "decode_batch_32", "Mixed": "mixed", "Prefill": "prefill"}
+    return table(r.changed, {f"{title} ÷ bf16": of_plain(work) for title, work in works.items()})
+
+
 def first_calls(r: Results) -> str:
     def first_pass(model: str) -> float | None:
         return r.get(model, "train", "first_seconds") if r.get(model, "train", "cold") else None
@@ -234,6 +242,7 @@ def cpu(mixers: dict[str, Row]) -> str:
 GPU_TABLES: dict[str, Callable[[Results], str]] = {
     **{f.__name__: f for f in (setting, headline, decode, decode_modes, first_calls, cross_decoder, longest_prompt)},
     **{f.__name__: f for f in (decode_beside_vllm, first_token, short_calls, mixed, under_load, memory, lora)},
+    "quantised": quantised,
     "prefill": lambda r: throughput(r, "prefill"),
     "train": lambda r: throughput(r, "train"),
 }

@@ -55,7 +55,7 @@ def test_layers_run_on_two_devices(name):
 def test_packed_formats(tmp_path, name):
     plain = QUANTISED[name](tmp_path)
     model = load(tmp_path, device_map="cuda")
-    assert any(p.is_cuda and p.itemsize == 1 for p in model.parameters())
+    assert any(p.is_cuda and (p.itemsize == 1 or p.dtype == torch.int32) for p in model.parameters())
     assert_same(model, plain, TOLERANCE)
     assert_same(load(tmp_path, device_map=placed(plain, 0, "cpu")), plain, TOLERANCE)
 

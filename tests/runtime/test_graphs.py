@@ -27,7 +27,7 @@ def log(monkeypatch):
         def __call__(self, *arguments):
             assert [argument.shape for argument in arguments] == self.shapes
             events.append("replay")
-            return self.function(*arguments)
+            return self.function(*(argument.to(arguments[0].device) for argument in arguments))
 
     monkeypatch.setattr(graphs, "Graph", Graph)
     monkeypatch.setattr(graphs, "GraphPool", lambda device: None)
