@@ -136,3 +136,18 @@ def test_every_setting_names_a_tuned_kernel_of_fla():
     from modeling.compat import fla
 
     assert {name for name, _ in fla.tuned_kernels()} == set(fla.SETTINGS)
+
+
+def test_the_torch_form_keeps_little_more_than_its_inputs_for_a_short_sample():
+    inputs, kept = kda_inputs(1, 64, 2, 32), {}
+    for tensor in inputs.values():
+        if tensor is not None:
+            tensor.requires_grad_()
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), using(op, "torch"):
+        op.kda_dense(**inputs, segments=make_segments("plain", 1, 64))
+    assert 0 < sum(kept.values()) < 6 * inputs["q"].nbytes

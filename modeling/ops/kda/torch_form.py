@@ -1,21 +1,19 @@
 """KDA in chunks, on any device. Decays are only ever multiplied, so none overflows or cancels, however strong."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..autograd import Context
-from ..numerics import at_least_float32, needs_grad, power_of_two, without_autocast
+from ..numerics import at_least_float32, power_of_two
+from ..recomputed import in_spans
 from ..recurrence import wide_dtype
 from ..segments import Segments
 
 CHUNK = 32
 # Values of q in one slab of chunks: a slab stays in a CPU's cache, and backward recomputes one at a time.
 CPU_SLAB, GPU_SLAB = 2**18, 2**23
-Masks = tuple[Tensor | None, Tensor | None]  # the real tokens, and the documents' starts
 
 
 def kda_inputs(
@@ -57,89 +55,22 @@ def kda_torch(
     state: Tensor | None,
     lower_bound: float | None,
 ) -> tuple[Tensor, Tensor]:
-    rows, time, heads, size = q.shape
+    rows, _, heads, size = q.shape
     dtype = wide_dtype(q)
-    training = needs_grad(q, k, v, gate, beta, A_log, dt_bias, state)
     state = q.new_zeros(rows, heads, size, size, dtype=dtype) if state is None else state.to(dtype)
     # At least half as many tokens as channels, or the states kept for backward would outweigh the inputs.
     span = max((CPU_SLAB if q.is_cpu else GPU_SLAB) // (rows * heads * size), size // 2)
     span = max(span // CHUNK, 1) * CHUNK
     masks = segments.real, None if segments.documents is None else segments.starts
-    if time <= span:
-        return _slab(state, (q, k, v, gate, beta, A_log, dt_bias), masks, lower_bound)
-    return _Slabs.apply(span, lower_bound, training, *masks, state, A_log, dt_bias, q, k, v, gate, beta)
+    return in_spans(partial(_slab, lower_bound), span, state, (q, k, v, gate, beta, *masks), (A_log, dt_bias))
 
 
-def _cut(tensors: Sequence[Tensor], start: int, span: int) -> list[Tensor]:
-    return [t[:, start : start + span] for t in tensors]
-
-
-def _cut_masks(masks: Masks, start: int, span: int) -> Masks:
-    real, starts = (None if mask is None else mask[:, start : start + span] for mask in masks)
-    return real, starts
-
-
-class _Context(Context, Protocol):
-    span: int
-    lower_bound: float | None
-
-
-class _Slabs(torch.autograd.Function):
-    """Keeps only the state that enters each slab. Backward runs the slabs again, last first."""
-
-    @staticmethod
-    def forward(
-        ctx: _Context,
-        span: int,
-        lower_bound: float | None,
-        training: bool,
-        real: Tensor | None,
-        starts: Tensor | None,
-        *tensors: Tensor,
-    ) -> tuple[Tensor, Tensor]:
-        state, A_log, dt_bias, *inputs = tensors
-        out, slabs = inputs[2].new_empty(inputs[2].shape), range(0, inputs[2].shape[1], span)
-        entering = state.new_empty(len(slabs) * training, *state.shape)
-        for i, start in enumerate(slabs):
-            if training:
-                entering[i] = state
-            out[:, start : start + span], state = _slab(
-                state,
-                (*_cut(inputs, start, span), A_log, dt_bias),
-                _cut_masks((real, starts), start, span),
-                lower_bound,
-            )
-        ctx.save_for_backward(real, starts, entering, A_log, dt_bias, *inputs)
-        ctx.span, ctx.lower_bound = span, lower_bound
-        return out, state.clone()
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: _Context, dout: Tensor, dstate: Tensor) -> tuple[Tensor | None, ...]:
-        real, starts, entering, A_log, dt_bias, *inputs = ctx.saved_tensors
-        A_log, dt_bias, span = at_least_float32(A_log), at_least_float32(dt_bias), ctx.span
-        dinputs, dA_log, ddt_bias = (
-            [t.new_empty(t.shape) for t in inputs],
-            torch.zeros_like(A_log),
-            torch.zeros_like(dt_bias),
-        )
-        for i in reversed(range(len(entering))):
-            leaves = [t.detach().requires_grad_() for t in (entering[i], *_cut(inputs, i * span, span), A_log, dt_bias)]
-            with torch.enable_grad(), without_autocast(dout):
-                outputs = _slab(leaves[0], leaves[1:], _cut_masks((real, starts), i * span, span), ctx.lower_bound)
-                dstate, *parts, dA, dbias = torch.autograd.grad(
-                    outputs, leaves, (*_cut([dout], i * span, span), dstate)
-                )
-            dA_log, ddt_bias = dA_log + dA, ddt_bias + dbias
-            for target, part in zip(_cut(dinputs, i * span, span), parts):
-                target.copy_(part)
-        return None, None, None, None, None, dstate, dA_log, ddt_bias, *dinputs
-
-
-def _slab(state: Tensor, inputs: Sequence[Tensor], masks: Masks, lower_bound: float | None) -> tuple[Tensor, Tensor]:
-    q, k, v, gate, beta, A_log, dt_bias = inputs
+def _slab(
+    lower_bound: float | None, state: Tensor, q: Tensor, k: Tensor, v: Tensor, gate: Tensor, beta: Tensor,
+    real: Tensor | None, starts: Tensor | None, A_log: Tensor, dt_bias: Tensor,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     rows, time, heads, _ = q.shape
-    chunk = min(CHUNK, power_of_two(time))
+    chunk, dtype = min(CHUNK, power_of_two(time)), v.dtype
 
     def chunked(x: Tensor, fill: float = 0.0) -> Tensor:
         """(chunks, rows * heads, chunk, channels)"""
@@ -147,19 +78,18 @@ def _slab(state: Tensor, inputs: Sequence[Tensor], masks: Masks, lower_bound: fl
             x = F.pad(x, (0, 0, 0, 0, 0, -time % chunk), value=fill)
         return x.unflatten(1, (-1, chunk)).permute(1, 0, 3, 2, 4).contiguous().flatten(1, 2)
 
-    with without_autocast(state):
-        q, k, v, decay, beta = kda_inputs(q, k, v, gate, beta, A_log, dt_bias, *masks, lower_bound)
-        q, k, v, decay, beta = chunked(q), chunked(k), chunked(v), chunked(decay, 1.0), chunked(beta[..., None])
-        qk, kk, since_start, until_end = _within_chunks(q, k, decay)
-        identity = torch.eye(chunk, dtype=q.dtype, device=q.device)
-        solve = torch.linalg.solve_triangular(beta * kk, identity, upper=False, unitriangular=True) * beta.mT
-        parts = (q * since_start, k * since_start, k * until_end, v, qk, solve, since_start[..., -1, :, None])
-        state, outputs = state.flatten(0, 1), []
-        for q_in, k_in, k_out, v_c, qk_c, solve_c, total in zip(*(t.unbind() for t in parts)):
-            written = solve_c @ torch.baddbmm(v_c, k_in, state, alpha=-1)
-            outputs.append((q_in @ state).baddbmm_(qk_c, written).unflatten(0, (rows, heads)).transpose(1, 2))
-            state = (state * total).baddbmm_(k_out.mT, written)
-    return torch.cat(outputs, dim=1)[:, :time].to(inputs[2].dtype), state.unflatten(0, (rows, heads))
+    q, k, v, decay, beta = kda_inputs(q, k, v, gate, beta, A_log, dt_bias, real, starts, lower_bound)
+    q, k, v, decay, beta = chunked(q), chunked(k), chunked(v), chunked(decay, 1.0), chunked(beta[..., None])
+    qk, kk, since_start, until_end = _within_chunks(q, k, decay)
+    identity = torch.eye(chunk, dtype=q.dtype, device=q.device)
+    solve = torch.linalg.solve_triangular(beta * kk, identity, upper=False, unitriangular=True) * beta.mT
+    parts = (q * since_start, k * since_start, k * until_end, v, qk, solve, since_start[..., -1, :, None])
+    state, outputs = state.flatten(0, 1), []
+    for q_in, k_in, k_out, v_c, qk_c, solve_c, total in zip(*(t.unbind() for t in parts)):
+        written = solve_c @ torch.baddbmm(v_c, k_in, state, alpha=-1)
+        outputs.append((q_in @ state).baddbmm_(qk_c, written).unflatten(0, (rows, heads)).transpose(1, 2))
+        state = (state * total).baddbmm_(k_out.mT, written)
+    return torch.cat(outputs, dim=1)[:, :time].to(dtype), state.unflatten(0, (rows, heads))
 
 
 def _within_chunks(q: Tensor, k: Tensor, decay: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

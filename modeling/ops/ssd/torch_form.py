@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..autograd import Context
-from ..numerics import without_autocast
+from ..recomputed import in_spans
 from ..recurrence import LOG_DECAY_FLOOR, fresh, skip_and_gate, time_steps, wide_dtype
 from ..segments import Segments
 
@@ -31,7 +30,7 @@ def ssd_torch(
     if segments.documents is not None:
         logs = logs.masked_fill(segments.starts[..., None], 2 * LOG_DECAY_FLOOR)
     h = steps.new_zeros(x.shape[0], *x.shape[2:], B.shape[-1]) if state is None else state.to(wide)
-    y, h = _Chunks.apply(torch.is_grad_enabled(), h, x, steps, logs, B, C)
+    y, h = in_spans(_chunk, CHUNK, h, (x, steps, logs, B, C))
     return skip_and_gate(y, x, D[:, None], z), fresh(h)
 
 
@@ -57,31 +56,3 @@ def _chunk(h: Tensor, x: Tensor, steps: Tensor, logs: Tensor, B: Tensor, C: Tens
     to_end = _decay(F.pad(logs[..., 1:], (0, 1)).flip(-1).cumsum(-1).flip(-1))
     added = (inputs * to_end.mT[..., None]).reshape(rows, tokens, groups, -1).permute(0, 2, 3, 1) @ B
     return y, torch.addcmul(added.view(rows, heads, head_dim, -1), h, from_start[..., -1, None, None])
-
-
-class _Chunks(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Context, training: bool, h: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        y, starts = h.new_empty(inputs[0].shape), range(0, inputs[0].shape[1], CHUNK)
-        checkpoints = h.new_empty(len(starts), *h.shape) if training else None
-        with without_autocast(h):
-            for i, start in enumerate(starts):
-                if checkpoints is not None:
-                    checkpoints[i] = h
-                y[:, start : start + CHUNK], h = _chunk(h, *(v[:, start : start + CHUNK] for v in inputs))
-        ctx.save_for_backward(checkpoints, *inputs)
-        return y, h
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Context, dy: Tensor, dh: Tensor) -> tuple[Tensor | None, ...]:
-        checkpoints, *inputs = ctx.saved_tensors
-        grads = [v.new_empty(v.shape) for v in inputs]
-        for i in reversed(range(len(checkpoints))):
-            span = slice(i * CHUNK, (i + 1) * CHUNK)
-            leaves = [v.detach().requires_grad_() for v in (checkpoints[i], *(v[:, span] for v in inputs))]
-            with torch.enable_grad(), without_autocast(dy):
-                dh, *parts = torch.autograd.grad(_chunk(*leaves), leaves, (dy[:, span], dh))
-            for grad, part in zip(grads, parts):
-                grad[:, span] = part
-        return None, dh, *grads
