@@ -11,27 +11,29 @@ from torch import Tensor, nn
 from ..compat.bitsandbytes import four_bit_addresses
 from ..compat.peft_layers import adapter_settings, is_adapter_layer
 from ..compat.torch_modules import any_hooked, any_observed, children, tensors, version
+from ..layers.experts import ExpertList
 from ..ops.backends import forced
 
 _DENSE = {Tensor, nn.Parameter}
+_MANY = (ExpertList,)
 _SAMPLED = 256  # values of each tensor
 _TRAINING, _DTYPE = attrgetter("training"), attrgetter("dtype")
 
 
-def walk(roots: Sequence[nn.Module]) -> list[nn.Module]:
-    """The modules and all below them."""
+def walk(roots: Sequence[nn.Module], without: tuple[type, ...] = ()) -> list[nn.Module]:
+    """The modules and all below them. A module of a kind in `without` is left out with all below it."""
     modules, level = [], list(roots)
     while level:
         modules += level
-        level = [child for child in children(level) if child is not None]
+        level = [child for child in children(level) if child is not None and not isinstance(child, without)]
     return modules
 
 
 class Watch:
     """Holds its modules weakly, so that a replaced one is freed. `changed` runs before every pass, so it is brief."""
 
-    def __init__(self, roots: Sequence[nn.Module]) -> None:
-        modules = walk(roots)
+    def __init__(self, roots: Sequence[nn.Module], without: tuple[type, ...] = ()) -> None:
+        modules = walk(roots, without)
         self._modules = [weakref.ref(module) for module in modules]
         self._adapters = [place for place, module in enumerate(modules) if is_adapter_layer(module)]
         self._seen = self._look(roots, modules)
@@ -79,8 +81,19 @@ class WeightsMark:
         return values_too and not all(map(torch.equal, _values(self._model), self._values))
 
 
-def _versions(model: nn.Module) -> list[tuple[int, int]]:
-    return [(id(tensor), version(tensor)) for tensor in tensors(walk([model]))]
+class Glance:
+    """`Watch` and the weights' versions, but for separate experts. Those are thousands of modules, and take 40 ms."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._watch = model, Watch([model], _MANY)
+        self._versions = _versions(model, _MANY)
+
+    def changed(self) -> bool:
+        return self._watch.changed([self._model]) or _versions(self._model, _MANY) != self._versions
+
+
+def _versions(model: nn.Module, without: tuple[type, ...] = ()) -> list[tuple[int, int]]:
+    return [(id(tensor), version(tensor)) for tensor in tensors(walk([model], without))]
 
 
 def _values(model: nn.Module) -> list[Tensor]:

@@ -158,3 +158,12 @@ def test_without_a_free_slot_there_is_no_snapshot_and_the_requests_go_on():
         assert scheduler.pool.used == 2 and not len(scheduler.prefixes)
     driver.finish(*requests)
     assert_nothing_held(engine)
+
+
+def test_a_change_beside_a_running_request_ends_the_snapshots():
+    driver = Driver()
+    driver.ask(ids := prompt(20))
+    driver.add(prompt(4, 1), most=30)
+    driver.engine.turn()
+    driver.model.get_input_embeddings().weight.neg_()
+    driver.ask(ids)

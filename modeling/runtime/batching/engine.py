@@ -20,7 +20,7 @@ from ..drafting.method import Method
 from ..rows_pass import Wanted
 from ..runner import Runner, fixed, stage_of
 from ..stepper import LanguageModel, Stepper
-from ..watch import WeightsMark
+from ..watch import Glance, WeightsMark
 from .budget import plan_budget
 from .drafting import Drafting, Round
 from .request import Request
@@ -70,6 +70,7 @@ class Engine:
         )
         self._flight: Flight | Round | None = None
         self._mark: WeightsMark | None = None
+        self._glance: Glance | None = None
         self._variants: dict[str | None, Variant] = {}
         self._method = method
         self._drafting = self._new_drafting()
@@ -154,9 +155,12 @@ class Engine:
             self._report(request)
 
     def _check_weights(self) -> None:
-        """No snapshot outlives the weights that made it. Their values are compared only when nothing is running."""
+        """No snapshot outlives the weights that made it. While requests run, a glance has to do."""
         assert isinstance(self._model, nn.Module)
-        idle, stage = not self.scheduler.active_requests, stage_of(self._decoder)
+        idle = not self.scheduler.active_requests
+        if not (idle or self._mark is None or self._glance is None or self._glance.changed()):
+            return
+        stage, self._glance = stage_of(self._decoder), Glance(self._model)
         if self._mark is None or stage is not self._stage or self._mark.changed(values_too=idle):
             self.scheduler.forget_prefixes()
             self._stage, self._mark, self._variants = stage, WeightsMark(self._model), {}
