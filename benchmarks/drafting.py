@@ -64,10 +64,7 @@ def lightning(keys: dict[str, object], device: str) -> PreTrainedModel:
         in_fp4, in_fp8 = "experts." in module or module == "lm_head", module.endswith((".in_proj", ".out_proj"))
         if module.startswith("mtp.") or not (in_fp4 or in_fp8):
             return {"weight": weight}
-        rounded = (to_nvfp4 if in_fp4 else to_fp8)(weight.float(), weight.abs().max().item())
-        if in_fp4:
-            return {"weight": rounded.codes, "weight_scale": rounded.blocks, "weight_scale_2": rounded.scale}
-        return {"weight": rounded.codes, "weight_scale": rounded.scale}
+        return (to_nvfp4 if in_fp4 else to_fp8)(weight.float(), weight.abs().max().item()).named_tensors()
 
     tensors = {}
     for name, tensor in donor.state_dict().items():

@@ -45,7 +45,7 @@ def _rounded(name: str, linear: nn.Linear) -> nn.Module:
         weight = _to_int4(values, linear.weight.dtype)
     else:
         weight = {"fp8": to_fp8, "nvfp4": to_nvfp4}[name](values, float(values.abs().max()))
-    return QuantisedLinear(linear, weight.form, {part: t for part, t in zip(weight.form.parts, weight[1:]) if part})
+    return QuantisedLinear(linear, weight.form, weight.named_tensors())
 
 
 def _in_nf4(linear: nn.Linear) -> nn.Module:

@@ -11,10 +11,11 @@ from ..compat.loader import LoadConfig, mark_loaded
 from ..compat.quantisers import RoundingQuantiser, is_left_out
 from ..layers.quantised import QuantisedLinear
 from ..ops.linear.formats import FLOAT8_BLOCK, FP8, FP8_IN_BLOCKS
+from ..ops.numerics import ceil_div
 from .files import CheckpointError, Shapes, listed
 from .quant_rounding import to_fp8, to_fp8_in_blocks
 from .quant_settings import UNQUANTISED
-from .quantised import dequantise_model, locator, place_quantised
+from .quantised import dequantise_model, locator, place_quantised, quantised_layers
 
 _HONOURED = ("quant_method", "weight_block_size", "dequantize", "modules_to_not_convert")
 
@@ -41,7 +42,7 @@ def prepare_fp8(
     model: PreTrainedModel, request: FineGrainedFP8Config, stored: Shapes, load_config: LoadConfig, where: str
 ) -> LoadConfig:
     """Puts quantised layers in place of the projections, and returns the load that rounds their weights."""
-    held = {path: module for path, module in model.named_modules() if isinstance(module, QuantisedLinear)}
+    held = quantised_layers(model)
     quantised = hasattr(model, "_modelopt_settings")
     if load_config.hf_quantizer is not None or any(layer.form.per_code != 1 for layer in held.values()):
         raise CheckpointError(f"{where} is quantised already, and not in FP8. Load it without `quantization_config`.")
@@ -77,7 +78,7 @@ def _convert(
         if not fits or is_left_out(path, patterns):
             left.add(path)
             continue
-        scales = [len(range(0, size, side)) for size, side in zip(weight.shape, FLOAT8_BLOCK)] if form.blocks else []
+        scales = [ceil_div(size, side) for size, side in zip(weight.shape, FLOAT8_BLOCK)] if form.blocks else []
         tensors = {
             form.codes: torch.empty(weight.shape, dtype=form.code_type, device="meta"),
             str(form.blocks or form.scale): torch.empty(scales, dtype=torch.float32, device="meta"),
@@ -99,14 +100,14 @@ def _convert(
     def rounded(weight: Tensor) -> dict[str, Tensor]:
         values = weight.float()
         result = to_fp8_in_blocks(values) if form.blocks else to_fp8(values, float(values.abs().max()))
-        return {part: tensor for part, tensor in zip(form.parts, result[1:]) if part}  # type: ignore[misc]
+        return result.named_tensors()
 
     return replace(load_config, hf_quantizer=RoundingQuantiser(request, chosen, rounded))
 
 
 def finish_fp8(model: PreTrainedModel, request: FineGrainedFP8Config, where: str) -> None:
     """Call it once the weights are read, and before accelerate hooks the modules."""
-    layers = {path: module for path, module in model.named_modules() if isinstance(module, QuantisedLinear)}
+    layers = quantised_layers(model)
     for path, layer in layers.items():
         _, _, blocks, scale, _ = layer.stored()
         if not all(part is None or part.is_meta or part.isfinite().all() for part in (blocks, scale)):

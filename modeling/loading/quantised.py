@@ -30,8 +30,12 @@ def unstack_experts(model: nn.Module) -> None:
             model.set_submodule(path, module.separate())
 
 
+def quantised_layers(model: nn.Module) -> dict[str, QuantisedLinear]:
+    return {path: module for path, module in model.named_modules() if isinstance(module, QuantisedLinear)}
+
+
 def dequantise_model(model: PreTrainedModel) -> None:
-    paths = [path for path, module in model.named_modules() if isinstance(module, QuantisedLinear)]
+    paths = list(quantised_layers(model))  # the paths alone, so that each layer is freed once it is replaced
     if offloaded := [path for path in paths if model.get_submodule(path).weight.is_meta]:
         raise ValueError(f"{listed(offloaded)} cannot be dequantised while offloaded. Load without offloading.")
     for path in paths:
@@ -45,7 +49,7 @@ def dequantise_model(model: PreTrainedModel) -> None:
 
 def dequantise_for_merge(model: PreTrainedModel) -> None:
     """An adapter cannot be added to codes. The new weights are frozen, like the others under an adapter."""
-    if paths := [path for path, module in model.named_modules() if isinstance(module, QuantisedLinear)]:
+    if paths := list(quantised_layers(model)):
         logging.getLogger("hybridlm").warning("hybridlm: merging an adapter dequantises the whole model.")
         dequantise_model(model)
         for path in paths:

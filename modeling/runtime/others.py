@@ -37,8 +37,5 @@ class Others(Protocol):
     capturable: bool
     limits: Limits
 
-    def most(self, numbers: list[int]) -> list[int]:
-        """The largest that any process has in each place."""
-
     @property
     def pipeline(self) -> Handover | None: ...

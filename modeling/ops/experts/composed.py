@@ -12,7 +12,7 @@ from ..autograd import Context
 from ..linear.whole import unpack_matrix
 from ..numerics import needs_grad, without_autocast
 from .grouped import TORCH_FROM, grouped_outer, grouped_product
-from .kernels import combined, sort_slots
+from .kernels import combined, sort_slots, weights_by_row
 from .packed import stack_product
 from .sides import Side, Stack
 
@@ -113,6 +113,5 @@ class _Combine(torch.autograd.Function):
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, weights, tokens, places = ctx.saved_tensors
         grad = grad.to(rows.dtype).index_select(0, tokens)
-        by_row = weights.new_empty(len(rows), 1).index_put_((places.flatten(),), weights.view(-1, 1))
         dweights = (grad * rows).sum(1, dtype=torch.float32)[places]
-        return grad.mul_(by_row), dweights, None, None, None
+        return grad.mul_(weights_by_row(weights, places)), dweights, None, None, None

@@ -108,13 +108,14 @@ def experts_triton(
 ) -> Tensor:  # fmt: skip
     """x, up and down share a dtype, and the result has `dtype`."""
     tokens, places, ends = sort_slots(chosen, len(up))
-    tensors = x, weights.float().contiguous(), up.contiguous(), down.contiguous(), tokens, places, ends
+    weights, up, down = weights.float().contiguous(), up.contiguous(), down.contiguous()
+    tensors = x, weights, up, down, tokens, places, ends
     if needs_grad(x, weights, up, down):
         return _Experts.apply(activation, gated, dtype, *tensors)
     if activation.name not in KERNEL_ACTIVATIONS:
         return _forward(activation, gated, dtype, *tensors)[0]
-    middle = grouped_activated(x.contiguous(), tokens, tensors[2].mT, ends, activation, gated)
-    return combined(grouped_product(middle, tensors[3].mT, ends, TORCH_FROM), places, tensors[1], dtype)
+    middle = grouped_activated(x.contiguous(), tokens, up.mT, ends, activation, gated)
+    return combined(grouped_product(middle, down.mT, ends, TORCH_FROM), places, weights, dtype)
 
 
 def _forward(activation: Activation, gated: bool, dtype: torch.dtype, *tensors: Tensor) -> tuple[Tensor, Tensor]:
@@ -136,6 +137,11 @@ def combined(rows: Tensor, places: Tensor, weights: Tensor | None, dtype: torch.
     return out
 
 
+def weights_by_row(weights: Tensor, places: Tensor) -> Tensor:
+    """The routing weight of each sorted row, as a column."""
+    return weights.new_empty(places.numel(), 1).index_put_((places.flatten(),), weights.view(-1, 1))
+
+
 def _middle_gradients(
     pre: Tensor, grad: Tensor, places: Tensor, weights: Tensor, activation: Activation, gated: bool, train_down: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -148,7 +154,7 @@ def _middle_gradients(
             **activation.kernel_arguments, GATED=gated, BLOCK=BLOCK, num_warps=WARPS,
         )  # fmt: skip
         return dpre, dweights, weighted
-    by_row = weights.new_empty(len(pre), 1).index_put_((places.flatten(),), weights.view(-1, 1))
+    by_row = weights_by_row(weights, places)
     dx, dup, h = activate_gradients(grad * by_row, *halves(pre, gated), activation, with_output=True)
     assert h is not None
     dweights = (grad.float() * h).sum(1)[places]

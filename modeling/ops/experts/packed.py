@@ -1,6 +1,5 @@
 """Products of rows that are sorted by expert with a `Stack`, whose weights are read as they are stored."""
 
-import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -11,7 +10,7 @@ from ..launch import await_inputs, launch, let_next_start
 from ..linear.unpack import multiply
 from ..linear.whole import stacked_matrix
 from ..numerics import power_of_two
-from .grouped import Tile, find_tile, launches
+from .grouped import find_tile, launches
 from .sides import Stack
 
 try:
@@ -19,8 +18,6 @@ try:
     import triton.language as tl
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
-
-TILES = {12: Tile(16, 64, 128, 4, 3), 56: Tile(64, 64, 128, 4, 3), math.inf: Tile(128, 128, 64, 8, 3)}
 
 
 @triton.jit
@@ -55,7 +52,7 @@ def stack_product(
     """
     like, rows, experts = stacks[0].first, len(x if tokens is None else tokens), len(ends)
     out, tables = x.new_empty(rows, like.outputs), tuple(stack.table() for stack in stacks)
-    for tile, grid in launches(TILES, x, rows, experts, like.outputs):
+    for tile, grid in launches(x, rows, experts, like.outputs):
         launch(
             _stack_product, grid, x, tokens, like.arguments, tables, out, ends, experts,
             **(NO_ACTIVATION if activation is None else activation.kernel_arguments), outputs=like.outputs,

@@ -57,6 +57,10 @@ class Quantised(NamedTuple):
     scale: Tensor | None = None
     zeros: Tensor | None = None
 
+    def named_tensors(self) -> dict[str, Tensor]:
+        """By their names in a checkpoint."""
+        return {name: tensor for name, tensor in zip(self.form.parts, self[1:]) if name and tensor is not None}
+
 
 def stored_shape(form: Format, codes: tuple[int, ...]) -> tuple[int, int]:
     """The rows and columns that codes of this shape hold, before any transposition."""

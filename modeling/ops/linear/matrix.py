@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ...compat.bitsandbytes import four_bit_tensors
 from ...compat.peft_layers import Lora, is_adapter_layer, plain_lora
 from ...compat.torch_modules import hooked
-from .formats import FLOAT8, Quantised, stored_shape
+from .formats import FLOAT8, Quantised, shape_of
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _ORDINARY = (Tensor, nn.Parameter)
@@ -57,8 +57,8 @@ def dense_matrix(weight: Tensor) -> Matrix:
 
 def packed_matrix(weight: Quantised) -> Matrix | None:
     """None where the kernels cannot read it."""
-    form, codes, blocks = weight[:3]
-    outputs, depth = stored_shape(form, codes.shape)[:: -1 if form.transposed else 1]
+    form, blocks = weight.form, weight.blocks
+    outputs, depth = shape_of(weight)
     group = depth if blocks is None else form.block[0 if form.transposed else 1] or depth * outputs // blocks.numel()
     tensors = tuple(tensor for tensor in weight[1:] if tensor is not None)
     return _if_readable(Matrix(form.kernel, tensors, outputs, depth, group))

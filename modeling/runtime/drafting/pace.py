@@ -70,12 +70,7 @@ class Cost(NamedTuple):
             shares = (module.routing.top_k / len(module.weight) for module in modules if isinstance(module, Router))
             states = slot_bytes(stage.specs, torch.bfloat16)
             _COSTS[stage] = cls(_bytes(roots(model)) - experts, experts, next(shares, 1.0), states, len(model.blocks))
-        cost = _COSTS[stage]._replace(dense=_COSTS[stage].dense + _bytes([output]))
-        if model.peers is None:
-            return cost
-        # Each process of a pipeline has other layers, and all must draft the same number of tokens.
-        dense, experts, idle, states = model.peers.most([*cost[:2], int(2**20 * (1 - cost.share)), cost.states])
-        return cls(dense, experts, 1 - idle / 2**20, states, cost.layers)
+        return _COSTS[stage]._replace(dense=_COSTS[stage].dense + _bytes([output]))
 
     def of_pass(self, rows: int, width: float, machine: Machine) -> float:
         tokens = rows * width
