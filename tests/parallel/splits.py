@@ -1,7 +1,6 @@
 """What test_splits.py runs in groups of two and four processes, and alone for comparison: `splits FOLDER`."""
 
 import contextlib
-import datetime
 import functools
 import gc
 import os
@@ -25,6 +24,7 @@ from tests.loading.checkpoints import QUANTISED, load
 from tests.tiny import TINY, WITH_EXPERTS, random_ids, tiny_model, using
 
 from ..tuning.helpers import batch, gradients
+from . import gloo
 
 MODELS = {
     **{name: (name, {}) for name in TINY},
@@ -236,8 +236,7 @@ def refusals(folder):
 
 def member(rank, size, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
-    store, patience = f"file://{folder / f'store-{size}'}", datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", store, patience, world_size=size, rank=rank)
+    gloo.join(folder / f"store-{size}", rank, size)
     results = {}
     for mode, name, work in CASES:
         if processes(mode) == size:
@@ -248,7 +247,7 @@ def member(rank, size, folder):
         with pytest.raises(ValueError, match="4 processes cannot share the 2 rows of .*b_proj"):
             split(folder / "kimi_linear", "tp fsdp")
     torch.save(results, folder / f"{size}-{rank}.pt")
-    dist.destroy_process_group()
+    gloo.leave()
 
 
 if __name__ == "__main__":

@@ -24,9 +24,7 @@ def folder(tmp_path_factory):
     for case, (name, changes) in SPLIT.items():
         tiny_model(name, **changes).save_pretrained(folder / case)
     shared = {**os.environ, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
-    shared.update(
-        GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", HF_HUB_DISABLE_PROGRESS_BARS="1"
-    )
+    shared.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
     command, workers = [sys.executable, "-m", "tests.parallel.worker", folder], []
     with (folder / "log").open("w") as log:
         try:

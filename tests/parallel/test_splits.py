@@ -26,7 +26,7 @@ def each(cases):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     write_models(folder := tmp_path_factory.mktemp("splits"))
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
     environment.update(OMP_NUM_THREADS="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
     command = [sys.executable, "-m", "tests.parallel.splits", folder]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900)

@@ -1,6 +1,5 @@
 """What test_distributed.py runs in each of two processes, and alone for comparison: `worker FOLDER`."""
 
-import datetime
 import gc
 import os
 import sys
@@ -20,6 +19,7 @@ from tests.loading.checkpoints import load
 from tests.tiny import TINY, random_ids, tiny_config
 
 from ..tuning.helpers import FAMILIES, batch, gradients, logged, trainer, whole
+from . import gloo
 
 # name -> the tiny model and its changes
 SPLIT = {
@@ -143,8 +143,7 @@ def main(folder):
     rank, results = int(os.environ["RANK"]), {}
     torch.set_num_threads(1)
     gc.freeze()
-    store, patience = f"file://{folder / 'store'}", datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", store, patience, world_size=2, rank=rank)
+    gloo.join(folder / "store", rank, 2)
     for name in SPLIT:
         results["split", name] = own_loop(folder / name, folder / "split" / name, tp_plan="auto")
     with pytest.raises(ValueError, match="cannot take adapters"):
@@ -157,7 +156,7 @@ def main(folder):
         results["sharded", name] = fully_sharded(name, folder / name, folder / "sharded" / name)
     results["adapters"] = under_fsdp(with_adapters(folder / "jamba"), folder / "sharded", recompute=True)[1]
     torch.save(results, folder / f"{rank}.pt")
-    dist.destroy_process_group()
+    gloo.leave()
 
 
 if __name__ == "__main__":
