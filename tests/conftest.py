@@ -20,6 +20,7 @@ def pytest_configure():
         from . import interpreter
 
         interpreter.type_comparisons_as_booleans()
+        interpreter.compute_in_bfloat16()
         interpreter.skip_idle_work()
 
 

@@ -2,7 +2,9 @@
 
 import dataclasses
 
-from triton.language import int1
+import numpy
+import torch
+from triton.language import bfloat16, float32, int1
 from triton.runtime import interpreter
 
 
@@ -17,6 +19,29 @@ def type_comparisons_as_booleans():
         return result
 
     interpreter.InterpreterBuilder.binary_op = typed_by_its_result
+
+
+def compute_in_bfloat16():
+    """It holds bfloat16 as integers, multiplies those, and truncates when it converts. This rounds as a GPU does."""
+    builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+    binary_op, cast, dot = builder.binary_op, builder.cast_impl, builder.create_dot
+
+    def wide(x):
+        return handle((x.data.astype(numpy.uint32) << 16).view(numpy.float32), float32) if x.dtype == bfloat16 else x
+
+    def narrow(values, dtype=bfloat16):
+        if dtype != bfloat16:
+            return values
+        return handle(torch.from_numpy(values.data.copy()).bfloat16().view(torch.uint16).numpy(), bfloat16)
+
+    def rounded_op(self, lhs, rhs, op):
+        result = binary_op(self, wide(lhs), wide(rhs), op)
+        return result if result.dtype == int1 else narrow(result, lhs.dtype)
+
+    builder.binary_op = rounded_op
+    builder.cast_impl = lambda self, x, to: narrow(wide(x)) if to.scalar == bfloat16 else cast(self, wide(x), to)
+    builder.create_dot = lambda self, a, b, *others: dot(self, wide(a), wide(b), *others)
+    builder.get_bf16 = lambda self, value: narrow(self.get_fp32(value))
 
 
 def skip_idle_work():

@@ -21,6 +21,7 @@ import modeling
 from benchmarks.models import config_keys
 from modeling.loading.quantised import unstack_experts
 from modeling.ops import backends, launch
+from modeling.ops.linear import product
 from modeling.ops.linear.entry import project
 from modeling.ops.linear.matrix import Matrix, Projection
 from modeling.ops.linear.split import split_products
@@ -102,6 +103,7 @@ def pretend(architecture, launcher):
     backends.has_kernels = lambda device: True
     backends.PREFERENCE["kda"] = ("triton",)
     launch.can_overlap = lambda device: architecture >= 90
+    product.longest_run = lambda device: 64 if architecture == 90 else 8
     launch.processors = lambda device: 132
     launch.shared_memory = lambda device: SHARED_MEMORY[architecture]
 

@@ -14,11 +14,11 @@ from modeling.layers.mlp import GATED, MLP, UNGATED
 from modeling.layers.quantised import QuantisedLinear
 from modeling.ops.activation.entry import Activation
 from modeling.ops.experts import composed
-from modeling.ops.linear import split
+from modeling.ops.linear import product, split
 from modeling.ops.linear.dequantise import dequantise
 from modeling.ops.linear.entry import project, project_all
 from modeling.ops.linear.formats import FLOAT8, Quantised
-from modeling.ops.linear.matrix import packed_matrix, resolve_projection
+from modeling.ops.linear.matrix import Projection, packed_matrix
 from modeling.ops.linear.whole import unpack_matrix
 
 from ..tiny import using
@@ -26,7 +26,7 @@ from .compare import DEVICE, TOLERANCE, assert_close
 from .test_dequantise import BY_NAME, ENCODERS
 
 GPU = DEVICE.type == "cuda"
-DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * GPU]  # the interpreter has no bfloat16
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 HALF = DTYPES[-1]
 # On a GPU, a published width that is no multiple of 128.
 OUTPUTS, DEPTH, HIDDEN, INNER = (1856, 2688, 2688, 1856) if GPU else (136, 160, 64, 32)
@@ -72,7 +72,7 @@ def adapted(module, **settings):
 
 
 def by_modules(call, *inputs):
-    with using("torch"):
+    with using("reference"):
         return call(*inputs)
 
 
@@ -102,10 +102,38 @@ def test_every_code_of_every_format(name):
     weight = with_every_code(quantised(nn.Linear(DEPTH, OUTPUTS, bias=False), name).stored())
     want = dequantise(weight, torch.float32)
     torch.testing.assert_close(unpack_matrix(packed_matrix(weight), torch.float32), want, rtol=1e-6, atol=0)
-    for dtype in DTYPES[1:]:  # one column at a time, so that the product is the weight
-        eye, module = torch.eye(16, DEPTH, device=DEVICE, dtype=dtype), resolve_projection(nn.Linear(2, 2, bias=False))
-        got = split.split_products(eye, [module._replace(matrix=packed_matrix(weight))])
-        torch.testing.assert_close(got.float(), want[:, :16].T, rtol=2 * torch.finfo(dtype).eps, atol=1e-7)
+    for dtype in DTYPES[1:]:
+        check_columns(weight, torch.arange(16), dtype)
+
+
+def check_columns(weight, columns, dtype):
+    """Each row has a single one, so that the product is that column of the weights."""
+    matrix = packed_matrix(weight)
+    rows = F.one_hot(columns, matrix.depth).to(DEVICE, dtype)
+    got, want = split.split_products(rows, [Projection(matrix, None, None)]), dequantise(weight, torch.float32).T
+    torch.testing.assert_close(got.float(), want[columns], rtol=2 * torch.finfo(dtype).eps, atol=1e-7)
+
+
+@pytest.mark.parametrize("run", [8, 64], ids=["Ampere", "Hopper"])
+@pytest.mark.parametrize("name, depth", [("NVFP4", 304), ("GPTQ", 160), ("FP8", 140)])
+def test_every_tile_pairs_each_column_with_its_weights(name, depth, run, monkeypatch):
+    """The depths end inside a tile and inside a run."""
+    monkeypatch.setattr(product, "longest_run", lambda device: run)
+    weight, columns = quantised(nn.Linear(depth, 8, bias=False), name).stored(), torch.randperm(depth)
+    for some in columns.tensor_split([13, 13 + 30, 13 + 30 + 64]):
+        check_columns(weight, some, HALF)
+
+
+def test_a_width_that_splits_a_word_is_left_to_torch():
+    linear, x = quantised(nn.Linear(6, 8, bias=False), "FP8"), random(2, 6)
+    assert packed_matrix(linear.stored()) is None
+    assert_close("product", project(x, linear), x @ dequantise(linear.stored(), torch.float32).T, 1e-5)
+
+
+@pytest.mark.parametrize("tiles, programs", [(18, 2.7), (62, 0.53), (35, 0.01), (1, 9.0)])
+def test_the_parts_fill_the_multiprocessors_where_they_can(tiles, programs):
+    count = -(-tiles // split._span(tiles, programs, 3.5))
+    assert count <= split.MOST_PARTS and (count * programs >= 3.5 or count > split.MOST_PARTS // 2)
 
 
 @pytest.mark.parametrize("name", BY_NAME)

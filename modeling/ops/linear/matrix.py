@@ -25,8 +25,13 @@ class Matrix(NamedTuple):
     group: int
 
     @property
-    def layout(self) -> tuple[str, int, int]:
-        return self.format, self.depth, self.group
+    def shuffled(self) -> int:
+        """The columns whose codes share a word, where `read_tile` yields those out of order. Else 1."""
+        return 1 if self.format in ("dense", "table", "awq") else 4 if self.format.startswith("e4m3") else 8
+
+    @property
+    def layout(self) -> tuple[str, int, int, int]:
+        return self.format, self.depth, self.group, self.shuffled
 
     @property
     def kind(self) -> tuple[object, ...]:
@@ -89,6 +94,7 @@ def _matrix_of(module: nn.Module) -> Matrix | None:
 
 
 def _if_readable(matrix: Matrix) -> Matrix | None:
-    """Kernels take two codes at a time."""
-    fits = matrix.outputs * matrix.depth < _MOST_WEIGHTS and (matrix.depth % 2 == 0 or matrix.format == "dense")
+    """The codes that kernels take at a time must lie in one row, and share their scale."""
+    together = 1 if matrix.format == "dense" else max(2, matrix.shuffled)
+    fits = matrix.outputs * matrix.depth < _MOST_WEIGHTS and matrix.depth % together == matrix.group % together == 0
     return matrix if fits and all(type(t) in _ORDINARY and t.is_contiguous() for t in matrix.tensors) else None

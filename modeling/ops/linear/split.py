@@ -1,9 +1,11 @@
-"""A few rows times projections that are quantised or have a LoRA adapter, in two launches.
+"""A few rows times projections that are quantised or have a LoRA adapter, in two kernels.
 
 The first cuts the depth into parts, so that even a narrow matrix occupies the GPU, and takes each adapter's A as some
 more outputs. The second sums the parts, and applies the bias, the adapter's B and the activation.
 """
 
+import functools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -15,8 +17,8 @@ from ..launch import await_inputs, launch, let_next_start, processors
 from ..numerics import as_rows, ceil_div, power_of_two
 from ..rehearsal import REHEARSAL
 from .matrix import Projection, dense_matrix
+from .product import multiply, reordered
 from .step import Tile, row_products, tile_for
-from .unpack import multiply
 
 try:
     import triton
@@ -24,9 +26,11 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-TILE, FLOAT32_TILE = Tile(64, 128, 4, 3), Tile(64, 32, 4, 2)
-# By the rows that a program takes: the programs that the parts should bring to each multiprocessor.
-PROGRAMS = {16: 4, 64: 2}
+# By the rows that a program takes. In a tile of 4-bit weights, the rows would otherwise be most of the bytes.
+TILES = dict.fromkeys((16, 32, 64), Tile(64, 128, 4, 3))
+FOUR_BIT_TILES = {16: Tile(64, 256, 4, 3), 32: Tile(128, 128, 8, 4), 64: Tile(128, 128, 8, 3)}
+FLOAT32_TILE = Tile(64, 32, 4, 2)
+WARPS = {16: 14, 32: 12, 64: 8}  # that the parts should bring to each multiprocessor at least
 MOST_PARTS, FINISHED_ROWS, FINISHED_COLUMNS = 16, 16, 64
 
 
@@ -56,24 +60,26 @@ def _locate(block: int, SIZES: tl.constexpr, BLOCK: tl.constexpr) -> tuple:
 @triton.jit
 def _store_part(
     OUT: tl.tensor, X: tl.tensor, T: tl.tuple, first: int, outputs: int, row: tl.tensor, rows: int, x_stride: int,
-    width: tl.constexpr, LAYOUT: tl.constexpr, SPAN: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    width: tl.constexpr, LAYOUT: tl.constexpr, RUN: tl.constexpr, SPAN: tl.constexpr, OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     output = first + tl.arange(0, OUTPUTS)
     if row.shape[0] == 1:  # dense weights, whole
         total = row_products(X, T[0] + tl.minimum(output, outputs - 1) * LAYOUT[1], LAYOUT[1], DEPTH, OVERLAP)[:, None]
     else:
         await_inputs(OVERLAP)
-        begin, x_rows = tl.program_id(1) * SPAN, X + tl.minimum(row, rows - 1) * x_stride
-        total = multiply(x_rows, T, first, outputs, begin, tl.minimum(begin + SPAN, LAYOUT[1]), LAYOUT, OUTPUTS, DEPTH)
+        begin = tl.program_id(1) * SPAN
+        end = tl.minimum(begin + SPAN, LAYOUT[1])
+        total = multiply(X + row * x_stride, row < rows, T, first, outputs, begin, end, LAYOUT, RUN, OUTPUTS, DEPTH)
     tl.store(OUT + row[None, :] * width + output[:, None], total, (row < rows)[None, :] & (output < outputs)[:, None])
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _parts(
-    X: tl.tensor, MATRICES: tl.tuple, AS: tl.tuple, PARTS: tl.tensor, x_stride: int, rows: int, width: tl.constexpr,
-    SIZES: tl.constexpr, rank: tl.constexpr, LAYOUT: tl.constexpr, A_LAYOUT: tl.constexpr, SPAN: tl.constexpr,
-    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, A_OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+    X: tl.tensor, REORDERED: tl.tensor, MATRICES: tl.tuple, AS: tl.tuple, PARTS: tl.tensor, x_stride: int,
+    reordered_stride: int, rows: int, width: tl.constexpr, SIZES: tl.constexpr, rank: tl.constexpr,
+    LAYOUT: tl.constexpr, A_LAYOUT: tl.constexpr, RUN: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr, A_OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row of a part holds `width` sums: each projection's outputs, then each adapter's."""
     let_next_start(OVERLAP)
@@ -85,14 +91,15 @@ def _parts(
         if block < len(AS) * each:
             _store_part(
                 PARTS + width - (len(AS) - block // each) * rank, X, _chosen(AS, block // each),
-                block % each * A_OUTPUTS, rank, row, rows, x_stride, width, A_LAYOUT, SPAN, A_OUTPUTS, DEPTH, OVERLAP,
+                block % each * A_OUTPUTS, rank, row, rows, x_stride, width, A_LAYOUT, 1, SPAN, A_OUTPUTS, DEPTH,
+                OVERLAP,
             )  # fmt: skip
             return
         block -= len(AS) * each
     index, first, column, size = _locate(block, SIZES, OUTPUTS)
     _store_part(
-        PARTS + column, X, _chosen(MATRICES, index), first, size, row, rows, x_stride, width, LAYOUT, SPAN, OUTPUTS,
-        DEPTH, OVERLAP,
+        PARTS + column, REORDERED, _chosen(MATRICES, index), first, size, row, rows, reordered_stride, width, LAYOUT,
+        RUN, SPAN, OUTPUTS, DEPTH, OVERLAP,
     )  # fmt: skip
 
 
@@ -163,11 +170,22 @@ def split_products(
     if len(x) == 1 and projections[0].matrix.format == "dense":
         blocks = [1]
     else:
-        fitting = [block for block in PROGRAMS if len(x) <= block][:1] or [max(PROGRAMS)]
-        blocks = list(PROGRAMS) if REHEARSAL.get() else fitting
+        fitting = [block for block in TILES if len(x) <= block][:1] or [max(TILES)]
+        blocks = list(TILES) if REHEARSAL.get() else fitting
     for block in blocks:
         _launch(x, y, projections, block, activation, gated)
     return y
+
+
+@functools.cache
+def _span(tiles: int, programs: float, at_least: float) -> int:
+    """The tiles of a part's depth with which the busiest multiprocessor finishes first.
+
+    Each part brings `programs` to a multiprocessor, which is no faster with fewer than `at_least`. Starting a program
+    costs about as much as a tile.
+    """
+    spans = (ceil_div(tiles, count) for count in range(1, MOST_PARTS + 1))
+    return min(spans, key=lambda span: max(math.ceil(programs * ceil_div(tiles, span)), at_least) * (span + 1))
 
 
 def _launch(
@@ -177,18 +195,21 @@ def _launch(
     loras, sizes, (rows, depth) = tuple(filter(None, found)), tuple(matrix.outputs for matrix in matrices), x.shape
     rank = len(loras[0].A) if loras else 0
     width = sum(sizes) + rank * len(loras)
-    tile = tile_for(1, sum(sizes), depth, x) if block == 1 else FLOAT32_TILE if x.itemsize == 4 else TILE
+    tiles = FOUR_BIT_TILES if matrices[0].shuffled == 8 else TILES
+    tile = tile_for(1, sum(sizes), depth, x) if block == 1 else FLOAT32_TILE if x.itemsize == 4 else tiles[block]
     assert tile is not None
     a_outputs = min(tile.outputs, 16)
     programs = sum(ceil_div(size, tile.outputs) for size in sizes) + len(loras) * ceil_div(rank, a_outputs)
-    wanted = 1 if block == 1 else min(MOST_PARTS, max(1, PROGRAMS[block] * processors(x.device) // programs))
-    span = ceil_div(depth, wanted * tile.depth) * tile.depth
+    tiles_deep, at_least = ceil_div(depth, tile.depth), WARPS.get(block, 0) / tile.warps
+    span = tile.depth * (tiles_deep if block == 1 else _span(tiles_deep, programs / processors(x.device), at_least))
     parts = x.new_empty(ceil_div(depth, span), rows, width, dtype=torch.float32)
+    in_order, run = reordered(x, matrices[0], tile.depth)
     launch(
-        _parts, (programs * ceil_div(rows, block), len(parts)), x, tuple(matrix.arguments for matrix in matrices),
-        tuple((lora.A,) for lora in loras) or None, parts, x.stride(0), rows, width=width, SIZES=sizes, rank=rank,
-        LAYOUT=matrices[0].layout, A_LAYOUT=dense_matrix(x).layout, SPAN=span, ROWS=block, OUTPUTS=tile.outputs,
-        A_OUTPUTS=a_outputs, DEPTH=max(16, tile.depth), num_warps=tile.warps, num_stages=tile.stages, overlap=True,
+        _parts, (programs * ceil_div(rows, block), len(parts)), x, in_order,
+        tuple(matrix.arguments for matrix in matrices), tuple((lora.A,) for lora in loras) or None, parts, x.stride(0),
+        in_order.stride(0), rows, width=width, SIZES=sizes, rank=rank, LAYOUT=matrices[0].layout,
+        A_LAYOUT=dense_matrix(x).layout, RUN=run, SPAN=span, ROWS=block, OUTPUTS=tile.outputs, A_OUTPUTS=a_outputs,
+        DEPTH=max(16, tile.depth), num_warps=tile.warps, num_stages=tile.stages, overlap=True,
     )  # fmt: skip
     columns = sum(ceil_div(size, FINISHED_COLUMNS) for size in (sizes if activation is None else y.shape[-1:]))
     launch(

@@ -1,8 +1,11 @@
 """How kernels read a `Matrix` as it is stored. Each format is a few lines from a tile of its codes to numbers.
 
-They use shifts and masks alone, so they run from sm_80 on and in Triton's interpreter. Two codes at a time become the
-two 16-bit floats of a word. A small float's bits are moved into the fields of the wider one, which gives its value
-times a fixed power of two, since subnormal codes land on subnormals. So e4m3's two NaN codes read as 480.
+They use shifts and masks alone, so they run from sm_80 on and in Triton's interpreter. One mask takes a code from each
+half of a 32-bit word, and those become two 16-bit floats side by side. So a word's columns come out shuffled: eight
+nibbles as 0, 4, 1, 5, 2, 6, 3, 7, and four bytes as 0, 2, 1, 3.
+
+A small float's bits are moved into the fields of the wider one, which gives its value times a fixed power of two, since
+subnormal codes land on subnormals. So e4m3's two NaN codes read as 480.
 """
 
 try:
@@ -11,26 +14,36 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
+# NVFP4's tiles are smaller by this, so that one 16-bit factor can hold both a scale and `_e2m1`'s power of two.
+_NVFP4_HEADROOM = tl.constexpr(256.0)
+
 
 @triton.jit
-def _columns(start: int, DEPTH: tl.constexpr, EACH: tl.constexpr) -> tl.tensor:
+def columns_from(start: int, DEPTH: tl.constexpr, EACH: tl.constexpr) -> tl.tensor:
     """The tile's columns in units of EACH."""
     return start // EACH + tl.arange(0, DEPTH // EACH)[None, :]
 
 
 @triton.jit
-def _load(at: tl.tensor, column: tl.tensor, count: tl.constexpr) -> tl.tensor:
+def load_columns(at: tl.tensor, column: tl.tensor, count: tl.constexpr) -> tl.tensor:
     """0 from column `count` on. Most widths are whole tiles, and need no mask."""
     return tl.load(at) if (column.numel - 1) & count == 0 else tl.load(at, column < count, 0)
 
 
 @triton.jit
-def _pairs(
-    CODES: tl.tensor, row: tl.tensor, start: int, depth: tl.constexpr, DEPTH: tl.constexpr, PAIR: tl.constexpr
+def transposed(x: tl.tensor, A: tl.constexpr, B: tl.constexpr, EACH: tl.constexpr) -> tl.tensor:
+    """Takes each row as matrices of A by B items, an item being EACH columns, and transposes those."""
+    matrices = tl.reshape(x, (x.shape[0], x.shape[1] // (A * B * EACH), A, B, EACH))
+    return tl.reshape(tl.permute(matrices, (0, 1, 3, 2, 4)), x.shape)
+
+
+@triton.jit
+def _words(
+    CODES: tl.tensor, row: tl.tensor, start: int, depth: tl.constexpr, DEPTH: tl.constexpr, EACH: tl.constexpr
 ) -> tl.tensor:
-    """Two neighbouring codes in the low bits of each word."""
-    column = _columns(start, DEPTH, 2)
-    return _load(CODES.to(tl.pointer_type(PAIR)) + row * (depth // 2) + column, column, depth // 2).to(tl.uint32)
+    """The words that hold EACH codes."""
+    column = columns_from(start, DEPTH, EACH)
+    return load_columns(CODES.to(tl.pointer_type(tl.uint32)) + row * (depth // EACH) + column, column, depth // EACH)
 
 
 @triton.jit
@@ -44,17 +57,43 @@ def _halves(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _e4m3(pairs: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    shift: tl.constexpr = HALF.fp_mantissa_width - 3
-    apart = pairs | pairs << 8
-    return _halves(apart << 8 & 0x80008000 | apart << shift & 0x7F007F << shift, HALF) * 2.0 ** (HALF.exponent_bias - 7)
+def _four_in_turn(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor) -> tl.tensor:
+    return _in_turn(_in_turn(first, third), _in_turn(second, fourth))
 
 
 @triton.jit
-def _e2m1(pairs: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+def _e4m3_bits(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """The high byte of each half, as the bits of a HALF."""
+    shift: tl.constexpr = 11 - HALF.fp_mantissa_width
+    return words & 0x80008000 | words >> shift & 0x7F007F00 >> shift
+
+
+@triton.jit
+def _e4m3(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    bits = _in_turn(_e4m3_bits(words << 8, HALF), _e4m3_bits(words, HALF))
+    return _halves(bits, HALF) * 2.0 ** (HALF.exponent_bias - 7)
+
+
+@triton.jit
+def _e2m1_bits(words: tl.tensor, AT: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
+    """The nibble at bit AT of each half, as the bits of a HALF."""
     shift: tl.constexpr = HALF.fp_mantissa_width - 1
-    signs, sizes = pairs * 0x1001000 & 0x80008000, pairs * (0x1001 << shift) & 0x70007 << shift
-    return _halves(signs | sizes, HALF) * 2.0 ** (HALF.exponent_bias - 1)
+    nibbles = words & 0xF000F << AT
+    if shift <= 8:  # the copies for the sign and for the rest do not overlap, so one multiplication makes both
+        copies = nibbles * (1 << 12 - AT | 1 << shift - AT)
+    else:
+        copies = nibbles << 12 - AT & 0x80008000 | nibbles << shift - AT
+    return copies & (0x8000 | 7 << shift) * 0x10001
+
+
+@triton.jit
+def _e2m1(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """The values times 2 ^ (1 - HALF's exponent bias)."""
+    bits = _four_in_turn(
+        _e2m1_bits(words, 0, HALF), _e2m1_bits(words, 4, HALF), _e2m1_bits(words >> 8, 0, HALF),
+        _e2m1_bits(words >> 8, 4, HALF),
+    )  # fmt: skip
+    return _halves(bits, HALF)
 
 
 @triton.constexpr_function
@@ -65,8 +104,10 @@ def _unit_exponent(half: tl.dtype) -> int:
 
 @triton.jit
 def _int4(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    """The low nibble of each half, plus 2 ^ HALF's mantissa bits."""
-    return _halves(words & 0xF000F | _unit_exponent(HALF) * 0x10001, HALF)
+    """The nibbles plus 2 ^ HALF's mantissa bits."""
+    words = words.to(tl.uint32)
+    nibbles = _four_in_turn(words, words >> 4, words >> 8, words >> 12) & 0xF000F
+    return _halves(nibbles | _unit_exponent(HALF) * 0x10001, HALF)
 
 
 @triton.jit
@@ -79,7 +120,8 @@ def _scaled(values: tl.tensor, factors: tl.tensor, dtype: tl.constexpr) -> tl.te
     """Each chunk of columns times its factor, rounded once."""
     if values.dtype != dtype or factors.dtype != dtype:
         values, factors = values.to(tl.float32), factors.to(tl.float32)
-    return tl.reshape(_by_chunk(values, factors) * factors[:, :, None], values.shape).to(dtype)
+    # Without the addition, ptxas swaps the halves of each word before and after it multiplies them.
+    return tl.reshape(_by_chunk(values, factors) * factors[:, :, None] + 0.0, values.shape).to(dtype)
 
 
 @triton.jit
@@ -90,25 +132,18 @@ def _less(values: tl.tensor, zeros: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _awq_nibbles(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    """Nibbles j and j + 4 of a word are neighbours."""
-    words = words.to(tl.uint32)
-    return _int4(_in_turn(_in_turn(words, words >> 8), _in_turn(words >> 4, words >> 12)), HALF)
-
-
-@triton.jit
 def _awq(
     T: tl.tuple, first: int, outputs: int, start: int, depth: tl.constexpr, group: tl.constexpr, CHUNK: tl.constexpr,
     OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, HALF: tl.constexpr, dtype: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """It is stored transposed, with eight outputs in a word."""
-    column, chunk = start + tl.arange(0, DEPTH)[:, None], tl.trans(_columns(start, DEPTH, CHUNK))
-    row, eighth, block = _columns(first, OUTPUTS, 1), _columns(first, OUTPUTS, 8), chunk // (group // CHUNK)
+    """It is stored transposed, with eight outputs in a word, in the order that `_int4`'s shuffle undoes."""
+    column, chunk = start + tl.arange(0, DEPTH)[:, None], tl.trans(columns_from(start, DEPTH, CHUNK))
+    row, eighth, block = columns_from(first, OUTPUTS, 1), columns_from(first, OUTPUTS, 8), chunk // (group // CHUNK)
     words = tl.load(T[0] + column * (outputs // 8) + eighth, (column < depth) & (eighth < outputs // 8), 0)
     zeros = tl.load(T[2] + block * (outputs // 8) + eighth, (chunk < depth // CHUNK) & (eighth < outputs // 8), 0)
     factors = tl.load(T[1] + block * outputs + row, (chunk < depth // CHUNK) & (row < outputs), 0.0)
-    values = tl.reshape(_awq_nibbles(words, HALF), (DEPTH // CHUNK, CHUNK, OUTPUTS))
-    values = (values - _awq_nibbles(zeros, HALF)[:, None, :]).to(tl.float32) * factors.to(tl.float32)[:, None, :]
+    values = tl.reshape(_int4(words, HALF), (DEPTH // CHUNK, CHUNK, OUTPUTS))
+    values = (values - _int4(zeros, HALF)[:, None, :]).to(tl.float32) * factors.to(tl.float32)[:, None, :]
     return tl.trans(tl.reshape(values, (DEPTH, OUTPUTS)).to(dtype))
 
 
@@ -119,8 +154,8 @@ def read_tile(
 ) -> tl.tensor:  # fmt: skip
     """The weights (OUTPUTS, DEPTH) from row `first` and column `start` on, without `row_scales`.
 
-    Those beyond the matrix are finite and mean nothing. T and LAYOUT are a Matrix's `arguments` and `layout`.
-    A chunk is some columns that share their scale.
+    Their columns are shuffled where the Matrix says so. Those beyond it are finite and mean nothing. T and LAYOUT are
+    its `arguments` and `layout`. A chunk is some columns that share their scale.
     """
     FORMAT: tl.constexpr = LAYOUT[0]
     depth: tl.constexpr = LAYOUT[1]
@@ -129,48 +164,49 @@ def read_tile(
     HALF: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float16
     blocks: tl.constexpr = (depth + group - 1) // group
     chunks: tl.constexpr = depth // CHUNK
-    row, chunk = tl.minimum(first + tl.arange(0, OUTPUTS)[:, None], outputs - 1), _columns(start, DEPTH, CHUNK)
+    row, chunk = tl.minimum(first + tl.arange(0, OUTPUTS)[:, None], outputs - 1), columns_from(start, DEPTH, CHUNK)
     block = chunk // (group // CHUNK)
     if FORMAT == "dense":
-        column = _columns(start, DEPTH, 1)
-        tile = _load(T[0] + row * depth + column, column, depth)
+        column = columns_from(start, DEPTH, 1)
+        tile = load_columns(T[0] + row * depth + column, column, depth)
     elif FORMAT == "e4m3" or FORMAT == "e4m3_rows" or FORMAT == "e4m3_blocks":
-        tile = _e4m3(_pairs(T[0], row, start, depth, DEPTH, tl.uint16), HALF)
+        tile = _e4m3(_words(T[0], row, start, depth, DEPTH, 4), HALF)
         if FORMAT == "e4m3_blocks" or (FORMAT == "e4m3_rows" and blocks > 1):
             scale_row = row // group if FORMAT == "e4m3_blocks" else row
-            tile = _scaled(tile, _load(T[1] + scale_row * blocks + block, chunk, chunks), dtype)
+            tile = _scaled(tile, load_columns(T[1] + scale_row * blocks + block, chunk, chunks), dtype)
     elif FORMAT == "nvfp4" or FORMAT == "nvfp4_divided" or FORMAT == "mxfp4":
-        tile = _e2m1(_pairs(T[0], row, start, depth, DEPTH, tl.uint8), HALF)
-        scales = _load(T[1] + row * blocks + block, chunk, chunks).to(tl.uint32)
+        tile = _e2m1(_words(T[0], row, start, depth, DEPTH, 8), HALF)
+        scales = load_columns(T[1] + row * blocks + block, chunk, chunks).to(tl.uint32)
         if FORMAT == "mxfp4":
             factors = tl.maximum(scales << 23, 1 << 22).to(tl.float32, bitcast=True)
+            tile *= 2.0 ** (HALF.exponent_bias - 1)
             tile = _scaled(tile, factors.to(tl.bfloat16) if dtype == tl.bfloat16 else factors, dtype)
         else:
-            factors = (scales << 24 & 0x80000000 | scales << 20 & 0x7F00000).to(tl.float32, bitcast=True) * 2.0**120
-            tile = _scaled(tile, factors.to(HALF), dtype)
+            factors = (scales.to(tl.int8).to(tl.uint32) << 20 & 0x87F00000).to(tl.float32, bitcast=True) * 2.0**120
+            tile = _scaled(tile, (factors * (2.0 ** (HALF.exponent_bias - 1) / _NVFP4_HEADROOM)).to(HALF), dtype)
     elif FORMAT == "int4":
-        tile = _int4(_pairs(T[0], row, start, depth, DEPTH, tl.uint8) * 0x1001, HALF)
+        tile = _int4(_words(T[0], row, start, depth, DEPTH, 8), HALF)
         if len(T) == 3:
-            tile = _less(tile, _load(T[2] + row // 8 * blocks + block, chunk, chunks) >> row % 8 * 4 & 15)
+            tile = _less(tile, load_columns(T[2] + row // 8 * blocks + block, chunk, chunks) >> row % 8 * 4 & 15)
         else:
             tile -= 2.0**HALF.fp_mantissa_width + 8
-        tile = _scaled(tile, _load(T[1] + row * blocks + block, chunk, chunks), dtype)
+        tile = _scaled(tile, load_columns(T[1] + row * blocks + block, chunk, chunks), dtype)
     elif FORMAT == "table":  # bitsandbytes' NF4 and FP4
-        pairs = _pairs(T[0], row, start, depth, DEPTH, tl.uint8)
+        column = columns_from(start, DEPTH, 2)
+        pairs = load_columns(T[0] + row * (depth // 2) + column, column, depth // 2).to(tl.uint32)
         place = (row * chunks + chunk) // (group // CHUNK)  # a block runs on into the next row
-        factors = _load(T[1] + place, chunk, chunks)
+        factors = load_columns(T[1] + place, chunk, chunks)
         if len(T) == 6:
-            nested = _load(T[4] + place // 256, chunk, chunks)
+            nested = load_columns(T[4] + place // 256, chunk, chunks)
             factors = tl.load(T[3] + factors.to(tl.uint32)) * nested + tl.load(T[5])
         tile = _in_turn(tl.load(T[2] + (pairs >> 4)), tl.load(T[2] + (pairs & 15)))
         tile = _scaled(tile, factors, dtype)
     elif FORMAT == "gptq" or FORMAT == "gptq_v2":
-        column = _columns(start, DEPTH, 2)
-        pairs = T[0].to(tl.pointer_type(tl.uint8)) + (column // 4 * outputs + row) * 4 + column % 4
-        tile = _int4(_load(pairs, column, depth // 2).to(tl.uint32) * 0x1001, HALF)
-        zeros = _load(T[2] + block * (outputs // 8) + row // 8, chunk, chunks)
+        column = columns_from(start, DEPTH, 8)
+        tile = _int4(load_columns(T[0] + column * outputs + row, column, depth // 8), HALF)
+        zeros = load_columns(T[2] + block * (outputs // 8) + row // 8, chunk, chunks)
         tile = _less(tile, zeros + (0x11111111 if FORMAT == "gptq" else 0) >> row % 8 * 4 & 15)
-        tile = _scaled(tile, _load(T[1] + block * outputs + row, chunk, chunks), dtype)
+        tile = _scaled(tile, load_columns(T[1] + block * outputs + row, chunk, chunks), dtype)
     else:
         tl.static_assert(FORMAT == "awq")
         tile = _awq(T, first, outputs, start, depth, group, CHUNK, OUTPUTS, DEPTH, HALF, dtype)
@@ -186,26 +222,7 @@ def row_scales(T: tl.tuple, first: int, outputs: int, LAYOUT: tl.constexpr, OUTP
     elif LAYOUT[0] == "e4m3_rows" and LAYOUT[1] <= LAYOUT[2]:
         scales *= tl.load(T[1] + row, row < outputs, 0.0).to(tl.float32)
     elif LAYOUT[0] == "nvfp4":
-        scales *= tl.load(T[2]).to(tl.float32)
+        scales *= _NVFP4_HEADROOM * tl.load(T[2]).to(tl.float32)
     elif LAYOUT[0] == "nvfp4_divided":
-        scales /= tl.load(T[2]).to(tl.float32)
+        scales *= _NVFP4_HEADROOM / tl.load(T[2]).to(tl.float32)
     return scales
-
-
-@triton.jit
-def multiply(
-    x_rows: tl.tensor, T: tl.tuple, first: int, outputs: int, begin: int, end: int,
-    LAYOUT: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The float32 products (OUTPUTS, rows), over the columns from `begin` to `end`, with the rows that begin at x_rows.
-
-    The weights are the left operand, since Hopper's instruction needs 64 rows there.
-    """
-    total = tl.zeros((OUTPUTS, x_rows.shape[0]), tl.float32)
-    for start in range(begin, end, DEPTH):
-        start = tl.multiple_of(start, DEPTH)
-        column = start + tl.arange(0, DEPTH)[:, None]
-        x = _load(x_rows[None, :] + column, column, LAYOUT[1])
-        tile = read_tile(T, first, outputs, start, LAYOUT, OUTPUTS, DEPTH, x.dtype)
-        total = tl.dot(tile, x, total, input_precision="ieee")
-    return total * row_scales(T, first, outputs, LAYOUT, OUTPUTS)

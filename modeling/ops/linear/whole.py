@@ -7,7 +7,7 @@ from ..access_triton import address
 from ..launch import launch
 from ..numerics import ceil_div
 from .matrix import Matrix
-from .unpack import read_tile, row_scales
+from .unpack import read_tile, row_scales, transposed
 
 try:
     import triton
@@ -37,6 +37,8 @@ def _unpack(
     if TABLE is not None:
         T = stacked_matrix(LIKE, TABLE, index)
     tile = read_tile(T, first, outputs, start, LAYOUT, OUTPUTS, DEPTH, tl.float32)
+    if LAYOUT[3] > 1:
+        tile = transposed(tile, LAYOUT[3] // 2, 2, 1)
     row, column = first + tl.arange(0, OUTPUTS)[:, None], start + tl.arange(0, DEPTH)[None, :]
     OUT += index.to(tl.int64) * outputs * LAYOUT[1] + (row * LAYOUT[1] + column)
     tl.store(OUT, tile * row_scales(T, first, outputs, LAYOUT, OUTPUTS), (row < outputs) & (column < LAYOUT[1]))

@@ -1,0 +1,82 @@
+"""The product of some rows with a `Matrix`, for the kernels of projections and of experts.
+
+The order of a sum's terms is free. So the columns are taken in the order that costs the weights no instruction: as
+`read_tile` yields them, and with whole words going to one thread. A small kernel first puts the rows into that order.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from ..launch import await_inputs, launch, let_next_start
+from ..numerics import ceil_div
+from .matrix import Matrix
+from .unpack import columns_from, load_columns, read_tile, row_scales, transposed
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError as error:
+    raise ImportError("The triton back end needs Triton.") from error
+
+_REORDERED = 1024  # columns that a program reorders
+
+
+@functools.cache
+def longest_run(device: torch.device) -> int:
+    """Only Hopper needs `_by_thread`: for other GPUs, Triton itself gives a thread neighbouring columns."""
+    return 8 if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] != 9 else 64
+
+
+@triton.jit
+def _by_thread(tile: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """Tensor cores deal a row out to four threads in pairs. In this order, each gets one quarter of RUN columns."""
+    return transposed(tile, 4, RUN // 8, 2) if RUN > 8 else tile
+
+
+@triton.jit
+def _reorder(
+    X: tl.tensor, OUT: tl.tensor, x_stride: int, depth: tl.constexpr, width: tl.constexpr, SHUFFLED: tl.constexpr,
+    RUN: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_start(OVERLAP)
+    await_inputs(OVERLAP)
+    row, column = tl.program_id(0).to(tl.int64), columns_from(tl.program_id(1) * COLUMNS, COLUMNS, 1)
+    x = transposed(load_columns(X + row * x_stride + column, column, depth), 2, SHUFFLED // 2, 1)
+    tl.store(OUT + row * width + column, _by_thread(x, RUN), column < width)
+
+
+def reordered(x: Tensor, matrix: Matrix, tile_depth: int) -> tuple[Tensor, int]:
+    """The rows as `multiply` takes them, and its RUN: the columns that change places. Zeros fill the last run."""
+    if matrix.shuffled == 1:
+        return x, 1
+    run = min(longest_run(x.device), tile_depth)
+    out = x.new_empty(len(x), ceil_div(matrix.depth, run) * run)
+    launch(
+        _reorder, (len(x), ceil_div(out.shape[1], _REORDERED)), x, out, x.stride(0), depth=matrix.depth,
+        width=out.shape[1], SHUFFLED=matrix.shuffled, RUN=run, COLUMNS=_REORDERED, overlap=True,
+    )  # fmt: skip
+    return out, run
+
+
+@triton.jit
+def multiply(
+    x_rows: tl.tensor, real: tl.tensor, T: tl.tuple, first: int, outputs: int, begin: int, end: int,
+    LAYOUT: tl.constexpr, RUN: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The float32 products (OUTPUTS, rows) over the columns from `begin` to `end`, of which there must be some.
+
+    The `reordered` rows begin at x_rows, and only the `real` ones are read. The weights are the left operand, since
+    Hopper's instruction needs 64 rows there.
+    """
+    width: tl.constexpr = (LAYOUT[1] + RUN - 1) // RUN * RUN
+    tl.assume(begin < end)  # in a loop that may be skipped, ptxas makes each product wait for the last
+    total = tl.zeros((OUTPUTS, x_rows.shape[0]), tl.float32)
+    for start in range(begin, end, DEPTH):
+        start = tl.multiple_of(start, DEPTH)
+        column = start + tl.arange(0, DEPTH)[:, None]
+        x = tl.load(x_rows[None, :] + column, real[None, :] & (column < width if width % DEPTH else True), 0.0)
+        tile = read_tile(T, first, outputs, start, LAYOUT, OUTPUTS, DEPTH, x.dtype)
+        total = tl.dot(_by_thread(tile, RUN), x, total, input_precision="ieee")
+    return total * row_scales(T, first, outputs, LAYOUT, OUTPUTS)
