@@ -1,15 +1,17 @@
-"""A recurrence in spans of time that keeps only the state entering each. The backward pass runs them again."""
+"""A recurrence and a linear layer that keep little for the backward pass, which computes the rest again."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .autograd import Context
 from .numerics import at_least_float32, needs_grad, without_autocast
 
 Advance = Callable[..., tuple[Tensor, Tensor]]
+Recompute = Callable[..., tuple[Tensor | None, ...]]
 
 
 def in_spans(
@@ -18,6 +20,7 @@ def in_spans(
     """`advance(state, *inputs, *weights)` returns the outputs of some tokens and the state after them.
 
     Inputs and outputs are (rows, time, ...). The first input is a tensor; the others may also be masks, or None.
+    Only the state that enters each span of time is kept.
     """
     return _Spans.apply(advance, span, needs_grad(state, *inputs, *weights), len(inputs), state, *inputs, *weights)
 
@@ -68,3 +71,32 @@ class _Spans(torch.autograd.Function):
             for place, part in zip(leaves, parts):
                 (grads[place][:, tokens] if place < ctx.timed else grads[place]).add_(part)
         return None, None, None, None, dstate, *map(grads.get, range(len(tensors)))
+
+
+class _LinearContext(Context, Protocol):
+    again: Recompute
+
+
+class RecomputedLinear(torch.autograd.Function):
+    """F.linear(h, weight, bias), which keeps the tensors that h was made of in place of h.
+
+    `again(dh, wanted, *sources)` returns h if it is wanted, then the gradients of h and of the sources.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: _LinearContext, again: Recompute, weight: Tensor, bias: Tensor | None, h: Tensor, *sources: Tensor | None
+    ) -> Tensor:
+        ctx.save_for_backward(weight, *sources)
+        ctx.again = again
+        return F.linear(h.to(weight.dtype), weight, bias).detach()  # no view, so that callers may change it in place
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: _LinearContext, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (weight, *sources), (train_weight, train_bias) = ctx.saved_tensors, ctx.needs_input_grad[1:3]
+        with without_autocast(grad):
+            h, *grads = ctx.again(grad @ weight, train_weight, *sources)
+            grad = grad.reshape(-1, weight.shape[0])
+            dweight = None if h is None else grad.T @ h.reshape(-1, weight.shape[1]).to(grad.dtype)
+            return None, dweight, grad.sum(0) if train_bias else None, *grads

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..autograd import Context
 from ..backends import choose
-from ..numerics import at_least_float32, matmul_dtype, needs_grad, without_autocast
+from ..numerics import at_least_float32, matmul_dtype, needs_grad
+from ..recomputed import RecomputedLinear
 
 KERNEL_ACTIVATIONS = ("silu", "relu2", "situ")
 NO_ACTIVATION = {"NAME": None, "beta": 0.0, "linear_beta": 0.0}  # in place of `Activation.kernel_arguments`
@@ -60,9 +61,16 @@ def activated_linear(
     """F.linear(activate(x, up), weight, bias), without keeping the activation for backward."""
     dtype = matmul_dtype(x)
     weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-    if needs_grad(x, up, weight) and not torch.compiler.is_compiling():
-        return _ActivatedLinear.apply(x, up, activation, weight, bias)
-    return F.linear(activate(x, up, activation).to(dtype), weight, bias)
+    if not needs_grad(x, up, weight) or torch.compiler.is_compiling():
+        return F.linear(activate(x, up, activation).to(dtype), weight, bias)
+
+    def again(grad: Tensor, wanted: bool, x: Tensor, up: Tensor | None) -> tuple[Tensor | None, ...]:
+        dx, dup, h = activate_gradients(grad, x, up, activation, with_output=wanted)
+        return h, None, dx, dup
+
+    with torch.no_grad():
+        h = activate(x, up, activation)
+    return RecomputedLinear.apply(again, weight, bias, h, x, up)
 
 
 def halves(h: Tensor, gated: bool) -> tuple[Tensor, Tensor | None]:
@@ -125,26 +133,3 @@ class _Activate(torch.autograd.Function):
     def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, up = ctx.saved_tensors
         return activate_gradients(grad, x, up, ctx.activation, with_output=False)
-
-
-class _ActivatedLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: _Context, x: Tensor, up: Tensor | None, activation: Activation, weight: Tensor, bias: Tensor | None
-    ) -> Tensor:
-        ctx.save_for_backward(x, up, weight)
-        ctx.activation = activation
-        h = activate(x, up, activation).to(weight.dtype)
-        # A view made in here could not be changed in place by the caller, as adapters do.
-        return F.linear(h, weight, bias).detach()
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, up, weight = ctx.saved_tensors
-        *_, train_weight, train_bias = ctx.needs_input_grad
-        with without_autocast(x):
-            dx, dup, h = activate_gradients(grad @ weight, x, up, ctx.activation, with_output=train_weight)
-            grad = grad.reshape(-1, weight.shape[0])
-            dweight = None if h is None else grad.T @ h.reshape(-1, weight.shape[1]).to(grad.dtype)
-            return dx, dup, None, dweight, grad.sum(0) if train_bias else None
