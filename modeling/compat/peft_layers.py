@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol, cast
 
 from torch import Tensor, nn
 
-from .torch_modules import hooked, with_children
+from .torch_modules import children_by_name, hooked, linear_parameters, with_children
 
 SETTINGS = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 _LINEAR_LAYERS = {("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")}
@@ -22,13 +22,9 @@ class Lora(NamedTuple):
 
 
 class _LoraLayer(Protocol):
-    base_layer: nn.Module
     disable_adapters: bool
     merged: bool
     active_adapters: list[str]
-    lora_A: Mapping[str, nn.Linear]
-    lora_B: Mapping[str, nn.Linear]
-    lora_dropout: Mapping[str, nn.Module]
     lora_variant: Mapping[str, object]
     scaling: Mapping[str, float]
 
@@ -80,24 +76,26 @@ def stacked_loras(module: nn.Module) -> tuple[nn.Module, dict[str, Lora]] | None
 
 
 def _unwrapped(module: nn.Module) -> tuple[nn.Module, Lora | None] | None:
-    layer = cast(_LoraLayer, module)
-    if hooked(module) or (layer.disable_adapters and layer.merged):  # the latter's call would unmerge
+    """It runs for every projection of a training step, so it reads the modules' tables instead of their attributes."""
+    layer, below = cast(_LoraLayer, module), children_by_name(module)
+    disabled, merged = layer.disable_adapters, layer.merged
+    if hooked(module) or (disabled and merged):  # the latter's call would unmerge
         return None
-    idle = layer.disable_adapters or layer.merged
-    names = [] if idle else [name for name in layer.active_adapters if name in layer.lora_A]
+    As = children_by_name(below["lora_A"])
+    names = [] if disabled or merged else [name for name in layer.active_adapters if name in As]
     if not names:
-        return layer.base_layer, None
+        return below["base_layer"], None
     name = names[0]
-    A, B, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
+    A, B = _matrix(As[name]), _matrix(children_by_name(below["lora_B"])[name])
+    dropout = children_by_name(below["lora_dropout"])[name]
     if len(names) > 1 or name in layer.lora_variant or type(dropout) not in (nn.Identity, nn.Dropout):
         return None
-    if hooked(dropout) or not (_is_matrix(A) and _is_matrix(B)):
+    if hooked(dropout) or A is None or B is None:
         return None
     chance = dropout.p if isinstance(dropout, nn.Dropout) and dropout.training else 0.0
-    return layer.base_layer, Lora(A.weight, B.weight, float(layer.scaling[name]), chance)
+    return below["base_layer"], Lora(A, B, float(layer.scaling[name]), chance)
 
 
-def _is_matrix(linear: nn.Module) -> bool:
-    if type(linear) is not nn.Linear or linear.bias is not None or hooked(linear):
-        return False
-    return type(linear.weight) is nn.Parameter and linear.weight.is_contiguous()
+def _matrix(linear: nn.Module) -> Tensor | None:
+    found = linear_parameters(linear)
+    return found[0] if found and found[1] is None and found[0].is_contiguous() else None

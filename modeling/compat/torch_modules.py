@@ -40,6 +40,18 @@ def any_observed(modules: Iterable[nn.Module]) -> bool:
     return _has_global_hooks() or any(chain.from_iterable(map(_HOOKS, map(vars, modules))))
 
 
+def children_by_name(module: nn.Module) -> Mapping[str, nn.Module]:
+    return vars(module)["_modules"]
+
+
+def linear_parameters(module: nn.Module) -> tuple[Tensor, Tensor | None] | None:
+    """The weight and bias of an nn.Linear, if its call is their product: it is not hooked, sharded or offloaded."""
+    own = module._parameters
+    if type(module) is not nn.Linear or type(weight := own.get("weight")) is not nn.Parameter or "bias" not in own:
+        return None
+    return None if hooked(module) else (weight, own["bias"])
+
+
 def children(modules: Iterable[nn.Module]) -> list[nn.Module | None]:
     return list(chain.from_iterable(map(_VALUES, filter(None, map(_CHILDREN, map(vars, modules))))))
 

@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
 
-from ..compat.torch_modules import hooked
+from ..compat.torch_modules import hooked, linear_parameters
 
 
 class Weight(NamedTuple):
@@ -26,5 +26,5 @@ def plain(module: nn.Module, kind: type[nn.Module] = nn.Linear) -> bool:
     return type(module) is kind and type(module.weight) is nn.Parameter and not hooked(module)
 
 
-def resolve(linear: nn.Linear) -> Weight | None:
-    return Weight(linear.weight, linear.bias) if plain(linear) else None
+def resolve(linear: nn.Module) -> Weight | None:
+    return Weight(*found) if (found := linear_parameters(linear)) else None
