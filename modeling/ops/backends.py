@@ -107,6 +107,20 @@ def has_kernels(device: torch.device) -> bool:
     return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
+@functools.cache
+def sums_in_float32(device: torch.device) -> bool:
+    """Whether torch can add a half-precision product to a float32 matrix here. Older versions refuse."""
+    if not has_kernels(device):
+        return False
+    out, half = torch.zeros(8, 8, device=device).float(), torch.zeros(8, 8, device=device).half()
+    try:
+        torch.addmm(out, half, half, out_dtype=torch.float32, out=out)
+    except (RuntimeError, TypeError) as error:
+        say_once(f"the loss multiplies in float32, which is much slower. A newer torch avoids that. ({error})")
+        return False
+    return True
+
+
 def has_step_kernels(like: Tensor) -> bool:
     """They have no backward, and compute in their inputs' dtype, so autocast must not ask for another."""
     return not torch.is_grad_enabled() and choose("step", like) == "triton" and matmul_dtype(like) == like.dtype

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from ..activation.entry import KERNEL_ACTIVATIONS, Activation, activate, activated_linear, halves
 from ..backends import has_step_kernels
 from ..weights import Weight, resolve
+from .lora import call_projections
 from .matrix import Projection, resolve_projection
 
 MOST_STEP_TOKENS = 64  # beyond this the products are no longer bound by memory, and cuBLAS takes them
@@ -50,7 +51,7 @@ def project_all(x: Tensor, *linears: nn.Linear) -> tuple[Tensor, ...]:
         return linear_step(x, weights)
     projections = [_split_projection(x, linear) for linear in linears]
     if not any(projections):
-        return tuple(linear(x) for linear in linears)
+        return call_projections(x, linears)
     if alike := _of_one_kind(projections):
         from .split import split_products
 

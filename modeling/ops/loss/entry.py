@@ -1,6 +1,5 @@
 """The cross-entropy of a linear head, without ever holding all the logits."""
 
-import functools
 from typing import Protocol
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from ...compat.torch_ops import assert_on_device
 from ..autograd import Context
-from ..backends import choose, has_kernels, say_once
+from ..backends import choose, sums_in_float32
 from ..numerics import at_least_float32, matmul_dtype, needs_grad, without_autocast
 
 # Logits in one chunk. Each chunk reads and writes the head's whole float32 gradient, so it should not be small.
@@ -60,23 +59,9 @@ def _cross_entropy(logits: Tensor, labels: Tensor, losses: Tensor, scale: float,
         logits.copy_(log_p.exp_().scatter_(1, target, picked.expm1()).mul_(counted * boost))
 
 
-@functools.cache
-def _sums_in_float32(device: torch.device) -> bool:
-    """Whether torch can add a half-precision product to a float32 matrix here. Older versions refuse."""
-    if not has_kernels(device):
-        return False
-    out, half = torch.zeros(8, 8, device=device).float(), torch.zeros(8, 8, device=device).half()
-    try:
-        torch.addmm(out, half, half, out_dtype=torch.float32, out=out)
-    except (RuntimeError, TypeError) as error:
-        say_once(f"the loss multiplies in float32, which is much slower. A newer torch avoids that. ({error})")
-        return False
-    return True
-
-
 def _multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
     """out = a @ b or out += a @ b, with no rounding to the half precision of a and b."""
-    if a.dtype != out.dtype and _sums_in_float32(a.device):
+    if a.dtype != out.dtype and sums_in_float32(a.device):
         torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(add), out=out)
     else:
         out.addmm_(a.to(out.dtype), b.to(out.dtype), beta=int(add))

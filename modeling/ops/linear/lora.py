@@ -1,0 +1,171 @@
+"""Plain LoRA layers as one autograd node, whose low-rank products add themselves to the base's output."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from ...compat.peft_layers import Lora, plain_lora
+from ..autograd import Context
+from ..backends import forced, sums_in_float32
+from ..numerics import matmul_dtype, without_autocast
+from ..weights import Weight, resolve
+from .matrix import resolve_projection
+
+
+class _Adapted(NamedTuple):
+    """`weight` is the base's, or None if that is quantised."""
+
+    base: nn.Module
+    weight: Weight | None
+    lora: Lora
+
+
+def call_projections(x: Tensor, linears: Sequence[nn.Module]) -> tuple[Tensor, ...]:
+    """Each module of x. The plain LoRA layers among them are computed together, and the others are called.
+
+    This holds without gradients too, so that reentrant checkpointing computes the same values in both of its passes.
+    """
+    found = [] if torch.compiler.is_compiling() else list(map(_adapted, linears))
+    layers = list(filter(None, found))
+    if not layers or (dtypes := _dtypes(x, layers)) is None or forced() == "reference":
+        return tuple(linear(x) for linear in linears)
+    tensors: list[Tensor | None] = []
+    for base, weight, lora in layers:
+        if weight is None:
+            tensors += None, base(x), lora.A, lora.B
+        else:
+            bias = None if weight.bias is None else _cast(weight.bias, dtypes[0])
+            tensors += _cast(weight.data, dtypes[0]), bias, lora.A, lora.B
+    outputs = _Products.apply(x, *dtypes, [layer.lora.scale for layer in layers], *tensors)
+    if len(layers) == len(linears):
+        return outputs
+    remaining = iter(outputs)
+    return tuple(next(remaining) if layer else linear(x) for layer, linear in zip(found, linears))
+
+
+def _adapted(linear: nn.Module) -> _Adapted | None:
+    base, lora = plain_lora(linear) or (linear, None)
+    if lora is None or lora.dropout:
+        return None
+    weight = resolve(base)
+    return _Adapted(base, weight, lora) if weight or resolve_projection(base) else None
+
+
+def _dtypes(x: Tensor, layers: list[_Adapted]) -> tuple[torch.dtype, torch.dtype] | None:
+    """The dtypes in which PEFT takes the base products and the low-rank ones, or None in an unusual case."""
+    if type(x) is not Tensor or not x.numel():
+        return None
+    dtype, first = matmul_dtype(x), layers[0].lora.A
+    for _, weight, lora in layers:
+        if not lora.A.dtype == lora.B.dtype == first.dtype:
+            return None
+        if weight and weight.data.dtype != dtype and matmul_dtype(weight.data) != dtype:
+            return None
+    # Under autocast both products take one dtype. Without it, the adapter's may be the wider one.
+    low = matmul_dtype(first)
+    usual = x.dtype in (dtype, torch.float32) if low == dtype else x.dtype == dtype and low.itemsize > dtype.itemsize
+    return (dtype, low) if usual else None
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`Tensor.to`, without its host time where nothing changes."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype=dtype)
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor, scale: float = 1.0) -> Tensor:
+    """total += scale * a @ b. Where the dtypes differ, the sum is taken in the wider one."""
+    return total.addmm_(a, b, alpha=scale) if total.dtype == a.dtype else total.add_(a.mm(b), alpha=scale)
+
+
+def _weight_gradient(a: Tensor, b: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    """scale * a.T @ b for a weight of `dtype`. Autograd casts it to that, unless the product can write it directly."""
+    shape = a.shape[1], b.shape[1]
+    if dtype == torch.float32 and a.dtype.itemsize == 2 and sums_in_float32(a.device):
+        out = a.new_empty(shape, dtype=dtype)
+        return torch.addmm(out, a.t(), b, out_dtype=dtype, beta=0, alpha=scale, out=out)
+    return a.new_empty(shape).addmm_(a.t(), b, beta=0, alpha=scale)
+
+
+def _parts(whole: Tensor, sizes: list[int], dim: int) -> Sequence[Tensor]:
+    return whole.split_with_sizes(sizes, dim) if len(sizes) > 1 else (whole,)
+
+
+class _Context(Context, Protocol):
+    ranks: list[int]
+    scales: list[float]
+    dense: list[bool]
+    shape: torch.Size
+    dtypes: tuple[torch.dtype, torch.dtype, torch.dtype]  # of x, of the low-rank products and of the adapters
+
+
+class _Products(torch.autograd.Function):
+    """x @ weight.T + bias + scale * (x @ A.T) @ B.T for each layer. `tensors` holds weight, bias, A and B of each.
+
+    A layer without a weight gives its base's whole output as the bias. The layers' A are stacked, so that they share
+    their products. The base products are in `dtype`, and the low-rank ones in `low_dtype`.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: _Context, x: Tensor, dtype: torch.dtype, low_dtype: torch.dtype, scales: list[float], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        weights, biases, As = tensors[0::4], tensors[1::4], tensors[2::4]
+        A, Bs = _cast(torch.cat(As) if len(As) > 1 else As[0], low_dtype), [_cast(B, low_dtype) for B in tensors[3::4]]
+        ctx.shape, ctx.dtypes = x.shape, (x.dtype, low_dtype, As[0].dtype)
+        ctx.ranks, ctx.scales, ctx.dense = [B.shape[1] for B in Bs], scales, [w is not None for w in weights]
+        rows = _cast(x.reshape(-1, x.shape[-1]), dtype)
+        low = _cast(rows, low_dtype).mm(A.t())  # (tokens, the sum of the ranks)
+        outputs = []
+        for weight, bias, B, part, scale in zip(weights, biases, Bs, _parts(low, ctx.ranks, 1), scales):
+            # Callers may change an output in place, so it is no view. Selective checkpointing may keep the result of a
+            # plain product, so none of those is changed in place here.
+            y = rows.new_empty((*x.shape[:-1], B.shape[0]), dtype=bias.dtype if weight is None else dtype)
+            out = y.view(-1, B.shape[0])
+            if weight is None:
+                y.copy_(bias)
+            elif bias is None:
+                torch.mm(rows, weight.t(), out=out)
+            else:
+                torch.addmm(bias, rows, weight.t(), out=out)
+            _add_product(out, part, B.t(), scale)
+            outputs.append(y)
+        train_x, trained, nothing = ctx.needs_input_grad[0], ctx.needs_input_grad[4:], [None] * len(Bs)
+        ctx.save_for_backward(
+            rows if any(trained[0::2]) else None,  # for a weight or an A
+            low if any(trained[3::4]) else None,
+            A if train_x else None,
+            *(Bs if train_x or any(trained[2::4]) else nothing),
+            *(weights if train_x else nothing),
+        )
+        return tuple(outputs)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: _Context, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        rows, low, A, *others = ctx.saved_tensors
+        Bs, weights, trained = others[: len(grads)], others[len(grads) :], ctx.needs_input_grad[4:]
+        (x_dtype, low_dtype, adapter_dtype), dx = ctx.dtypes, None
+        dlow = grads[0].new_empty((ctx.shape[:-1].numel(), sum(ctx.ranks)), dtype=low_dtype)
+        lows, dlows = () if low is None else _parts(low, ctx.ranks, 1), _parts(dlow, ctx.ranks, 1)
+        found: list[Tensor | None] = [None] * len(trained)
+        with without_autocast(dlow):
+            for index, (whole, weight, B, scale) in enumerate(zip(grads, weights, Bs, ctx.scales)):
+                grad, at = whole.reshape(-1, whole.shape[-1]), 4 * index
+                low_grad = _cast(grad, low_dtype)
+                if B is not None:
+                    dlows[index].addmm_(low_grad, B, beta=0, alpha=scale)
+                if weight is not None:
+                    dx = _cast(grad.mm(weight), x_dtype) if dx is None else _add_product(dx, grad, weight)
+                if trained[at]:
+                    found[at] = grad.t().mm(rows)
+                if trained[at + 1]:
+                    found[at + 1] = grad.sum(0) if ctx.dense[index] else whole
+                if trained[at + 3]:
+                    found[at + 3] = _weight_gradient(low_grad, lows[index], scale, adapter_dtype)
+            if any(trained[2::4]):
+                found[2::4] = _parts(_weight_gradient(dlow, _cast(rows, low_dtype), 1.0, adapter_dtype), ctx.ranks, 0)
+            if A is not None:
+                dx = (dlow.mm(A) if dx is None else _add_product(dx, dlow, A)).view(ctx.shape)
+        return dx, None, None, None, *found
