@@ -221,5 +221,5 @@ def test_unusual_inputs_and_dtypes_are_left_to_peft(fused):
 def test_the_reference_and_the_compiler_call_the_layers(fused):
     with using("reference"):
         check(layers(), tokens())
-    check(layers(), tokens(), call=torch.compile(ours, backend="eager"))
+    check(layers(), tokens(), call=torch.compile(ours, fullgraph=True, backend="eager"))
     assert not fused
