@@ -65,11 +65,3 @@ def let_next_start(OVERLAP: tl.constexpr) -> None:
 def await_inputs(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         gdc_wait()
-
-
-@triton.jit
-def softplus(x: tl.tensor) -> tl.tensor:
-    """log(1 + exp(x)) in float32, with full relative precision for the tiny time steps of slow channels."""
-    e = tl.exp(-tl.abs(x))
-    series = e * (1 - e * (1 / 2 - e * (1 / 3 - e * (1 / 4 - e / 5))))
-    return tl.maximum(x, 0.0) + tl.where(e < 0.05, series, tl.log(1 + e))

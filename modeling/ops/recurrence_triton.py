@@ -1,4 +1,4 @@
-"""What the Triton kernels of the conv and the two scans share."""
+"""What the Triton kernels of the conv and the recurrences share."""
 
 import weakref
 
@@ -39,20 +39,17 @@ def unit_stride(tensor: Tensor) -> Tensor:
 
 
 @triton.jit
-def sigmoid(x: tl.tensor) -> tl.tensor:
-    """Fewer instructions than the activations' sigmoid, for loops that are bound by arithmetic."""
-    return 1 / (1 + tl.exp2(tl.minimum(x * -LOG2_E, 126.0)))
-
-
-@triton.jit
 def silu_slope(x: tl.tensor) -> tl.tensor:
-    gate = sigmoid(x)
+    gate = tl.sigmoid(x)
     return gate * (1 + x * (1 - gate))
 
 
 @triton.jit
-def step_size(x: tl.tensor) -> tl.tensor:
-    """softplus(x). A least-squares fit of log(1 + e) / e on [0, 1], good to 1e-7, is cheaper than a logarithm."""
+def softplus(x: tl.tensor) -> tl.tensor:
+    """log(1 + exp(x)), with full relative precision for the tiny time steps of slow channels.
+
+    A least-squares fit of log(1 + e) / e on [0, 1], good to 1e-7, is cheaper than a logarithm.
+    """
     e = tl.exp2(tl.abs(x) * -LOG2_E)
     fit = -0.136717274 + e * (0.0782420064 + e * (-0.0294781083 + e * 0.00521900364))
     fit = -0.499995963 + e * (0.333201132 + e * (-0.248473046 + e * (0.191149449 + e * fit)))

@@ -36,7 +36,7 @@ PASSES = [
     ([1], {0: 3}, False),
 ]
 LONG_DECODE = [([0], {}, True)] * (LOG_PERIOD + 1)
-# The interpreter has no bfloat16. On a GPU the sizes are the published ones too.
+# On a GPU the sizes are the published ones too.
 DTYPES = [torch.float32, *([torch.bfloat16, torch.float16] if DEVICE.type == "cuda" else [])]
 WIDE = DEVICE.type == "cuda"
 # Short turns after so many tokens that their keys are divided into parts.

@@ -23,7 +23,7 @@ from .compare import DEVICE, TOLERANCE, assert_close
 from .test_experts import experts_inputs
 
 GPU = DEVICE.type == "cuda"
-DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * GPU]  # the interpreter has no bfloat16
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 # On a GPU, several rows of float32 are left to cuBLAS.
 ROWS = [(rows, dtype) for rows in (1, 3, 37) for dtype in DTYPES if rows == 1 or dtype.itemsize == 2 or not GPU]

@@ -24,13 +24,6 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sigmoid(x: tl.tensor) -> tl.tensor:
-    """No intermediate value overflows."""
-    e = tl.exp(-tl.abs(x))
-    return tl.where(x < 0, e, 1.0) / (1 + e)
-
-
-@triton.jit
 def activated_with_slopes(
     x: tl.tensor, up: tl.tensor, NAME: tl.constexpr, GATED: tl.constexpr, beta: float, linear_beta: float
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -39,12 +32,12 @@ def activated_with_slopes(
         positive = tl.where(x < 0, 0.0, x)
         h, slope = positive * positive, 2 * positive
     elif NAME == "silu":
-        s = sigmoid(x)
+        s = tl.sigmoid(x)
         h = x * s
         slope = s + h * (1 - s)
     else:
         tl.static_assert(NAME == "situ")
-        s, t = sigmoid(x), _tanh(x / beta)
+        s, t = tl.sigmoid(x), _tanh(x / beta)
         h = beta * t * s
         slope = (1 - t * t) * s + h * (1 - s)
     up_slope = h

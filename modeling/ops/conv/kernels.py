@@ -8,7 +8,7 @@ from torch import Tensor
 from ..autograd import Context
 from ..launch import launch
 from ..numerics import ceil_div
-from ..recurrence_triton import lookback_of, sigmoid, silu_slope, unit_stride
+from ..recurrence_triton import lookback_of, silu_slope, unit_stride
 from ..segments import Segments
 
 try:
@@ -135,7 +135,7 @@ def _conv_forward(
         for k in tl.static_range(PAST + 1):
             out += taps[k] * window[k]
         if SILU:
-            out *= sigmoid(out)
+            out *= tl.sigmoid(out)
         tl.store(y + (row * time + t) * CHANNELS + c, out, live)
 
 

@@ -6,7 +6,6 @@ from ..access import Slots
 from ..access_triton import CONV_AT, address, find_chunk, is_kept, load_float, record
 from ..launch import await_inputs, launch, let_next_start
 from ..numerics import ceil_div, most_chunks
-from ..recurrence_triton import sigmoid
 from .kernels import conv_parameters
 
 try:
@@ -73,7 +72,7 @@ def _conv_in_place(
 def convolved(inputs: tl.tuple, taps: tl.tuple, offset: tl.tensor, SILU: tl.constexpr) -> tl.tensor:
     for k in tl.static_range(len(taps)):
         offset += taps[k] * inputs[k]
-    return offset * sigmoid(offset) if SILU else offset
+    return offset * tl.sigmoid(offset) if SILU else offset
 
 
 def conv_in_place(x: Tensor, weight: Tensor, bias: Tensor | None, slots: Slots, index: int, silu: bool) -> Tensor:

@@ -4,9 +4,9 @@ from torch import Tensor
 
 from ..access import Slots
 from ..access_triton import load_float, record, rms
-from ..activation.kernels import sigmoid
-from ..launch import await_inputs, launch, let_next_start, softplus
+from ..launch import await_inputs, launch, let_next_start
 from ..numerics import ceil_div, power_of_two
+from ..recurrence_triton import softplus
 from .updates import load_state, update_parts
 
 try:
@@ -44,9 +44,9 @@ def _kda_drafts(
         a = load_float(DECAY + token * decay_stride + row, inside) + dt_bias
         beta = tl.load(BETA + token * beta_stride + head).to(tl.float32)
         q, k = rms(q, 1, 1e-6) * size**-0.5, rms(k, 1, 1e-6)
-        decay = lower_bound * sigmoid(A * a) if BOUNDED else -A * softplus(a)
+        decay = lower_bound * tl.sigmoid(A * a) if BOUNDED else -A * softplus(a)
         state *= tl.exp(decay)[:, None]
-        correction = sigmoid(beta) * (v - tl.sum(state * k[:, None], 0))
+        correction = tl.sigmoid(beta) * (v - tl.sum(state * k[:, None], 0))
         state += k[:, None] * correction[None, :]
         tl.store(Y + token * inner + head * size + n, tl.sum(state * q[:, None], 0), n < size)
         update = update_parts(pending, token, head, row, n, inner, heads, size)

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from ..access import Slots
 from ..access_triton import LOG_AT, address, load_float, record
-from ..activation.kernels import sigmoid
-from ..launch import await_inputs, launch, let_next_start, softplus
+from ..launch import await_inputs, launch, let_next_start
 from ..numerics import ceil_div, power_of_two
+from ..recurrence_triton import softplus
 from .updates import TILE, load_state, tile_rows, update_parts
 
 try:
@@ -62,7 +62,7 @@ def _scan_drafts(
         state = state * tl.exp(decay[:, None] if P else decay[:, None] * rates) + (dt * x)[:, None] * B[None, :]
         y = tl.sum(state * C[None, :], 1) + skip * x
         if Z is not None:
-            y *= z * sigmoid(z)
+            y *= z * tl.sigmoid(z)
         tl.store(Y + token * R + row, y, inside)
         update = update_parts(pending, token, group, row, n, R, G, N)
         tl.store(update[0], decay, inside)

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from ..access_triton import STATE_AT, address, chunks_before, find_chunk, is_kept, load_float, record
-from ..activation.kernels import sigmoid
-from ..launch import launch, softplus
+from ..launch import launch
 from ..numerics import ceil_div, most_chunks, power_of_two
-from ..recurrence_triton import LOG2_E
+from ..recurrence_triton import LOG2_E, softplus
 
 try:
     import triton
@@ -55,9 +54,9 @@ def _kda_prepare(
     q, k = q * (tl.rsqrt(tl.sum(q * q, 1) + 1e-6) * size**-0.5)[:, None], k * tl.rsqrt(tl.sum(k * k, 1) + 1e-6)[:, None]
     a = load_float(GATE + token * gate_stride + channel, inside) + load_float(DT_BIAS + channel, d < size)
     A = tl.exp(tl.load(A_LOG + head).to(tl.float32))
-    g = (lower_bound * sigmoid(A * a) if BOUNDED else -A * softplus(a)) * LOG2_E
+    g = (lower_bound * tl.sigmoid(A * a) if BOUNDED else -A * softplus(a)) * LOG2_E
     g = tl.where(inside, tl.where(g < _LOWEST, _LOWEST, g), 0.0)
-    beta = sigmoid(load_float(BETA + token * beta_stride + head, i < count - first))
+    beta = tl.sigmoid(load_float(BETA + token * beta_stride + head, i < count - first))
 
     place = tl.program_id(0).to(tl.int64) * heads + head
     wide = WIDE + (place * 3 * C + i) * SIZE + d

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..activation.kernels import sigmoid
-from ..launch import launch, softplus
+from ..launch import launch
 from ..numerics import as_rows, ceil_div, power_of_two
+from ..recurrence_triton import softplus
 from ..segments import Segments
 
 try:
@@ -45,9 +45,9 @@ def _kda_recurrent(
         k = tl.load(K + token * k_stride + key, is_key, 0.0).to(tl.float32)
         a = tl.load(GATE + token * gate_stride + key, is_key, 0.0).to(tl.float32) + dt_bias
         v = tl.load(V + token * v_stride + value, is_value, 0.0).to(tl.float32)
-        beta = sigmoid(tl.load(BETA + token * beta_stride + head).to(tl.float32))
+        beta = tl.sigmoid(tl.load(BETA + token * beta_stride + head).to(tl.float32))
         previous, document = document, tl.load(DOCUMENTS + token, has_documents != 0, 0)
-        decay = tl.exp(lower_bound * sigmoid(A * a) if BOUNDED else -A * softplus(a))
+        decay = tl.exp(lower_bound * tl.sigmoid(A * a) if BOUNDED else -A * softplus(a))
         k = (k * tl.rsqrt(tl.sum(k * k) + 1e-6))[None, :]
         decayed = state * tl.where(document == previous, decay, 0.0)[None, :]
         written = beta * (v - tl.sum(decayed * k, 1))

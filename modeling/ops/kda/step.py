@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ..access_triton import CONV_AT, STATE_AT, address, load_float, record, rms
-from ..activation.kernels import sigmoid
-from ..launch import await_inputs, launch, let_next_start, softplus
+from ..launch import await_inputs, launch, let_next_start
 from ..numerics import power_of_two
+from ..recurrence_triton import softplus
 from ..weights import NormModule
 
 try:
@@ -41,7 +41,7 @@ def _convolve(
     y = tl.sum(inputs * taps, 0)
     tl.debug_barrier()  # other threads hold the inputs that this one overwrites
     tl.store(history[None, :] + (tap - 1) * stride, inputs, inside[None, :] & (tap > 0) & (tap < WIDTH))
-    return y * sigmoid(y)
+    return y * tl.sigmoid(y)
 
 
 @triton.jit
@@ -81,7 +81,7 @@ def _kda_step(
     k = _convolve(k, k_earlier, k_taps, k_history, inner, inside, WIDTH)
     v = _convolve(v, v_earlier, v_taps, v_history, inner, inside, WIDTH)
     q, k = rms(q, 1, 1e-6) * size**-0.5, rms(k, 1, 1e-6)
-    fade = tl.exp(lower_bound * sigmoid(A * a) if BOUNDED else -A * softplus(a))[:, None]
+    fade = tl.exp(lower_bound * tl.sigmoid(A * a) if BOUNDED else -A * softplus(a))[:, None]
     v, blocks = tl.reshape(v, (SIZE // BLOCK, BLOCK)), tl.arange(0, SIZE // BLOCK)[:, None]
     o = tl.zeros_like(v)
     for block in tl.static_range(SIZE // BLOCK):
@@ -90,10 +90,10 @@ def _kda_step(
             ahead = inside[:, None] & (value < size - (block + 1) * BLOCK) & (past > 0)
             state = tl.load(states + (block + 1) * BLOCK, ahead, 0.0, eviction_policy="evict_first")
         error = tl.sum(tl.where(blocks == block, v, 0.0), 0) - tl.sum(now * k[:, None], 0)
-        now += k[:, None] * (sigmoid(beta) * error)[None, :]
+        now += k[:, None] * (tl.sigmoid(beta) * error)[None, :]
         tl.store(states + block * BLOCK, now, inside[:, None] & (value < size - block * BLOCK))
         o = tl.where(blocks == block, tl.sum(now * q[:, None], 0)[None, :], o)
-    o = rms(tl.reshape(o, (SIZE,)), size, eps) * scale * sigmoid(gate)
+    o = rms(tl.reshape(o, (SIZE,)), size, eps) * scale * tl.sigmoid(gate)
     tl.store(Y + token * inner + channel, o, inside)
 
 

@@ -6,7 +6,6 @@ from typing import NamedTuple, Protocol, TypedDict
 import torch
 from torch import Tensor
 
-from ..activation.kernels import sigmoid
 from ..autograd import Context
 from ..launch import await_inputs, launch, let_next_start, processors
 from ..numerics import as_rows, ceil_div, needs_grad, power_of_two
@@ -75,13 +74,13 @@ def _norm_forward(
     if GATE is not None:
         gate = tl.load(GATE + row * gate_stride + column, inside, 0.0).to(tl.float32)
         if GATE_FIRST:
-            x *= gate * sigmoid(gate)
+            x *= gate * tl.sigmoid(gate)
     y, _ = _normalised(x, inside, group, eps, CENTER)
     y *= weight.to(tl.float32) + offset
     if BIAS is not None:
         y += bias.to(tl.float32)
     if GATE is not None and not GATE_FIRST:
-        y *= sigmoid(gate)
+        y *= tl.sigmoid(gate)
     tl.store(Y + row * width + column, y, inside)
 
 
@@ -108,7 +107,7 @@ def _norm_backward(
         h = x
         if GATE is not None:
             gate = tl.load(GATE + row * gate_stride + column, inside, 0.0).to(tl.float32)
-            s = sigmoid(gate)
+            s = tl.sigmoid(gate)
             if GATE_FIRST:
                 h = x * gate * s
         unit, scale = _normalised(h, inside, group, eps, CENTER)

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from ..activation.kernels import sigmoid
 from ..launch import await_inputs, launch, let_next_start
 from ..linear.step import linear_step
 from ..numerics import ceil_div, power_of_two
@@ -54,7 +53,7 @@ def _route(
     await_inputs(OVERLAP)
     logits = tl.load(LOGITS + row * experts + expert, expert < experts, -float("inf")).to(tl.float32)
     if SIGMOID:
-        scores = sigmoid(logits)
+        scores = tl.sigmoid(logits)
     else:
         scores = tl.exp(logits - tl.max(logits, 0))
         scores /= tl.sum(scores, 0)

@@ -18,7 +18,7 @@ from ..access_triton import STATE_AT, address, find_chunk, is_kept, record
 from ..autograd import Context
 from ..launch import launch, processors
 from ..numerics import ceil_div, most_chunks
-from ..recurrence_triton import LOG2_E, lookback_of, sigmoid, silu_slope, step_size, unit_stride
+from ..recurrence_triton import LOG2_E, lookback_of, silu_slope, softplus, unit_stride
 from ..segments import Segments
 
 try:
@@ -298,14 +298,14 @@ def _scan_walk(
             if t % TILE == 0:
                 tile = row * tl.cdiv(time, TILE) + t // TILE
                 _store_vectors(states + tile * N * CHANNELS + c, h, live, CHANNELS)
-        step = tl.where(seen < 0, 0.0, step_size(token[1].to(tl.float32) + bias))
+        step = tl.where(seen < 0, 0.0, softplus(token[1].to(tl.float32) + bias))
         y = skip * token[0].to(tl.float32)
         u = step * token[0].to(tl.float32)
         step = tl.where(seen == 0, WIPE, step)
         total += step
         gate = 1.0
         if MODE != SUMMARIES and z is not None:
-            gate = token[2].to(tl.float32) * sigmoid(token[2].to(tl.float32))
+            gate = token[2].to(tl.float32) * tl.sigmoid(token[2].to(tl.float32))
         dout = token[len(token) - 1].to(tl.float32)
         new_h: tl.tuple = ()
         new_kept: tl.tuple = ()
@@ -432,9 +432,9 @@ def _scan_backward(
         dout = _load(dy + at, inside)
         if z is not None:
             gate = _load(z + row * z_row + t * z_token + c[:, None], inside)
-            dout *= gate * sigmoid(gate)
+            dout *= gate * tl.sigmoid(gate)
         dskip += tl.sum(dout * inputs, 1)
-        step = tl.where(seen < 0, 0.0, step_size(raw))
+        step = tl.where(seen < 0, 0.0, softplus(raw))
         steps, us, douts = _unstack(tl.where(seen == 0, WIPE, step)), _unstack(step * inputs), _unstack(dout)
 
         dus, dsteps = _repeat(0.0, TILE), _repeat(0.0, TILE)
@@ -472,8 +472,8 @@ def _scan_backward(
         inputs = _load(x + row * x_row + t * x_token + c[:, None], inside)
         raw = _load(dt + row * dt_row + t * dt_token + c[:, None], inside) + bias
         du = _stack(dus)
-        draw = tl.where(real, (du * inputs + _stack(dsteps) * (1 / LOG2_E)) * sigmoid(raw), 0.0)
+        draw = tl.where(real, (du * inputs + _stack(dsteps) * (1 / LOG2_E)) * tl.sigmoid(raw), 0.0)
         dbias += tl.sum(draw, 1)
-        tl.store(dx + at, tl.where(real, step_size(raw), 0.0) * du + skip * dout, inside)
+        tl.store(dx + at, tl.where(real, softplus(raw), 0.0) * du + skip * dout, inside)
         tl.store(ddt + at, draw, inside)
     _store_vectors(sums + N * CHANNELS, (dskip, dbias), live, CHANNELS)

@@ -4,9 +4,9 @@ from torch import Tensor
 
 from ..access import Slots
 from ..access_triton import STATE_AT, address, load_float, record, rms
-from ..activation.kernels import sigmoid
-from ..launch import await_inputs, launch, let_next_start, softplus
+from ..launch import await_inputs, launch, let_next_start
 from ..numerics import ceil_div, power_of_two
+from ..recurrence_triton import softplus
 from ..selection import Selection
 from ..weights import resolve
 from .kernels import scan_prompts
@@ -69,7 +69,7 @@ def _scan_step(
     state = state * tl.exp(-tl.exp(A_log) * dt[:, None]) + (dt * x)[:, None] * B[None, :]
     y = tl.sum(state * C[None, :], 1) + skip * x
     if Z is not None:
-        y *= z * sigmoid(z)
+        y *= z * tl.sigmoid(z)
     tl.debug_barrier()  # a small tile is held by several warps
     tl.store(states, state, within)
     tl.store(Y + token * channels + channel, y, inside)

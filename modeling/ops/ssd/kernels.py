@@ -27,7 +27,7 @@ from ..access_triton import (
 from ..autograd import Context
 from ..launch import launch
 from ..numerics import ceil_div, most_chunks
-from ..recurrence_triton import LOG2_E, lookback_of, sigmoid, silu_slope, step_size, unit_stride
+from ..recurrence_triton import LOG2_E, lookback_of, silu_slope, softplus, unit_stride
 from ..segments import Segments
 
 try:
@@ -285,7 +285,7 @@ def _ssd_steps(
     seen = tl.load(lookback + row * time + t, i < count, -1) if records is None else tl.where(i < count, 1, -1)
     raw = tl.load(dt + row * dt_row + t * dt_token + head, live & (i < count), 0.0).to(tl.float32)
     raw += tl.load(dt_bias + head, live, 0.0).to(tl.float32)
-    free = step_size(raw)
+    free = softplus(raw)
     step = tl.where(seen < 0, 0.0, tl.where(free < lowest, lowest, tl.where(free > highest, highest, free)))
     rate = -tl.exp(tl.load(A_log + head, live, 0.0).to(tl.float32))
     log = tl.where(seen == 0, WIPE, tl.maximum(step * LOG2_E * rate, WIPE))
@@ -300,7 +300,7 @@ def _ssd_steps(
     tl.store(entry + FROM_START * Q, tl.exp2(coarse + fine), live)
     tl.store(entry + TO_END * Q, to_end, live)
     tl.store(entry + WEIGHT * Q, to_end * step, live)
-    tl.store(entry + SLOPE * Q, tl.where((seen >= 0) & (step == free), sigmoid(raw), 0.0), live)
+    tl.store(entry + SLOPE * Q, tl.where((seen >= 0) & (step == free), tl.sigmoid(raw), 0.0), live)
     tl.store(entry + RATE * Q, tl.where(log > WIPE, rate, 0.0), live)
 
 
@@ -395,7 +395,7 @@ def _ssd_outputs(
             dout = _load(dy + corner, H * P, count, P - p, Q, BP).to(tl.float32)
             _store(dz + corner, H * P, count, P - p, dout * y * silu_slope(gate))
             y = dout
-        y *= gate * sigmoid(gate)
+        y *= gate * tl.sigmoid(gate)
     _store(out + corner, H * P, count, P - p, y)
 
 

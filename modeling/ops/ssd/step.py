@@ -4,9 +4,9 @@ from torch import Tensor
 
 from ..access import LOG_PERIOD, Slots
 from ..access_triton import STATE_AT, address, load_float, logged_tokens, record, rms
-from ..activation.kernels import sigmoid
-from ..launch import await_inputs, launch, let_next_start, softplus
+from ..launch import await_inputs, launch, let_next_start
 from ..numerics import ceil_div, power_of_two
+from ..recurrence_triton import softplus
 from ..selection import Selection
 from ..weights import resolve
 from .dense import ssd_inputs
@@ -70,7 +70,7 @@ def _ssd_step(
     y = fade * tl.sum(state * C[None, :], 1) + tl.sum(added * (fades * tl.sum(earlier_B * C[None, :], 1))[:, None], 0)
     y = y * tl.exp(decay) + (dt * tl.sum(B * C, 0) + skip.to(tl.float32)) * x
     if Z is not None:
-        y *= z * sigmoid(z)
+        y *= z * tl.sigmoid(z)
     tl.store(Y + token * H * P + channel + p, y, inside)
     if logged == PERIOD - 1:
         for i in tl.static_range(PERIOD - 1):  # a loop that stays one would make Triton move the state between threads
