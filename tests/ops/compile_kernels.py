@@ -21,10 +21,9 @@ import modeling
 from benchmarks.models import config_keys
 from modeling.loading.quantised import unstack_experts
 from modeling.ops import backends, launch
-from modeling.ops.linear import product
+from modeling.ops.linear import product, split
 from modeling.ops.linear.entry import project
 from modeling.ops.linear.matrix import Matrix, Projection
-from modeling.ops.linear.split import split_products
 from modeling.ops.rehearsal import REHEARSAL
 from modeling.runtime.drafting.verifier import Verifier
 from modeling.runtime.runner import Runner
@@ -103,7 +102,7 @@ def pretend(architecture, launcher):
     backends.has_kernels = lambda device: True
     backends.PREFERENCE["kda"] = ("triton",)
     launch.can_overlap = lambda device: architecture >= 90
-    product.longest_run = lambda device: 64 if architecture == 90 else 8
+    product.longest_run = split.longest_run = lambda device: 64 if architecture == 90 else 8
     launch.processors = lambda device: 132
     launch.shared_memory = lambda device: SHARED_MEMORY[architecture]
 
@@ -128,7 +127,7 @@ def every_format():
     for name in BY_NAME:
         project(x, packed(name, 64, 384))
     codes, scales = x.new_empty(1, dtype=torch.uint8), x.new_empty(1, dtype=torch.float32)
-    split_products(x, [Projection(Matrix("table", (codes, codes, *[scales] * 4), 64, 384, 64), None, None)])
+    split.split_products(x, [Projection(Matrix("table", (codes, codes, *[scales] * 4), 64, 384, 64), None, None)])
 
 
 def draft(model):

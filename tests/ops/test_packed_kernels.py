@@ -118,7 +118,8 @@ def check_columns(weight, columns, dtype):
 @pytest.mark.parametrize("name, depth", [("NVFP4", 304), ("GPTQ", 160), ("FP8", 140)])
 def test_every_tile_pairs_each_column_with_its_weights(name, depth, run, monkeypatch):
     """The depths end inside a tile and inside a run."""
-    monkeypatch.setattr(product, "longest_run", lambda device: run)
+    for module in (product, split):
+        monkeypatch.setattr(module, "longest_run", lambda device: run)
     weight, columns = quantised(nn.Linear(depth, 8, bias=False), name).stored(), torch.randperm(depth)
     for some in columns.tensor_split([13, 13 + 30, 13 + 30 + 64]):
         check_columns(weight, some, HALF)

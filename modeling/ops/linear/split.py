@@ -17,7 +17,7 @@ from ..launch import await_inputs, launch, let_next_start, processors
 from ..numerics import as_rows, ceil_div, power_of_two
 from ..rehearsal import REHEARSAL
 from .matrix import Projection, dense_matrix
-from .product import multiply, reordered
+from .product import longest_run, multiply, reordered
 from .step import Tile, row_products, tile_for
 
 try:
@@ -26,8 +26,8 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-# By the rows that a program takes. In a tile of 4-bit weights, the rows would otherwise be most of the bytes.
-TILES = dict.fromkeys((16, 32, 64), Tile(64, 128, 4, 3))
+TILES = dict.fromkeys((16, 32, 64), Tile(64, 128, 4, 3))  # by the rows that a program takes
+# With 4-bit weights the rows would be most of a tile's bytes. These need more shared memory, so only Hopper gets them.
 FOUR_BIT_TILES = {16: Tile(64, 256, 4, 3), 32: Tile(128, 128, 8, 4), 64: Tile(128, 128, 8, 3)}
 FLOAT32_TILE = Tile(64, 32, 4, 2)
 WARPS = {16: 14, 32: 12, 64: 8}  # that the parts should bring to each multiprocessor at least
@@ -195,7 +195,7 @@ def _launch(
     loras, sizes, (rows, depth) = tuple(filter(None, found)), tuple(matrix.outputs for matrix in matrices), x.shape
     rank = len(loras[0].A) if loras else 0
     width = sum(sizes) + rank * len(loras)
-    tiles = FOUR_BIT_TILES if matrices[0].shuffled == 8 else TILES
+    tiles = FOUR_BIT_TILES if matrices[0].shuffled == 8 and longest_run(x.device) > 8 else TILES
     tile = tile_for(1, sum(sizes), depth, x) if block == 1 else FLOAT32_TILE if x.itemsize == 4 else tiles[block]
     assert tile is not None
     a_outputs = min(tile.outputs, 16)
