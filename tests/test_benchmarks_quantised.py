@@ -9,7 +9,8 @@ from hub_upload.verify import verify
 from modeling.layers.quantised import QuantisedLinear
 
 from .loading.checkpoints import WIDE_NEMOTRON, load, read
-from .tiny import TINY, random_ids, tiny_model
+from .ops.compare import DEVICE
+from .tiny import TINY, random_ids, tiny_model, using
 
 pytestmark = pytest.mark.once
 MOE, EXPERT = "nemotron_h-moe", "backbone.layers.1.mixer.experts.2.down_proj"
@@ -51,3 +52,21 @@ def test_a_random_checkpoint_loads_with_weights_of_the_usual_size(tmp_path, monk
     assert expert.unpacked(torch.float32).weight.std().item() == pytest.approx(0.02, rel=0.3)
     with pytest.raises(FileExistsError, match="not empty"):
         write_nvfp4("tiny", tmp_path)
+
+
+@pytest.mark.parametrize("name, experts", [("nvfp4", None), ("nf4", None), ("fp8", 3)])
+def test_the_tile_sweep_times_only_what_is_right(name, experts, monkeypatch, capsys):
+    pytest.importorskip("bitsandbytes" if name == "nf4" else "triton")
+    from benchmarks import tiles
+
+    monkeypatch.setattr(tiles, "CANDIDATES", [(64, 64, 4, 2), (48, 64, 4, 2)])  # Triton needs powers of two
+    monkeypatch.setattr(tiles, "UNCACHED_WEIGHTS", 1)
+    monkeypatch.setattr(tiles, "milliseconds", lambda run: 1e-6)
+    with using("triton"), DEVICE:
+        tiles.main([name], ["32x128"], [5], experts)
+        lines = capsys.readouterr().out.splitlines()[1:]
+        assert len(lines) == (3 if experts else 5) and all(("FAILED" in line) == ("=48" in line) for line in lines)
+        assert float(lines[0].split()[0]) >= 4.1
+        monkeypatch.setattr(tiles, "TOLERANCE", 0.0)
+        tiles.main([name], ["32x128"], [5], experts)
+    assert "shipped FAILED: the relative error" in capsys.readouterr().out

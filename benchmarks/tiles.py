@@ -1,0 +1,139 @@
+"""Checks and times the kernels of quantised weights with each of some tiles, to choose the ones that ship.
+
+python -m benchmarks.tiles nvfp4 fp8 --rows 1 32 --shapes 22656x4480 4480x15680
+python -m benchmarks.tiles nvfp4 --rows 6 192 49152 --shapes 1856x2688 --experts 128
+"""
+
+import argparse
+import copy
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from modeling.ops.experts import grouped
+from modeling.ops.experts.kernels import sort_slots
+from modeling.ops.experts.packed import stack_product
+from modeling.ops.experts.sides import stacked_sides
+from modeling.ops.linear import split
+from modeling.ops.linear.entry import project
+from modeling.ops.linear.step import Tile
+from modeling.ops.rehearsal import rehearsing
+
+from .quantised import CONVERTERS
+
+# Outputs, depth, warps and stages.
+CANDIDATES = [(n, depth, n // 16, stages) for n, depth, stages in itertools.product((64, 128), (128, 256), (3, 5))]
+UNCACHED_WEIGHTS = 400_000_000  # in the copies of a projection that are timed in turn, to overflow the L2 cache
+TOLERANCE = 1e-2
+
+Setting = Callable[[], AbstractContextManager]
+
+
+class Case(NamedTuple):
+    """`run` multiplies by `weights` weights in all, and its last product should be `expected`."""
+
+    name: str
+    run: Callable[[], Tensor]
+    expected: Tensor
+    weights: int
+    settings: dict[str, Setting]
+
+
+def _matrix(format: str, outputs: int, depth: int) -> tuple[nn.Module, Tensor]:
+    """A random projection, and its weights in float32."""
+    module = CONVERTERS[format](nn.Linear(depth, outputs, bias=False, dtype=torch.bfloat16))
+    if format == "nf4":
+        return module, module(torch.eye(depth, dtype=torch.bfloat16)).T.float()
+    return module, module.unpacked(torch.float32).weight
+
+
+def projection_case(format: str, outputs: int, depth: int, rows: int) -> Case:
+    (module, weights), x = _matrix(format, outputs, depth), torch.randn(rows, depth, dtype=torch.bfloat16)
+    copies = [copy.deepcopy(module) for _ in range(math.ceil(UNCACHED_WEIGHTS / weights.numel()))]
+    block = next((block for block in split.TILES if rows <= block), max(split.TILES))
+    settings: dict[str, Setting] = {"shipped": nullcontext}
+    for sizes, warps in itertools.product(CANDIDATES, (split.WARPS[block], 2 * split.WARPS[block])):
+        tiles = {block: Tile(*sizes)}
+        changes = {"TILES": tiles, "FOUR_BIT_TILES": tiles, "WARPS": {block: warps}}
+        settings[f"{tiles[block]}, WARPS {warps}"] = partial(patch.multiple, split, **changes)
+
+    def run() -> Tensor:
+        return [project(x, each) for each in copies][-1]
+
+    name = f"{format} {outputs}x{depth}, {rows} rows"
+    return Case(name, run, x.float() @ weights.T, len(copies) * weights.numel(), settings)
+
+
+def experts_case(format: str, outputs: int, depth: int, rows: int, experts: int) -> Case:
+    """Each row goes to a random expert. All hold the same values, each in memory of its own."""
+    (module, weights), x = _matrix(format, outputs, depth), torch.randn(rows, depth, dtype=torch.bfloat16)
+    copies, chosen = nn.ModuleList(copy.deepcopy(module) for _ in range(experts)), torch.randint(experts, (rows, 1))
+    tokens, _, ends = sort_slots(chosen, experts)
+    shipped = next(tile for most, tile in grouped.TILES.items() if rows <= most * experts)
+    settings: dict[str, Setting] = {"shipped": nullcontext}
+    for tile in (grouped.Tile(shipped.M, *sizes) for sizes in CANDIDATES):
+        settings[str(tile)] = partial(patch.object, grouped, "TILES", {math.inf: tile})
+
+    def run() -> Tensor:
+        return stack_product(x, [stacked_sides(copies, [copies])[0].weights], ends, tokens)
+
+    name = f"{format} {experts} experts of {outputs}x{depth}, {rows} rows"
+    return Case(name, run, x[tokens].float() @ weights.T, len(chosen.unique()) * weights.numel(), settings)
+
+
+def milliseconds(run: Callable[[], Tensor]) -> float:
+    from triton.testing import do_bench_cudagraph
+
+    return do_bench_cudagraph(run, rep=5, return_mode="median")
+
+
+def outcomes(case: Case) -> Iterator[tuple[float, str]]:
+    """The weights a second of each setting, with its name. One that fails or is wrong has 0, and says why."""
+    for name, setting in case.settings.items():
+        with setting():
+            try:
+                error = float((case.run() - case.expected).norm() / case.expected.norm())
+                if not error < TOLERANCE:
+                    raise ArithmeticError(f"the relative error is {error:.2g}")
+                speed = 1e3 * case.weights / milliseconds(case.run)
+            except Exception as failure:  # one failure must not cost the other figures
+                speed, name = 0.0, f"{name} FAILED: {' '.join(str(failure).split())[:120]}"
+        yield speed, name
+
+
+@torch.no_grad()
+def main(formats: list[str], shapes: list[str], rows: list[int], experts: int | None) -> None:
+    make = partial(experts_case, experts=experts) if experts else projection_case
+    cases = [
+        make(format, *map(int, shape.split("x")), count)
+        for format, shape, count in itertools.product(formats, shapes, rows)
+    ]
+    with rehearsing():
+        for case in cases:
+            for setting in case.settings.values():
+                with setting():
+                    case.run()
+    for case in cases:
+        print(f"{case.name}: 10^12 weights a second")
+        for speed, name in sorted(outcomes(case), reverse=True):
+            print(f"  {speed / 1e12:5.2f} {name}", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("formats", nargs="+", choices=CONVERTERS)
+    parser.add_argument("--shapes", nargs="+", default=["22656x4480", "4480x15680"], help="OUTPUTSxINPUTS")
+    parser.add_argument("--rows", nargs="+", type=int, default=[1, 32])
+    parser.add_argument("--experts", type=int, help="time so many stacked experts in place of a projection")
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this needs a CUDA device.")
+    with torch.device("cuda"):
+        main(**vars(arguments))
