@@ -68,9 +68,12 @@ def stacked_sides(owner: nn.Module, modules: Sequence[Sequence[nn.Module]]) -> l
         side = Side(_stack(matrices, tables, (place, "weights"), settled))
         if loras:
             As, Bs, scales, dropouts = zip(*loras)
-            A = _stack(list(map(dense_matrix, As)), tables, (place, "A"), settled)
-            B = _stack(list(map(dense_matrix, Bs)), tables, (place, "B"), settled)
-            factors = (torch.stack(As), torch.stack(Bs)) if needs_grad(*As, *Bs) else (A, B)
+            factors: tuple[Stack, Stack] | tuple[Tensor, Tensor]
+            if needs_grad(*As, *Bs):
+                factors = torch.stack(As), torch.stack(Bs)
+            else:
+                A = _stack(list(map(dense_matrix, As)), tables, (place, "A"), settled)
+                factors = A, _stack(list(map(dense_matrix, Bs)), tables, (place, "B"), settled)
             side = Side(side.weights, factors, scales[0], dropouts[0])
         sides.append(side)
     return sides
