@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 from itertools import chain, repeat
-from operator import contains, itemgetter, methodcaller
+from operator import contains, itemgetter
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 _HOOKS = itemgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_TENSORS, _CHILDREN, _VALUES = itemgetter("_parameters", "_buffers"), itemgetter("_modules"), methodcaller("values")
 
 
 def _has_global_hooks() -> bool:
@@ -29,7 +29,7 @@ def hooked(module: nn.Module) -> bool:
 
 
 def any_hooked(modules: Iterable[nn.Module]) -> bool:
-    """`hooked` for many modules. It runs before every pass, as the next three do, so the loops are left to builtins."""
+    """`hooked` for many modules. It can run before every pass, so the loops are left to builtins."""
     attributes = list(map(vars, modules))
     replaced = any(map(contains, attributes, repeat("forward")))
     return replaced or _has_global_hooks() or any(chain.from_iterable(map(_HOOKS, attributes)))
@@ -53,13 +53,39 @@ def linear_parameters(module: nn.Module) -> tuple[Tensor, Tensor | None] | None:
 
 
 def children(modules: Iterable[nn.Module]) -> list[nn.Module | None]:
-    return list(chain.from_iterable(map(_VALUES, filter(None, map(_CHILDREN, map(vars, modules))))))
+    return [child for own in map(vars, modules) if (table := own["_modules"]) for child in table.values()]
+
+
+class Contents(NamedTuple):
+    """hooked: whether any of the modules is. tensors: their own parameters and buffers."""
+
+    hooked: bool
+    training: list[bool]
+    children: list[nn.Module | None]
+    tensors: list[Tensor]
+
+
+def contents(modules: Iterable[nn.Module]) -> Contents:
+    """It visits each module once and reads `vars`, since it runs on thousands of modules before a pass."""
+    hooks, training, below, held = _has_global_hooks(), [], [], []
+    for own in map(vars, modules):
+        if own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]:
+            hooks = True
+        if "forward" in own:
+            hooks = True
+        training.append(own["training"])
+        if table := own["_modules"]:
+            below += table.values()
+        if table := own["_parameters"]:
+            held += table.values()
+        if table := own["_buffers"]:
+            held += table.values()
+    return Contents(hooks, training, below, [tensor for tensor in held if tensor is not None])
 
 
 def tensors(modules: Iterable[nn.Module]) -> list[Tensor]:
     """The modules' own parameters and buffers."""
-    tables = filter(None, chain.from_iterable(map(_TENSORS, map(vars, modules))))
-    return [tensor for tensor in chain.from_iterable(map(_VALUES, tables)) if tensor is not None]
+    return contents(modules).tensors
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -40,6 +40,7 @@ from ..runtime.beams import beam_search
 from ..runtime.decoding import Decoded, Loop, Steps
 from ..runtime.drafting.judges import judge_for
 from ..runtime.drafting.rounds import Prompt, Rounds
+from ..runtime.reading import is_long
 from ..runtime.runner import fixed, stage_of
 from ..runtime.stepper import Stepper
 from .batching import BatchingMixin
@@ -216,9 +217,15 @@ class HybridGenerationMixin(BatchingMixin):
             return super()._sample(
                 input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer, **model_kwargs
             )
-        first = not generation_config.is_assistant
+        first, turn = not generation_config.is_assistant, _TURNS.get(cache)
+
+        def prefill() -> Tensor:
+            return self._prefill(input_ids, generation_config, model_kwargs, is_first_iteration=first).logits[:, -1]
+
+        # `_steps` looks for changes to the model, which costs no time while the device reads a long prompt.
+        early = prefill() if turn is not None and is_long(len(input_ids), turn.unread) else None
         with self._steps(cache, input_ids, generation_config, logits_processor, stopping_criteria, streamer) as steps:
-            logits = self._prefill(input_ids, generation_config, model_kwargs, is_first_iteration=first).logits[:, -1]
+            logits = prefill() if early is None else early
             pad = pad_token(generation_config, input_ids.device)
             loop = Loop(steps, logits_processor, stopping_criteria, generation_config, pad, streamer)
             decoded = loop.run(input_ids, logits)

@@ -1,6 +1,6 @@
 """The routed experts of a layer, held stacked and stored one by one."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import cast
 
@@ -18,8 +18,8 @@ from ..ops.recurrence import wide_dtype
 from .division import Division
 from .mlp import MLP
 
-# By an ExpertList's id, during a pass that found the model unchanged. Thousands of modules take long to look through.
-KNOWN_SIDES: ContextVar[Mapping[int, list[Side] | None]] = ContextVar("known_sides")
+# Finding the sides takes long. So a pass may supply those that it found earlier, or None for experts that have changed.
+KNOWN_SIDES: ContextVar[Callable[["ExpertList"], list[Side] | None]] = ContextVar("known_sides", default=lambda _: None)
 
 
 class Experts(nn.Module):
@@ -115,7 +115,7 @@ class ExpertList(nn.ModuleList):
         return stacked_sides(self, [[getattr(mlp, name) for mlp in mlps] for name in mlps[0].names])
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        if takes_sides(x) and (sides := KNOWN_SIDES.get({}).get(id(self)) or self.stacks()):
+        if takes_sides(x) and (sides := KNOWN_SIDES.get()(self) or self.stacks()):
             return experts_of_sides(x, chosen, weights, sides, cast(MLP, next(iter(self))).activation)
         tokens, slots, weights = x.flatten(0, -2), chosen.flatten(), weights.flatten()
         total = torch.zeros_like(tokens, dtype=wide_dtype(x))

@@ -10,12 +10,18 @@ from ..ops.backends import has_step_kernels
 from ..state.journal import Call
 from ..state.layout import fill_padding
 from ..state.rows import Rows
+from .buckets import MOST_TOKENS
 from .rows_pass import Wanted, rows_pass
 from .runner import Runner
 from .stage import Decoder
 
 PIECE_TOKENS = 16384  # without gradients, longer input is read in pieces of this many tokens over all rows
 _LEAST_PIECE = 128
+
+
+def is_long(rows: int, time: int) -> bool:
+    """Whether a prompt is too long for a graph, so that the host runs ahead of the device."""
+    return time > 1 and rows * time > MOST_TOKENS
 
 
 def read(
@@ -35,13 +41,16 @@ def read(
     whole = starts is not None or wanted.weights is not None
     bounded = not (whole or piece or torch.is_grad_enabled())
     length = max(PIECE_TOKENS // count, _LEAST_PIECE) if bounded else None if whole else piece
-    if rows is None and time <= (length or time):
+    fits = time <= (length or time)
+    # With padding, pieces or a rollback, the form of the pass depends on whether an expert has a hook.
+    postpone = is_long(count, time) and fits and call.real is None and not (rows and (rows.recording or rows.replay))
+    if rows is None and fits:
         embeddings = _embedded(embed, call)
         if not has_step_kernels(embeddings):
             return rows_pass(model, embeddings, call.real, starts, wanted, None)
-        return Runner(model).forward(None, [], embeddings, call.real, starts, wanted)
+        return Runner(model, postpone).forward(None, [], embeddings, call.real, starts, wanted)
 
-    runner, rows = Runner(model), rows or Rows()
+    runner, rows = Runner(model, postpone), rows or Rows()
     pool = rows.open(runner.stage.specs, count)
     if rows.recording and not isinstance(embedding, nn.Embedding):
         call = call._replace(tokens=embed(call.tokens))  # a drafter's wrapper for another vocabulary answers only once

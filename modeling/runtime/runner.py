@@ -26,7 +26,7 @@ from ..state.sequence import Progress, Sequence
 from .buckets import exact, padded
 from .rows_pass import Wanted, last_documents, rows_pass
 from .stage import Decoder, Stage, roots
-from .watch import Watch, walk
+from .watch import DecoderWatch, walk
 
 # Passes of these counts and steps launch every variant of every kernel. The last runs as if too large for a graph.
 _REHEARSED = (([1], 1), ([1] * 2, 2), ([1] * 12, 12), ([16], 0), ([1, 600], 1))
@@ -36,8 +36,8 @@ _COMPILED: set[Hashable] = set()
 class Runner:
     """It is made anew for each call, around the model's stage."""
 
-    def __init__(self, model: Decoder) -> None:
-        self.model, self.stage = model, stage_of(model)
+    def __init__(self, model: Decoder, postpone: bool = False) -> None:
+        self.model, self.stage = model, stage_of(model, postpone)
 
     def works_in_place(self, like: Tensor, decoding: bool) -> bool:
         """Whether the in-place kernels serve a pass on embeddings such as `like`."""
@@ -205,7 +205,7 @@ class Runner:
 
 
 # Beside the models and not in them, so that a model can be copied and pickled.
-_STAGES: weakref.WeakKeyDictionary[Decoder, tuple[Watch, Stage]] = weakref.WeakKeyDictionary()
+_STAGES: weakref.WeakKeyDictionary[Decoder, tuple[DecoderWatch, Stage]] = weakref.WeakKeyDictionary()
 _FIXED: ContextVar[tuple[Decoder, Stage] | None] = ContextVar("fixed", default=None)
 
 
@@ -219,12 +219,19 @@ def fixed(model: Decoder, stage: Stage) -> Iterator[None]:
         _FIXED.reset(outer)
 
 
-def stage_of(model: Decoder) -> Stage:
+def stage_of(model: Decoder, postpone: bool = False) -> Stage:
+    """postpone: the stage is for one pass that is too large for a graph.
+
+    Separate experts are then looked at during that pass, while the device works on the layers before them.
+    """
     if (known := _FIXED.get()) is not None and known[0] is model:
         return known[1]
-    kept = _STAGES.get(model)
-    if kept is None or kept[0].changed(roots(model)):
-        kept = _STAGES[model] = Watch(roots(model)), Stage(model)
+    if (kept := _STAGES.get(model)) is not None:
+        watch, stage = kept
+        postpone = postpone and stage.may_postpone
+        if not watch.changed(roots(model), experts_too=not postpone):
+            return stage.postponing(watch.holds) if postpone else stage
+    kept = _STAGES[model] = DecoderWatch(roots(model)), Stage(model)
     return kept[1]
 
 

@@ -1,5 +1,6 @@
 """A model's layers: the one loop over them, and their graphs."""
 
+import copy
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,6 +16,7 @@ from ..layers.conv import CausalConv
 from ..layers.experts import KNOWN_SIDES, ExpertList
 from ..layers.layer import Layer, Mixer
 from ..layers.norm import Norm
+from ..ops.experts.sides import Side
 from ..ops.transfer import arrived
 from ..state.batch import Batch, Tail
 from ..state.flat_batch import Gatherer, Shape, read_plan
@@ -176,9 +178,10 @@ class Stage:
         self.obstacle = "a module has a hook or is wrapped" if self.observed else self._obstacle(model, modules)
         self._own, self._limits = (self.observed, self.obstacle), Limits()
         self.compiled: set[torch.dtype] = set()
-        # These wait for the device: to count each expert's tokens, and to find LLM.int8's outliers.
         with torch.no_grad():
             self._sides = {id(module): module.stacks() for module in modules if isinstance(module, ExpertList)}
+        self._holds: Callable[[ExpertList], bool] | None = None
+        # Experts without sides wait for the device to count their tokens, and LLM.int8 to find its outliers.
         waits = None in self._sides.values() or any(type(module).__name__ == "Linear8bitLt" for module in modules)
         self._graphable = not waits and (model.peers is None or model.peers.capturable)
         kind, most = (SpanGraphs, MOST_GRAPHS * len(self.spans)) if self.spans else (Graphs, MOST_GRAPHS)
@@ -201,6 +204,20 @@ class Stage:
         self._limits, self.observed, self.graphs.enabled = limits, limits.observed, not limits.no_graphs
         self.obstacle = self._own[1] or ("another process cannot use them" if limits.no_kernels else None)
 
+    @property
+    def may_postpone(self) -> bool:
+        """Whether there are separate experts, and a pass in place asks for the sides of all of them."""
+        return bool(self._sides) and all(self._sides.values()) and not (self.obstacle or self.spans)
+
+    def postponing(self, holds: Callable[[ExpertList], bool]) -> "Stage":
+        """A copy whose passes look at each layer's experts when they reach them. A graph would not, so it has none."""
+        stage = copy.copy(self)
+        stage._holds, stage.graphs = holds, Graphs(0, False)
+        return stage
+
+    def _sides_of(self, experts: ExpertList) -> list[Side] | None:
+        return self._sides.get(id(experts)) if self._holds is None or self._holds(experts) else None
+
     def run(self, model: Decoder, shape: Shape, gather: Gatherer | None, embeddings: Tensor, plan: Tensor) -> Tensor:
         """One pass by the in-place kernels."""
         read = partial(read_plan, shape=shape, layers=self.layers, dtype=embeddings.dtype, gather=gather)
@@ -211,7 +228,7 @@ class Stage:
         if self.spans:
             return self.run_spans(model, read, embeddings, plan)
         batch, tail = read(plan)
-        outer = KNOWN_SIDES.set(self._sides)
+        outer = KNOWN_SIDES.set(self._sides_of)
         try:
             return run_layers(model, embeddings, batch, tail, direct=True)[0]
         finally:

@@ -3,37 +3,35 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
-from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
 
 from ..compat.bitsandbytes import four_bit_addresses
 from ..compat.peft_layers import adapter_settings, is_adapter_layer
-from ..compat.torch_modules import any_hooked, any_observed, children, tensors, version
+from ..compat.torch_modules import any_observed, children, contents, tensors, version
 from ..layers.experts import ExpertList
 from ..ops.backends import forced
 
 _DENSE = {Tensor, nn.Parameter}
-_MANY = (ExpertList,)
 _SAMPLED = 256  # values of each tensor
-_TRAINING, _DTYPE = attrgetter("training"), attrgetter("dtype")
 
 
-def walk(roots: Sequence[nn.Module], without: tuple[type, ...] = ()) -> list[nn.Module]:
-    """The modules and all below them. A module of a kind in `without` is left out with all below it."""
+def walk(roots: Sequence[nn.Module], into_experts: bool = True) -> list[nn.Module]:
+    """The modules and all below them. Without `into_experts`, it leaves out what lies below an ExpertList."""
     modules, level = [], list(roots)
     while level:
         modules += level
-        level = [child for child in children(level) if child is not None and not isinstance(child, without)]
+        parents = level if into_experts else [module for module in level if not isinstance(module, ExpertList)]
+        level = [child for child in children(parents) if child is not None]
     return modules
 
 
 class Watch:
-    """Holds its modules weakly, so that a replaced one is freed. `changed` runs before every pass, so it is brief."""
+    """It holds its modules weakly, so that a replaced one is freed. `changed` runs before every pass."""
 
-    def __init__(self, roots: Sequence[nn.Module], without: tuple[type, ...] = ()) -> None:
-        modules = walk(roots, without)
+    def __init__(self, roots: Sequence[nn.Module], into_experts: bool = True) -> None:
+        modules = walk(roots, into_experts)
         self._modules = [weakref.ref(module) for module in modules]
         self._adapters = [place for place, module in enumerate(modules) if is_adapter_layer(module)]
         self._seen = self._look(roots, modules)
@@ -43,18 +41,18 @@ class Watch:
         return len(modules) != len(self._modules) or self._look(roots, modules) != self._seen
 
     def _look(self, roots: Sequence[nn.Module], modules: list[nn.Module]) -> tuple[object, ...]:
-        hooked, weights = any_hooked(modules), tensors(modules)
+        hooked, training, below, weights = contents(modules)
         all_dense = set(map(type, weights)) <= _DENSE
         dense = weights if all_dense else [weight for weight in weights if type(weight) in _DENSE]
         return (
             forced(),
             hooked,
             hooked and (any_observed(modules), ["forward" in vars(module) for module in modules]),
-            list(map(id, [*roots, *children(modules)])),
+            list(map(id, [*roots, *below])),
             list(map(type, modules)),
-            list(map(_TRAINING, modules)),
+            training,
             list(map(Tensor.data_ptr, dense)),
-            list(map(_DTYPE, dense)),
+            [weight.dtype for weight in dense],
             all_dense or [_place(weight) for weight in weights if type(weight) not in _DENSE],
             [adapter_settings(modules[place]) for place in self._adapters],
         )
@@ -63,6 +61,24 @@ class Watch:
 def _place(weight: Tensor) -> object:
     """A tensor of another class need not have an address of its own. A 4-bit one has, and its scales have theirs."""
     return four_bit_addresses(weight) or id(weight)
+
+
+class DecoderWatch:
+    """A `Watch` in parts. Separate experts are thousands of modules, so those of each layer have their own."""
+
+    def __init__(self, roots: Sequence[nn.Module]) -> None:
+        self._outer, self._stale = Watch(roots, into_experts=False), False
+        lists = (module for module in walk(roots, into_experts=False) if isinstance(module, ExpertList))
+        self._experts = weakref.WeakKeyDictionary({experts: Watch([experts]) for experts in lists})
+
+    def changed(self, roots: Sequence[nn.Module], experts_too: bool = True) -> bool:
+        return self._outer.changed(roots) or self._stale or (experts_too and not all(map(self.holds, self._experts)))
+
+    def holds(self, experts: ExpertList) -> bool:
+        """Whether one layer's experts are as they were. If they are not, `changed` is true from then on."""
+        holds = experts in self._experts and not self._experts[experts].changed([experts])
+        self._stale |= not holds
+        return holds
 
 
 class WeightsMark:
@@ -82,18 +98,18 @@ class WeightsMark:
 
 
 class Glance:
-    """`Watch` and the weights' versions, but for separate experts. Those are thousands of modules, and take 40 ms."""
+    """A `Watch` and the weights' versions. It leaves out separate experts, which are too many to read at each step."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._watch = model, Watch([model], _MANY)
-        self._versions = _versions(model, _MANY)
+        self._model, self._watch = model, Watch([model], into_experts=False)
+        self._versions = _versions(model, into_experts=False)
 
     def changed(self) -> bool:
-        return self._watch.changed([self._model]) or _versions(self._model, _MANY) != self._versions
+        return self._watch.changed([self._model]) or _versions(self._model, into_experts=False) != self._versions
 
 
-def _versions(model: nn.Module, without: tuple[type, ...] = ()) -> list[tuple[int, int]]:
-    return [(id(tensor), version(tensor)) for tensor in tensors(walk([model], without))]
+def _versions(model: nn.Module, into_experts: bool = True) -> list[tuple[int, int]]:
+    return [(id(tensor), version(tensor)) for tensor in tensors(walk([model], into_experts))]
 
 
 def _values(model: nn.Module) -> list[Tensor]:

@@ -1,0 +1,144 @@
+"""A change to one of many separate experts is noticed: before a short pass, and during a long one."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from torch import nn
+
+from benchmarks.quantised import quantise
+from modeling.layers.experts import ExpertList
+from modeling.runtime import buckets, reading
+from modeling.runtime.runner import stage_of
+from modeling.runtime.stage import Stage
+from modeling.runtime.watch import DecoderWatch
+
+from ..tiny import random_ids, tiny_model, using
+
+pytestmark = pytest.mark.once
+LONG = random_ids(1, 6)
+LORA = LoraConfig(r=2, target_modules=r".*experts\.\d+\.up_proj", init_lora_weights=False)
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * x.new_ones(len(x), self.out_features)
+
+
+def scale(experts):
+    return experts[1].up_proj.weight_scale
+
+
+def swap(experts):
+    experts[0], experts[1] = experts[1], experts[0]
+
+
+CHANGES = {
+    "storage": lambda experts: setattr(scale(experts), "data", 3 * scale(experts)),
+    "parameter": lambda experts: setattr(experts[1].up_proj, "weight_scale", nn.Parameter(3 * scale(experts))),
+    "as accelerate": lambda e: e[1].up_proj._parameters.update(weight_scale=nn.Parameter(3 * scale(e), False)),
+    "projection": lambda experts: setattr(experts[1], "up_proj", copy.deepcopy(experts[2].up_proj)),
+    "order": swap,
+    "class": lambda experts: setattr(experts[1].up_proj, "__class__", Doubled),
+    "forward": lambda experts: setattr(experts[1], "forward", torch.neg),
+    "hook": lambda experts: experts[1].up_proj.register_forward_hook(lambda _, __, y: 3 * y),
+    "adapter": lambda experts: inject_adapter_in_model(LORA, nn.ModuleDict({"experts": experts})).eval(),
+}
+WITHOUT_EFFECT = {
+    "dtype": lambda experts: setattr(scale(experts), "data", scale(experts).data.view(torch.int32)),
+    "buffer": lambda experts: experts[1].up_proj.register_buffer("extra", torch.ones(1)),
+    "device": lambda experts: experts[1].to("meta"),
+    "training": lambda experts: experts[1].up_proj.train(),
+    "backward hook": lambda experts: experts[1].register_full_backward_hook(lambda *_: None),
+}
+
+
+@pytest.fixture
+def model(monkeypatch):
+    """Every token goes to every expert, and a prompt of five tokens is too long for a graph."""
+    for module in (buckets, reading):
+        monkeypatch.setattr(module, "MOST_TOKENS", 4)
+    sizes = {"n_routed_experts": 3, "num_experts_per_tok": 3}
+    return quantise(tiny_model("nemotron_h-moe", hybrid_override_pattern="E*E", **sizes), "fp8")
+
+
+@pytest.fixture
+def events(monkeypatch):
+    """The beginning of each pass, and each look at one layer's experts or search for their sides."""
+    seen = []
+
+    def note(owner, name):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *arguments: seen.append(name) or method(*arguments))
+
+    note(Stage, "run")
+    note(DecoderWatch, "holds")
+    note(ExpertList, "stacks")
+    return seen
+
+
+def last_experts(model):
+    return model.backbone.layers[-1].mixer.experts
+
+
+@pytest.mark.parametrize("name", CHANGES | WITHOUT_EFFECT)
+def test_a_change_to_one_expert_drops_the_graphs(name, model):
+    stage = stage_of(model.backbone)
+    assert stage_of(model.backbone) is stage
+    (CHANGES | WITHOUT_EFFECT)[name](last_experts(model))
+    assert stage_of(model.backbone) is not stage
+
+
+@pytest.mark.parametrize("name", CHANGES)
+@torch.no_grad()
+def test_a_long_pass_follows_a_change_that_it_finds_on_its_way(name, model, passes):
+    with using("torch"):
+        before = model(LONG).logits
+    with using("triton"):
+        stage = stage_of(model.backbone)
+        CHANGES[name](last_experts(model))
+        got = model(LONG).logits
+        assert passes and stage_of(model.backbone, postpone=True).compiled is not stage.compiled
+    with using("torch"):
+        want = model(LONG).logits
+    torch.testing.assert_close(got, want, atol=3e-4, rtol=0)
+    assert (want - before).abs().max() > 0.01
+
+
+@torch.no_grad()
+def test_only_a_long_prompt_without_padding_begins_before_its_experts_are_looked_at(model, events):
+    before, during, padding = ["holds", "holds", "run"], ["run", "holds", "holds"], torch.tensor([[0, 1, 1, 1, 1, 1]])
+    with using("triton"):
+        model(LONG)
+        for call, expected in (
+            (lambda: model(LONG), during),
+            (lambda: model(LONG, use_cache=False), during),
+            (lambda: model.generate(LONG, max_new_tokens=1), [*during, "holds", "holds"]),
+            (lambda: model(LONG, padding), before),
+            (lambda: model(LONG[:, :4]), before),
+            (lambda: model.generate(LONG[:, :4], max_new_tokens=1), before),
+        ):
+            events.clear()
+            call()
+            assert events == expected
+
+
+@torch.no_grad()
+def test_a_long_prompt_returns_to_the_kernels_when_an_experts_hook_is_removed(model, passes):
+    with using("triton"):
+        with CHANGES["hook"](last_experts(model)):
+            model(LONG)
+        assert not passes
+        model(LONG)
+    assert passes
+
+
+def test_a_replaced_expert_is_freed_before_the_next_pass(model):
+    stage_of(model.backbone)
+    experts = last_experts(model)
+    old, experts[1] = weakref.ref(scale(experts)), copy.deepcopy(experts[2])
+    gc.collect()
+    assert old() is None
