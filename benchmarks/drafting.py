@@ -1,13 +1,9 @@
-"""Speculative decoding at batch 1: `python -m benchmarks.drafting [MODEL ...]` prints a JSON line for each figure.
+"""Speculative decoding at batch 1: `python -m benchmarks.drafting [MODEL ...]` prints each figure.
 
 Random weights accept no draft. So the embedding and the output head are set to make a model count upwards, which
 leaves the work of every layer as it was. The prompt, or the weights of the head, then decide which drafts are right.
 """
 
-import json
-import subprocess
-import sys
-import traceback
 from collections.abc import Callable
 from functools import cache, partial
 
@@ -17,14 +13,17 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from modeling.loading.quant_rounding import to_fp8, to_nvfp4
 
-from .models import build, config_keys
+from . import models
+from .batching import Figures
+from .run import parser_for, record, run_waves
 from .work import seconds
 
 LIGHTNING = "Nemotron-3.5-Lightning-NVFP4"  # it has the shape of Nemotron-3-Nano, and a drafting head
 DENSE = ("Jamba-Reasoning-3B", "Phi-4-mini-flash", "Nemotron-H-4B", "Nemotron-Nano-9B-v2", "plamo-2-translate")
-MODELS = (*DENSE, "Kimi-Linear-48B-A3B", LIGHTNING)
+MODELS = (*DENSE, LIGHTNING, "Kimi-Linear-48B-A3B")  # the last needs an H200
+_LIGHTNING_SHAPE, _AS_LIGHTNING = "Nemotron-3-Nano-30B-A3B", "@lightning"
 FIRST, FEW, MANY, LONG = 100, 21, 221, 512  # the token that the count starts from, and the lengths of calls
-TOKENS_A_ROUND, PATIENCE = 2.87, 240  # published for Lightning with three drafts; seconds for one model
+TOKENS_A_ROUND = 2.87  # published for Lightning with three drafts
 _LOUD = 100.0  # an embedding this large drowns what the layers add to it
 _CONSTANT = {"num_assistant_tokens_schedule": "constant"}
 LOOKUP, HEAD = {"prompt_lookup_num_tokens": 4}, {"use_mtp": True, "num_assistant_tokens": 3}
@@ -95,60 +94,74 @@ def count(model: PreTrainedModel, new: int, right: bool = True, **options: objec
 def token_ms(model: PreTrainedModel, **options: object) -> float:
     """By the difference between two calls, so that the host's loop counts, but not the prompt."""
     few, many = (partial(count, model, new, **options) for new in (FEW, MANY))
-    for warm_up in (few, few, many):
-        warm_up()
     return 1e3 * (seconds(many, 2) - seconds(few, 2)) / (MANY - FEW)
 
 
-def works(name: str, model: PreTrainedModel) -> dict[str, Callable[[], float]]:
-    """Each figure but the first is a ratio to plain decoding."""
-    plain = cache(partial(token_ms, model))
-
-    def none_right() -> float:
-        calls = [partial(count, model, LONG, right=False, **options) for options in ({}, LOOKUP)]
-        return seconds(calls[0], 2) / seconds(calls[1], 3)
-
-    if name == LIGHTNING:
-        return {
-            "step_ms": plain,
-            "speed_with_head": lambda: plain() / token_ms(model, **HEAD, **_CONSTANT),
-            "speed_with_head_paced": lambda: plain() / token_ms(model, **HEAD),
-        }
-    return {
-        "step_ms": plain,
-        "steps_a_round": lambda: token_ms(model, right=False, **LOOKUP, **_CONSTANT) / plain(),
-        "speed_all_right": lambda: plain() / token_ms(model, **LOOKUP),
-        "speed_none_right": none_right,
-    }
+plain_ms = cache(token_ms)
 
 
-def measure(name: str) -> None:
-    import modeling  # noqa: F401
-
-    if name == LIGHTNING:
-        model = lightning(config_keys("Nemotron-3-Nano-30B-A3B"), "cuda")
-    else:
-        make_count(model := build(name, "cuda"))
-    for work, figure in works(name, model).items():
-        try:
-            result: dict[str, object] = {"value": round(figure(), 3)}
-        except Exception as error:  # one failure must not cost the other figures
-            traceback.print_exc()
-            result = {"error": f"{type(error).__name__}: {str(error)[:200]}"}
-        print(json.dumps({"model": name, "work": work, **result, "card": torch.cuda.get_device_name()}), flush=True)
+def speed(model: PreTrainedModel, **options: object) -> float:
+    return plain_ms(model) / token_ms(model, **options)
 
 
-def main(names: list[str]) -> None:
-    """Each model has a process of its own, since a fault on the GPU ends all work in one."""
+def steps_a_round(model: PreTrainedModel, **options: object) -> float:
+    """With no draft right, each round gives one token."""
+    return 1 / speed(model, **options)
+
+
+def speed_of_a_call(model: PreTrainedModel, right: bool, **options: object) -> float:
+    """With the prompt and the first rounds, in which the pace has yet to learn whether drafts pay."""
+    call = partial(count, model, LONG, right)
+    return seconds(call, 2) / seconds(partial(call, **options), 3)
+
+
+def _figure(measure: Callable[..., float], model: PreTrainedModel, warming: bool, **options: object) -> Figures:
+    if not warming:
+        return {"value": measure(model, **options)}
+    for new in (FEW, FEW, MANY):  # the second call captures the prompt's graph
+        count(model, new, **options)
+    return {}
+
+
+# Each figure but `step_ms` is a ratio to plain decoding.
+_BY_LOOKUP = {
+    "steps_a_round": partial(_figure, steps_a_round, right=False, **LOOKUP, **_CONSTANT),
+    "speed_all_right": partial(_figure, speed, **LOOKUP),
+    "speed_none_right": partial(_figure, speed_of_a_call, right=False, **LOOKUP),
+}
+_BY_HEAD = {
+    "speed_with_head": partial(_figure, speed, **HEAD, **_CONSTANT),
+    "speed_with_head_paced": partial(_figure, speed, **HEAD),
+}
+WORK = {"step_ms": partial(_figure, plain_ms), **_BY_LOOKUP, **_BY_HEAD}
+
+
+def build(name: str, device: str) -> PreTrainedModel:
+    if name.endswith(_AS_LIGHTNING):
+        return lightning(models.config_keys(name), device)
+    make_count(model := models.build(name, device))
+    return model
+
+
+def _job(name: str) -> str:
+    if name.startswith(LIGHTNING):
+        shape = name.replace(LIGHTNING, _LIGHTNING_SHAPE)
+        return f"drafting/{shape}{_AS_LIGHTNING}/step_ms,{','.join(_BY_HEAD)}"
+    return f"drafting/{name}/step_ms,{','.join(_BY_LOOKUP)}"
+
+
+def main() -> None:
+    """The dense models fit an H100 together, so they warm up side by side."""
+    parser = parser_for(__doc__, patience=240)
+    parser.add_argument("models", nargs="*", metavar="MODEL", help="by default all; NAME:12 keeps 12 layers")
+    args = parser.parse_args()
+    names = args.models or MODELS
     if unknown := [name for name in names if name.partition(":")[0] not in MODELS]:
-        raise SystemExit(f"{unknown[0]!r} is not one of {', '.join(MODELS)}.")
-    for name in names or MODELS:
-        command = [sys.executable, "-c", f"from {__package__}.drafting import measure; measure({name!r})"]
-        try:
-            subprocess.run(command, check=True, timeout=PATIENCE)
-        except subprocess.SubprocessError as error:
-            print(json.dumps({"model": name, "work": "job", "error": type(error).__name__}), flush=True)
+        parser.error(f"{unknown[0]!r} is not one of {', '.join(MODELS)}.")
+    dense = [name for name in names if name.partition(":")[0] in DENSE]
+    waves = [dense, *([name] for name in names if name not in dense)]
+    record(run_waves([list(map(_job, wave)) for wave in waves if wave], None, args.patience), args.out)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

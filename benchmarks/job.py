@@ -5,11 +5,14 @@ It imports, then warms up, then measures. Before each of the last two it waits f
 
 import gc
 import json
+import os
 import sys
 import traceback
+from importlib import import_module
 from importlib.util import find_spec
 
 COMPILED_PACKAGES = ("mamba_ssm", "causal_conv1d", "flash_attn")
+SUITES = ("drafting", "stages")  # each of these modules has its own `build` and `WORK`
 MARK = "benchmark: "  # tells our lines from whatever the libraries print
 
 
@@ -17,8 +20,8 @@ def say(**row: object) -> None:
     print(MARK + json.dumps(row), flush=True)
 
 
-def main(who: str, name: str, works: list[str]) -> None:
-    if who in ("ours", "export"):
+def main(who: str, name: str, works: list[str], device: str = "cuda") -> None:
+    if who in ("ours", "export", *SUITES):
         sys.modules.update(dict.fromkeys(COMPILED_PACKAGES))  # type: ignore[arg-type]
     elif who != "vllm" and (
         absent := [package for package in (*COMPILED_PACKAGES, "fla") if find_spec(package) is None]
@@ -38,8 +41,14 @@ def main(who: str, name: str, works: list[str]) -> None:
         vllm_peer.prepare()
     elif home == "modeling":
         import modeling  # noqa: F401
+    suite = import_module(f".{who}", __package__) if who in SUITES else None
     sys.stdin.readline()
-    model, measures = (vllm_peer.Peer(name), vllm_peer.WORK) if who == "vllm" else (build(name, "cuda", home), WORK)
+    if who == "vllm":
+        model, measures = vllm_peer.Peer(name), vllm_peer.WORK
+    elif suite is not None:
+        model, measures = suite.build(name, device), suite.WORK
+    else:
+        model, measures = build(name, device, home), WORK
 
     def attempt(work: str, warming: bool) -> dict[str, object]:
         try:
@@ -60,13 +69,15 @@ def main(who: str, name: str, works: list[str]) -> None:
     about = {"card": torch.cuda.get_device_name(), "torch": torch.__version__, "transformers": transformers.__version__}
     if who == "vllm":
         about.update(vllm=model.version)
-    else:
+    elif suite is None:
         about.update(bandwidth=copy_bandwidth(), active_bytes=active_bytes(model, keys))
     for work in works:
         first = {key: value for key, value in warmed[work].items() if key == "first_seconds"}
         say(work=work, **(warmed[work] if "error" in warmed[work] else attempt(work, warming=False)), **first, **about)
     if who == "vllm":
         model.close()
+    elif torch.distributed.is_initialized():
+        os._exit(0)  # NCCL's shutdown would wait for the graphs that hold its collectives
 
 
 if __name__ == "__main__":

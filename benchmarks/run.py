@@ -19,7 +19,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import chain, repeat
+from itertools import chain
 from pathlib import Path
 
 from . import vllm_peer
@@ -29,6 +29,7 @@ from .models import NATIVE, SHAPES
 from .quantised import CONVERTERS
 from .work import WORK
 
+WORKER = "benchmarks.job"
 _SETTING = ("card", "torch", "transformers", "vllm", "bandwidth", "cold")
 _UNSHOWN = ("who", "model", "work", "active_bytes", "cache_bytes", *_SETTING)
 _JAMBA, _PHI, _NEMOTRON = "Jamba-Reasoning-3B", "Phi-4-mini-flash", "Nemotron-H-4B"
@@ -87,15 +88,23 @@ def check_job(text: str) -> None:
 
 
 class Job:
-    def __init__(self, text: str, caches: Path) -> None:
+    """Each job has a process of its own, since a fault on the GPU ends all work in one.
+
+    caches: holds the Triton caches. With None the job shares Triton's usual one.
+    patience: the seconds that it may take over its warm-up, or over one figure, before it is stopped.
+    """
+
+    def __init__(self, text: str, caches: Path | None, patience: float) -> None:
         self.who, self.model, works = text.split("/")
         # Ours gets a Triton cache for each model and kind of work, so that a first call finds nothing of another's.
-        cache = caches / (f"ours-{self.model}-{works.startswith('train')}" if self.who == "ours" else self.who)
-        self._cache, self.cold = cache, True
-        env = {**os.environ, "TRITON_CACHE_DIR": str(cache), "TRITON_CACHE_AUTOTUNING": "1"}
+        folder = f"ours-{self.model}-{works.startswith('train')}" if self.who == "ours" else self.who
+        self._cache, self._patience, self.cold = caches and caches / folder, patience, True
+        env = {**os.environ, "TRITON_CACHE_AUTOTUNING": "1"}
+        if self._cache is not None:
+            env.update(TRITON_CACHE_DIR=str(self._cache))
         if self.who == "packages":
             env.update(HYBRIDLM_BACKEND="package")
-        command = [sys.executable, "-m", "benchmarks.job", self.who, self.model, works]
+        command = [sys.executable, "-m", WORKER, self.who, self.model, works]
         self.process = subprocess.Popen(
             command, env=env, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
         )
@@ -110,6 +119,19 @@ class Job:
 
     def rows(self) -> Iterator[Row]:
         """Until the job is ready or has ended."""
+        rows = self._read_rows()
+        while True:
+            timer = threading.Timer(self._patience, self.stop)
+            timer.start()
+            try:
+                row = next(rows, None)
+            finally:
+                timer.cancel()
+            if row is None:
+                return
+            yield row
+
+    def _read_rows(self) -> Iterator[Row]:
         assert self.process.stdout is not None
         for line in self.process.stdout:
             if line.startswith(MARK):
@@ -122,17 +144,12 @@ class Job:
         if self.process.wait():
             yield {"who": self.who, "model": self.model, "work": "job", "error": f"exit {self.process.returncode}"}
 
-    def warm_up(self, patience: float) -> list[Row]:
+    def warm_up(self) -> list[Row]:
         assert self.process.stdin is not None
-        self.cold = not self._cache.exists()
+        self.cold = self._cache is not None and not self._cache.exists()
         if self.process.poll() is None:
             print(file=self.process.stdin, flush=True)
-        timer = threading.Timer(patience, self.stop)
-        timer.start()
-        try:
-            return list(self.rows())
-        finally:
-            timer.cancel()
+        return list(self.rows())
 
     def measure(self) -> Iterator[Row]:
         assert self.process.stdin is not None
@@ -141,15 +158,15 @@ class Job:
             yield from self.rows()
 
 
-def run_waves(waves: list[list[str]], caches: Path, patience: float) -> Iterator[Row]:
+def run_waves(waves: list[list[str]], caches: Path | None, patience: float) -> Iterator[Row]:
     """A wave's processes start, and import their libraries, while the wave before warms up."""
-    started = [[Job(text, caches) for text in waves[0]]]
+    started = [[Job(text, caches, patience) for text in waves[0]]]
     try:
         for following in (*waves[1:], []):
             jobs = started[-1]
-            started.append([Job(text, caches) for text in following])
+            started.append([Job(text, caches, patience) for text in following])
             with ThreadPoolExecutor(len(jobs)) as pool:
-                yield from chain.from_iterable(pool.map(Job.warm_up, jobs, repeat(patience)))
+                yield from chain.from_iterable(pool.map(Job.warm_up, jobs))
             for job in chain(jobs, started[-1]):  # so that no other takes the host's time
                 job.send(signal.SIGSTOP)
             for job in jobs:
@@ -170,22 +187,35 @@ def describe(row: Row) -> str:
     return f"{row['who']} {row['model']} {row['work']}: {', '.join(shown)}"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("jobs", nargs="*")
+def parser_for(description: str | None, patience: float) -> argparse.ArgumentParser:
+    """With the options of every command that runs jobs."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, help="a JSON Lines file to add the figures to")
+    parser.add_argument(
+        "--patience", type=float, default=patience, help="the seconds that a job may take to warm up, or for one figure"
+    )
+    return parser
+
+
+def record(rows: Iterator[Row], out: Path | None) -> None:
+    """Prints and saves each row as it comes, so that a run that is cut short keeps its figures."""
+    for row in rows:
+        print(describe(row), flush=True)
+        if out:
+            with out.open("a") as file:
+                file.write(json.dumps(row) + "\n")
+
+
+def main() -> None:
+    parser = parser_for(__doc__, patience=900)
+    parser.add_argument("jobs", nargs="*")
     parser.add_argument("--caches", type=Path, help="keeps the Triton caches here; by default they start empty")
-    parser.add_argument("--patience", type=float, default=900, help="the seconds that a job may take to warm up")
     args = parser.parse_args()
     waves = [wave.split() for wave in " ".join(args.jobs).split("+")] if args.jobs else PLAN
     for text in chain(*waves):
         check_job(text)
     with tempfile.TemporaryDirectory() as scratch:
-        for row in run_waves(waves, args.caches or Path(scratch), args.patience):
-            print(describe(row), flush=True)
-            if args.out:
-                with args.out.open("a") as file:
-                    file.write(json.dumps(row) + "\n")
+        record(run_waves(waves, args.caches or Path(scratch), args.patience), args.out)
 
 
 if __name__ == "__main__":

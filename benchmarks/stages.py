@@ -3,12 +3,9 @@
 Each step has a process of its own, which decodes with the whole model and then with the same weights divided.
 """
 
-import argparse
-import json
 import os
-import subprocess
-import sys
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -20,11 +17,13 @@ from modeling.parallel.peers import Peers
 from modeling.parallel.tensor import divide, plan_division
 from modeling.runtime.runner import stage_of
 
-from .models import build
+from .models import SHAPES, build
+from .run import parser_for, record, run_waves
 from .work import decode, random_ids
 from .workload import PROMPT
 
-ROWS, COMPARED_TOKENS, PATIENCE = (1, 32), 64, 270
+__all__ = ["WORK", "build"]  # what a job asks of this module
+ROWS, COMPARED_TOKENS = (1, 32), 64
 
 
 def in_two_stages(model: PreTrainedModel) -> None:
@@ -47,55 +46,47 @@ def in_a_group_of_one(model: PreTrainedModel) -> None:
     join(model, Peers([dist.group.WORLD], None, capturable=True))
 
 
-STEPS: dict[str, Callable[[PreTrainedModel], None]] = {"stages": in_two_stages, "tensor": in_a_group_of_one}
-
-
-def measure(name: str, step: str) -> None:
-    """Prints a line of JSON for each batch size."""
-    model = build(name, "cuda")
+def compare(step: Callable[[PreTrainedModel], None], model: PreTrainedModel, warming: bool) -> dict[str, object]:
+    """`step` divides the model for good, so it is the last work of its job."""
     ids = random_ids(model, 1, PROMPT)
 
-    def run() -> tuple[list[int], dict[int, float]]:
-        tokens = model.generate(ids, max_new_tokens=COMPARED_TOKENS, do_sample=False)[0, PROMPT:].tolist()
+    def warm_up() -> None:
         for rows in ROWS:
             decode(model, True, rows)
-        return tokens, {rows: decode(model, False, rows)["step_ms"] for rows in ROWS}
 
+    def run() -> tuple[list[int], list[float]]:
+        tokens = model.generate(ids, max_new_tokens=COMPARED_TOKENS, do_sample=False)[0, PROMPT:].tolist()
+        return tokens, [decode(model, False, rows)["step_ms"] for rows in ROWS]
+
+    if warming:
+        warm_up()
+        return {}
     expected, whole = run()
-    STEPS[step](model)
+    step(model)
+    warm_up()
     tokens, divided = run()
     stage = stage_of(model.base_model)
     same = next((place for place, (a, b) in enumerate(zip(tokens, expected)) if a != b), len(tokens))
-    facts = {"same_tokens": f"{same} of {len(tokens)}", "graphs": len(stage.graphs.kept), "obstacle": stage.obstacle}
-    for rows in ROWS:
-        times = {"whole_ms": whole[rows], "divided_ms": divided[rows], "share": whole[rows] / divided[rows]}
-        print(
-            json.dumps(
-                {"step": step, "model": name, "card": torch.cuda.get_device_name(), "rows": rows, **times, **facts}
-            )
-        )
+    figures = {"same_tokens": f"{same} of {len(tokens)}", "graphs": len(stage.graphs.kept), "obstacle": stage.obstacle}
+    for rows, before, after in zip(ROWS, whole, divided):
+        figures |= {f"whole_{rows}_ms": before, f"divided_{rows}_ms": after, f"share_{rows}": before / after}
+    return figures
+
+
+WORK = {"stages": partial(compare, in_two_stages), "tensor": partial(compare, in_a_group_of_one)}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("steps", nargs="*", metavar="STEP", help=f"{' or '.join(STEPS)}; by default both")
+    parser = parser_for(__doc__, patience=270)
+    parser.add_argument("steps", nargs="*", metavar="STEP", help=f"{' or '.join(WORK)}; by default both")
     parser.add_argument("--model", default="Nemotron-Nano-9B-v2", help="a key of shapes.json; NAME:12 keeps 12 layers")
-    parser.add_argument("--here", action="store_true", help="run one step in this process")
-    options = parser.parse_args()
-    if set(options.steps) - set(STEPS) or (options.here and len(options.steps) != 1):
-        parser.error(f"a step is {' or '.join(STEPS)}, and --here takes exactly one")
-    if options.here:
-        measure(options.model, *options.steps)
-        sys.stdout.flush()
-        os._exit(0)  # NCCL's shutdown waits for the graphs that hold its collectives
-    failed = []
-    for step in options.steps or STEPS:
-        command = [sys.executable, "-m", "benchmarks.stages", "--here", "--model", options.model, step]
-        try:
-            subprocess.run(command, check=True, timeout=PATIENCE)
-        except subprocess.SubprocessError as error:
-            failed.append(f"{step}: {error}")
-    sys.exit("\n".join(failed) or None)
+    args = parser.parse_args()
+    if set(args.steps) - set(WORK):
+        parser.error(f"a step is {' or '.join(WORK)}")
+    if args.model.partition("@")[0].partition(":")[0] not in SHAPES:
+        parser.error(f"{args.model!r} is not one of {', '.join(SHAPES)}")
+    waves = [[f"stages/{args.model}/{step}"] for step in args.steps or WORK]  # the second finds the kernels compiled
+    record(run_waves(waves, None, args.patience), args.out)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from benchmarks import report, run
+from benchmarks import drafting, report, run, stages
 from benchmarks.figures import gpu_results
 
 
@@ -95,3 +95,42 @@ def test_no_ratio_mixes_two_cards(tmp_path):
 def test_a_job_that_never_becomes_ready_is_stopped_and_reported(tmp_path):
     rows = list(run.run_waves([[f"ours/{MODEL}/decode"]], tmp_path, patience=0.01))
     assert [(row["work"], row["error"]) for row in rows] == [("job", "exit -9")]
+
+
+def rows_of(command, arguments, tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "WORKER", "tests.benchmark_job")
+    monkeypatch.setattr(sys, "argv", ["command", "--out", str(tmp_path / "a.jsonl"), *arguments])
+    command.main()
+    return [json.loads(line) for line in (tmp_path / "a.jsonl").read_text().splitlines()]
+
+
+def test_a_job_that_hangs_while_it_measures_is_stopped_and_keeps_its_figures(tmp_path, monkeypatch):
+    lines = [run.MARK + json.dumps(row) for row in ({"ready": True}, {"work": "decode"})]
+    (tmp_path / "hangs.py").write_text(
+        f"import signal, sys\nprint({lines[0]!r}, flush=True)\nsys.stdin.read()\n"
+        f"print({lines[1]!r}, flush=True)\nsignal.pause()"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(run, "WORKER", "hangs")
+    job = run.Job(f"ours/{MODEL}/decode", None, patience=60)
+    assert job.warm_up() == []
+    rows = job.measure()
+    assert next(rows)["work"] == "decode"
+    job._patience = 0.01
+    assert [row["error"] for row in rows] == ["exit -9"]
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_drafting_goes_on_after_a_job_that_fails(tmp_path, monkeypatch):
+    rows = rows_of(drafting, [f"{MODEL}:x", MODEL, drafting.LIGHTNING], tmp_path, monkeypatch)
+    assert [(row["model"], row["work"]) for row in rows if "value" not in row] == [(f"{MODEL}:x", "job")]
+    assert {row["work"] for row in rows[1:]} == set(drafting.WORK)
+    assert gpu_results(tmp_path)[0].changed == ["Nemotron-3-Nano-30B-A3B@lightning"]
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_stages_divides_a_model_in_both_ways(tmp_path, monkeypatch):
+    rows = rows_of(stages, ["--model", MODEL], tmp_path, monkeypatch)
+    assert [(row["work"], row["same_tokens"]) for row in rows] == [("stages", "4 of 4"), ("tensor", "4 of 4")]
