@@ -216,7 +216,8 @@ class Stage:
         return stage
 
     def _sides_of(self, experts: ExpertList) -> list[Side] | None:
-        return self._sides.get(id(experts)) if self._holds is None or self._holds(experts) else None
+        sides = self._sides.get(id(experts))  # expert parallelism calls a list that is no module of the model
+        return sides if sides is None or self._holds is None or self._holds(experts) else None
 
     def run(self, model: Decoder, shape: Shape, gather: Gatherer | None, embeddings: Tensor, plan: Tensor) -> Tensor:
         """One pass by the in-place kernels."""

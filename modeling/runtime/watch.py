@@ -76,7 +76,7 @@ class DecoderWatch:
 
     def holds(self, experts: ExpertList) -> bool:
         """Whether one layer's experts are as they were. If they are not, `changed` is true from then on."""
-        holds = experts in self._experts and not self._experts[experts].changed([experts])
+        holds = not self._experts[experts].changed([experts])
         self._stale |= not holds
         return holds
 

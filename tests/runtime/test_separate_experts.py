@@ -11,6 +11,7 @@ from torch import nn
 
 from benchmarks.quantised import quantise
 from modeling.layers.experts import ExpertList
+from modeling.parallel.divided import run_by
 from modeling.runtime import buckets, reading
 from modeling.runtime.runner import stage_of
 from modeling.runtime.stage import Stage
@@ -134,6 +135,17 @@ def test_a_long_prompt_returns_to_the_kernels_when_an_experts_hook_is_removed(mo
         assert not passes
         model(LONG)
     assert passes
+
+
+@torch.no_grad()
+def test_a_long_pass_through_a_list_of_the_same_experts_keeps_the_graphs(model):
+    """Expert parallelism runs a layer's experts in this way."""
+    experts = last_experts(model)
+    run_by(experts, ExpertList(experts))
+    with using("triton"):
+        stage = stage_of(model.backbone)
+        model(LONG)
+        assert stage_of(model.backbone) is stage
 
 
 def test_a_replaced_expert_is_freed_before_the_next_pass(model):
