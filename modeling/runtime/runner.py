@@ -81,6 +81,30 @@ class Runner:
             self.commit(sequences, counts, rows * decoding if in_place else None, last)
         return outputs
 
+    def read_flat(
+        self,
+        pool: StatePool,
+        sequences: list[Sequence],
+        counts: list[int],
+        steps: int,
+        embeddings: Tensor,
+        kept: int,
+        pad: Callable[[Shape], Shape | None],
+    ) -> Tensor:
+        """`run_in_place` and `commit`, or the same by passes on rows. The result is (tokens, hidden)."""
+        if self.works_in_place(embeddings, decoding=steps == len(counts)):
+            hidden = self.run_in_place(pool, sequences, counts, steps, embeddings, kept, pad)
+            self.commit(sequences, counts, steps)
+            return hidden[0]
+        first, *prompts = embeddings[0].split([steps, *counts[steps:]])
+        outputs = [  # prompts are read one by one, since rows would be padded to the longest
+            self.forward(pool, [sequence], prompt[None], None, None, Wanted(kept))[0][0]
+            for sequence, prompt in zip(sequences[steps:], prompts)
+        ]
+        if steps:
+            outputs.insert(0, self.forward(pool, sequences[:steps], first[:, None], None, None, Wanted())[0][:, 0])
+        return torch.cat(outputs)
+
     def run_in_place(
         self,
         pool: StatePool,

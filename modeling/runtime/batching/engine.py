@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import ContinuousBatchingConfig
 from transformers.generation.continuous_batching.requests import RequestStatus
 
@@ -17,7 +17,6 @@ from ...state.pool import StatePool
 from ...state.sequence import Progress
 from ..buckets import batched, batched_shapes
 from ..drafting.method import Method
-from ..rows_pass import Wanted
 from ..runner import Runner, fixed, stage_of
 from ..stepper import LanguageModel, Stepper
 from ..watch import Glance, WeightsMark
@@ -217,7 +216,10 @@ class Engine:
             assert output is not None
             hidden = output[0]
         else:
-            hidden = self._read(work, Runner(decoder), decoder.get_input_embeddings()(tokens[None]))
+            inputs, kept = decoder.get_input_embeddings()(tokens[None]), 0 if self._keeps_hidden else 1
+            hidden = Runner(decoder).read_flat(
+                self._pool, work.sequences, work.counts, work.steps, inputs, kept, self._pad
+            )
             logits = model.logits(hidden[: work.steps]) if steps else hidden
         if self._drafting is not None and self._keeps_hidden:
             self._drafting.note(work, hidden)
@@ -227,24 +229,6 @@ class Engine:
         for request in steps:
             request.in_flight, request.status = request.in_flight + 1, RequestStatus.DECODING
         return Flight(steps, Readback.of(tokens), None if logprobs is None else Readback.of(logprobs))
-
-    def _read(self, work: Work, runner: Runner, embeddings: Tensor) -> Tensor:
-        """The steps' final hidden states, then those of each piece's last token, or of all its tokens for a head."""
-        (_, sequences, counts, steps), kept = work, 0 if self._keeps_hidden else 1
-        if runner.works_in_place(embeddings, decoding=steps == len(counts)):
-            hidden = runner.run_in_place(self._pool, sequences, counts, steps, embeddings, kept, self._pad)
-            runner.commit(sequences, counts, steps)
-            return hidden[0]
-        first, *pieces = embeddings[0].split([steps, *counts[steps:]])
-        outputs = [  # one by one, since rows would be padded to the longest
-            runner.forward(self._pool, [sequence], piece[None], None, None, Wanted(kept))[0][0]
-            for sequence, piece in zip(sequences[steps:], pieces)
-        ]
-        if steps:
-            outputs.insert(
-                0, runner.forward(self._pool, sequences[:steps], first[:, None], None, None, Wanted())[0][:, 0]
-            )
-        return torch.cat(outputs)
 
     def _pad(self, shape: Shape) -> Shape | None:
         bucket = _bucket(self.budget.seats if self._graphs else None, shape)

@@ -17,7 +17,6 @@ from ...state.pool import StatePool
 from ...state.sequence import Sequence
 from ..buckets import padded
 from ..reading import PIECE_TOKENS
-from ..rows_pass import Wanted
 from ..runner import Runner
 from ..stage import Decoder
 from .verifier import Pad, Verifier
@@ -130,25 +129,15 @@ class ModelDrafter:
 
     def read(self, seats: list[int], tokens: list[Tensor], hidden: list[Tensor] | None) -> None:
         self._verifier.settle()
-        self._verifier.runner = Runner(self._model.decoder)
+        runner = self._verifier.runner = Runner(self._model.decoder)
         length = max(1, PIECE_TOKENS // len(seats))
         for start in range(0, max(map(len, tokens)), length):
             rows, piece = [row for row, text in enumerate(tokens) if len(text) > start], slice(start, start + length)
             ids = [tokens[row][piece] for row in rows]
             states = None if hidden is None else torch.cat([hidden[row][piece] for row in rows])[None]
             inputs = self._model.embed(torch.cat(ids)[None], states)
-            self._read([seats[row] for row in rows], [len(text) for text in ids], inputs)
-
-    def _read(self, seats: list[int], counts: list[int], inputs: Tensor) -> None:
-        """The seats' inputs lie end to end."""
-        runner, pool, sequences = self._verifier.runner, self._pool, self._seated(seats)
-        if runner.works_in_place(inputs, decoding=False):
-            last = runner.run_in_place(pool, sequences, counts, 0, inputs, kept=1, pad=self._pad)[0]
-            runner.commit(sequences, counts, 0)
-        else:  # one by one, since rows would be padded to the longest
-            rows = zip(sequences, inputs.split(counts, dim=1))
-            last = torch.cat([runner.forward(pool, [one], x, None, None, Wanted(1))[0][:, -1] for one, x in rows])
-        self._keep(seats, last)
+            taken, counts = [seats[row] for row in rows], [len(text) for text in ids]
+            self._keep(taken, runner.read_flat(self._pool, self._seated(taken), counts, 0, inputs, 1, self._pad))
 
     def follow(self, seats: list[int], tokens: Tensor, hidden: Tensor | None, counts: Tensor) -> None:
         outputs = self._verifier.verify(self._seated(seats), self._model.embed(tokens, hidden))
