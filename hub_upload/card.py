@@ -38,7 +38,7 @@ _TOOLS_BY_AUTO = """\
 `architectures` in `config.json` names an Auto class. So `transformers serve --trust-remote-code` runs this repo's code,
 and so do TRL's trainers when they are given its name and `trust_remote_code=True`. vLLM and converters need the model's
 own class there, which `hybridlm export --no-auto-architecture` puts back."""
-# Not every card was given these paragraphs. Each is added to a card in which its words do not appear.
+# An earlier card may lack these paragraphs. Each is added to a card in which the given words do not appear.
 _ADDED_UNLESS = {
     "no weights": "The weights are not part",
     "pipeline": "pipeline(",

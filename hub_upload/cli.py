@@ -25,7 +25,7 @@ def parser() -> argparse.ArgumentParser:
         help="name an Auto class in `architectures`, so that `transformers serve` and TRL run the export's code; "
         "vLLM cannot read that (default: as the source has it)",
     )
-    export.add_argument("--force", action="store_true", help="replace an earlier export")
+    export.add_argument("--force", action="store_true", help="replace an earlier model folder")
 
     quantize = commands.add_parser("quantize", help="write an export whose weights are in 8 or 4 bits")
     quantize.add_argument("source", metavar="SRC", help="a checkpoint's folder or hub id")

@@ -7,7 +7,7 @@ from pathlib import Path
 import transformers
 from packaging.version import Version
 
-_OLDEST = "5.27.1"  # whose server we know from within
+_OLDEST = "5.27.1"  # the oldest transformers whose server has the private names that we use
 _NEEDED = ("fastapi", "uvicorn", "openai", "pydantic", "rich")
 
 

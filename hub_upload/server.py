@@ -28,7 +28,7 @@ _LOOKUP_DRAFTS = 7
 
 
 class Runner(CBGenerateRunner):
-    """transformers' own drops a request's stop strings, penalty and seed when it batches."""
+    """Passes on a request's stop strings, penalty and seed, which transformers' runner drops when it batches."""
 
     def __init__(self, *args: object) -> None:
         self._stops: dict[int, StopStrings] = {}

@@ -8,7 +8,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 
 def publish(classes: Mapping[str, type]) -> None:
-    """Sets them on the `transformers` module. Its own classes stay in theirs, such as `transformers.models.jamba`."""
+    """Sets the classes on `transformers`. Its own stay in their modules, such as `transformers.models.jamba`."""
     # This import replaces sys.modules["transformers"] with a second module object. Whatever imported transformers
     # before it holds the first, so both must get the names.
     importlib.import_module("transformers.processing_utils")

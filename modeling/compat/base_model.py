@@ -28,11 +28,11 @@ class TransformersModel(PreTrainedModel):
         raise NotImplementedError
 
     def layer_class_names(self) -> list[str]:
-        """Of the inner model: the modules that a device map must not split."""
+        """An inner model returns the classes of the modules that a device map must not split."""
         raise NotImplementedError
 
     def unused_tensors(self) -> list[str]:
-        """Of the inner model: patterns for the names of a checkpoint's tensors that loading may skip."""
+        """An inner model returns patterns for the names of a checkpoint's tensors that loading may skip."""
         return []
 
     @classmethod

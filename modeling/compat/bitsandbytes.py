@@ -37,7 +37,7 @@ def four_bit_tensors(module: nn.Module) -> tuple[tuple[Tensor, ...], int] | None
 
 
 def four_bit_addresses(weight: Tensor) -> tuple[int, int] | None:
-    """Those of its codes and scales. `model.to()` changes them and keeps the parameter."""
+    """The addresses of a 4-bit weight's codes and scales. `model.to()` changes them and keeps the parameter."""
     state = getattr(weight, "quant_state", None)
     return None if state is None else (weight.data_ptr(), state.absmax.data_ptr())
 

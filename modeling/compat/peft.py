@@ -93,7 +93,7 @@ def _patch(kind: type, fitter: Callable[[PreTrainedModel], Fitter]) -> None:
 
     @functools.wraps(look_up)
     def look_up_checked(wrapper: nn.Module, name: str) -> object:
-        """The wrapper hands these methods through, so the base model would never learn of it."""
+        """PEFT's wrapper hands the batching methods through, so only here can its kind of adapter be checked."""
         found = look_up(wrapper, name)
         if name not in _BATCHING or not isinstance(getattr(found, "__self__", None), kind):
             return found

@@ -14,7 +14,7 @@ from .imports import once_imported
 
 
 class RoundingQuantiser(HfQuantizer):
-    """Has transformers' loader round each of `weights` to 8 bits on its device. The model never keeps it.
+    """Has transformers' loader round each of `weights` to 8 bits on its device. The model does not keep this quantiser.
 
     `rounded` gives the tensors that stand for a weight, by their names in its module.
     """
@@ -49,7 +49,7 @@ class RoundingQuantiser(HfQuantizer):
 
 
 def is_left_out(path: str, patterns: list[str]) -> bool:
-    """As transformers reads `modules_to_not_convert`."""
+    """Whether `modules_to_not_convert` names the module, by transformers' rules."""
     return not should_convert_module(path, patterns)
 
 

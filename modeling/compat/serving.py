@@ -30,7 +30,7 @@ class ServerView:
 
     @property
     def background_thread_status(self) -> "ServerView":
-        """It reads `fatal_error` there."""
+        """The server reads `fatal_error` from this object."""
         return self
 
     @property

@@ -67,6 +67,6 @@ def load_without_hybridlm(repo: Repo, **options: object) -> PreTrainedTokenizerB
 
 
 def keep_text_pipelines_from_video() -> None:
-    """They try to load a video processor, which they never use. Kimi-K3's is custom code, so they stop to ask."""
+    """Text pipelines load a video processor and never use it. Kimi-K3's is custom code, so they would stop to ask."""
     for name in TEXT_PIPELINES:
         getattr(transformers, name)._load_video_processor = False

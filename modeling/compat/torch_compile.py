@@ -10,7 +10,7 @@ import zlib
 import torch
 from torch import Tensor
 
-# On torch, so that the package and every export in a process find each other's caches.
+# The table is kept on torch, so that the package and every export in a process find each other's caches.
 _OBJECTS: weakref.WeakValueDictionary[int, object] = vars(torch).setdefault(
     "_hybridlm_objects", weakref.WeakValueDictionary()
 )
@@ -21,7 +21,7 @@ def register(owner: object) -> None:
 
 
 def handle_of(owner: object) -> Tensor:
-    """Its id as a tensor, so that compiled code serves every owner."""
+    """Returns the owner's id as a tensor, so that the same compiled code serves every owner."""
     register(owner)
     with torch.inference_mode(False):
         return torch.tensor(id(owner), device="cpu")

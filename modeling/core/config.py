@@ -45,7 +45,7 @@ class HybridConfig(PreTrainedConfig):
     keys_to_ignore_at_inference: ClassVar[list[str]] = ["past_key_values", "cache", "aux_loss", "router_logits"]
     spellings: ClassVar[dict[str, str]] = {}  # another spelling of a key -> the key
     quantization_config = QuantizationEntry()
-    # Here and not in a module, since remote code can load a config and its model from two copies of these files.
+    # It is kept on the class, since remote code can load a config and its model from two copies of these files.
     # An annotation would make it a dataclass field of each subclass, and dill copies those.
     _loading = ContextVar[Loading | None]("loading", default=None)
     rope_scaling = None  # a key like any other, in place of transformers' deprecated alias of `rope_parameters`
@@ -104,7 +104,7 @@ class HybridConfig(PreTrainedConfig):
         return [name for name in super().__dir__() if name != "quantization_config" or hasattr(self, name)]
 
     def _get_generation_parameters(self) -> dict[str, object]:
-        """Every generate() asks, and transformers 5.17 builds a whole default config to answer."""
+        """Every generate() calls this, and transformers 5.17's version builds a whole default config each time."""
         return super()._get_generation_parameters() if generation_keys().intersection(vars(self)) else {}
 
     def complete(self) -> None:

@@ -50,7 +50,7 @@ from .turn import Turn, begin_turn
 
 _OUR_CACHES = (None, "dynamic", "dynamic_full", "static", "hybrid", "sliding_window")
 _PROMPT_ARGUMENTS = {CACHE_KEY, "attention_mask", "inputs_embeds", "logits_to_keep", "use_cache"}
-# Not among the model's arguments, since transformers hands those to a draft model too.
+# A call's turn is kept here and not among the model's arguments, since transformers hands those to a draft model too.
 _TURNS: weakref.WeakKeyDictionary[HybridCache, Turn] = weakref.WeakKeyDictionary()
 _ON_ANY_DEVICE = (MaxLengthCriteria, MaxTimeCriteria, EosTokenCriteria, StopStringCriteria)
 _WITH_MEMORY = (SynthIDTextWatermarkLogitsProcessor, UnbatchedClassifierFreeGuidanceLogitsProcessor)
@@ -111,7 +111,7 @@ class HybridGenerationMixin(BatchingMixin):
     def _prepare_generated_length(
         self, generation_config: GenerationConfig, input_ids_length: int, inputs_tensor: Tensor, **options: object
     ) -> GenerationConfig:
-        """The last place before `_prepare_cache_for_generation` that sees the input."""
+        """Notes the input's lengths for `_prepare_cache_for_generation`, which is not given the input."""
         generation_config = super()._prepare_generated_length(
             generation_config=generation_config,
             input_ids_length=input_ids_length,
@@ -342,7 +342,7 @@ def _output(decoded: Decoded, config: GenerationConfig, cache: HybridCache) -> M
 def _cache_for_our_loops(
     config: GenerationConfig, synced_gpus: bool, model_kwargs: dict[str, object]
 ) -> HybridCache | None:
-    """None if the call needs transformers' own loop."""
+    """Returns the call's cache, or None if the call needs transformers' own loop."""
     cache = model_kwargs.get(CACHE_KEY)
     ordinary = {name for name, value in model_kwargs.items() if value is not None} <= _PROMPT_ARGUMENTS
     inner = config.output_attentions or config.output_hidden_states

@@ -41,7 +41,7 @@ class WithHead(HybridPreTrainedModel):
         self.build_head(config)
         self.post_init()
 
-    if not TYPE_CHECKING:  # it would stand for every method that transformers provides
+    if not TYPE_CHECKING:  # a type checker would take it for the source of every inherited method
 
         def __getattr__(self, name: str) -> Tensor | nn.Module:
             path = self.aliases().get(name, name)
@@ -56,7 +56,7 @@ class WithHead(HybridPreTrainedModel):
 
     @classmethod
     def aliases(cls) -> dict[str, str]:
-        """From the names by which other libraries reach a module to its path here."""
+        """Maps each name by which other libraries reach a module to its path here."""
         return {"model": cls.base_model_prefix}
 
     def build_head(self, config: HybridConfig) -> None:
@@ -201,7 +201,7 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
         if targets is None and labels is not None:
             targets = F.pad(labels[..., 1:], (0, 1), value=ignored)
         kept = logits_to_keep if isinstance(logits_to_keep, int) else 0
-        keep_hidden = extra.pop("keep_hidden", None)  # a drafting head reads the whole prompt's
+        keep_hidden = extra.pop("keep_hidden", None)  # a drafting head reads the hidden states of the whole prompt
         whole = targets is not None or keep_hidden is not None
         inner = self.read(inputs, extra, output_router_logits=output_router_logits, kept_positions=0 if whole else kept)
         if callable(keep_hidden):
@@ -250,7 +250,7 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
 
 
 def _logits_to_keep(given: int | Tensor | None, extra: dict[str, object]) -> int | Tensor:
-    """Also takes the publishers' ways to ask for it out of `extra`: Jamba's and Phi's, Jamba-v0.1's, and Kimi's."""
+    """The publishers' code has three other names for this argument. They count too, and are taken out of `extra`."""
     count: int | None = extra.pop("num_logits_to_keep", None)  # type: ignore[assignment]
     whole, last = extra.pop("calc_logits_for_entire_prompt", None), extra.pop("generation_mode", None)
     if count is not None:

@@ -11,7 +11,7 @@ from ..ops.backends import say_once
 _OFFSETS = ("cu_seq_lens_q", "cu_seq_lens", "cu_seqlens")
 _KNOWN = {
     *("output_hidden_states", "output_attentions", "output_router_logits", "return_dict", "cache_position"),
-    *("seq_idx", *_OFFSETS, "cu_seq_lens_k", "max_length_q", "max_length_k", "max_seqlen"),  # the last four follow
+    *("seq_idx", *_OFFSETS, "cu_seq_lens_k", "max_length_q", "max_length_k", "max_seqlen"),
     *("num_items_in_batch", "shift_labels", "ignore_index"),  # the heads' losses read these
     *("kept_positions", "piece_length"),  # ours
 }
@@ -67,7 +67,7 @@ def given_tokens(input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tens
 
 
 def read_mask(mask: Tensor | None, rows: int, time: int, cached: int) -> Mask:
-    """It waits for the device once."""
+    """Checks the mask and copies what it says to the host, which waits for the device once."""
     if mask is None:
         return Mask()
     if not isinstance(mask, Tensor) or mask.ndim != 2:

@@ -151,7 +151,7 @@ class HybridModel(HybridPreTrainedModel):
         training = self.training and torch.is_grad_enabled()
         if training and any(getattr(block, "gradient_checkpointing", False) for block in self.blocks):
             if cache is not None:
-                as_hybrid(cache)  # its refusal of prefix tuning says more
+                as_hybrid(cache)  # prefix tuning's cache is refused there, with a more helpful message
                 raise ValueError(
                     "A cache cannot be used with gradient checkpointing, which runs each layer twice. Pass no cache, "
                     "or turn checkpointing off."

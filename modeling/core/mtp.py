@@ -101,7 +101,7 @@ class BeforeDraftingHead(HybridModel):
         return [r"^mtp\."]
 
     def _forward(self, *arguments: object) -> HybridModelOutput | tuple[object, ...]:
-        """TRL calls it around the causal model, which is the only one to pass `kept_positions`."""
+        """Only the causal model passes `kept_positions`. TRL bypasses it, and so would not train the head."""
         extra = arguments[-1]
         if self.config.mtp_loss_coef and self.training and isinstance(extra, Mapping) and "kept_positions" not in extra:
             say_once(HEAD_NOT_TRAINED)
@@ -184,7 +184,7 @@ class WithDraftingHead(HybridForCausalLM):
         embeddings = self.get_input_embeddings()(ids) if embeddings is None else embeddings
         embeddings = embeddings.to(hidden).masked_fill(~real[..., None].to(device), 0)
         ignored: int = extra.get("ignore_index", IGNORED)  # type: ignore[assignment]
-        # The model's own divisor, so that accumulated batches add up to the large one.
+        # The divisor is that of the model's own loss, so that accumulated batches add up to one large batch.
         count, losses = divisor(targets, ignored, extra.get("num_items_in_batch")), []  # type: ignore[arg-type]
         for depth in range(1, TRAINED_DEPTH + 1):
             joined, read = torch.cat([embeddings, F.pad(hidden[:, :-1], (0, 0, 1, 0))], dim=-1), ranks >= depth

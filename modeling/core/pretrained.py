@@ -57,7 +57,7 @@ def _is_unquantised(weight: Tensor | None) -> bool:
 
 
 def _is_foreign(config: object) -> bool:
-    """Not by class, since remote code can load a config and its model from two copies of these files."""
+    """Whether it is not our config. Its class cannot tell, since remote code may load two copies of these files."""
     return isinstance(config, PreTrainedConfig) and not hasattr(config, "_loading")
 
 
@@ -93,7 +93,7 @@ class HybridPreTrainedModel(TransformersModel):
         set_sharding_plan(self, sharding_plan(self))
 
     def initialise_module(self, module: nn.Module) -> None:
-        """Our modules have `initialise`. transformers visits no parent on a Linear's behalf, so it carries a rule."""
+        """Our modules have `initialise`. transformers visits a Linear alone, so a special one has an `initialiser`."""
         std = self.config.initializer_range
         if callable(initialise := getattr(module, "initialise", None)):
             initialise(std)
@@ -105,7 +105,7 @@ class HybridPreTrainedModel(TransformersModel):
             if getattr(module, "bias", None) is not None:
                 init.zeros_(module.bias)
             if isinstance(module, nn.Embedding) and module.padding_idx is not None and not was_loaded(weight):
-                # A product, since indexing a sharded weight would change a copy.
+                # The padding row is zeroed by a product, since indexing a sharded weight would change a copy.
                 real = torch.arange(len(weight), device=weight.device) != module.padding_idx
                 weight.mul_(like_parameter(real[:, None].to(weight.dtype), weight))
 
@@ -182,7 +182,7 @@ class HybridPreTrainedModel(TransformersModel):
             raise
 
     def read_adapter(self, tensors: dict[str, Tensor] | None, files: list[str], config: LoadConfig) -> LoadResult:
-        """PEFT does it, since transformers' own reading would stack separate experts' adapters and drop some others."""
+        """PEFT reads the adapter, since transformers would stack those of separate experts and drop some others."""
         name, tensors = self._incoming_adapter, mapped_tensors(files, config) if tensors is None else tensors
         if offloaded := [key for key, weight in self.named_parameters() if weight.is_meta and name in key.split(".")]:
             raise CheckpointError(

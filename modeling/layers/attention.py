@@ -51,7 +51,7 @@ class GroupedAttention(Attention):
 
     def division(self) -> Division:
         heads, kv_heads = (m.out_features // self.head_dim for m in (self.q_proj, self.k_proj))
-        if kv_heads == 1:  # every process computes it
+        if kv_heads == 1:  # every process computes the single key head
             return Division(heads, "o_proj", ("q_proj",), state=False)
         return Division(kv_heads, "o_proj", ("q_proj", "k_proj", "v_proj"))
 

@@ -99,7 +99,7 @@ class Experts(nn.Module):
 class ExpertList(nn.ModuleList):
     """Experts as separate MLPs, as quantisers and their adapters need them.
 
-    Kernels take all of them at once by their addresses. Where those cannot, each is called, which waits for the device.
+    Kernels read all experts at once by their addresses. Otherwise each expert is called, which waits for the device.
     """
 
     @property

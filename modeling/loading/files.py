@@ -50,7 +50,7 @@ def read_json(path: Path) -> dict[str, object]:
 
 
 def shard_names(weight_map: object, index: str | Path) -> list[str]:
-    """The files that an index names. Symbolic links may lead out of its folder, as the hub cache's do; names not."""
+    """The files that an index names. A name must stay in the folder, but a symbolic link may lead out of it."""
     if not isinstance(weight_map, dict) or not weight_map or not all(isinstance(v, str) for v in weight_map.values()):
         raise CheckpointError(f"{index} has no `weight_map` from tensor names to file names. Download it again.")
     names = sorted(set(weight_map.values()))

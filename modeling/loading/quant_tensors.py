@@ -12,8 +12,8 @@ from .quant_schemes import WHOLE_ROW, Scheme
 from .quant_settings import unsupported
 from .tensors import quantised_module
 
-_ACTIVATIONS = ("input", "output", "q", "k", "v")  # and the cache. We quantise neither.
-# These are only kept, to be saved again. The last two say what the shapes and the config say too.
+_ACTIVATIONS = ("input", "output", "q", "k", "v")  # we quantise neither activations nor the cache
+# These tensors are only kept to be saved again. `weight_shape` and `g_idx` repeat what the shapes and config say.
 SPARE = frozenset(f"{owner}_{kind}" for owner in _ACTIVATIONS for kind in ("scale", "global_scale", "zero_point"))
 SPARE |= {"activation_scale", "weight_shape", "g_idx"}
 FULL_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}

@@ -120,7 +120,7 @@ def report_library(where: object, reason: object) -> None:
 
 
 def place_quantised(model: PreTrainedModel, load_config: LoadConfig) -> None:
-    """transformers placed the layers by their dequantised sizes."""
+    """Places the layers again, since transformers placed them by their dequantised sizes."""
     placement = model.config._loading.get()
     if placement is None or (placement.fp8 and placement.fp8.dequantize):
         return
@@ -147,7 +147,7 @@ def _modelopt_settings(load_config: LoadConfig) -> dict[str, object] | None:
 
 
 def locator(model: PreTrainedModel, load_config: LoadConfig) -> Callable[[str], str | None]:
-    """From a module's name in the checkpoint to its path in the model, if it is there."""
+    """Returns a function from a module's name in the checkpoint to its path in the model, if it has one."""
     prefix = f"{model.base_model_prefix}."
     paths = {path.removeprefix(prefix): path for path, _ in model.named_modules()}
     rename = renamer(load_config.weight_mapping or ())

@@ -80,7 +80,7 @@ def read_weights(
     if changed and on_disk and whole:
         homes: dict[str, safe_open] = {}
         for path in files:
-            # It closes with its last reference. Closing it while a thread reads raises, and would hide an interrupt.
+            # The file closes with its last reference. Closing it while a thread reads would raise, hiding an interrupt.
             file = safe_open(path, framework="pt", backend="pread")  # type: ignore[call-arg]
             homes.update(dict.fromkeys(file.keys(), file))
         unread = {name: _Stored(homes[source.name], source) for name, source in sources.items()}

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its older name
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # the latter is its older name
 
 
 def over_nccl(group: ProcessGroup) -> bool:

@@ -13,7 +13,7 @@ Output: TypeAlias = Tensor | tuple[Tensor, ...]
 
 
 class _Divided(nn.Module):
-    """It goes before the block's own class. A hook or an instance's own `forward` would turn the step kernels off."""
+    """A mixin that takes over a block's forward. A hook or an instance's `forward` would turn the step kernels off."""
 
     share: Callable[..., Output]
 

@@ -40,7 +40,7 @@ def plan_stacks(model: PreTrainedModel, size: int) -> None:
         if isinstance(experts, Experts):
             plan[in_any_layer(path)] = "ep_dispatch_experts"
             plan.update({f"{in_any_layer(path)}.{name}": "grouped_gemm" for name, _ in experts.named_parameters()})
-            # transformers reads the first, and takes the second for the forward of this process's experts.
+            # transformers reads `num_experts`, and calls `forward` to run this process's experts.
             own = partial(_own_stack, experts.forward, experts.count // size)
             vars(experts).update(num_experts=experts.count, forward=own)
     set_expert_plan(model, plan)
@@ -92,7 +92,7 @@ def _own_list(
             "Under ep_size, experts that are quantised or separate cannot be trained. Call model.eval(), or load an "
             "unquantised model with stacked experts."
         )
-    if list(renumbered) != list(experts):  # not once for all, since a quantiser may replace modules
+    if list(renumbered) != list(experts):  # a quantiser may have replaced modules since the last call
         del renumbered[:]
         renumbered.extend(experts)
     nearest = chosen.clamp(own.start, own.stop - 1)

@@ -32,7 +32,7 @@ class Peers:
 
     @torch.compiler.disable
     def begin(self, model: Decoder, tokens: Tensor, real: Tensor | None, wanted: Wanted, training: bool) -> None:
-        """Before each forward."""
+        """Refuses a forward that the divided model cannot run, and checks that all processes have the same input."""
         assert isinstance(model, nn.Module)
         if any(list(model.get_submodule(path).modules()) != modules for path, modules in self._blocks):
             raise ValueError(

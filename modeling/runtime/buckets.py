@@ -23,7 +23,7 @@ def exact(counts: list[int], steps: int, kept: int) -> Shape:
 def padded(shape: Shape, least_rows: int = 0) -> Shape | None:
     """The bucket that holds the shape, or None if it is too large for a graph.
 
-    A padding record costs next to nothing, and a padding token a row of every matrix product.
+    A padding record costs next to nothing, but a padding token costs a row of every matrix product.
     """
     if shape.steps > MOST_STEPS or shape.prompts > MOST_PROMPTS or shape.tokens > MOST_TOKENS:
         return None

@@ -90,4 +90,4 @@ def read(
 def _embedded(embed: Callable[[Tensor], Tensor], call: Call) -> Tensor:
     if call.tokens.ndim == 2 or call.real is None:
         return embed(call.tokens)
-    return call.tokens.masked_fill(~call.real[..., None].to(call.tokens.device), 0)  # it must not reach a sum
+    return call.tokens.masked_fill(~call.real[..., None].to(call.tokens.device), 0)  # NaN must not reach a sum

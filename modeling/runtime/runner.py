@@ -144,7 +144,7 @@ class Runner:
         self._compile_kernels(like)
         pool.reserve(sequences, counts)
         size, addresses = exact(counts, steps, kept), pool.addresses(like.dtype, like.device, self.stage.devices)
-        # Padding does not depend on whether graphs are on, so that a graph and an eager pass round alike.
+        # HYBRIDLM_CUDA_GRAPHS=0 does not change the padding, so that a graph and an eager pass round alike.
         bucket = pad(size) if self.stage.graphs.enabled else None
         plan = write_plan(bucket or size, addresses, sequences, counts, steps)
         return bucket or size, bucket is not None, staged(plan, like.device)
@@ -228,14 +228,14 @@ class Runner:
         self.stage.run(self.model, shape, gather, like.new_zeros(1, shape.tokens, like.shape[-1]), plan)
 
 
-# Beside the models and not in them, so that a model can be copied and pickled.
+# Stages are kept beside the models and not in them, so that a model can be copied and pickled.
 _STAGES: weakref.WeakKeyDictionary[Decoder, tuple[DecoderWatch, Stage]] = weakref.WeakKeyDictionary()
 _FIXED: ContextVar[tuple[Decoder, Stage] | None] = ContextVar("fixed", default=None)
 
 
 @contextmanager
 def fixed(model: Decoder, stage: Stage) -> Iterator[None]:
-    """For passes between which no code of the caller's runs. Looking for changes takes as long as a small step."""
+    """Within it nothing looks for changes to the model, which saves time. So no code of the caller's may run."""
     outer = _FIXED.set((model, stage))
     try:
         yield

@@ -19,7 +19,7 @@ from .buckets import padded
 from .runner import Runner
 from .stage import Decoder
 
-_MOST_LOGITS = 2**22  # that a graph keeps and copies out; a larger step leaves the host time to launch the head
+_MOST_LOGITS = 2**22  # a graph keeps at most this many; a larger step leaves the host time to launch the head
 
 
 class LanguageModel(Protocol):
@@ -35,7 +35,7 @@ class LanguageModel(Protocol):
 
 
 class Stepper:
-    """It holds for as long as the model stays as it is."""
+    """Runs a decode step from tokens to logits in one graph. It is valid for as long as the model stays as it is."""
 
     def __init__(self, model: LanguageModel, runner: Runner, embedding: nn.Embedding) -> None:
         self._model, self._runner, self._embedding, self._table = model, runner, embedding, embedding.weight

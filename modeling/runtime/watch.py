@@ -59,7 +59,7 @@ class Watch:
 
 
 def _place(weight: Tensor) -> object:
-    """A tensor of another class need not have an address of its own. A 4-bit one has, and its scales have theirs."""
+    """A 4-bit weight is known by its addresses. Another subclass may have no address, so its identity stands in."""
     return four_bit_addresses(weight) or id(weight)
 
 

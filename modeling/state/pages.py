@@ -36,7 +36,7 @@ class PageTable:
         return ceil_div(min(length, self.window or length), self.size)
 
     def resize(self, slots: int = 0, columns: int = 0, pages: int = 0) -> None:
-        """Makes each of them at least this large."""
+        """Grows the table to at least these sizes."""
         if slots > len(self.rows) or columns > self.rows.shape[1]:
             more = [(0, max(0, want - have)) for want, have in zip((slots, columns), self.rows.shape)]
             self.rows, self.version = np.pad(self.rows, more, constant_values=_NONE), self.version + 1

@@ -211,7 +211,7 @@ class StatePool:
 
 
 def _short(sequences: list[Sequence], counts: list[int]) -> list[tuple[Sequence, int]]:
-    """Those that will write beyond the pages that they are known to own."""
+    """Returns the sequences that will write beyond the pages that they are known to own, with their counts."""
     return [(s, count) for s, count in zip(sequences, counts) if count and s.progress.length + count > s.room]
 
 

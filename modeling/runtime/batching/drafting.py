@@ -70,7 +70,7 @@ class Drafting:
         return self._verifier.runs_ahead
 
     def drafts(self, work: Work) -> int:
-        """For the next pass. One that reads a prompt has none, since its arithmetic leaves no time to spare."""
+        """The number of drafts for the next pass. One that reads a prompt has none, since it has no time to spare."""
         return self._pace.drafts(work.steps) if 0 < work.steps == len(work.requests) else 0
 
     def note(self, work: Work, hidden: Tensor) -> None:
@@ -162,7 +162,7 @@ class Drafting:
         self._drafter.forget(*seats)
 
     def _pad_drafter(self, shape: Shape) -> Shape | None:
-        """It catches up on any number of prompts at once, for which the engine has no bucket."""
+        """The drafter catches up on any number of prompts at once, for which the engine has no bucket."""
         if not shape.prompts:
             return self._pad(shape)
         return None if self._pad(Shape(1, 0, 1)) is None else padded(shape)

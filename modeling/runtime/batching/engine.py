@@ -27,7 +27,7 @@ from .sampler import NO_TOKEN, Sampler
 from .scheduler import MOST_PIECES, Scheduler, Work
 from .variants import Variant, check_adapter
 
-_PAGES_A_SLOT = 16  # to begin with
+_PAGES_A_SLOT = 16  # the pool starts with this many pages for each slot, and grows
 
 
 class Flight(NamedTuple):
@@ -154,7 +154,7 @@ class Engine:
             self._report(request)
 
     def _check_weights(self) -> None:
-        """No snapshot outlives the weights that made it. While requests run, a glance has to do."""
+        """Drops the snapshots if the weights have changed. While requests run, only the cheaper `Glance` is taken."""
         assert isinstance(self._model, nn.Module)
         idle = not self.scheduler.active_requests
         if not (idle or self._mark is None or self._glance is None or self._glance.changed()):
@@ -212,7 +212,7 @@ class Engine:
         model, decoder, _, stepper = self._variants[work.requests[0].adapter]
         if stepper is not None and not ids:
             logits = stepper(self._pool, work.sequences, tokens, pad=self._pad)
-            output = work.sequences[0].progress.output  # one tensor holds all steps'
+            output = work.sequences[0].progress.output  # one tensor holds the outputs of all steps
             assert output is not None
             hidden = output[0]
         else:

@@ -47,7 +47,7 @@ class Manager(ServerView):
         self._engine: Engine | None = None
         self._thread: threading.Thread | None = None
         self._turning = threading.RLock()  # held by whoever drives the engine
-        self._changed = threading.Condition()  # guards all below
+        self._changed = threading.Condition()  # it guards all the attributes below
         self._open: dict[str, Request] = {}
         self._marks: dict[str, int] = {}  # a number for each adapter
         self._arrived: list[Request] = []
@@ -293,7 +293,7 @@ class Manager(ServerView):
     def _deliver(self) -> None:
         if self._reports:
             with self._changed:
-                # The others were cancelled meanwhile.
+                # A request that was cancelled meanwhile sends no output.
                 outputs = [
                     o
                     for o in self._reports

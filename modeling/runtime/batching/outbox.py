@@ -20,7 +20,7 @@ class Outbox:
         self._handlers: dict[str, tuple[Handler, asyncio.AbstractEventLoop]] = {}
 
     def set_open(self, is_open: bool) -> None:
-        """While it is not open, nobody waits."""
+        """While the outbox is not open, `take` does not wait."""
         with self._changed:
             self._open = is_open
             self._changed.notify_all()

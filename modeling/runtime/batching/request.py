@@ -126,11 +126,11 @@ class Request:
         self.tokens = list(self.prompt)
 
     def key(self, length: int) -> bytes:
-        """Of the first `length` tokens."""
+        """The prefix cache's key for the first `length` tokens."""
         return prefix(self._prompt_key, length) + key_of(self.tokens[len(self.prompt) : length])
 
     def uniform(self, place: int) -> float:
-        """The number that draws the next token but `place`."""
+        """The random number that draws the token `place` positions after the next one."""
         while len(self.uniforms) <= place:
             self.uniforms.append(self.draws.random())
         return self.uniforms[place]
@@ -141,7 +141,7 @@ class Request:
 
     @property
     def generated(self) -> int:
-        """Those in flight included."""
+        """The number of tokens generated, including those that are still on the device."""
         return len(self.tokens) - len(self.prompt) + self.in_flight
 
     @property

@@ -106,7 +106,7 @@ class Scheduler:
         self.waiting_requests.appendleft(youngest)
 
     def take_snapshots(self, work: Work) -> None:
-        """After the pass. A snapshot is optional, so without a free slot there is none."""
+        """Call it after the pass. A snapshot is optional, so none is taken without a free slot."""
         due: dict[bytes, Sequence] = {}
         for request, sequence in zip(work.requests[work.steps :], work.sequences[work.steps :]):
             if request.cuts and request.cuts[0] == sequence.length:

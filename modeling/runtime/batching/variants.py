@@ -13,7 +13,7 @@ BASE = "__base__"  # PEFT's name for no adapter
 
 
 class Variant(NamedTuple):
-    """It holds for as long as the model stays as it is."""
+    """The model as the requests of one adapter see it. It is valid for as long as the model stays as it is."""
 
     model: LanguageModel
     decoder: Decoder

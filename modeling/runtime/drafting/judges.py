@@ -188,7 +188,7 @@ class AllRows:
         return [count - 1]
 
     def drop_ended(self) -> list[int]:
-        """Somebody sees every row, so all stay."""
+        """The caller's processors, streamer or cache see every row, so none is dropped."""
         return list(range(len(self._done)))
 
     def prepared(self, drafts: Tensor) -> Tensor:

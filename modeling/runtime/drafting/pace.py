@@ -93,7 +93,7 @@ class Pace:
         self._most, self._constant = most, constant
         self._target, self._drafter, self._machine = target, drafter, machine
         self._prices: dict[int, dict[int, float]] = {}
-        self._right, self._tried = 2.0, 2.0  # it begins hopeful
+        self._right, self._tried = 2.0, 2.0  # it begins as if two drafts had been right
         self._pause, self._waited = _FIRST_PAUSE, 0
 
     def can_gain(self, rows: int) -> bool:
@@ -101,7 +101,7 @@ class Pace:
         return self._constant or self._best(rows, 1.0) > 0
 
     def drafts(self, rows: int) -> int:
-        """For the next round. 0 stands for a plain step."""
+        """The number of drafts for the next round. 0 stands for a plain step."""
         if self._constant:
             return self._most
         if not self.can_gain(rows):
@@ -130,7 +130,7 @@ class Pace:
         return max(prices, key=lambda count: sum(rate**depth for depth in range(count + 1)) / prices[count])
 
     def _price(self, rows: int, count: int) -> float:
-        """Of a round, in plain steps. Its commit reads and writes the states once more."""
+        """The cost of a round, in plain steps. Its commit reads and writes the states once more."""
         target, machine = self._target, self._machine
         price = machine.round * target.of_pass(rows, count + 1, machine) + 2 * rows * target.states
         if self._drafter is not None:

@@ -95,7 +95,7 @@ class Rounds:
             Runner.retract(sequences, before)
             self._rows.retract()
             return None
-        output = sequences[0].progress.output  # one tensor holds all rows'
+        output = sequences[0].progress.output  # one tensor holds the outputs of all rows
         return self._choose_one(logits, output[0] if output and self._drafter.reads_hidden else None, last)
 
     def _choose_one(self, logits: Tensor, hidden: Tensor | None, ids: Tensor) -> Verdict:
