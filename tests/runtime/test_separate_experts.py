@@ -93,6 +93,7 @@ def test_a_change_to_one_expert_drops_the_graphs(name, model):
     assert stage_of(model.backbone) is not stage
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHANGES)
 @torch.no_grad()
 def test_a_long_pass_follows_a_change_that_it_finds_on_its_way(name, model, passes):
@@ -109,6 +110,7 @@ def test_a_long_pass_follows_a_change_that_it_finds_on_its_way(name, model, pass
     assert (want - before).abs().max() > 0.01
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_only_a_long_prompt_without_padding_begins_before_its_experts_are_looked_at(model, events):
     before, during, padding = ["holds", "holds", "run"], ["run", "holds", "holds"], torch.tensor([[0, 1, 1, 1, 1, 1]])
