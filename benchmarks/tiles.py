@@ -57,7 +57,7 @@ def _matrix(format: str, outputs: int, depth: int) -> tuple[nn.Module, Tensor]:
 def projection_case(format: str, outputs: int, depth: int, rows: int) -> Case:
     (module, weights), x = _matrix(format, outputs, depth), torch.randn(rows, depth, dtype=torch.bfloat16)
     copies = [copy.deepcopy(module) for _ in range(math.ceil(UNCACHED_WEIGHTS / weights.numel()))]
-    block = next((block for block in split.TILES if rows <= block), max(split.TILES))
+    block = split.block_for(rows)
     settings: dict[str, Setting] = {"shipped": nullcontext}
     for sizes, warps in itertools.product(CANDIDATES, (split.WARPS[block], 2 * split.WARPS[block])):
         tiles = {block: Tile(*sizes)}
@@ -76,7 +76,7 @@ def experts_case(format: str, outputs: int, depth: int, rows: int, experts: int)
     (module, weights), x = _matrix(format, outputs, depth), torch.randn(rows, depth, dtype=torch.bfloat16)
     copies, chosen = nn.ModuleList(copy.deepcopy(module) for _ in range(experts)), torch.randint(experts, (rows, 1))
     tokens, _, ends = sort_slots(chosen, experts)
-    shipped = next(tile for most, tile in grouped.TILES.items() if rows <= most * experts)
+    ((shipped, _),) = grouped.launches(x, rows, experts, outputs)
     settings: dict[str, Setting] = {"shipped": nullcontext}
     for tile in (grouped.Tile(shipped.M, *sizes) for sizes in CANDIDATES):
         settings[str(tile)] = partial(patch.object, grouped, "TILES", {math.inf: tile})

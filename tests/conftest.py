@@ -43,6 +43,24 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.once)
 
 
+@pytest.fixture
+def spy(monkeypatch):
+    """Takes pairs of an owner and a function's name. Returns a list to which each of their calls adds that name."""
+
+    def watch(*functions):
+        called = []
+
+        def note(owner, name):
+            function = getattr(owner, name)
+            monkeypatch.setattr(owner, name, lambda *arguments: called.append(name) or function(*arguments))
+
+        for owner, name in functions:
+            note(owner, name)
+        return called
+
+    return watch
+
+
 def seed():
     for seeder in (random.seed, numpy.random.seed, torch.manual_seed):
         seeder(0)

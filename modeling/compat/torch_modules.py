@@ -1,8 +1,8 @@
 """What we read of an nn.Module's private attributes: its hooks, children and tensors."""
 
 from collections.abc import Iterable, Mapping
-from itertools import chain, repeat
-from operator import contains, itemgetter
+from itertools import chain
+from operator import itemgetter
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -26,13 +26,6 @@ def hooked(module: nn.Module) -> bool:
         or torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks
     )
-
-
-def any_hooked(modules: Iterable[nn.Module]) -> bool:
-    """`hooked` for many modules. It can run before every pass, so the loops are left to builtins."""
-    attributes = list(map(vars, modules))
-    replaced = any(map(contains, attributes, repeat("forward")))
-    return replaced or _has_global_hooks() or any(chain.from_iterable(map(_HOOKS, attributes)))
 
 
 def any_observed(modules: Iterable[nn.Module]) -> bool:

@@ -10,7 +10,7 @@ from transformers import initialization as init
 
 from ..compat.calibration import calibrates_all_experts
 from ..compat.peft_layers import stacked_loras
-from ..compat.torch_modules import any_hooked, hooked
+from ..compat.torch_modules import hooked
 from ..ops.activation.entry import Activation
 from ..ops.experts.entry import experts
 from ..ops.experts.sides import Side, adapted_side, experts_of_sides, stacked_sides, takes_sides
@@ -110,7 +110,7 @@ class ExpertList(nn.ModuleList):
     def stacks(self) -> list[Side] | None:
         """Each projection of all experts, or None if they have to be called."""
         mlps = [mlp for mlp in self if type(mlp) is MLP]
-        if calibrates_all_experts() or len(mlps) < len(self) or any_hooked(mlps):
+        if calibrates_all_experts() or len(mlps) < len(self) or any(map(hooked, mlps)):
             return None
         return stacked_sides(self, [[getattr(mlp, name) for mlp in mlps] for name in mlps[0].names])
 

@@ -7,7 +7,7 @@ from transformers import initialization as init
 from ..ops.linear.entry import project
 from ..ops.linear.normed import normed_linear
 from ..ops.ssd.entry import ssd
-from ..ops.weights import plain
+from ..ops.weights import plain, resolve
 from ..state.batch import Batch
 from ..state.specs import RecurrentSpec
 from .conv import CausalConv
@@ -72,6 +72,6 @@ class Mamba2(RecurrentMixer):
         B, C = (t.unflatten(-1, (self.groups, -1)) for t in (B, C))  # (rows, time, groups, state)
         y = ssd(x, (dt, B, C), self.A_log, self.D, self.dt_bias, state, dt_limit=self.dt_limit)
         y, norm, out = y.flatten(-2), self.norm, self.out_proj
-        if torch.is_grad_enabled() and plain(norm, Norm) and plain(out):
-            return normed_linear(y, z, norm.weight, norm.eps, norm.group, out.weight, out.bias)
+        if torch.is_grad_enabled() and plain(norm, Norm) and (weight := resolve(out)):
+            return normed_linear(y, z, norm.weight, norm.eps, norm.group, *weight)
         return project(norm(y, z), out)

@@ -21,8 +21,8 @@ class NormModule(Protocol):
     def __call__(self, x: Tensor, gate: Tensor | None = None) -> Tensor: ...
 
 
-def plain(module: nn.Module, kind: type[nn.Module] = nn.Linear) -> bool:
-    """Whether reading `weight` and `bias` equals calling it: not wrapped, hooked, quantised, sharded or offloaded."""
+def plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether a norm's or an embedding's `weight` may be read: it is not wrapped, hooked, sharded or offloaded."""
     return type(module) is kind and type(module.weight) is nn.Parameter and not hooked(module)
 
 

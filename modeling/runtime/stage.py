@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from ..compat.torch_modules import any_hooked, any_observed, children, is_offloaded
+from ..compat.torch_modules import any_observed, children, hooked, is_offloaded
 from ..layers.conv import CausalConv
 from ..layers.experts import KNOWN_SIDES, ExpertList
 from ..layers.layer import Layer, Mixer
@@ -249,7 +249,7 @@ class Stage:
             return "a layer's forward was replaced"
         if self.spans:
             return placement_obstacle(self.spans, self.specs, model.get_input_embeddings()) or _part_obstacle(modules)
-        if any_hooked(modules):
+        if any(map(hooked, modules)):
             return "a module is sharded, its forward was replaced, or device_map divides a layer"
         if len({weight.device for module in modules for weight in module.parameters(recurse=False)}) > 1:
             return "the model lies on several devices without a device_map"

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 
 from ..ops.numerics import without_autocast
 from ..ops.transfer import arrived
-from ..ops.weights import plain
+from ..ops.weights import plain, resolve
 from ..state.flat_batch import Shape, skip_if
 from ..state.pool import StatePool
 from ..state.sequence import Sequence
@@ -41,7 +41,7 @@ class Stepper:
         self._model, self._runner, self._embedding, self._table = model, runner, embedding, embedding.weight
         self._never = torch.zeros((), dtype=torch.bool, device=self._table.device)
         head, config = model.get_output_embeddings(), model.config
-        self._takes_head = plain(head) and head.weight.device == self._table.device
+        self._takes_head = resolve(head) is not None and head.weight.device == self._table.device
         weights = (self._table, head.weight, head.bias) if self._takes_head else (self._table,)
         places = [(w.data_ptr(), w.dtype, w.shape, w.stride()) for w in weights if w is not None]
         self._key: Hashable = (*places, config.vocab_size, getattr(config, "logit_scale", 1))

@@ -40,17 +40,9 @@ def by_kernels():
 
 
 @pytest.fixture
-def calls(monkeypatch):
+def calls(spy):
     """The names of the entries that were taken, since each operation can fall back on calling its modules."""
-    taken = []
-
-    def spy(module, name):
-        function = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda *args: taken.append(name) or function(*args))
-
-    spy(split, "split_products")
-    spy(composed, "composed_experts")
-    return taken
+    return spy((split, "split_products"), (composed, "composed_experts"))
 
 
 def quantised(linear, name):

@@ -67,18 +67,9 @@ def model(monkeypatch):
 
 
 @pytest.fixture
-def events(monkeypatch):
+def events(spy):
     """The beginning of each pass, and each look at one layer's experts or search for their sides."""
-    seen = []
-
-    def note(owner, name):
-        method = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *arguments: seen.append(name) or method(*arguments))
-
-    note(Stage, "run")
-    note(DecoderWatch, "holds")
-    note(ExpertList, "stacks")
-    return seen
+    return spy((Stage, "run"), (DecoderWatch, "holds"), (ExpertList, "stacks"))
 
 
 def last_experts(model):

@@ -6,7 +6,7 @@ from accelerate import dispatch_model
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from modeling.ops.access import ENTRIES, PAGE_TABLE, STATE
-from modeling.ops.weights import plain
+from modeling.ops.weights import resolve
 from modeling.runtime.batching import budget
 from modeling.runtime.runner import stage_of
 from modeling.runtime.spans import Span, placement_obstacle
@@ -80,7 +80,7 @@ def test_only_a_layer_that_lies_in_one_place_loses_its_parts_hooks():
     del device_map[layer]
     device_map.update({f"{layer}.norm": A, f"{layer}.mixer.up_proj": A, f"{layer}.mixer.down_proj": B})
     first, second = dispatch_model(model, device_map, main_device=A).base_model.blocks
-    assert plain(first.mixer.up_proj) and not plain(second.mixer.up_proj)
+    assert resolve(first.mixer.up_proj) and not resolve(second.mixer.up_proj)
     assert "device_map divides a layer" in stage_of(model.base_model).obstacle
 
 

@@ -170,11 +170,15 @@ def split_products(
     if len(x) == 1 and projections[0].matrix.format == "dense":
         blocks = [1]
     else:
-        fitting = [block for block in TILES if len(x) <= block][:1] or [max(TILES)]
-        blocks = list(TILES) if REHEARSAL.get() else fitting
+        blocks = list(TILES) if REHEARSAL.get() else [block_for(len(x))]
     for block in blocks:
         _launch(x, y, projections, block, activation, gated)
     return y
+
+
+def block_for(rows: int) -> int:
+    """The rows that a program takes."""
+    return next((block for block in TILES if rows <= block), max(TILES))
 
 
 @functools.cache

@@ -71,7 +71,7 @@ class Drafting:
 
     def drafts(self, work: Work) -> int:
         """The number of drafts for the next pass. One that reads a prompt has none, since it has no time to spare."""
-        return self._pace.drafts(work.steps) if 0 < work.steps == len(work.requests) else 0
+        return self._pace.drafts(work.steps) if work.only_decodes else 0
 
     def note(self, work: Work, hidden: Tensor) -> None:
         """Keeps a plain pass's final hidden states (tokens, hidden) for a head."""

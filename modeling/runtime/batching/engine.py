@@ -189,10 +189,8 @@ class Engine:
         if drafts or isinstance(flight, Round) or drafting.must_catch_up:
             self.settle()
             work = scheduler.schedule()
-            decodes = 0 < work.steps == len(work.requests)
-            drafts = (
-                drafts if drafts and decodes and scheduler.make_room(work.sequences, [drafts + 1] * work.steps) else 0
-            )
+            if drafts and not (work.only_decodes and scheduler.make_room(work.sequences, [drafts + 1] * work.steps)):
+                drafts = 0
             if drafts or drafting.must_catch_up:
                 drafting.catch_up()
         return work, drafts

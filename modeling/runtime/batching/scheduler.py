@@ -35,6 +35,10 @@ class Work(NamedTuple):
     counts: list[int]
     steps: int
 
+    @property
+    def only_decodes(self) -> bool:
+        return 0 < self.steps == len(self.requests)
+
 
 class Scheduler:
     """transformers' server reads the lengths of `active_requests` and `waiting_requests`."""
