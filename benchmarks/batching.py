@@ -55,12 +55,12 @@ def mixed_workload(model: PreTrainedModel, warming: bool) -> Figures:
 
 
 def mixed_in_padded_batches(model: PreTrainedModel, warming: bool) -> Figures:
-    """The mixed workload by generate(), which has one length for all rows."""
+    """The mixed workload by generate(), which has one length for all rows. The warm-up has the same prompt lengths."""
     requests, start = mixed_requests(), time.perf_counter()
     for first in range(0, len(requests), AT_ONCE):
         prompts, lengths = zip(*requests[first : first + AT_ONCE])
-        width = 128 if warming else max(map(len, prompts))
-        ids = torch.tensor([([0] * width + prompt)[-width:] for prompt in prompts], device=model.device)
+        width = max(map(len, prompts))
+        ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
         model.generate(ids, attention_mask=(ids > 0).long(), max_new_tokens=4 if warming else max(lengths))
     torch.cuda.synchronize()
     return {"tokens_a_second": sum(length for _, length in requests) / (time.perf_counter() - start)}

@@ -33,6 +33,10 @@ class Results:
         value = self.rows.get((who, model, work), {}).get(key)
         return None if value is None else float(value)
 
+    def text(self, model: str, work: str, key: str, who: str) -> str | None:
+        value = self.rows.get((who, model, work), {}).get(key)
+        return None if value is None else str(value)
+
     def peer(self, model: str, work: str, key: str = SPEED) -> float | None:
         return self.get(model, work, key, "peer")
 
@@ -74,7 +78,7 @@ def gpu_results(folder: Path = RESULTS) -> list[Results]:
             bandwidth = max(float(row.get("bandwidth", 0)) for row in rows)
             for row in rows:
                 setting = f"{cards[0]}, at commit {row['commit']}" if "commit" in row else cards[0]
-                by_card[setting].append({**row, "bandwidth": bandwidth})
+                by_card[setting].append({**row, "bandwidth": bandwidth} if bandwidth else row)
     return [Results(card, rows) for card, rows in sorted(by_card.items())]
 
 

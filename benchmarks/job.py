@@ -12,7 +12,8 @@ from importlib import import_module
 from importlib.util import find_spec
 
 COMPILED_PACKAGES = ("mamba_ssm", "causal_conv1d", "flash_attn")
-SUITES = ("drafting", "stages")  # each of these modules has its own `build` and `WORK`
+SUITES = ("drafting", "stages", "loaded")  # each of these modules has its own `build` and `WORK`
+RELEASE = "RELEASED_CHECKOUT"  # the variable that names the folder whose `modeling` a `released` job runs
 MARK = "benchmark: "  # tells our lines from whatever the libraries print
 
 
@@ -21,7 +22,9 @@ def say(**row: object) -> None:
 
 
 def main(who: str, name: str, works: list[str], device: str = "cuda") -> None:
-    if who in ("ours", "export", *SUITES):
+    if who == "released":
+        sys.path.insert(0, os.path.abspath(os.environ[RELEASE]))
+    if who in ("ours", "export", "released", *SUITES):
         sys.modules.update(dict.fromkeys(COMPILED_PACKAGES))  # type: ignore[arg-type]
     elif who != "vllm" and (
         absent := [package for package in (*COMPILED_PACKAGES, "fla") if find_spec(package) is None]
@@ -44,11 +47,12 @@ def main(who: str, name: str, works: list[str], device: str = "cuda") -> None:
     suite = import_module(f".{who}", __package__) if who in SUITES else None
     sys.stdin.readline()
     if who == "vllm":
-        model, measures = vllm_peer.Peer(name), vllm_peer.WORK
+        model, measures = vllm_peer.Peer(name, works, device), vllm_peer.WORK
     elif suite is not None:
         model, measures = suite.build(name, device), suite.WORK
     else:
         model, measures = build(name, device, home), WORK
+    torch.cuda.empty_cache()  # the bf16 weights of a model that was quantised
 
     def attempt(work: str, warming: bool) -> dict[str, object]:
         try:

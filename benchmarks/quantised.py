@@ -1,38 +1,49 @@
-"""Quantises a built model in place, gives it an adapter, or writes a random NVFP4 checkpoint of a published shape.
+"""Quantises a built model in place, or gives it an adapter."""
 
-python -m benchmarks.quantised Nemotron-3-Super-120B-A12B /dev/shm/super
-"""
-
-import argparse
-import math
-import shutil
-from collections.abc import Iterator
 from functools import partial
-from itertools import chain
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from hub_upload.quantize import choose, declare
-from hub_upload.shards import write_shards
+from hub_upload.quantize import choose
 from modeling.compat.bitsandbytes import keep_exact_on_cpus
 from modeling.layers.experts import ExpertList, Experts
 from modeling.layers.quantised import QuantisedLinear
 from modeling.loading.quant_rounding import to_fp8, to_nvfp4
 from modeling.loading.quantised import unstack_experts
-from modeling.ops.linear.formats import FLOAT4_MAGNITUDES, FLOAT8, FP8, INT4, NVFP4, Quantised
+from modeling.ops.linear.formats import FP8, INT4, NVFP4, Quantised
 
 from .models import config_keys
 
 RANK = 16
-_INT4_GROUPS = (128, 64, 32, 16)  # a matrix gets the largest that divides its inputs
-_RANDOM_SCALES = (0x70, 0x7F)  # the FP8 codes of 128 to 448, where a rounded matrix has most of its block scales
+
+
+def outline(name: str) -> PreTrainedModel:
+    """The model on the meta device, with separate experts as in a checkpoint."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config_keys(name)), dtype=torch.bfloat16)
+    unstack_experts(model)
+    return model
+
+
+def projections(model: PreTrainedModel, format: str) -> list[str]:
+    """The paths of those that `hybridlm quantize` would round. Every 4-bit format takes those of NVFP4."""
+    return [name.removesuffix(".weight") for name in choose(model, FP8 if format == "fp8" else NVFP4)[0]]
+
+
+def left_out(model: PreTrainedModel, format: str) -> list[str]:
+    """The other matrices, which a `quantization_config` lists."""
+    matrices = (name for name, weight in model.named_parameters() if weight.ndim == 2 and name.endswith(".weight"))
+    return sorted({"lm_head", *(name.removesuffix(".weight") for name in matrices)} - {*projections(model, format)})
+
+
+def int4_group(width: int) -> int:
+    return next(size for size in (128, 64, 32, 16) if width % size == 0)
 
 
 def _to_int4(values: Tensor, dtype: torch.dtype) -> Quantised:
-    groups = values.unflatten(1, (-1, next(size for size in _INT4_GROUPS if values.shape[1] % size == 0)))
+    groups = values.unflatten(1, (-1, int4_group(values.shape[1])))
     scales = (groups.abs().amax(-1) / 7.5).to(dtype).clamp(min=torch.finfo(dtype).tiny)
     codes = (groups / scales[..., None]).round_().add_(8).clamp_(0, 15).to(torch.uint8)
     low, high = codes.view(len(values), -1, 2).unbind(2)
@@ -77,8 +88,7 @@ def quantise(model: PreTrainedModel, format: str) -> PreTrainedModel:
         raise ValueError(f"{format!r} is not one of {', '.join(CONVERTERS)}.")
     for path in [path for path, module in model.named_modules() if isinstance(module, Experts)]:
         model.set_submodule(path, _separate(model.get_submodule(path)))
-    for name in choose(model, FP8 if format == "fp8" else NVFP4)[0]:
-        path = name.removesuffix(".weight")
+    for path in projections(model, format):
         model.set_submodule(path, CONVERTERS[format](model.get_submodule(path)).train(model.training))
     if format == "nf4":
         model.is_loaded_in_4bit = True  # PEFT chooses its layers by this
@@ -90,76 +100,17 @@ def adapt(model: PreTrainedModel, experts: bool = True) -> PreTrainedModel:
     """Adds LoRA to every projection but the head, in place. B is random and small, as after some training."""
     from peft import LoraConfig
 
-    inner, stacks, projections = set(model.base_model.modules()), set(), set()
+    inner, stacks, names = set(model.base_model.modules()), set(), set()
     for path, module in model.named_modules():
         routed = ".experts." in f"{path}."
         if isinstance(module, Experts) and experts:
             stacks.update(f"experts.{name}" for name, _ in module.named_parameters())
         elif isinstance(module, nn.Linear) and module in inner and (experts or not routed):
-            projections.add(path.rpartition(".")[2])
-    pattern = rf"{'' if experts else r'(?!.*[.]experts[.])'}.*\.({'|'.join(sorted(projections))})"
+            names.add(path.rpartition(".")[2])
+    pattern = rf"{'' if experts else r'(?!.*[.]experts[.])'}.*\.({'|'.join(sorted(names))})"
     config = LoraConfig(r=RANK, lora_alpha=RANK, target_modules=pattern, target_parameters=sorted(stacks) or None)
     model.add_adapter(config)
     for name, weight in model.named_parameters():
         if ".lora_B." in name:
             nn.init.normal_(weight, std=0.01)
     return model.train(model.training)
-
-
-def _random_nvfp4(shapes: dict[str, torch.Size], std: float) -> Iterator[dict[str, Tensor]]:
-    """Each matrix is a piece of one pool, since drawing every byte anew would take minutes."""
-    most = max(map(math.prod, shapes.values()))
-    codes = torch.randint(256, (most,), dtype=torch.uint8)
-    blocks = torch.randint(*_RANDOM_SCALES, (most // 8,), dtype=torch.uint8).view(FLOAT8)
-    spread = torch.tensor(FLOAT4_MAGNITUDES).square().mean().sqrt() * blocks.float().square().mean().sqrt()
-
-    def piece(pool: Tensor, rows: int, columns: int) -> Tensor:
-        start = int(torch.randint(len(pool) - rows * columns, ()))
-        return pool[start : start + rows * columns].view(rows, columns).clone()
-
-    for path, (rows, columns) in shapes.items():
-        parts = piece(codes, rows, columns // 2), piece(blocks, rows, columns // NVFP4.block[1]), std / spread
-        yield {f"{path}.{part}": tensor for part, tensor in zip(NVFP4.parts, parts)}
-
-
-def write_nvfp4(name: str, folder: Path) -> int:
-    """Writes the shape `name` as `hybridlm quantize` would, with random codes. Returns the bytes of its tensors.
-
-    It holds the weights that stay unquantised, and one shard.
-    """
-    torch.manual_seed(0)
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config_keys(name)), dtype=torch.bfloat16)
-    unstack_experts(model)
-    shapes = {key.removesuffix(".weight"): model.get_parameter(key).shape for key in choose(model, NVFP4)[0]}
-    for path in shapes:
-        model.get_submodule(path).weight = nn.Parameter(torch.empty(1, 1, dtype=torch.bfloat16, device="meta"))
-    size = sum(tensor.nbytes for tensor in model.state_dict().values()) + sum(map(math.prod, shapes.values())) * 9 // 16
-    folder.mkdir(parents=True, exist_ok=True)
-    if any(folder.iterdir()):
-        raise FileExistsError(f"{folder} is not empty. Name a new folder.")
-    if size > (free := shutil.disk_usage(folder).free):
-        raise OSError(f"{name} needs {size / 1e9:.1f} GB, and {folder} has {free / 1e9:.1f} GB free. Try /dev/shm.")
-    model.to_empty(device="cpu")
-    with torch.no_grad():
-        for module in reversed(list(model.modules())):  # a layer's rule overrides those of its parts
-            model.initialise_module(module)
-    absent = {*model.all_tied_weights_keys, *(f"{path}.weight" for path in shapes)}
-    plain = {key: tensor for key, tensor in model.state_dict().items() if key not in absent}
-    rounded = _random_nvfp4(shapes, model.config.initializer_range)
-    written = write_shards(chain(({key: tensor} for key, tensor in plain.items()), rounded), folder)
-    model.config.architectures = [type(model).__name__]
-    model.config.save_pretrained(folder)
-    model.generation_config.eos_token_id = None
-    model.generation_config.save_pretrained(folder)
-    matrices = (key for key, tensor in plain.items() if tensor.ndim == 2 and key.endswith(".weight"))
-    declare(folder, NVFP4, sorted({"lm_head", *(key.removesuffix(".weight") for key in matrices)}))
-    return written
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Writes a published shape in NVFP4, with random codes.")
-    parser.add_argument("name", help="a key of shapes.json; NAME:12 keeps its first 12 layers")
-    parser.add_argument("folder", type=Path)
-    arguments = parser.parse_args()
-    print(f"wrote {write_nvfp4(arguments.name, arguments.folder) / 1e9:.1f} GB")

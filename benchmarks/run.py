@@ -4,8 +4,9 @@
     python -m benchmarks.run ours/Jamba-Reasoning-3B/decode,mixed vllm/Jamba-Reasoning-3B/decode,mixed
 
 A job is WHO/MODEL/WORK,WORK. `ours` and `export` run with the compiled packages hidden, `installed` may choose them,
-and `packages` puts them first. `vllm` is vLLM's offline engine, and `peer` is transformers' own class. Jobs warm up
-side by side, in waves that fit the card, and are then timed one at a time. A lone `+` starts a new wave.
+and `packages` puts them first. `vllm` is vLLM's offline engine, and `peer` is transformers' own class. `loaded`
+reads a random NVFP4 checkpoint, and `released` runs the `modeling` in the folder that RELEASED_CHECKOUT names. Jobs
+warm up side by side, in waves that fit the card, and are then timed one at a time. A lone `+` starts a new wave.
 """
 
 import argparse
@@ -22,9 +23,11 @@ from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
-from . import vllm_peer
+from hub_upload.quantize import FORMATS
+
+from . import loaded, vllm_peer
 from .figures import Row
-from .job import MARK
+from .job import MARK, RELEASE
 from .models import NATIVE, SHAPES
 from .quantised import CONVERTERS
 from .work import WORK
@@ -37,7 +40,9 @@ _NANO, _KIMI = "Nemotron-3-Nano-30B-A3B", "Kimi-Linear-48B-A3B"
 _CUT_NANO, _CUT_KIMI = f"{_NANO}:12", f"{_KIMI}:8"
 _NANO_9B, _PLAMO = "Nemotron-Nano-9B-v2", "plamo-2-1b"
 _DENSE = (_PLAMO, _JAMBA, _NEMOTRON, _NANO_9B, _PHI)
-_BESIDE_VLLM = ",".join(vllm_peer.WORK)
+_SUPER = "Nemotron-3-Super-120B-A12B"
+_DECODE = "decode,decode_batch_32"
+_BESIDE_VLLM = f"{_DECODE},first_token,mixed"
 _INFERENCE = f"first_generate,{_BESIDE_VLLM},decode_sampled,decode_returning_cache,decode_4_beams,later_turn"
 _READ = "prefill,prefill_packed,prefill_padded"
 
@@ -65,8 +70,19 @@ PLAN = [  # the waves fit an H200
     *(_training(name, "peer", "packages") for name in (_JAMBA, _NEMOTRON, _CUT_NANO)),
     [*_training(_PHI, "packages"), *_training("plamo-2-8b", "packages")],
     _training(_CUT_KIMI, "peer"),
-    [f"packages/{_CUT_KIMI}/train,prefill", *(f"{who}/{_JAMBA}/train_lora" for who in ("ours", "peer"))],
+    [f"packages/{_CUT_KIMI}/train,prefill"],
     [f"installed/{name}/train" for name in (_JAMBA, _NEMOTRON, _CUT_NANO, _CUT_KIMI)],
+    [f"{who}/{name}/train_lora" for name in (_JAMBA, _NEMOTRON) for who in ("ours", "peer")],
+    [f"ours/{_CUT_NANO}{format}@lora/train" for format in ("", "@nvfp4", "@nf4")],
+    [f"ours/{_NANO_9B}@lora/train_64k"],
+    # Our side builds a model in bf16 before it quantises it, so it needs that much room at first.
+    [f"ours/{_NANO_9B}{format}/{_DECODE},prefill" for format in ("", "@fp8", "@nvfp4")],
+    [f"ours/{_NANO_9B}{format}/{_DECODE},prefill" for format in ("@int4", "@nf4")],
+    [f"vllm/{_NANO_9B}@{format}/{_DECODE}" for format in vllm_peer.FORMATS],
+    [f"ours/{name}{adapter}/{_DECODE}" for name in (_JAMBA, _NEMOTRON) for adapter in ("", "@lora")],
+    [f"ours/{_NANO}@nvfp4/{_DECODE},mixed,prefill"],
+    [f"vllm/{_NANO}@nvfp4/{_DECODE},mixed", f"vllm/{_NANO}:6@nvfp4/agreement", f"vllm/{_NEMOTRON}:9@fp8/agreement"],
+    *([f"{who}/{_SUPER}@nvfp4/decode"] for who in ("loaded", "vllm")),
 ]
 
 
@@ -77,14 +93,23 @@ def check_job(text: str) -> None:
     who, model, works = text.split("/")
     model, *changes = model.split("@")
     with_class = [name for name, keys in SHAPES.items() if keys["model_type"] in NATIVE]
+    formats = {"ours": [*CONVERTERS, "lora"], "vllm": vllm_peer.FORMATS, "loaded": ["nvfp4"]}.get(who)
     for names, known in (
-        ([who], ["ours", "export", "installed", "packages", "peer", "vllm"]),
+        ([who], ["ours", "export", "installed", "packages", "peer", "vllm", "loaded", "released"]),
         ([model.partition(":")[0]], [*{"vllm": vllm_peer.CACHE_GIB, "peer": with_class}.get(who, SHAPES)]),
-        (changes, [*CONVERTERS, "lora"] if who == "ours" else ["the published weights"]),
-        (works.split(","), [*vllm_peer.WORK] if who == "vllm" else ["first_generate", *WORK]),
+        (changes, formats or ["the published weights"]),
+        (works.split(","), {"vllm": vllm_peer.WORK, "loaded": loaded.WORK}.get(who, ["first_generate", *WORK])),
     ):
         if unknown := [name for name in names if name not in known]:
             raise SystemExit(f"{text}: {unknown[0]!r} is not one of {', '.join(known)}.")
+    if len(changes) > 1 and (len(changes) > 2 or changes[0] == "lora" or changes[1] != "lora"):
+        raise SystemExit(f"{text}: a model takes one format, and then @lora.")
+    if who == "loaded" and not changes:
+        raise SystemExit(f"{text}: `loaded` needs MODEL@nvfp4.")
+    if "agreement" in works.split(",") and not FORMATS.keys() & changes:
+        raise SystemExit(f"{text}: `agreement` needs a format of `hybridlm quantize`: @{' or @'.join(FORMATS)}.")
+    if who == "released" and not (RELEASE in os.environ and Path(os.environ[RELEASE], "modeling").is_dir()):
+        raise SystemExit(f"{text}: set {RELEASE} to a folder that holds the release's `modeling`.")
 
 
 class Job:

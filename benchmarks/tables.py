@@ -45,7 +45,7 @@ def setting(r: Results) -> str:
     bandwidths = " or ".join(sorted({f"{float(value) / 1e12:.2f}" for value in r.values("bandwidth")}))
     names = {"torch": "torch", "transformers": "transformers", "vllm": "vLLM"}
     versions = "; ".join(f"{name} {', '.join(r.values(key))}" for key, name in names.items() if r.values(key))
-    return f"The card copies {bandwidths} TB/s. Versions: {versions}."
+    return f"The card copies {bandwidths} TB/s. " * bool(bandwidths) + f"Versions: {versions}."
 
 
 def headline(r: Results) -> str:
@@ -100,8 +100,13 @@ def short_calls(r: Results) -> str:
 
 
 def mixed(r: Results) -> str:
+    def released(model: str) -> float | None:
+        return r.get(model, "mixed_padded", who="released")
+
     columns = beside_vllm(r, "Mixed", "mixed") | {
         "In padded batches": lambda m: speed(r.get(m, "mixed_padded")),
+        "The release's padded batches": lambda m: speed(released(m)),
+        "Mixed ÷ the release's": lambda m: times(r.get(m, "mixed"), released(m)),
         "Shared prefix: off ÷ on": lambda m: times(*(r.get(m, "shared_prefix", f"{k}_ms") for k in ("off", "on"))),
     }
     return table(r.models, columns)
@@ -154,7 +159,59 @@ def quantised(r: Results) -> str:
         return lambda m: times(r.get(m, work), r.get(m.partition("@")[0], work))
 
     works = {"Batch 1": "decode", "Batch 32": "decode_batch_32", "Mixed": "mixed", "Prefill": "prefill"}
-    return table(r.changed, {f"{title} ÷ bf16": of_plain(work) for title, work in works.items()})
+    columns: Columns = {f"{title} ÷ bf16": of_plain(work) for title, work in works.items()}
+    for title, work in works.items():
+        columns |= {heading: cell for heading, cell in beside_vllm(r, title, work).items() if "vLLM" in heading}
+    return table([model for model in r.changed if any(r.get(model, work) for work in works.values())], columns)
+
+
+def loaded(r: Results) -> str:
+    def figure(model: str, key: str = SPEED) -> float | None:
+        return r.get(model, "decode", key, "loaded")
+
+    columns: Columns = {
+        "Packed GiB": lambda m: shown(figure(m, "packed_gib"), ".1f"),
+        "Peak GiB": lambda m: shown(figure(m, "peak_gib"), ".1f"),
+        "Peak ÷ packed": lambda m: times(figure(m, "peak_gib"), figure(m, "packed_gib")),
+        "Loading, s": lambda m: shown(figure(m, "load_seconds"), ".0f"),
+        "Batch 1: ours": lambda m: speed(figure(m)),
+        "Batch 1: vLLM": lambda m: speed(r.vllm(m, "decode")),
+    }
+    return table(filter(figure, r.changed), columns)
+
+
+def agreement(r: Results) -> str:
+    columns: Columns = {
+        "From ours": lambda m: shown(r.vllm(m, "agreement", "from_quantised"), ".3f"),
+        "From ours before quantising": lambda m: shown(r.vllm(m, "agreement", "from_source"), ".3f"),
+    }
+    return table(r.changed, columns)
+
+
+def drafting(r: Results) -> str:
+    def figure(work: str) -> Callable[[str], str]:
+        return lambda m: shown(r.get(m, work, "value", "drafting"), ".2f")
+
+    columns: Columns = {
+        "A plain step, ms": figure("step_ms"),
+        "A round, in steps": figure("steps_a_round"),
+        "All right ÷ plain": figure("speed_all_right"),
+        "None right ÷ plain": figure("speed_none_right"),
+        "Head ÷ plain": figure("speed_with_head"),
+        "Head, paced ÷ plain": figure("speed_with_head_paced"),
+    }
+    return table([*r.models, *r.changed], columns)
+
+
+def stages(r: Results) -> str:
+    def divided(title: str, work: str) -> Columns:
+        return {
+            f"{title}: batch 1": lambda m: percent(r.get(m, work, "share_1", "stages")),
+            f"{title}: batch 32": lambda m: percent(r.get(m, work, "share_32", "stages")),
+            f"{title}: same tokens": lambda m: r.text(m, work, "same_tokens", "stages") or MISSING,
+        }
+
+    return table([*r.models, *r.changed], divided("Two stages", "stages") | divided("Group of one", "tensor"))
 
 
 def first_calls(r: Results) -> str:
@@ -222,6 +279,20 @@ def lora(r: Results) -> str:
     return table(r.models, columns)
 
 
+def adapters(r: Results) -> str:
+    def on_bf16(model: str) -> float | None:
+        return r.get(f"{model.partition('@')[0]}@lora", "train")
+
+    columns: Columns = {
+        "4,096 tokens": lambda m: speed(r.get(m, "train")),
+        "÷ LoRA on bf16": lambda m: times(r.get(m, "train"), on_bf16(m)),
+        "Peak GiB": lambda m: shown(r.get(m, "train", "peak_gib"), ".1f"),
+        "65,536 tokens": lambda m: speed(r.get(m, "train_64k")),
+        "Peak GiB there": lambda m: shown(r.get(m, "train_64k", "peak_gib"), ".1f"),
+    }
+    return table(r.changed, columns)
+
+
 def cpu(mixers: dict[str, Row]) -> str:
     def figure(key: str, form: str) -> Callable[[str], str]:
         return lambda mixer: format(mixers[mixer][key], form)
@@ -242,7 +313,7 @@ def cpu(mixers: dict[str, Row]) -> str:
 GPU_TABLES: dict[str, Callable[[Results], str]] = {
     **{f.__name__: f for f in (setting, headline, decode, decode_modes, first_calls, cross_decoder, longest_prompt)},
     **{f.__name__: f for f in (decode_beside_vllm, first_token, short_calls, mixed, under_load, memory, lora)},
-    "quantised": quantised,
+    **{f.__name__: f for f in (quantised, loaded, agreement, adapters, drafting, stages)},
     "prefill": lambda r: throughput(r, "prefill"),
     "train": lambda r: throughput(r, "train"),
 }

@@ -4,11 +4,15 @@ import importlib
 import json
 import math
 import os
+import re
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from transformers import AutoConfig, PreTrainedConfig
@@ -19,10 +23,13 @@ from .workload import AT_ONCE, FEW_TOKENS, FIRST_TOKEN_PROMPTS, MANY_TOKENS, PRO
 # Enough for AT_ONCE requests of the mixed workload. Left to itself, vLLM would take the whole card.
 CACHE_GIB = {
     "plamo-2-1b": 2.4, "Jamba-Reasoning-3B": 1.6, "Nemotron-H-4B": 14.0, "Nemotron-Nano-9B-v2": 21.5,
-    "Nemotron-3-Nano-30B-A3B": 7.9, "Kimi-Linear-48B-A3B": 8.1,
+    "Nemotron-3-Nano-30B-A3B": 7.9, "Nemotron-3-Super-120B-A12B": 24.0, "Kimi-Linear-48B-A3B": 8.1,
 }  # fmt: skip
 ARCHITECTURES = {"plamo2": "Plamo2", "jamba": "Jamba", "nemotron_h": "NemotronH", "kimi_linear": "KimiLinear"}
 LONGEST = max(FIRST_TOKEN_PROMPTS) + 1024
+FORMATS = ("fp8", "nvfp4", "int4")
+WRITER, EXPECTED = "benchmarks.for_vllm", "log_probabilities.json"
+_FEW_AT_ONCE = 48  # without the mixed workload a smaller cache does, so that more jobs fit the card
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo",
     "VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_USE_DEEP_GEMM": "0", "HF_HUB_OFFLINE": "1",
@@ -57,7 +64,7 @@ class Worker:
                 torch.nn.init.normal_(weight.data, std=1 / (math.sqrt(weight.shape[1]) * _DUMMY_NORM_OUTPUT))
 
 
-def _config(name: str) -> dict[str, object]:
+def dummy_config(name: str) -> dict[str, object]:
     keys = {**config_keys(name), "max_position_embeddings": LONGEST, "dtype": "bfloat16"}
     keys["architectures"] = [f"{ARCHITECTURES[keys['model_type']]}ForCausalLM"]
     if "attention_head_dim" in keys:
@@ -75,19 +82,28 @@ def prepare() -> None:
 
 
 class Peer:
-    def __init__(self, name: str) -> None:
+    """For the work `agreement` it loads an output of `hybridlm quantize` in place of dummy weights."""
+
+    def __init__(self, name: str, works: list[str], device: str) -> None:
         import vllm
 
-        self._folder, self.version = tempfile.TemporaryDirectory(), vllm.__version__
-        Path(self._folder.name, "config.json").write_text(json.dumps(_config(name)))
+        self._scratch, self.version = tempfile.TemporaryDirectory(), vllm.__version__
+        self.folder, dummy = Path(self._scratch.name), "agreement" not in works
+        if "@" in name:
+            subprocess.run([sys.executable, "-m", WRITER, name, self.folder, *([] if dummy else [device])], check=True)
+        else:
+            (self.folder / "config.json").write_text(json.dumps(dummy_config(name)))
+        at_once = AT_ONCE if "mixed" in works else _FEW_AT_ONCE
+        cache_gib = CACHE_GIB[re.split("[:@]", name)[0]] * at_once / AT_ONCE
         self._engine = vllm.LLM(
-            self._folder.name, load_format="dummy", skip_tokenizer_init=True, dtype="bfloat16", max_model_len=LONGEST,
-            max_num_seqs=AT_ONCE, mamba_ssm_cache_dtype="float32", enable_prefix_caching=False,
-            kv_cache_memory_bytes=int(CACHE_GIB[name] * 2**30), gpu_memory_utilization=0.01,
+            str(self.folder), load_format="dummy" if dummy else "auto", skip_tokenizer_init=True, dtype="bfloat16",
+            max_model_len=LONGEST, max_num_seqs=at_once, mamba_ssm_cache_dtype="float32", enable_prefix_caching=False,
+            kv_cache_memory_bytes=int(cache_gib * 2**30), gpu_memory_utilization=0.01,
             compilation_config={"cudagraph_capture_sizes": [1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 256]},
             worker_extension_cls=f"{__name__}.Worker",
         )  # fmt: skip
-        self._engine.collective_rpc("route_by_token")
+        if dummy:
+            self._engine.collective_rpc("route_by_token")
         self._settings = partial(vllm.SamplingParams, temperature=0, ignore_eos=True, detokenize=False)
 
     def seconds(self, requests: list[tuple[int, int]], repeats: int = 1) -> float:
@@ -100,6 +116,12 @@ class Peer:
             best = min(best, time.perf_counter() - start)
             assert [len(answer.outputs[0].token_ids) for answer in answers] == [length for _, length in requests]
         return best
+
+    def log_probabilities(self, prompt: list[int]) -> list[float]:
+        """Of each token after the first."""
+        settings = self._settings(max_tokens=1, prompt_logprobs=0)
+        (answer,) = self._engine.generate([{"prompt_token_ids": prompt}], settings, use_tqdm=False)
+        return [known[token].logprob for token, known in zip(prompt[1:], answer.prompt_logprobs[1:], strict=True)]
 
     def close(self) -> None:
         self._engine.llm_engine.engine_core.shutdown()
@@ -124,9 +146,20 @@ def mixed_workload(peer: Peer, warming: bool) -> dict[str, float]:
     return {"tokens_a_second": sum(output for _, output in requests) / peer.seconds(requests)}
 
 
+def agreement(peer: Peer, warming: bool) -> dict[str, float]:
+    """The mean distance of vLLM's log-probabilities from ours, and as a control from ours before quantising."""
+    ours = json.loads((peer.folder / EXPECTED).read_text())
+    found = peer.log_probabilities(ours["prompt"])
+    return {
+        f"from_{name}": fmean(abs(a - b) for a, b in zip(found, ours[name], strict=True))
+        for name in ("quantised", "source")
+    }
+
+
 WORK: dict[str, Callable[..., dict[str, float]]] = {
     "decode": decode,
     "decode_batch_32": partial(decode, rows=32),
     "first_token": first_token,
     "mixed": mixed_workload,
+    "agreement": agreement,
 }

@@ -17,6 +17,7 @@ from .models import weight_bytes
 from .workload import FEW_TOKENS, FIRST_TOKEN_PROMPTS, MANY_TOKENS, PROMPT
 
 LONG_PROMPT, PREFILL_TOKENS, TRAIN_TOKENS, LONGEST_PROMPT = 32768, 8192, 4096, 262144
+LONG_SAMPLE = 65536
 GIB = 2**30
 Inputs = Callable[[PreTrainedModel, int], dict[str, Tensor]]
 
@@ -151,11 +152,13 @@ def prefill_longest(model: PreTrainedModel, warming: bool) -> Figures:
 
 
 def train(model: PreTrainedModel, warming: bool, batch: Inputs = _plain) -> Figures:
-    """Forward and backward. Both sizes are the peak memory less the weights and their gradients.
+    """Forward and backward. Two sizes are the peak memory less the weights and the trained ones' gradients.
 
     For `extra_gib` the gradients are freed before each pass, and for `activation_gib` they stay, as in accumulation.
+    `peak_gib` is the whole of the second peak.
     """
     inputs = batch(model, 1024 if warming else TRAIN_TOKENS)
+    held = weight_bytes(model) + sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
 
     def step(accumulate: bool = False) -> None:
         if not accumulate:
@@ -171,10 +174,32 @@ def train(model: PreTrainedModel, warming: bool, batch: Inputs = _plain) -> Figu
         for name, accumulate in (("extra_gib", False), ("activation_gib", True)):
             torch.cuda.reset_peak_memory_stats()
             step(accumulate)
-            figures[name] = (torch.cuda.max_memory_allocated() - 2 * weight_bytes(model)) / GIB
-        return figures
+            figures[name] = (torch.cuda.max_memory_allocated() - held) / GIB
+        return {**figures, "peak_gib": torch.cuda.max_memory_allocated() / GIB}
     finally:
         model.eval().zero_grad()
+
+
+def train_long_sample(model: PreTrainedModel, warming: bool) -> Figures:
+    """Forward and backward on one sample, with gradient checkpointing. The peak includes the weights."""
+    ids = random_ids(model, 1, min(LONG_SAMPLE, 1024) if warming else LONG_SAMPLE)
+    model.train().gradient_checkpointing_enable()
+    try:
+        torch.cuda.reset_peak_memory_stats()
+        losses: list[Tensor] = []
+
+        def step() -> None:
+            (loss := model(ids, labels=ids, use_cache=False).loss).backward()
+            losses.append(loss.detach())
+
+        speed = ids.numel() / seconds(step, 1 if warming else 2)
+        peak = torch.cuda.max_memory_allocated() / GIB
+        gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
+        assert all(tensor.isfinite().all() for tensor in (*losses, *gradients)), "a loss or a gradient is not finite"
+        return {"tokens_a_second": speed, "peak_gib": peak}
+    finally:
+        model.eval().zero_grad()
+        model.gradient_checkpointing_disable()
 
 
 def train_lora(model: PreTrainedModel, warming: bool) -> Figures:
@@ -233,5 +258,6 @@ WORK: dict[str, Callable[..., Figures]] = {
     "train": train,
     "train_packed": partial(train, batch=_packed),
     "train_padded": partial(train, batch=_padded),
+    "train_64k": train_long_sample,
     "train_lora": train_lora,
 }

@@ -5,6 +5,7 @@ import pytest
 
 from benchmarks import drafting, report, run, stages
 from benchmarks.figures import gpu_results
+from benchmarks.tables import GPU_TABLES
 
 
 @pytest.mark.parametrize(
@@ -15,11 +16,17 @@ from benchmarks.figures import gpu_results
         ("ours/plamo:2/decode", "'plamo' is not one of .*plamo-2-8b"),
         ("peer/plamo-2-8b/decode", "'plamo-2-8b' is not one of Jamba"),
         ("ours/plamo-2-8b:2@fp4/decode", "'fp4' is not one of fp8.*lora"),
+        ("ours/plamo-2-8b@lora@nf4/train", "one format, and then @lora"),
+        ("vllm/Nemotron-H-4B@nf4/decode", "'nf4' is not one of fp8, nvfp4, int4"),
+        ("vllm/Nemotron-H-4B:9@int4/agreement", "@fp8 or @nvfp4"),
+        ("loaded/Nemotron-H-4B/decode", "needs MODEL@nvfp4"),
+        ("released/Phi-4-mini-flash/mixed_padded", "set RELEASED_CHECKOUT"),
         ("ours/plamo-2-8b:2/decode,prefil", "'prefil' is not one of .*prefill"),
     ],
 )
 def test_a_mistyped_job_after_the_whole_plan_stops_before_any_runs(job, message, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["run", *(text for wave in run.PLAN for text in (*wave, "+")), job])
+    monkeypatch.delenv(run.RELEASE, raising=False)
     monkeypatch.setattr(run, "run_waves", lambda *_: pytest.fail("a wave ran"))
     with pytest.raises(SystemExit, match=f"^{job}: .*{message}"):
         run.main()
@@ -68,6 +75,11 @@ def test_the_report_takes_the_highest_bandwidth_and_tolerates_gaps(tmp_path):
             "8,120 | 8.00",
         ),
         (
+            "mixed",
+            [row("ours", "mixed", tokens_a_second=600), row("released", "mixed_padded", tokens_a_second=400)],
+            "600 | 400 | 1.50",
+        ),
+        (
             "under_load",
             [row("ours", "latency", first_p99_ms=35), row("ours", "soak", slowest=90, fastest=100)],
             "35.0 | 0.90",
@@ -77,6 +89,55 @@ def test_the_report_takes_the_highest_bandwidth_and_tolerates_gaps(tmp_path):
 def test_the_inference_tables_divide_the_right_way_round(name, rows, cells, tmp_path):
     write(tmp_path / "a.jsonl", row("ours", "decode", **STEP), row("vllm", "decode", tokens_a_second=200), *rows)
     assert lines(tmp_path, name)[-1] == f"| {MODEL} | {cells} |"
+
+
+def changed(change, who, work, **figures):
+    return row(who, work, model=f"{MODEL}@{change}", **figures)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "cells"),
+    [
+        ("quantised", [], "2.00 | 400 | 1.25"),
+        (
+            "loaded",
+            [changed("nvfp4", "loaded", "decode", tokens_a_second=90, packed_gib=60, peak_gib=66)],
+            "60.0 | 66.0 | 1.10 | 90 | 400",
+        ),
+        ("agreement", [changed("nvfp4", "vllm", "agreement", from_quantised=0.01, from_source=0.2)], "0.010 | 0.200"),
+    ],
+)
+def test_the_quantised_tables_divide_the_right_way_round(name, rows, cells, tmp_path):
+    both = [changed("nvfp4", who, "decode", tokens_a_second=speed) for who, speed in (("ours", 500), ("vllm", 400))]
+    write(tmp_path / "a.jsonl", row("ours", "decode", **STEP), *both, *rows)
+    assert lines(tmp_path, name)[-1] == f"| {MODEL}, nvfp4 | {cells} |"
+
+
+def test_qlora_is_divided_by_lora_and_not_by_full_training(tmp_path):
+    speeds = (("lora", 400), ("nf4@lora", 300))
+    steps = [changed(change, "ours", "train", tokens_a_second=speed, peak_gib=9) for change, speed in speeds]
+    long = changed("lora", "ours", "train_64k", tokens_a_second=200, peak_gib=60)
+    write(tmp_path / "a.jsonl", row("ours", "train", tokens_a_second=100), *steps, long)
+    assert lines(tmp_path, "adapters")[2:] == [
+        f"| {MODEL}, lora | 400 | 1.00 | 9.0 | 200 | 60.0 |",
+        f"| {MODEL}, nf4, lora | 300 | 0.75 | 9.0 | - | - |",
+    ]
+
+
+def test_the_rows_of_drafting_and_stages_need_no_others(tmp_path):
+    rows = [
+        row("drafting", "steps_a_round", value=1.3),
+        changed("lightning", "drafting", "speed_with_head", value=1.5),
+        row("stages", "stages", share_1=0.97, same_tokens="64 of 64", obstacle=None),
+        row("stages", "tensor", error="no NCCL"),
+    ]
+    for each in rows:
+        del each["bandwidth"]
+    write(tmp_path / "a.jsonl", *({**each, "torch": "2"} for each in rows))
+    assert lines(tmp_path, "drafting")[2:] == [f"| {MODEL} | 1.30 | - |", f"| {MODEL}, lightning | - | 1.50 |"]
+    assert lines(tmp_path, "stages")[2:] == [f"| {MODEL} | 97% | 64 of 64 |"]
+    assert lines(tmp_path, "setting") == ["On one A:", "Versions: torch 2."]
+    assert all(lines(tmp_path, name) == ["Not measured."] for name in {*GPU_TABLES} - {"drafting", "stages", "setting"})
 
 
 @pytest.mark.once
@@ -95,6 +156,16 @@ def test_no_ratio_mixes_two_cards(tmp_path):
 def test_a_job_that_never_becomes_ready_is_stopped_and_reported(tmp_path):
     rows = list(run.run_waves([[f"ours/{MODEL}/decode"]], tmp_path, patience=0.01))
     assert [(row["work"], row["error"]) for row in rows] == [("job", "exit -9")]
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_a_released_job_imports_the_other_checkout(tmp_path, monkeypatch):
+    (tmp_path / "modeling").mkdir()
+    (tmp_path / "modeling" / "__init__.py").write_text("raise SystemExit(7)")
+    monkeypatch.setenv(run.RELEASE, str(tmp_path))
+    run.check_job(job := f"released/{MODEL}:1/mixed_padded")
+    assert [row["error"] for row in run.run_waves([[job]], None, patience=300)] == ["exit 7"]
 
 
 def rows_of(command, arguments, tmp_path, monkeypatch):
@@ -127,6 +198,7 @@ def test_drafting_goes_on_after_a_job_that_fails(tmp_path, monkeypatch):
     assert [(row["model"], row["work"]) for row in rows if "value" not in row] == [(f"{MODEL}:x", "job")]
     assert {row["work"] for row in rows[1:]} == set(drafting.WORK)
     assert gpu_results(tmp_path)[0].changed == ["Nemotron-3-Nano-30B-A3B@lightning"]
+    assert len(lines(tmp_path, "drafting")[1].split(" | ")) == 1 + len(drafting.WORK)
 
 
 @pytest.mark.slow

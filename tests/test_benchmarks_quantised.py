@@ -1,14 +1,17 @@
+import json
+import re
+import sys
 import weakref
 
 import pytest
 import torch
 
-from benchmarks import models
-from benchmarks.quantised import adapt, quantise, write_nvfp4
+from benchmarks import for_vllm, loaded, models, work
+from benchmarks.quantised import adapt, quantise
 from hub_upload.verify import verify
 from modeling.layers.quantised import QuantisedLinear
 
-from .loading.checkpoints import WIDE_NEMOTRON, load, read
+from .loading.checkpoints import WIDE_NEMOTRON, read
 from .ops.compare import DEVICE
 from .tiny import TINY, random_ids, tiny_model, using
 
@@ -41,17 +44,73 @@ def test_adapt_takes_stacked_experts_if_asked(experts):
     assert any(".dt_proj." in name for name in adapted) and not any("lm_head" in name for name in adapted)
 
 
-def test_a_random_checkpoint_loads_with_weights_of_the_usual_size(tmp_path, monkeypatch):
-    monkeypatch.setitem(models.SHAPES, "tiny", {**TINY[MOE], **WIDE_NEMOTRON})
-    assert write_nvfp4("tiny", tmp_path) == sum(tensor.nbytes for tensor in read(tmp_path).values())
-    verify(tmp_path, headers_only=True)
-    model = load(tmp_path)
+@pytest.fixture
+def tiny_work(monkeypatch):
+    monkeypatch.setitem(models.SHAPES, "tiny", {**TINY[MOE], **WIDE_NEMOTRON, "vocab_size": 2048})
+    for name, value in {"TRAIN_TOKENS": 16, "LONG_SAMPLE": 24, "FEW_TOKENS": 1, "MANY_TOKENS": 3}.items():
+        monkeypatch.setattr(work, name, value)
+    for name in ("synchronize", "reset_peak_memory_stats"):
+        monkeypatch.setattr(torch.cuda, name, lambda: None)
+    for name in ("max_memory_allocated", "max_memory_reserved"):
+        monkeypatch.setattr(torch.cuda, name, lambda: work.GIB)
+
+
+@pytest.mark.parametrize("format", ["", "@nvfp4", "@nf4"])
+def test_train_reaches_the_adapters_alone_and_counts_their_gradients(format, tiny_work):
+    if format == "@nf4":
+        pytest.importorskip("bitsandbytes")
+    model, reached = models.build(f"tiny{format}@lora", "cpu"), set()
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    assert all(".lora_" in name and weight.dtype == torch.bfloat16 for name, weight in trained.items())
+    for name, weight in trained.items():
+        weight.register_hook(lambda grad, name=name: reached.add(name) if grad.abs().max() > 0 else None)
+    figures = work.WORK["train"](model, False)
+    assert any(".experts." in name for name in reached) and any(".layers.0." in name for name in reached)
+    held = models.weight_bytes(model) + sum(weight.nbytes for weight in trained.values())
+    assert (figures["peak_gib"], figures["activation_gib"]) == (1, 1 - held / work.GIB)
+
+
+def test_the_long_sample_is_checkpointed_and_its_gradients_are_checked(tiny_work):
+    model, lengths = models.build("tiny@lora", "cpu"), []
+    mixer = model.backbone.layers[0].mixer
+    mixer.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1]))
+    assert work.WORK["train_64k"](model, False)["peak_gib"] == 1
+    assert lengths == [24] * 4  # two passes, in each of which the layer runs twice
+    assert not model.is_gradient_checkpointing and not model.training
+    mixer.in_proj.lora_A["default"].weight.register_hook(lambda grad: grad * torch.nan)
+    with pytest.raises(AssertionError, match="not finite"):
+        work.WORK["train_64k"](model, False)
+
+
+@pytest.mark.parametrize(("format", "key"), [("fp8", "ignored_layers"), ("nvfp4", "ignore"), ("int4", "ignore")])
+def test_vllm_is_told_to_leave_out_what_we_leave_out(format, key, tmp_path):
+    for_vllm.main(f"Jamba-Reasoning-3B:8@{format}", tmp_path)
+    left = json.loads((tmp_path / "config.json").read_text())["quantization_config"][key]
+    assert {"lm_head", "model.layers.0.mamba.in_proj"} <= set(left)
+    assert not any("feed_forward" in path or "self_attn" in path for path in left)
+
+
+def test_vllm_gets_int4_groups_that_divide_the_published_widths(tmp_path):
+    for_vllm.main("Nemotron-3-Nano-30B-A3B:2@int4", tmp_path)
+    wide, narrow = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["config_groups"].values()
+    assert (wide["targets"], wide["weights"]["group_size"], narrow["weights"]["group_size"]) == (["Linear"], 128, 64)
+    paths = ("experts.0.gate_proj", "experts.0.up_proj", "experts.0.down_proj", "shared_experts.down_proj")
+    pattern = narrow["targets"][0].removeprefix("re:")
+    assert [bool(re.match(pattern, f"model.layers.1.mixer.{path}")) for path in paths] == [True, True, True, False]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The files lie in memory, which needs Linux.")
+def test_a_random_checkpoint_loads_with_weights_of_the_usual_size(tiny_work):
+    with loaded.random_checkpoint("tiny") as (folder, size):
+        assert size == sum(tensor.nbytes for tensor in read(folder).values())
+        verify(folder, headers_only=True)
+    built = loaded.build("tiny@nvfp4", "cpu")
+    assert loaded.decode(built, False)["packed_gib"] == size / work.GIB
+    model = built.model
     assert model.dtype == torch.bfloat16 and model(random_ids(1, 5)).logits.isfinite().all()
     expert = model.get_submodule(EXPERT)
     assert isinstance(expert, QuantisedLinear)
     assert expert.unpacked(torch.float32).weight.std().item() == pytest.approx(0.02, rel=0.3)
-    with pytest.raises(FileExistsError, match="not empty"):
-        write_nvfp4("tiny", tmp_path)
 
 
 @pytest.mark.parametrize("name, experts", [("nvfp4", None), ("nf4", None), ("fp8", 3)])

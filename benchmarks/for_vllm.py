@@ -1,0 +1,86 @@
+"""Prepares the folder of a quantised model for a `vllm` job, which runs this module as a command.
+
+Importing `modeling` in that job's own process would hand vLLM our config classes in place of the ones it knows.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from hub_upload.checkpoint import CONFIG, Settings
+from hub_upload.quantize import FORMATS, declare, quantize
+from modeling.layers.experts import Experts
+
+from .models import build
+from .quantised import int4_group, left_out, outline, projections
+from .vllm_peer import EXPECTED, LONGEST, dummy_config
+from .work import random_ids
+
+COMPARED_TOKENS = 512
+
+
+def _in_compressed_tensors(model: PreTrainedModel) -> Settings:
+    """INT4 in the groups that `quantise` takes, except that vLLM needs one size for all of the routed experts."""
+    sizes = {"Linear": 128}
+    for path in projections(model, "int4"):
+        if (size := int4_group(model.get_submodule(path).in_features)) < sizes["Linear"]:
+            target = r"re:.*\.experts\." if ".experts." in path else rf"re:.*\.{'[.]'.join(path.split('.')[-2:])}$"
+            sizes[target] = min(size, sizes.get(target, size))
+    weights = {"type": "int", "num_bits": 4, "symmetric": True, "strategy": "group"}
+    groups = {
+        f"group_{number}": {"targets": [target], "weights": {**weights, "group_size": size}}
+        for number, (target, size) in enumerate(sizes.items())
+    }
+    layout = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    return {**layout, "config_groups": groups, "ignore": left_out(model, "int4")}
+
+
+def write_config(name: str, folder: Path) -> None:
+    """For dummy weights. It leaves out the projections that our side of the comparison leaves out."""
+    format, model, settings = name.partition("@")[2], outline(name), dummy_config(name)
+    if format == "int4":
+        settings["quantization_config"] = _in_compressed_tensors(model)
+    (folder / CONFIG).write_text(json.dumps(settings))
+    if format in FORMATS:
+        declare(folder, FORMATS[format], left_out(model, format))
+
+
+def _log_probabilities(model: PreTrainedModel, ids: torch.Tensor) -> list[float]:
+    logits = model(ids, use_cache=False).logits[0, :-1].float()
+    return logits.log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].tolist()
+
+
+@torch.no_grad()
+def write_checkpoint(name: str, folder: Path, device: str) -> None:
+    """Runs `hybridlm quantize` on random weights, and adds our log-probabilities of one prompt before and after."""
+    shape, _, format = name.partition("@")
+    model = build(shape, device)
+    model.config.max_position_embeddings = LONGEST
+    for module in model.modules():
+        if isinstance(module, nn.Linear | Experts):
+            for weight in module.parameters():  # each keeps its input's size, so that every layer moves the logits
+                weight.normal_(std=weight.shape[-1] ** -0.5)
+    ids = random_ids(model, 1, COMPARED_TOKENS)
+    expected = {"prompt": ids[0].tolist(), "source": _log_probabilities(model, ids)}
+    with tempfile.TemporaryDirectory() as source:
+        model.save_pretrained(source)
+        quantize(source, folder, format)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map=device)
+    (folder / EXPECTED).write_text(json.dumps({**expected, "quantised": _log_probabilities(model, ids)}))
+
+
+def main(name: str, folder: str, device: str | None = None) -> None:
+    """Given a device, it writes weights too."""
+    if device:
+        write_checkpoint(name, Path(folder), device)
+    else:
+        write_config(name, Path(folder))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
