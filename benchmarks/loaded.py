@@ -1,29 +1,32 @@
 """The jobs `loaded/MODEL@nvfp4/decode`: `from_pretrained` on a random checkpoint of a model too large for bf16."""
 
+import json
 import math
 import os
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from itertools import chain, groupby
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors.torch import save
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from hub_upload.export import write_json
 from hub_upload.quantize import declare
 from modeling.loading.files import INDEX
+from modeling.loading.quant_tensors import TYPES
 from modeling.ops.linear.formats import FLOAT4_MAGNITUDES, FLOAT8, NVFP4
 
 from . import work
 from .batching import Figures
 from .quantised import left_out, outline, projections
 
+_TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 _RANDOM_SCALES = (0x70, 0x7F)  # the FP8 codes of 128 to 448, where a rounded matrix has most of its block scales
 
 
@@ -36,24 +39,39 @@ def _random_nvfp4(shapes: dict[str, torch.Size], std: float) -> Iterator[tuple[s
 
     def piece(pool: Tensor, rows: int, columns: int) -> Tensor:
         start = int(torch.randint(len(pool) - rows * columns, ()))
-        return pool[start : start + rows * columns].view(rows, columns).clone()
+        return pool[start : start + rows * columns].view(rows, columns)
 
     for path, (rows, columns) in shapes.items():
         parts = piece(codes, rows, columns // 2), piece(blocks, rows, columns // NVFP4.block[1]), std / spread
         yield from ((f"{path}.{part}", tensor) for part, tensor in zip(NVFP4.parts, parts))
 
 
-def _write_shards(shards: Iterable[dict[str, Tensor]], folder: Path, files: ExitStack) -> int:
+def _write_shard(tensors: dict[str, Tensor], descriptor: int) -> None:
+    """The safetensors library would refuse pieces of one pool, and would copy each byte twice more."""
+    header, end = dict[str, object](__metadata__={"format": "pt"}), 0
+    tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].itemsize))  # so that each is aligned
+    for name, tensor in tensors.items():
+        start, end = end, end + tensor.nbytes
+        header[name] = {"dtype": _TYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": (start, end)}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for tensor in tensors.values():
+            file.write(tensor.flatten().view(torch.uint8).numpy())
+
+
+def _write_shards(shards: list[dict[str, Tensor]], folder: Path, files: ExitStack) -> int:
     """The folder gets links to files in memory, which need no disk and vanish even if the job is killed."""
-    homes, size = dict[str, str](), 0
+    homes, descriptors = dict[str, str](), list[int]()
     for number, shard in enumerate(shards):
-        name = f"model-{number:05}.safetensors"
-        file = files.enter_context(os.fdopen(os.memfd_create(name), "wb"))
-        file.write(save(shard, {"format": "pt"}))
-        file.flush()
-        (folder / name).symlink_to(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+        descriptors.append(os.memfd_create(name := f"model-{number:05}.safetensors"))
+        files.callback(os.close, descriptors[-1])
+        (folder / name).symlink_to(f"/proc/{os.getpid()}/fd/{descriptors[-1]}")
         homes.update(dict.fromkeys(shard, name))
-        size += sum(tensor.nbytes for tensor in shard.values())
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(_write_shard, shards, descriptors))
+    size = sum(tensor.nbytes for shard in shards for tensor in shard.values())
     write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": homes})
     return size
 
@@ -76,7 +94,7 @@ def random_checkpoint(name: str) -> Iterator[tuple[Path, int]]:
     by_layer = groupby(_random_nvfp4(shapes, model.config.initializer_range), lambda item: item[0].split(".")[:3])
     with ExitStack() as files:
         folder = Path(files.enter_context(tempfile.TemporaryDirectory()))
-        size = _write_shards(chain([plain], (dict(tensors) for _, tensors in by_layer)), folder, files)
+        size = _write_shards([plain, *(dict(tensors) for _, tensors in by_layer)], folder, files)
         model.config.architectures = [type(model).__name__]
         model.config.save_pretrained(folder)
         declare(folder, NVFP4, left)
