@@ -219,11 +219,13 @@ def train_lora(model: PreTrainedModel, warming: bool) -> Figures:
     # Samples that count upward in a small range, so that there is something to learn.
     samples = [{"input_ids": [1000 + (7 * i + t) % 50 for t in range(TRAIN_TOKENS // 16)]} for i in range(16 * 50)]
     targets = [f"{name}_proj" for name in ("in", "x", "out", "q", "k", "v", "o", "gate", "up", "down")]
+    if model.config.model_type == "nemotron_h":  # PEFT refuses it on transformers' class, so neither side has it
+        targets.remove("out_proj")
     adapted = get_peft_model(model, LoraConfig(r=16, target_modules=targets, task_type="CAUSAL_LM"))
     with tempfile.TemporaryDirectory() as folder:
         options = TrainingArguments(
             folder, max_steps=50, per_device_train_batch_size=16, bf16=True, learning_rate=5e-4, logging_steps=5,
-            save_strategy="no", report_to=[], disable_tqdm=True,
+            save_strategy="no", report_to=[], disable_tqdm=True, use_cpu=model.device.type == "cpu",
         )  # fmt: skip
         trainer = Trainer(adapted, options, DataCollatorWithFlattening(), samples, callbacks=[Clock()])
         torch.cuda.reset_peak_memory_stats()

@@ -70,6 +70,16 @@ def test_train_reaches_the_adapters_alone_and_counts_their_gradients(format, tin
     assert (figures["peak_gib"], figures["activation_gib"]) == (1, 1 - held / work.GIB)
 
 
+@pytest.mark.slow
+def test_lora_under_trainer_takes_only_what_peft_allows_on_the_peer(tiny_work, monkeypatch):
+    monkeypatch.setattr(work, "TRAIN_TOKENS", 32)
+    figures = work.WORK["train_lora"](model := models.build("tiny:1", "cpu"), False)
+    assert [path for path, _ in model.named_modules() if path.endswith(".lora_A")] == [
+        "backbone.layers.0.mixer.in_proj.lora_A"
+    ]
+    assert figures["last_loss"] < figures["first_loss"]
+
+
 def test_the_long_sample_is_checkpointed_and_its_gradients_are_checked(tiny_work):
     model, lengths = models.build("tiny@lora", "cpu"), []
     mixer = model.backbone.layers[0].mixer
