@@ -31,6 +31,11 @@ def test_scan(dtype, layout, decay, full):
     check(scan, "triton", scan_inputs(2, 301, 5120, 16, dtype, full, decay), layout)
 
 
+@pytest.mark.parametrize(("channels", "size"), [(5120, 64), (67, 5), (64, 1)])
+def test_scan_at_other_sizes(channels, size):
+    check(scan, "triton", scan_inputs(2, 77, channels, size, BF16), "both")
+
+
 @pytest.mark.parametrize(
     ("sizes", "dtype", "layout", "decay", "full"),
     [
@@ -56,10 +61,11 @@ def test_small_odd_sizes(module):
 def test_offsets_beyond_32_bits(module):
     make = {conv: conv_inputs, scan: scan_inputs, ssd: ssd_inputs}[module]
     inputs, segments = make(rows=1, time=300, dtype=BF16), Segments(1, 300)
-    x = inputs["x"]
+    name = "z" if module is scan else "x"  # the scan copies a strided x
+    x = inputs[name]
     spread = x.new_empty(1, 300, 2**23)[..., : x[0, 0].numel()].view(x.shape).copy_(x)
     with using(module, "triton"):
-        got, want = (FUNCTIONS[module](**inputs | {"x": t}, segments=segments)[0] for t in (spread, x))
+        got, want = (FUNCTIONS[module](**inputs | {name: t}, segments=segments)[0] for t in (spread, x))
     assert_close("y", got, want.double(), 1e-2)
 
 

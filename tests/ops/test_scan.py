@@ -33,6 +33,12 @@ def test_triton(layout, decay, rows, time):
     check(scan, "triton", scan_inputs(rows, time, size=2, decay=decay), layout)
 
 
+@pytest.mark.parametrize(("channels", "size"), [(128, 3), (67, 1), (35, 17)])
+def test_triton_with_several_blocks_of_channels(channels, size):
+    """Whole blocks drop the masks, and beyond 16 states the walk's blocks are half as wide as the backward's."""
+    check(scan, "triton", scan_inputs(1, 9, channels, size), "packed")
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_half_precision_without_bias_gate_or_state(backend):
     inputs = scan_inputs(1, 3, 33, 5, torch.float16, full=False)
