@@ -1,39 +1,47 @@
 """Reads bitsandbytes' 4-bit layers for our kernels, and keeps them exact on CPUs with AVX-512."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import cast
+from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
+
+from .torch_modules import parameter_of_each
 
 REPACKING_SWITCH = "support_avx512bf16_for_cpu"
 CPU_DEQUANTISERS = [
     f"cdequantize_blockwise_cpu_{code}_{dtype}" for code in ("nf4", "fp4") for dtype in ("fp32", "bf16", "fp16")
 ]
 _NESTED_BLOCK = 256
+_SCALES = ("absmax", "code")
+_NESTED_SCALES = (*_SCALES, "state2.code", "state2.absmax", "offset")
 
 
-def four_bit_tensors(module: nn.Module) -> tuple[tuple[Tensor, ...], int] | None:
-    """A 4-bit layer's tensors and the size of its blocks, or None.
+def four_bit_tensors(modules: Sequence[nn.Module]) -> tuple[list[list[Tensor]], int] | None:
+    """For 4-bit layers of one class and with equal settings: each of their tensors in turn, and the size of a block.
 
     They are the codes, the blocks' scales and the 16 values. If the scales are quantised too, their 256 values, their
-    own scales and their offset follow.
+    own scales and their offset follow. The caller compares the other layers' tensors with the first's.
     """
-    if (type(module).__module__, type(module).__name__) != ("bitsandbytes.nn.modules", "Linear4bit"):
+    kind = type(modules[0])
+    if (kind.__module__, kind.__name__) != ("bitsandbytes.nn.modules", "Linear4bit"):
         return None
-    weight = cast(Tensor, module.weight)
-    state = getattr(weight, "quant_state", None)
-    if state is None or weight.dtype != torch.uint8 or getattr(state, "packing_format_for_cpu", False):
+    try:
+        weights = parameter_of_each(modules, "weight")
+        states = list(map(attrgetter("quant_state"), weights))
+        settings = {(state.blocksize, state.nested and state.state2.blocksize, state.shape) for state in states}
+    except (KeyError, AttributeError):  # a weight is sharded, or not yet quantised
         return None
-    tensors: tuple[Tensor, ...] = weight.data, state.absmax, state.code
-    if state.nested:
-        if state.state2.blocksize != _NESTED_BLOCK:
-            return None
-        tensors += (state.state2.code, state.state2.absmax, state.offset)
-    on_one_device = all(tensor.device == tensors[0].device for tensor in tensors)
-    return (tensors, state.blocksize) if on_one_device else None
+    block, nested_block, _ = settings.pop()
+    if settings or nested_block not in (False, _NESTED_BLOCK) or getattr(states[0], "packing_format_for_cpu", False):
+        return None
+    with torch._C.DisableTorchFunctionSubclass():  # the weights' class takes microseconds for each attribute
+        codes = [weight.data for weight in weights]
+    tensors = [codes, *(list(map(attrgetter(name), states)) for name in (_NESTED_SCALES if nested_block else _SCALES))]
+    readable = codes[0].dtype == torch.uint8 and len({each[0].device for each in tensors}) == 1
+    return (tensors, block) if readable else None
 
 
 def four_bit_addresses(weight: Tensor) -> tuple[int, int] | None:

@@ -1,13 +1,24 @@
 """Reads from PEFT's adapter layers what they compute, and the private settings that change it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import NamedTuple, Protocol, cast
 
 from torch import Tensor, nn
 
-from .torch_modules import children_by_name, hooked, linear_parameters, with_children
+from .torch_modules import (
+    all_plain,
+    child_of_each,
+    children_by_name,
+    hooked,
+    linear_parameters,
+    parameter_of_each,
+    with_children,
+)
 
 SETTINGS = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
+_SWITCHES = itemgetter("_active_adapter", "_disable_adapters", "merged_adapters")
+_LORA_PARTS = ("lora_A", "lora_B", "lora_dropout")
 _LINEAR_LAYERS = {("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")}
 _PARAMETER_WRAPPER = ("peft.tuners.lora.layer", "ParamWrapper")
 
@@ -58,6 +69,33 @@ def with_adapter(module: nn.Module, name: str | None) -> nn.Module:
 def plain_lora(layer: nn.Module) -> tuple[nn.Module, Lora | None] | None:
     """The projection below a LoRA layer and what the layer adds to it, or None if it does anything else."""
     return _unwrapped(layer) if (type(layer).__module__, type(layer).__name__) in _LINEAR_LAYERS else None
+
+
+def plain_loras(layers: Sequence[nn.Module]) -> tuple[Sequence[nn.Module], list[list[Tensor]]] | None:
+    """As `plain_lora` for many modules, or None unless all are adapted alike. The caller compares their tensors.
+
+    It returns the projections, and the lists of all A and of all B if an adapter is on. It raises KeyError if a layer
+    lacks a part that the first has.
+    """
+    if not any((kind.__module__, kind.__name__) in _LINEAR_LAYERS for kind in set(map(type, layers))):
+        return layers, []
+    if (first := plain_lora(layers[0])) is None or first[1] is None:
+        found = [plain_lora(layer) or (layer, None) for layer in layers]
+        return None if any(lora for _, lora in found) else ([base for base, _ in found], [])
+    if not all_plain(layers):
+        return None
+    states, adapters = list(map(_SWITCHES, map(vars, layers))), child_of_each(layers, "lora_A")
+    active, tables = cast(_LoraLayer, layers[0]).active_adapters, list(map(children_by_name, adapters))
+    if states.count(states[0]) < len(states) or any(len({key in own for own in tables}) > 1 for key in active):
+        return None
+    name = next(key for key in active if key in tables[0])
+    As, Bs, dropouts = (child_of_each(child_of_each(layers, part), name) for part in _LORA_PARTS)
+    if not (all_plain(As + Bs) and all_plain(dropouts)) or set(parameter_of_each(As + Bs, "bias")) != {None}:
+        return None
+    scales = {None if name in own["lora_variant"] else own["scaling"][name] for own in map(vars, layers)}
+    if len(scales) > 1 or len({own["training"] and own.get("p") or 0 for own in map(vars, dropouts)}) > 1:
+        return None
+    return child_of_each(layers, "base_layer"), [parameter_of_each(As, "weight"), parameter_of_each(Bs, "weight")]
 
 
 def stacked_loras(module: nn.Module) -> tuple[nn.Module, dict[str, Lora]] | None:

@@ -1,6 +1,6 @@
 """What we read of an nn.Module's private attributes: its hooks, children and tensors."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from operator import itemgetter
 from typing import NamedTuple
@@ -31,6 +31,27 @@ def hooked(module: nn.Module) -> bool:
 def any_observed(modules: Iterable[nn.Module]) -> bool:
     """Whether a hook sees the input or output of one of the modules, or their gradients."""
     return _has_global_hooks() or any(chain.from_iterable(map(_HOOKS, map(vars, modules))))
+
+
+def all_plain(modules: Sequence[nn.Module]) -> bool:
+    """Whether the modules are of one class, and none is `hooked`."""
+    if len(set(map(type, modules))) > 1 or _has_global_hooks():
+        return False
+    for own in map(vars, modules):
+        if own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]:
+            return False
+        if "forward" in own:
+            return False
+    return True
+
+
+def child_of_each(modules: Iterable[nn.Module], name: str) -> list[nn.Module]:
+    return [own["_modules"][name] for own in map(vars, modules)]
+
+
+def parameter_of_each(modules: Iterable[nn.Module], name: str) -> list[Tensor]:
+    """Raises KeyError if one has no parameter of that name. An absent bias is None."""
+    return [own["_parameters"][name] for own in map(vars, modules)]
 
 
 def children_by_name(module: nn.Module) -> Mapping[str, nn.Module]:

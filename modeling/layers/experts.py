@@ -10,7 +10,7 @@ from transformers import initialization as init
 
 from ..compat.calibration import calibrates_all_experts
 from ..compat.peft_layers import stacked_loras
-from ..compat.torch_modules import hooked
+from ..compat.torch_modules import all_plain, child_of_each, hooked
 from ..ops.activation.entry import Activation
 from ..ops.experts.entry import experts
 from ..ops.experts.sides import Side, adapted_side, experts_of_sides, stacked_sides, takes_sides
@@ -109,10 +109,10 @@ class ExpertList(nn.ModuleList):
 
     def stacks(self) -> list[Side] | None:
         """Each projection of all experts, or None if they have to be called."""
-        mlps = [mlp for mlp in self if type(mlp) is MLP]
-        if calibrates_all_experts() or len(mlps) < len(self) or any(map(hooked, mlps)):
+        mlps = list(self)
+        if calibrates_all_experts() or type(first := mlps[0]) is not MLP or not all_plain(mlps):
             return None
-        return stacked_sides(self, [[getattr(mlp, name) for mlp in mlps] for name in mlps[0].names])
+        return stacked_sides(self, [child_of_each(mlps, name) for name in first.names])
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         if takes_sides(x) and (sides := KNOWN_SIDES.get()(self) or self.stacks()):

@@ -54,6 +54,8 @@ NAMES = {
     ],
     "compat/bitsandbytes.py": [
         "four_bit:support_avx512bf16_for_cpu",
+        "bitsandbytes.nn:Params4bit",
+        "torch:_C.DisableTorchFunctionSubclass",
         "bitsandbytes.cextension:lib._lib.cdequantize_blockwise_cpu_nf4_fp32",
         "bitsandbytes.cextension:lib._lib.cdequantize_blockwise_cpu_fp4_bf16",
     ],

@@ -1,5 +1,6 @@
 """Experts that are quantised, separate or adapted, as kernels take them: one projection of all experts at a time."""
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from itertools import chain, repeat
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from ...compat.peft_layers import Lora
 from ..activation.entry import Activation
 from ..backends import choose
-from ..linear.matrix import Matrix, dense_matrix, resolve_projection
+from ..linear.matrix import Matrix, dense_matrix, resolve_alike
 from ..numerics import matmul_dtype, needs_grad, without_autocast
 from ..transfer import upload
 
@@ -28,16 +29,17 @@ class Stack(NamedTuple):
     table: Callable[[], Tensor]
 
 
-def _stack(matrices: Sequence[Matrix], tables: Tables, key: tuple[int, str], settled: bool) -> Stack:
+def _stack(first: Matrix, tensors: list[list[Tensor]], tables: Tables, key: tuple[int, str]) -> Stack:
+    """`tensors` has a list for each of the first's, as in `Projections`."""
+
     def table() -> Tensor:
-        tensors = list(chain.from_iterable(matrix.tensors for matrix in matrices))
-        addresses = list(map(Tensor.data_ptr, tensors))
+        addresses = list(map(Tensor.data_ptr, chain.from_iterable(zip(*tensors))))
         if key not in tables or tables[key][0] != addresses:
-            tables[key] = addresses, upload(addresses, tensors[0].device).view(len(matrices), -1)
+            tables[key] = addresses, upload(addresses, tensors[0][0].device).view(-1, len(tensors))
         return tables[key][1]
 
-    # Otherwise the addresses are read at each use, since FSDP moves weights between the forward and backward pass.
-    return Stack(matrices[0], len(matrices), repeat(table()).__next__ if settled else table)
+    # With gradients the addresses are read at each use, since FSDP moves weights between the forward and backward pass.
+    return Stack(first, len(tensors[0]), table if torch.is_grad_enabled() else repeat(table()).__next__)
 
 
 class Side(NamedTuple):
@@ -55,35 +57,30 @@ def takes_sides(x: Tensor) -> bool:
 
 def stacked_sides(owner: nn.Module, modules: Sequence[Sequence[nn.Module]]) -> list[Side] | None:
     """From each projection's module in every expert. None unless they are alike, frozen and without a bias."""
-    sides, tables, settled = [], _TABLES.setdefault(owner, {}), not torch.is_grad_enabled()
+    sides, tables = [], _TABLES.setdefault(owner, {})
     for place, linears in enumerate(modules):
-        found = [projection for projection in map(resolve_projection, linears) if projection is not None]
-        kinds = {(each.kind, each.matrix.outputs, each.lora and each.lora[2:]) for each in found}
-        if len(found) < len(linears) or len(kinds) > 1 or found[0].bias is not None:
+        found = resolve_alike(linears)
+        if found is None or needs_grad(*found.tensors[0]) or not _is_aligned(found.tensors + found.factors):
             return None
-        matrices, loras = [each.matrix for each in found], [each.lora for each in found if each.lora]
-        tensors = list(chain(*(matrix.tensors for matrix in matrices), *(lora[:2] for lora in loras)))
-        if needs_grad(*(matrix.tensors[0] for matrix in matrices)) or not _is_aligned(tensors):
-            return None
-        side = Side(_stack(matrices, tables, (place, "weights"), settled))
-        if loras:
-            As, Bs, scales, dropouts = zip(*loras)
+        side = Side(_stack(found.first.matrix, found.tensors, tables, (place, "weights")))
+        if lora := found.first.lora:
+            As, Bs = found.factors
             factors: tuple[Stack, Stack] | tuple[Tensor, Tensor]
             if needs_grad(*As, *Bs):
                 factors = torch.stack(As), torch.stack(Bs)
             else:
-                A = _stack(list(map(dense_matrix, As)), tables, (place, "A"), settled)
-                factors = A, _stack(list(map(dense_matrix, Bs)), tables, (place, "B"), settled)
-            side = Side(side.weights, factors, scales[0], dropouts[0])
+                A = _stack(dense_matrix(lora.A), [As], tables, (place, "A"))
+                factors = A, _stack(dense_matrix(lora.B), [Bs], tables, (place, "B"))
+            side = Side(side.weights, factors, lora.scale, lora.dropout)
         sides.append(side)
     return sides
 
 
-def _is_aligned(tensors: list[Tensor]) -> bool:
+def _is_aligned(tensors: list[list[Tensor]]) -> bool:
     """Whether all lie on one device, and there as kernels assume of an address from a table."""
-    if len({tensor.device for tensor in tensors}) > 1:
+    if len({alike[0].device for alike in tensors}) > 1:
         return False
-    return tensors[0].is_cpu or not any(address % 16 for address in map(Tensor.data_ptr, tensors))
+    return tensors[0][0].is_cpu or math.gcd(16, *map(Tensor.data_ptr, chain.from_iterable(tensors))) == 16
 
 
 def adapted_side(weights: Tensor, lora: Lora | None) -> Side | None:

@@ -1,17 +1,20 @@
 """What kernels may read of a projection that is quantised or has an adapter. Any other module is called instead."""
 
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ...compat.bitsandbytes import four_bit_tensors
-from ...compat.peft_layers import Lora, is_adapter_layer, plain_lora
-from ...compat.torch_modules import hooked
+from ...compat.peft_layers import Lora, is_adapter_layer, plain_lora, plain_loras
+from ...compat.torch_modules import all_plain, hooked, parameter_of_each
 from .formats import FLOAT8, Quantised, shape_of
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _ORDINARY = (Tensor, nn.Parameter)
+_TRAITS = attrgetter("__class__", "dtype", "shape", "device")
 _MOST_WEIGHTS = 2**31  # the kernels index a matrix in 32 bits
 
 
@@ -55,6 +58,14 @@ class Projection(NamedTuple):
         return self.matrix.kind, None if self.bias is None else self.bias.dtype, lora
 
 
+class Projections(NamedTuple):
+    """Projections like `first`. For each tensor of its matrix, and for its A and B, a list holds that tensor of all."""
+
+    first: Projection
+    tensors: list[list[Tensor]]
+    factors: list[list[Tensor]]
+
+
 def dense_matrix(weight: Tensor) -> Matrix:
     outputs, depth = weight.shape
     return Matrix("dense", (weight,), outputs, depth, depth)
@@ -88,9 +99,46 @@ def _matrix_of(module: nn.Module) -> Matrix | None:
         return _if_readable(dense_matrix(weight)) if ordinary else None
     if stored := getattr(type(module), "stored", None):  # our quantised layer
         return packed_matrix(stored(module))
-    if isinstance(module, nn.Linear) and (found := four_bit_tensors(module)) is not None:
-        return _if_readable(Matrix("table", found[0], module.out_features, module.in_features, found[1]))
+    if isinstance(module, nn.Linear) and (found := four_bit_tensors([module])) is not None:
+        tensors = tuple(each[0] for each in found[0])
+        return _if_readable(Matrix("table", tensors, module.out_features, module.in_features, found[1]))
     return None
+
+
+def resolve_alike(modules: Sequence[nn.Module]) -> Projections | None:
+    """None unless the modules resolve, have no bias, and differ from one another only in their tensors' values.
+
+    A training step asks this of thousands of experts. So only the first is resolved, and the others are compared with
+    it, one attribute of all modules at a time.
+    """
+    if (first := resolve_projection(modules[0])) is None:
+        return None
+    try:
+        if (found := plain_loras(modules)) is None:
+            return None
+        bases, factors = found
+        if not all_plain(bases) or set(parameter_of_each(bases, "bias")) != {None}:
+            return None
+        tensors = _tensors_of_each(bases)
+    except KeyError:  # a module lacks a child or a parameter that the first has
+        return None
+    return Projections(first, tensors, factors) if tensors and all(map(_are_alike, tensors + factors)) else None
+
+
+def _tensors_of_each(modules: Sequence[nn.Module]) -> list[list[Tensor]] | None:
+    """The modules are of one class, which `_matrix_of` accepts."""
+    if type(modules[0]) is nn.Linear:
+        return [parameter_of_each(modules, "weight")]
+    if hasattr(type(modules[0]), "stored"):
+        forms = list(map(attrgetter("form"), modules))
+        alike = forms.count(forms[0]) == len(forms)
+        return [parameter_of_each(modules, name) for name in forms[0].parts if name] if alike else None
+    found = four_bit_tensors(modules)
+    return None if found is None else found[0]
+
+
+def _are_alike(tensors: list[Tensor]) -> bool:
+    return len(set(map(_TRAITS, tensors))) == 1 and all(map(Tensor.is_contiguous, tensors))
 
 
 def _if_readable(matrix: Matrix) -> Matrix | None:
