@@ -50,6 +50,11 @@ def four_bit_addresses(weight: Tensor) -> tuple[int, int] | None:
     return None if state is None else (weight.data_ptr(), state.absmax.data_ptr())
 
 
+def weight_count(weight: Tensor) -> int:
+    """`numel`, except that a 4-bit weight holds two in each byte."""
+    return 2 * weight.nbytes if type(weight).__name__ == "Params4bit" else weight.numel()
+
+
 @dataclass
 class _InWholeBlocks:
     """Blocks run on from one row into the next, but the AVX-512 kernel starts a new block with each row.

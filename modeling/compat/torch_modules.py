@@ -102,6 +102,32 @@ def tensors(modules: Iterable[nn.Module]) -> list[Tensor]:
     return contents(modules).tensors
 
 
+def everything_in(root: nn.Module) -> tuple[list[nn.Module | None], list[nn.Parameter]]:
+    """Its modules and parameters in no order, a shared one repeatedly. It is faster than `parameters()`."""
+    modules: list[nn.Module | None] = [root]
+    parameters: list[nn.Parameter | None] = []
+    for module in modules:
+        if module is not None:
+            own = module.__dict__
+            if table := own["_modules"]:
+                modules += table.values()
+            if table := own["_parameters"]:
+                parameters += table.values()
+    return modules, [parameter for parameter in parameters if parameter is not None]
+
+
+def keep_mode(root: nn.Module) -> None:
+    """As `root.train(root.training)`. It skips the modules in that mode, unless they have a `train` of their own."""
+    mode, standard, modules = root.training, nn.Module.train, children([root])
+    for module in modules:
+        if module is not None:
+            own = module.__dict__
+            if own.get("training") is not mode or "train" in own or type(module).train is not standard:
+                module.train(mode)
+            elif table := own["_modules"]:
+                modules += table.values()
+
+
 def is_compiled(module: nn.Module) -> bool:
     """Whether the caller compiled the module or its forward."""
     return hasattr(module.forward, "_torchdynamo_orig_callable") or module._compiled_call_impl is not None

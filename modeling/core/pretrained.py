@@ -13,7 +13,7 @@ from transformers import initialization as init
 from transformers.distributed import DistributedConfig
 
 from ..compat.base_model import TransformersModel
-from ..compat.bitsandbytes import keep_exact_on_cpus
+from ..compat.bitsandbytes import keep_exact_on_cpus, weight_count
 from ..compat.config import attention_implementation
 from ..compat.dispatch import drop_idle_hooks
 from ..compat.distributed import set_sharding_plan
@@ -28,6 +28,7 @@ from ..compat.loader import (
 )
 from ..compat.peft import patch_peft, set_adapter_tensors
 from ..compat.quantisers import before_merging, decompress_for_inner_model, prepare_gptq_for_saving
+from ..compat.torch_modules import everything_in, keep_mode
 from ..layers.time_step import like_parameter
 from ..loading.adapters import AdapterFitter
 from ..loading.checked_load import checked_load
@@ -231,10 +232,28 @@ class HybridPreTrainedModel(TransformersModel):
         else:
             torch.distributed.barrier()
 
+    # Trainer calls the next three in every step, and LoRA on separate experts makes tens of thousands of modules.
+    def train(self, mode: bool = True) -> "HybridPreTrainedModel":
+        if self.training is not mode:
+            return super().train(mode)
+        keep_mode(self)
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not set_to_none:
+            return super().zero_grad(set_to_none)
+        for weight in everything_in(self)[1]:
+            weight.grad = None
+
     def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
         """As in transformers. Like a sharded weight, another process's module counts, though never as trainable."""
         absent = 0 if only_trainable or self._portion is None else self._portion.absent
-        return super().num_parameters(only_trainable, exclude_embeddings) + absent
+        modules, weights = everything_in(self)
+        counted = {id(weight): weight for weight in weights if not only_trainable or weight.requires_grad}
+        for module in modules if exclude_embeddings else ():
+            if isinstance(module, nn.Embedding):
+                counted.pop(id(module.weight), None)
+        return sum(map(weight_count, counted.values())) + absent
 
     def set_use_kernels(self, use_kernels: bool, *args: object, **kwargs: object) -> None:
         """No layer of ours has a kernel on the hub, so loading needs neither the `kernels` package nor a network."""
