@@ -73,7 +73,8 @@ class Runner:
             if pool is not None:
                 pool.reserve(sequences, counts)
             store = None if pool is None else RowStore(pool, sequences, counts, firsts)
-            outputs = rows_pass(self.model, embeddings, real, starts, wanted, store)
+            with self.stage.lending_sides():
+                outputs = rows_pass(self.model, embeddings, real, starts, wanted, store)
         if pool is not None:
             if real is not None:
                 outputs[0] = _with_earlier_outputs(outputs[0], real, sequences)

@@ -2,7 +2,8 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from inspect import unwrap
 from itertools import islice
@@ -219,6 +220,16 @@ class Stage:
         sides = self._sides.get(id(experts))  # expert parallelism calls a list that is no module of the model
         return sides if sides is None or self._holds is None or self._holds(experts) else None
 
+    @contextmanager
+    def lending_sides(self) -> Iterator[None]:
+        """Within it, separate experts take the sides that were found for inference, wherever those hold."""
+        usable = not (self.obstacle or self.spans or torch.is_grad_enabled())
+        outer = KNOWN_SIDES.set(self._sides_of if usable else lambda _: None)
+        try:
+            yield
+        finally:
+            KNOWN_SIDES.reset(outer)
+
     def run(self, model: Decoder, shape: Shape, gather: Gatherer | None, embeddings: Tensor, plan: Tensor) -> Tensor:
         """One pass by the in-place kernels."""
         read = partial(read_plan, shape=shape, layers=self.layers, dtype=embeddings.dtype, gather=gather)
@@ -229,11 +240,8 @@ class Stage:
         if self.spans:
             return self.run_spans(model, read, embeddings, plan)
         batch, tail = read(plan)
-        outer = KNOWN_SIDES.set(self._sides_of)
-        try:
+        with self.lending_sides():
             return run_layers(model, embeddings, batch, tail, direct=True)[0]
-        finally:
-            KNOWN_SIDES.reset(outer)
 
     def run_spans(self, model: Decoder, read: Reader, embeddings: Tensor, plan: Tensor) -> Tensor:
         """Each span reads its own copy of the plan. The final hidden states come back to the embeddings' device."""

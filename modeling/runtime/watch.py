@@ -34,6 +34,7 @@ class Watch:
         modules = walk(roots, into_experts)
         self._modules = [weakref.ref(module) for module in modules]
         self._adapters = [place for place, module in enumerate(modules) if is_adapter_layer(module)]
+        self._dropouts = [place for place, module in enumerate(modules) if type(module) is nn.Dropout]
         self._seen = self._look(roots, modules)
 
     def changed(self, roots: Sequence[nn.Module]) -> bool:
@@ -55,6 +56,7 @@ class Watch:
             [weight.dtype for weight in dense],
             all_dense or [_place(weight) for weight in weights if type(weight) not in _DENSE],
             [adapter_settings(modules[place]) for place in self._adapters],
+            [modules[place].p for place in self._dropouts],
         )
 
 

@@ -141,6 +141,35 @@ def test_a_long_pass_through_a_list_of_the_same_experts_keeps_the_graphs(model):
         assert stage_of(model.backbone) is stage
 
 
+@torch.no_grad()
+def test_packed_prompts_take_the_known_sides_until_an_expert_changes(model, events):
+    packed = {"input_ids": LONG[:, :2], "position_ids": torch.tensor([[0, 0]])}
+    with using("triton"):
+        stage_of(model.backbone)
+        events.clear()
+        before = model(**packed).logits
+        assert "stacks" not in events
+        CHANGES["order"](last_experts(model))
+        got = model(**packed).logits
+    with using("torch"):
+        torch.testing.assert_close(got, model(**packed).logits, atol=3e-4, rtol=0)
+    assert (got - before).abs().max() > 0.01
+
+
+def test_training_on_a_cache_does_not_take_the_sides_of_inference(model):
+    CHANGES["adapter"](experts := last_experts(model))
+    with using("triton"):
+        model(LONG[:, :2], use_cache=True).logits.sum().backward()
+    assert experts[1].up_proj.lora_A.default.weight.grad.any()
+
+
+def test_another_chance_of_dropout_drops_the_graphs(model):
+    config = LoraConfig(target_modules=LORA.target_modules, lora_dropout=0.5)
+    stage = stage_of(inject_adapter_in_model(config, model).backbone)
+    last_experts(model)[1].up_proj.lora_dropout.default.p = 0.25
+    assert stage_of(model.backbone) is not stage
+
+
 def test_a_replaced_expert_is_freed_before_the_next_pass(model):
     stage_of(model.backbone)
     experts = last_experts(model)
