@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from hub_upload.quantize import choose
+from hub_upload.quantize import choose, unquantised
 from modeling.compat.bitsandbytes import keep_exact_on_cpus
 from modeling.layers.experts import ExpertList, Experts
 from modeling.layers.quantised import QuantisedLinear
@@ -34,8 +34,8 @@ def projections(model: PreTrainedModel, format: str) -> list[str]:
 
 def left_out(model: PreTrainedModel, format: str) -> list[str]:
     """The other matrices, which a `quantization_config` lists."""
-    matrices = (name for name, weight in model.named_parameters() if weight.ndim == 2 and name.endswith(".weight"))
-    return sorted({"lm_head", *(name.removesuffix(".weight") for name in matrices)} - {*projections(model, format)})
+    shapes = {name: weight.shape for name, weight in model.named_parameters()}
+    return unquantised(shapes, [f"{path}.weight" for path in projections(model, format)])
 
 
 def int4_group(width: int) -> int:

@@ -94,6 +94,12 @@ def choose(model: PreTrainedModel, form: Format) -> tuple[list[str], list[str]]:
     return chosen, too_narrow
 
 
+def unquantised(shapes: Shapes, chosen: list[str]) -> list[str]:
+    """The paths of the head and of the other matrices that are not chosen, which a `quantization_config` lists."""
+    matrices = {name for name, shape in shapes.items() if len(shape) == 2 and name.endswith(".weight")}
+    return sorted({"lm_head", *(name.removesuffix(".weight") for name in matrices - set(chosen))})
+
+
 def _neighbours(name: str, chosen: set[str]) -> list[str]:
     """The weights that share their scale with this one, itself included."""
     parent, projection, _ = name.rsplit(".", 2)
@@ -177,7 +183,6 @@ def quantize(
         readers = [opened.enter_context(safe_open(path, "pt", backend="pread")) for path in files]  # type: ignore[call-arg]
         weights = Weights(model, readers, shapes)
         report.bytes_after = write_shards(_converted(weights, set(chosen), report), target)
-        matrices = {name for name, shape in weights.shapes.items() if len(shape) == 2 and name.endswith(".weight")}
-        declare(target, form, sorted({"lm_head", *(name.removesuffix(".weight") for name in matrices - set(chosen))}))
+        declare(target, form, unquantised(weights.shapes, chosen))
         write_card(checkpoint.folder, target, destination, origin, None)
     return report

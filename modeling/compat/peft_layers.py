@@ -16,8 +16,8 @@ from .torch_modules import (
     with_children,
 )
 
-SETTINGS = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
-_SWITCHES = itemgetter("_active_adapter", "_disable_adapters", "merged_adapters")
+_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters")
+SETTINGS = (*_SWITCHES, "scaling")
 _LORA_PARTS = ("lora_A", "lora_B", "lora_dropout")
 _LINEAR_LAYERS = {("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")}
 _PARAMETER_WRAPPER = ("peft.tuners.lora.layer", "ParamWrapper")
@@ -84,7 +84,7 @@ def plain_loras(layers: Sequence[nn.Module]) -> tuple[Sequence[nn.Module], list[
         return None if any(lora for _, lora in found) else ([base for base, _ in found], [])
     if not all_plain(layers):
         return None
-    states, adapters = list(map(_SWITCHES, map(vars, layers))), child_of_each(layers, "lora_A")
+    states, adapters = list(map(itemgetter(*_SWITCHES), map(vars, layers))), child_of_each(layers, "lora_A")
     active, tables = cast(_LoraLayer, layers[0]).active_adapters, list(map(children_by_name, adapters))
     if states.count(states[0]) < len(states) or any(len({key in own for own in tables}) > 1 for key in active):
         return None

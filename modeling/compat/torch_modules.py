@@ -35,14 +35,7 @@ def any_observed(modules: Iterable[nn.Module]) -> bool:
 
 def all_plain(modules: Sequence[nn.Module]) -> bool:
     """Whether the modules are of one class, and none is `hooked`."""
-    if len(set(map(type, modules))) > 1 or _has_global_hooks():
-        return False
-    for own in map(vars, modules):
-        if own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]:
-            return False
-        if "forward" in own:
-            return False
-    return True
+    return len(set(map(type, modules))) == 1 and not any(map(hooked, modules))
 
 
 def child_of_each(modules: Iterable[nn.Module], name: str) -> list[nn.Module]:

@@ -29,7 +29,7 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-PROGRAMS_PER_PROCESSOR = 48
+PROGRAMS_PER_PROCESSOR = 48  # counted as if each took LANES channels, so half as many where a thread takes two
 SHORTEST_SPAN = 32
 WIPE = tl.constexpr(1e30)  # the step, as far as the decay goes, of a document's first token
 SUMMARIES, OUTPUTS, CHECKPOINTS = (tl.constexpr(mode) for mode in range(3))
