@@ -102,7 +102,7 @@ def pretend(architecture, launcher):
     backends.has_kernels = lambda device: True
     backends.PREFERENCE["kda"] = ("triton",)
     launch.can_overlap = lambda device: architecture >= 90
-    product.longest_run = split.longest_run = lambda device: 64 if architecture == 90 else 8
+    product.longest_run = lambda device: 64 if architecture == 90 else 8
     launch.processors = lambda device: 132
     launch.shared_memory = lambda device: SHARED_MEMORY[architecture]
 

@@ -160,7 +160,7 @@ def test_under_checkpointing(fused, kind):
     def checkpointed(module, x):
         return checkpoint(lambda x: tuple(y * 1 for y in ours(module, x)), x, **options)
 
-    check(layers(BF16), tokens(BF16), BF16, checkpointed)
+    check(layers(BF16), tokens(BF16, (2, 40)), BF16, checkpointed)  # too many for the step kernels of a GPU
     assert fused == [3, 3]
 
 

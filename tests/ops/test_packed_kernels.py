@@ -1,6 +1,7 @@
 """The kernels that read quantised weights and LoRA factors, against the dequantised weights and PEFT's own layers."""
 
 import copy
+import math
 from dataclasses import replace
 
 import pytest
@@ -96,6 +97,7 @@ def test_every_code_of_every_format(name):
     torch.testing.assert_close(unpack_matrix(packed_matrix(weight), torch.float32), want, rtol=1e-6, atol=0)
     for dtype in DTYPES[1:]:
         check_columns(weight, torch.arange(16), dtype)
+        check_columns(weight, torch.randperm(DEPTH)[:8], dtype)
 
 
 def check_columns(weight, columns, dtype):
@@ -110,11 +112,22 @@ def check_columns(weight, columns, dtype):
 @pytest.mark.parametrize("name, depth", [("NVFP4", 304), ("GPTQ", 160), ("FP8", 140)])
 def test_every_tile_pairs_each_column_with_its_weights(name, depth, run, monkeypatch):
     """The depths end inside a tile and inside a run."""
-    for module in (product, split):
-        monkeypatch.setattr(module, "longest_run", lambda device: run)
+    monkeypatch.setattr(product, "longest_run", lambda device: run)
     weight, columns = quantised(nn.Linear(depth, 8, bias=False), name).stored(), torch.randperm(depth)
     for some in columns.tensor_split([13, 13 + 30, 13 + 30 + 64]):
         check_columns(weight, some, HALF)
+
+
+@pytest.mark.parametrize("divided", [False, True])
+@pytest.mark.parametrize("name, depth", [("NVFP4", 1312), ("GPTQ", 1056), ("FP8", 528)])
+def test_a_stream_pairs_each_column_with_its_weights(name, depth, divided, monkeypatch, spy):
+    """The depths take several turns, and end inside one."""
+    monkeypatch.setattr(split, "DIVIDED_FROM", 0 if divided else math.inf)
+    linear, called = quantised(nn.Linear(depth, 40, bias=False), name), spy((split, "streamed_products"))
+    x = random(7, depth, dtype=torch.float16)
+    with torch.no_grad():
+        assert_close("product", project(x, linear), x.float() @ dequantise(linear.stored(), torch.float32).T, 1e-3)
+    assert bool(called) == (name == "FP8" or not divided)
 
 
 def test_a_width_that_splits_a_word_is_left_to_torch():
@@ -159,7 +172,8 @@ def test_bitsandbytes(kind, nested, depth, calls):
     state.shape = torch.Size([1, depth * OUTPUTS])  # on some CPUs it would begin a block with each row
     weight, x = bnb.functional.dequantize_4bit(linear.weight.data, state).view(OUTPUTS, depth), random(3, depth)
     assert_close("product", project(x, linear), x @ weight.T, 1e-5)
-    assert calls == ["split_products"]
+    assert_close("product", project(x.to(HALF), linear), x @ weight.T, TOLERANCE[HALF])
+    assert calls == ["split_products"] * 2
 
 
 @pytest.mark.parametrize(
@@ -169,6 +183,7 @@ def test_bitsandbytes(kind, nested, depth, calls):
         (None, 20, torch.float32, UNGATED, True),
         ("NVFP4", 1, torch.float32, UNGATED, False),
         ("FP8", 3, HALF, GATED, False),
+        ("NVFP4", 8, HALF, UNGATED, True),
     ],
 )
 @torch.no_grad()
@@ -180,6 +195,17 @@ def test_an_adapted_mlp_is_two_products(name, rows, dtype, names, merged, calls)
     )
     assert_close("output", mlp(x), by_modules(mlp, x).float(), 2 * TOLERANCE[dtype])
     assert calls == ["split_products"] * 2
+
+
+@pytest.mark.parametrize(
+    "name, names, merged", [("NVFP4", UNGATED, True), ("FP8", GATED, False), ("INT4", UNGATED, False)]
+)
+@torch.no_grad()
+def test_a_quantised_mlp_streams_a_few_rows(name, names, merged, spy):
+    mlp = quantise_all(MLP(HIDDEN, INNER + 64, SILU, names, merged=merged, bias=True).to(HALF), name)
+    x, called = random(3, HIDDEN + 3, dtype=HALF)[:, 1:-2], spy((split, "streamed_products"))
+    assert_close("output", mlp(x), by_modules(mlp, x).float(), 2 * TOLERANCE[HALF])
+    assert len(called) == 2
 
 
 @pytest.mark.parametrize(
@@ -244,6 +270,7 @@ def stacked(names, dtype):
     "name, names, tokens, dtype, lora, training",
     [
         ("NVFP4", UNGATED, 1, HALF, False, False),
+        ("NVFP4", GATED, 8, HALF, False, False),
         ("MXFP4", GATED, 40, HALF, False, False),
         ("AWQ", GATED, 130 if GPU else 9, HALF, False, False),
         ("FP8", GATED, 5, torch.float32, True, False),

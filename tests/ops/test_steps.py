@@ -11,6 +11,7 @@ from modeling.ops.copy.entry import row_copier
 from modeling.ops.experts import grouped
 from modeling.ops.experts import step as experts_step
 from modeling.ops.experts.entry import FEW_TOKENS, experts
+from modeling.ops.linear import few
 from modeling.ops.linear import step as linear_step
 from modeling.ops.rotary import kernels as rotary_kernels
 from modeling.ops.rotary.entry import frequencies, normed_rotary
@@ -40,9 +41,10 @@ def kernels_run(monkeypatch):
         launched.append(kernel)
         launch(kernel, *args, **options)
 
-    for module in (linear_step, experts_step, grouped, routing_kernels, rotary_kernels, copy_kernels):
+    for module in (linear_step, few, experts_step, grouped, routing_kernels, rotary_kernels, copy_kernels):
         monkeypatch.setattr(module, "launch", spy)
     monkeypatch.setattr(linear_step, "WIDE", 0)
+    monkeypatch.setattr(linear_step, "NARROW", 100)
     with using("triton"), torch.no_grad():
         yield
     assert launched
@@ -71,6 +73,20 @@ def test_linear(sizes, depth, bias, rows, dtype):
         want = F.linear(x.double(), weight.data.double(), weight.bias.double() if bias else None)
         assert got.dtype == dtype
         assert_close("product", got, want, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_a_few_rows_stream_through_matrices_of_a_middle_width(dtype, monkeypatch, spy):
+    monkeypatch.setattr(linear_step, "WIDE", 8000)
+    monkeypatch.setattr(linear_step, "NARROW", 0)
+    x, called = among_nan(5, 1, 296, dtype=dtype), spy((linear_step, "streamed_products"))
+    weights = [Weight(matrix(40, 296, dtype), random(40, dtype=dtype)) for _ in range(2)]
+    for got, weight in zip(linear_step.linear_step(x, weights), weights, strict=True):
+        assert_close("product", got, F.linear(x.double(), *(part.double() for part in weight)), TOLERANCE[dtype])
+    got = linear_step.activated_step(x, [weight.data for weight in weights], Activation("silu"))
+    gate, up = (x.double() @ weight.data.double().T for weight in weights)
+    assert_close("activation", got, F.silu(gate) * up, TOLERANCE[dtype])
+    assert len(called) == 2
 
 
 def test_linear_can_return_its_float32_sums():

@@ -136,10 +136,12 @@ def grouped_activated(
     return _product(x, tokens, w, ends, activation.kernel_arguments, gated)
 
 
-def launches(like: Tensor, rows: int, experts: int, columns: int) -> list[tuple[Tile, tuple[int]]]:
+def launches(
+    like: Tensor, rows: int, experts: int, columns: int, tiles: Mapping[float, Tile]
+) -> list[tuple[Tile, tuple[int]]]:
     """The tile for so many rows, with a grid for every way to divide them. A rehearsal gets every tile."""
-    fitting = [tile for most, tile in TILES.items() if rows <= most * experts][:1]
-    chosen = [FLOAT32_TILE] if like.dtype == torch.float32 else TILES.values() if REHEARSAL.get() else fitting
+    fitting = [tile for most, tile in tiles.items() if rows <= most * experts][:1]
+    chosen = [FLOAT32_TILE] if like.dtype == torch.float32 else tiles.values() if REHEARSAL.get() else fitting
     return [(tile, (min(rows, rows // tile.M + experts) * ceil_div(columns, tile.N),)) for tile in chosen]
 
 
@@ -148,7 +150,7 @@ def _product(
 ) -> Tensor:
     rows, (experts, depth, columns) = len(x if tokens is None else tokens), w.shape
     out = x.new_empty(rows, columns // (1 + gated))
-    for tile, grid in launches(x, rows, experts, columns):
+    for tile, grid in launches(x, rows, experts, columns, TILES):
         launch(
             _grouped_product, grid, x, tokens, w, out, ends, experts, columns, depth, **activation,
             GATED=gated, TRANSPOSED=w.mT.is_contiguous(), EXPERTS=power_of_two(experts), **tile._asdict(), overlap=True,

@@ -143,6 +143,6 @@ def _are_alike(tensors: list[Tensor]) -> bool:
 
 def _if_readable(matrix: Matrix) -> Matrix | None:
     """The codes that kernels take at a time must lie in one row, and share their scale."""
-    together = 1 if matrix.format == "dense" else max(2, matrix.shuffled)
+    together = {"dense": 1, "awq": 2, "table": 8}.get(matrix.format, matrix.shuffled)
     fits = matrix.outputs * matrix.depth < _MOST_WEIGHTS and matrix.depth % together == matrix.group % together == 0
     return matrix if fits and all(type(t) in _ORDINARY and t.is_contiguous() for t in matrix.tensors) else None

@@ -30,6 +30,29 @@ def longest_run(device: torch.device) -> int:
 
 
 @triton.jit
+def chosen(items: tl.tuple, index: int) -> tl.tensor:
+    item = items[0]
+    for i in tl.static_range(1, len(items)):
+        if index == i:
+            item = items[i]
+    return item
+
+
+@triton.jit
+def locate(block: int, SIZES: tl.constexpr, BLOCK: tl.constexpr) -> tuple:
+    """Each projection's outputs are cut into blocks, and all blocks are numbered in turn.
+
+    Returns the block's projection, its first output there, and that projection's first column and size.
+    """
+    index, first, column, size = block * 0, block * BLOCK, block * 0, block * 0 + SIZES[0]
+    for i in tl.static_range(1, len(SIZES)):
+        if (index == i - 1) & (first >= size):
+            index, first = index + 1, first - (SIZES[i - 1] + BLOCK - 1) // BLOCK * BLOCK
+            column, size = column + SIZES[i - 1], block * 0 + SIZES[i]
+    return index, first, column, size
+
+
+@triton.jit
 def _by_thread(tile: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
     """Tensor cores deal a row out to four threads in pairs. In this order, each gets one quarter of RUN columns."""
     return transposed(tile, 4, RUN // 8, 2) if RUN > 8 else tile

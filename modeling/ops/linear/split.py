@@ -16,9 +16,11 @@ from ..activation.kernels import activated
 from ..launch import await_inputs, launch, let_next_start, processors
 from ..numerics import as_rows, ceil_div, power_of_two
 from ..rehearsal import REHEARSAL
+from .few import WIDE, streamed_products
 from .matrix import Projection, dense_matrix
-from .product import longest_run, multiply, reordered
+from .product import chosen, locate, multiply, reordered
 from .step import Tile, row_products, tile_for
+from .stream import MOST_ROWS, Stream, aligned, can_stream, stream_product, streamed_layout
 
 try:
     import triton
@@ -26,50 +28,48 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-TILES = dict.fromkeys((16, 32, 64), Tile(64, 128, 4, 3))  # by the rows that a program takes
-# With 4-bit weights the rows would be most of a tile's bytes. These need more shared memory, so only Hopper gets them.
-FOUR_BIT_TILES = {16: Tile(64, 256, 4, 3), 32: Tile(128, 128, 8, 4), 64: Tile(128, 128, 8, 3)}
+TILES = dict.fromkeys((16, 32, 64), Tile(64, 128, 4, 4))  # by the rows that a program takes
 FLOAT32_TILE = Tile(64, 32, 4, 2)
-WARPS = {16: 14, 32: 12, 64: 8}  # that the parts should bring to each multiprocessor at least
+STREAM = Stream(32, 4, 1, 2)
+# That the parts should bring to each multiprocessor at least. Dense weights are bound by memory, and need few.
+WARPS, DENSE_WARPS = {MOST_ROWS: 12, 16: 14, 32: 14, 64: 8}, 4
+DIVIDED_FROM = 24_000_000  # 4-bit weights of a narrow matrix, from which its parts save more than their sum costs
 MOST_PARTS, FINISHED_ROWS, FINISHED_COLUMNS = 16, 16, 64
-
-
-@triton.jit
-def _chosen(items: tl.tuple, index: int) -> tl.tensor:
-    item = items[0]
-    for i in tl.static_range(1, len(items)):
-        if index == i:
-            item = items[i]
-    return item
-
-
-@triton.jit
-def _locate(block: int, SIZES: tl.constexpr, BLOCK: tl.constexpr) -> tuple:
-    """Each projection's outputs are cut into blocks, and all blocks are numbered in turn.
-
-    Returns the block's projection, its first output there, and that projection's first column and size.
-    """
-    index, first, column, size = block * 0, block * BLOCK, block * 0, block * 0 + SIZES[0]
-    for i in tl.static_range(1, len(SIZES)):
-        if (index == i - 1) & (first >= size):
-            index, first = index + 1, first - (SIZES[i - 1] + BLOCK - 1) // BLOCK * BLOCK
-            column, size = column + SIZES[i - 1], block * 0 + SIZES[i]
-    return index, first, column, size
 
 
 @triton.jit
 def _store_part(
     OUT: tl.tensor, X: tl.tensor, T: tl.tuple, first: int, outputs: int, row: tl.tensor, rows: int, x_stride: int,
     width: tl.constexpr, LAYOUT: tl.constexpr, RUN: tl.constexpr, SPAN: tl.constexpr, OUTPUTS: tl.constexpr,
-    DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+    DEPTH: tl.constexpr, WARPS: tl.constexpr, PIECES: tl.constexpr, MODE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    output = first + tl.arange(0, OUTPUTS)
+    output, begin = first + tl.arange(0, OUTPUTS), tl.program_id(1) * SPAN
+    end = tl.minimum(begin + SPAN, LAYOUT[1])
     if row.shape[0] == 1:  # dense weights, whole
         total = row_products(X, T[0] + tl.minimum(output, outputs - 1) * LAYOUT[1], LAYOUT[1], DEPTH, OVERLAP)[:, None]
+    elif PIECES is not None:
+        total, _ = stream_product(
+            X,
+            None,
+            x_stride,
+            0,
+            rows,
+            T,
+            None,
+            first,
+            0,
+            outputs,
+            begin,
+            end,
+            LAYOUT,
+            OUTPUTS,
+            WARPS,
+            PIECES,
+            MODE,
+            OVERLAP,
+        )
     else:
         await_inputs(OVERLAP)
-        begin = tl.program_id(1) * SPAN
-        end = tl.minimum(begin + SPAN, LAYOUT[1])
         total = multiply(X + row * x_stride, row < rows, T, first, outputs, begin, end, LAYOUT, RUN, OUTPUTS, DEPTH)
     tl.store(OUT + row[None, :] * width + output[:, None], total, (row < rows)[None, :] & (output < outputs)[:, None])
 
@@ -80,6 +80,7 @@ def _parts(
     reordered_stride: int, rows: int, width: tl.constexpr, SIZES: tl.constexpr, rank: tl.constexpr,
     LAYOUT: tl.constexpr, A_LAYOUT: tl.constexpr, RUN: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr, A_OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+    WARPS: tl.constexpr = None, PIECES: tl.constexpr = None, MODE: tl.constexpr = None,
 ) -> None:  # fmt: skip
     """A row of a part holds `width` sums: each projection's outputs, then each adapter's."""
     let_next_start(OVERLAP)
@@ -90,16 +91,16 @@ def _parts(
         each: tl.constexpr = (rank + A_OUTPUTS - 1) // A_OUTPUTS
         if block < len(AS) * each:
             _store_part(
-                PARTS + width - (len(AS) - block // each) * rank, X, _chosen(AS, block // each),
+                PARTS + width - (len(AS) - block // each) * rank, X, chosen(AS, block // each),
                 block % each * A_OUTPUTS, rank, row, rows, x_stride, width, A_LAYOUT, 1, SPAN, A_OUTPUTS, DEPTH,
-                OVERLAP,
+                None, None, None, OVERLAP,
             )  # fmt: skip
             return
         block -= len(AS) * each
-    index, first, column, size = _locate(block, SIZES, OUTPUTS)
+    index, first, column, size = locate(block, SIZES, OUTPUTS)
     _store_part(
-        PARTS + column, REORDERED, _chosen(MATRICES, index), first, size, row, rows, reordered_stride, width, LAYOUT,
-        RUN, SPAN, OUTPUTS, DEPTH, OVERLAP,
+        PARTS + column, REORDERED, chosen(MATRICES, index), first, size, row, rows, reordered_stride, width, LAYOUT,
+        RUN, SPAN, OUTPUTS, DEPTH, WARPS, PIECES, MODE, OVERLAP,
     )  # fmt: skip
 
 
@@ -120,16 +121,16 @@ def _whole(
     """These outputs of projection `index`, whose sums begin at `column`."""
     r = tl.arange(0, RANK)
     if BS is not None:
-        B = tl.load(_chosen(BS, index) + output * rank + r[:, None], inside & (r < rank)[:, None], 0.0).to(tl.float32)
+        B = tl.load(chosen(BS, index) + output * rank + r[:, None], inside & (r < rank)[:, None], 0.0).to(tl.float32)
     await_inputs(OVERLAP)
     PARTS += row * width
     y = _summed(PARTS + column + output, inside & (row < rows), rows * width, COUNT)
     if BIASES is not None:
-        y += tl.load(_chosen(BIASES, index) + output, inside, 0.0).to(tl.float32)
+        y += tl.load(chosen(BIASES, index) + output, inside, 0.0).to(tl.float32)
     if BS is not None:
         low = PARTS + width - (len(BS) - index) * rank + r[None, :]
         low = _summed(low, (r < rank)[None, :] & (row < rows), rows * width, COUNT)
-        y = tl.dot(low * _chosen(scales, index), B, y, input_precision=PRECISION)
+        y = tl.dot(low * chosen(scales, index), B, y, input_precision=PRECISION)
     return y
 
 
@@ -142,7 +143,7 @@ def _finish(
 ) -> None:  # fmt: skip
     let_next_start(OVERLAP)
     PRECISION: tl.constexpr = "ieee" if Y.dtype.element_ty == tl.float32 else "tf32"
-    index, first, column, size = _locate(tl.program_id(0), SIZES, COLUMNS)
+    index, first, column, size = locate(tl.program_id(0), SIZES, COLUMNS)
     row, output = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None], first + tl.arange(0, COLUMNS)[None, :]
     inside = output < tl.minimum(size, out_width)
     y = _whole(
@@ -165,12 +166,15 @@ def split_products(
     x: Tensor, projections: Sequence[Projection], activation: Activation | None = None, gated: bool = False
 ) -> Tensor:
     """The outputs of projections of one kind, side by side, or their activation as `feed_forward` takes it."""
-    y = x.new_empty(*x.shape[:-1], sum(projection.matrix.outputs for projection in projections) // (1 + gated))
-    x = as_rows(x)
-    if len(x) == 1 and projections[0].matrix.format == "dense":
-        blocks = [1]
+    (matrix, _, lora), outputs = projections[0], sum(projection.matrix.outputs for projection in projections)
+    rows, dense = x.numel() // x.shape[-1], matrix.format == "dense"
+    if rows <= MOST_ROWS and not dense and can_stream(x, matrix):
+        if lora is None and (matrix.shuffled == 4 or outputs >= WIDE or outputs * matrix.depth < DIVIDED_FROM):
+            return streamed_products(x, projections, activation, gated)
+        blocks = [MOST_ROWS]
     else:
-        blocks = list(TILES) if REHEARSAL.get() else [block_for(len(x))]
+        blocks = [1] if rows == 1 and dense else list(TILES) if REHEARSAL.get() else [block_for(rows)]
+    y, x = x.new_empty(*x.shape[:-1], outputs // (1 + gated)), as_rows(x)
     for block in blocks:
         _launch(x, y, projections, block, activation, gated)
     return y
@@ -199,20 +203,25 @@ def _launch(
     loras, sizes, (rows, depth) = tuple(filter(None, found)), tuple(matrix.outputs for matrix in matrices), x.shape
     rank = len(loras[0].A) if loras else 0
     width = sum(sizes) + rank * len(loras)
-    tiles = FOUR_BIT_TILES if matrices[0].shuffled == 8 and longest_run(x.device) > 8 else TILES
-    tile = tile_for(1, sum(sizes), depth, x) if block == 1 else FLOAT32_TILE if x.itemsize == 4 else tiles[block]
-    assert tile is not None
-    a_outputs = min(tile.outputs, 16)
+    matrix, options = matrices[0], {}
+    if block == MOST_ROWS:  # the adapters' programs take the tile
+        tile, step = Tile(STREAM.OUTPUTS, 128, STREAM.WARPS, 3), STREAM.turn(matrix)
+        in_order, run, layout, options = aligned(x), 1, streamed_layout(matrix), STREAM._asdict()
+    else:
+        tile = tile_for(1, sum(sizes), depth, x) if block == 1 else FLOAT32_TILE if x.itemsize == 4 else TILES[block]
+        assert tile is not None
+        (in_order, run), layout, step = reordered(x, matrix, tile.depth), matrix.layout, tile.depth
+    a_outputs, steps = min(tile.outputs, 16), ceil_div(depth, step)
     programs = sum(ceil_div(size, tile.outputs) for size in sizes) + len(loras) * ceil_div(rank, a_outputs)
-    tiles_deep, at_least = ceil_div(depth, tile.depth), WARPS.get(block, 0) / tile.warps
-    span = tile.depth * (tiles_deep if block == 1 else _span(tiles_deep, programs / processors(x.device), at_least))
-    parts = x.new_empty(ceil_div(depth, span), rows, width, dtype=torch.float32)
-    in_order, run = reordered(x, matrices[0], tile.depth)
+    if block > 1:
+        at_least = (DENSE_WARPS if matrix.format == "dense" else WARPS[block]) / tile.warps
+        steps = _span(steps, programs / processors(x.device), at_least)
+    parts = x.new_empty(ceil_div(depth, step * steps), rows, width, dtype=torch.float32)
     launch(
         _parts, (programs * ceil_div(rows, block), len(parts)), x, in_order,
         tuple(matrix.arguments for matrix in matrices), tuple((lora.A,) for lora in loras) or None, parts, x.stride(0),
-        in_order.stride(0), rows, width=width, SIZES=sizes, rank=rank, LAYOUT=matrices[0].layout,
-        A_LAYOUT=dense_matrix(x).layout, RUN=run, SPAN=span, ROWS=block, OUTPUTS=tile.outputs, A_OUTPUTS=a_outputs,
+        in_order.stride(0), rows, width=width, SIZES=sizes, rank=rank, LAYOUT=layout, A_LAYOUT=dense_matrix(x).layout,
+        RUN=run, SPAN=step * steps, ROWS=block, **{**options, "OUTPUTS": tile.outputs}, A_OUTPUTS=a_outputs,
         DEPTH=max(16, tile.depth), num_warps=tile.warps, num_stages=tile.stages, overlap=True,
     )  # fmt: skip
     columns = sum(ceil_div(size, FINISHED_COLUMNS) for size in (sizes if activation is None else y.shape[-1:]))

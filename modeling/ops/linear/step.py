@@ -16,6 +16,9 @@ from ..activation.kernels import activated
 from ..launch import await_inputs, launch, let_next_start, processors
 from ..numerics import as_rows, ceil_div, power_of_two
 from ..weights import Weight
+from .few import WIDE, streamed_products
+from .matrix import Projection, dense_matrix
+from .stream import MOST_ROWS, can_stream
 
 try:
     import triton
@@ -24,7 +27,7 @@ except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
 ROWS_A_PROGRAM = 32  # of several rows; one size for all, so that no batch size compiles another kernel
-WIDE = 8000  # outputs from which several rows are faster here than in cuBLAS, which splits the depth
+NARROW, REREAD_BYTES = 1024, 24 * 2**20  # each of some rows may read so few outputs by itself, up to so much in all
 
 
 class Tile(NamedTuple):
@@ -43,7 +46,7 @@ def tile_for(rows: int, outputs: int, depth: int, like: Tensor, least: int = 1) 
     if rows > 1:
         return Tile(64, 128, 4, 4) if like.itemsize == 2 and outputs >= WIDE else None
     span = power_of_two(depth)
-    if outputs <= 1024:  # too few rows to hide latency, so a program loads its row at once
+    if outputs <= NARROW:  # too few rows to hide latency, so a program loads its row at once
         return Tile(least, min(span, 8192), 4)
     if outputs <= 2816 and depth >= 4096:
         return Tile(least, 2048, 2)
@@ -105,7 +108,7 @@ def _products(
 @triton.jit
 def _place(rows: int, ROWS: tl.constexpr) -> tuple:
     """This program's block of weights and first row. Neighbours share their weights, which so leave memory once."""
-    groups = 1 if ROWS == 1 else tl.cdiv(rows, ROWS)
+    groups = tl.cdiv(rows, ROWS)
     return tl.program_id(0) // groups, tl.program_id(0) % groups * ROWS
 
 
@@ -193,19 +196,36 @@ def _options(tile: Tile, rows: int) -> dict[str, int]:
     }
 
 
+def goes_row_by_row(x: Tensor, weights: Sequence[Tensor]) -> bool:
+    """Whether each row has programs of its own. A narrow matrix has too few programs otherwise, and stays in cache."""
+    rows = x.numel() // x.shape[-1]
+    return rows == 1 or (sum(map(len, weights)) <= NARROW and rows * sum(w.nbytes for w in weights) <= REREAD_BYTES)
+
+
+def _to_stream(x: Tensor, weights: Sequence[Weight]) -> list[Projection] | None:
+    """Only matrices of a middle width gain by it."""
+    if not (1 < x.numel() // x.shape[-1] <= MOST_ROWS and sum(len(weight.data) for weight in weights) < WIDE):
+        return None
+    projections = [Projection(dense_matrix(weight.data), weight.bias, None) for weight in weights]
+    return projections if can_stream(x, projections[0].matrix) else None
+
+
 def linear_step(x: Tensor, weights: Sequence[Weight], dtype: torch.dtype | None = None) -> tuple[Tensor, ...]:
     """x times each contiguous weight. There is a bias for all of them or for none."""
     matrices, biases = zip(*weights)
     sizes, depth = tuple(len(matrix) for matrix in matrices), x.shape[-1]
     rows, width = x.numel() // depth, sum(sizes)
-    tile = tile_for(rows, width, depth, x)
+    together = 1 if goes_row_by_row(x, matrices) else ROWS_A_PROGRAM
+    if together > 1 and (projections := _to_stream(x, weights)):
+        return streamed_products(x, projections).split(sizes, dim=-1)
+    tile = tile_for(together, width, depth, x)
     if tile is None:
         return tuple(F.linear(x, *weight) for weight in weights)
     y, x = x.new_empty(*x.shape[:-1], width, dtype=dtype), as_rows(x)
-    blocks = sum(ceil_div(size, tile.outputs) for size in sizes) * ceil_div(rows, ROWS_A_PROGRAM)
+    blocks = sum(ceil_div(size, tile.outputs) for size in sizes) * ceil_div(rows, together)
     launch(
         _linear_step, (blocks,), x, matrices, None if biases[0] is None else biases, y, sizes, x.stride(0), rows, depth,
-        width, **_options(tile, rows), overlap=True,
+        width, **_options(tile, together), overlap=True,
     )  # fmt: skip
     return y.split(sizes, dim=-1) if len(sizes) > 1 else (y,)
 
@@ -213,6 +233,8 @@ def linear_step(x: Tensor, weights: Sequence[Weight], dtype: torch.dtype | None 
 def activated_step(x: Tensor, weights: Sequence[Tensor], activation: Activation) -> Tensor:
     """activation(x gate^T) * (x up^T) for the weights (gate, up), or the activation of one product."""
     (width, depth), gated = weights[0].shape, len(weights) == 2
+    if projections := _to_stream(x, [Weight(weight, None) for weight in weights]):
+        return streamed_products(x, projections, activation, gated)
     rows = x.numel() // depth
     tile = tile_for(rows, len(weights) * width, depth, x, least=2)
     if tile is None:

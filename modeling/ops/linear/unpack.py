@@ -16,6 +16,7 @@ except ImportError as error:
 
 # NVFP4's tiles are smaller by this, so that one 16-bit factor can hold both a scale and `_e2m1`'s power of two.
 _NVFP4_HEADROOM = tl.constexpr(256.0)
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter has no assembly
 
 
 @triton.jit
@@ -25,9 +26,13 @@ def columns_from(start: int, DEPTH: tl.constexpr, EACH: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def load_columns(at: tl.tensor, column: tl.tensor, count: tl.constexpr) -> tl.tensor:
-    """0 from column `count` on. Most widths are whole tiles, and need no mask."""
-    return tl.load(at) if (column.numel - 1) & count == 0 else tl.load(at, column < count, 0)
+def load_columns(at: tl.tensor, column: tl.tensor, count: tl.constexpr, inside: tl.tensor = None) -> tl.tensor:
+    """0 outside, or else from column `count` on. Most widths are whole tiles, and need no mask."""
+    if inside is not None:
+        values = tl.load(at, inside, 0)
+    else:
+        values = tl.load(at) if (column.numel - 1) & count == 0 else tl.load(at, column < count, 0)
+    return values
 
 
 @triton.jit
@@ -38,21 +43,12 @@ def transposed(x: tl.tensor, A: tl.constexpr, B: tl.constexpr, EACH: tl.constexp
 
 
 @triton.jit
-def _words(
-    CODES: tl.tensor, row: tl.tensor, start: int, depth: tl.constexpr, DEPTH: tl.constexpr, EACH: tl.constexpr
-) -> tl.tensor:
-    """The words that hold EACH codes."""
-    column = columns_from(start, DEPTH, EACH)
-    return load_columns(CODES.to(tl.pointer_type(tl.uint32)) + row * (depth // EACH) + column, column, depth // EACH)
-
-
-@triton.jit
 def _in_turn(first: tl.tensor, second: tl.tensor) -> tl.tensor:
     return tl.reshape(tl.join(first, second), (first.shape[0], 2 * first.shape[1]))
 
 
 @triton.jit
-def _halves(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+def halves_of(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
     return _in_turn(words.to(tl.uint16), (words >> 16).to(tl.uint16)).to(HALF, bitcast=True)
 
 
@@ -71,7 +67,7 @@ def _e4m3_bits(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _e4m3(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
     bits = _in_turn(_e4m3_bits(words << 8, HALF), _e4m3_bits(words, HALF))
-    return _halves(bits, HALF) * 2.0 ** (HALF.exponent_bias - 7)
+    return halves_of(bits, HALF) * 2.0 ** (HALF.exponent_bias - 7)
 
 
 @triton.jit
@@ -93,7 +89,7 @@ def _e2m1(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
         _e2m1_bits(words, 0, HALF), _e2m1_bits(words, 4, HALF), _e2m1_bits(words >> 8, 0, HALF),
         _e2m1_bits(words >> 8, 4, HALF),
     )  # fmt: skip
-    return _halves(bits, HALF)
+    return halves_of(bits, HALF)
 
 
 @triton.constexpr_function
@@ -107,7 +103,7 @@ def _int4(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
     """The nibbles plus 2 ^ HALF's mantissa bits."""
     words = words.to(tl.uint32)
     nibbles = _four_in_turn(words, words >> 4, words >> 8, words >> 12) & 0xF000F
-    return _halves(nibbles | _unit_exponent(HALF) * 0x10001, HALF)
+    return halves_of(nibbles | _unit_exponent(HALF) * 0x10001, HALF)
 
 
 @triton.jit
@@ -133,10 +129,12 @@ def _less(values: tl.tensor, zeros: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _awq(
-    T: tl.tuple, first: int, outputs: int, start: int, depth: tl.constexpr, group: tl.constexpr, CHUNK: tl.constexpr,
-    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, HALF: tl.constexpr, dtype: tl.constexpr,
+    T: tl.tuple, first: int, outputs: int, start: int, depth: tl.constexpr, group: tl.constexpr,
+    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, dtype: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """It is stored transposed, with eight outputs in a word, in the order that `_int4`'s shuffle undoes."""
+    CHUNK: tl.constexpr = min(DEPTH, group & -group, depth & -depth)
+    HALF: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float16
     column, chunk = start + tl.arange(0, DEPTH)[:, None], tl.trans(columns_from(start, DEPTH, CHUNK))
     row, eighth, block = columns_from(first, OUTPUTS, 1), columns_from(first, OUTPUTS, 8), chunk // (group // CHUNK)
     words = tl.load(T[0] + column * (outputs // 8) + eighth, (column < depth) & (eighth < outputs // 8), 0)
@@ -148,6 +146,116 @@ def _awq(
 
 
 @triton.jit
+def _looked_up(TABLE: tl.tensor, codes: tl.tensor) -> tl.tensor:
+    """TABLE[codes & 15]. On a GPU each thread of a warp holds an entry, and a shuffle reads only a code's last bits."""
+    if _INTERPRETED:
+        values = tl.load(TABLE + (codes & 15))
+    else:
+        lane = tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.int32, True, 1)
+        entry = tl.inline_asm_elementwise(
+            "ld.global.nc.f32 $0, [$1];", "=f,l", [TABLE + lane % 16], tl.float32, True, 1
+        )
+        shuffle: tl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;"
+        values = tl.inline_asm_elementwise(shuffle, "=f,f,r", [entry, codes], tl.float32, True, 1)
+    return values
+
+
+@triton.jit
+def _nibbles(words: tl.tensor) -> tl.tensor:
+    """Each nibble in the last bits of a word. bitsandbytes has the high one of a byte first."""
+    high = _four_in_turn(words >> 4, words >> 12, words >> 20, words >> 28)
+    return _in_turn(high, _four_in_turn(words, words >> 8, words >> 16, words >> 24))
+
+
+@triton.jit
+def load_stored(
+    T: tl.tuple, row: tl.tensor, outputs: int, start: int, LAYOUT: tl.constexpr, DEPTH: tl.constexpr, inside: tl.tensor
+) -> tl.tuple:
+    """What is stored for DEPTH columns of each row: the codes, then what each chunk has, such as a scale.
+
+    A chunk is some columns that share their scale. With `inside`, each row has its own `start`, and is read whole or
+    not at all.
+    """
+    FORMAT: tl.constexpr = LAYOUT[0]
+    depth: tl.constexpr = LAYOUT[1]
+    group: tl.constexpr = LAYOUT[2]
+    CHUNK: tl.constexpr = min(DEPTH, group & -group, depth & -depth)
+    EACH: tl.constexpr = 1 if FORMAT == "dense" else 2 if FORMAT == "pairs" else 4 if LAYOUT[3] == 4 else 8
+    blocks: tl.constexpr = (depth + group - 1) // group
+    chunks: tl.constexpr = depth // CHUNK
+    column, chunk = columns_from(start, DEPTH, EACH), columns_from(start, DEPTH, CHUNK)
+    block, CODES = chunk // (group // CHUNK), T[0] if FORMAT == "dense" else T[0].to(tl.pointer_type(tl.uint32))
+    if FORMAT == "gptq" or FORMAT == "gptq_v2":
+        stored = (
+            load_columns(CODES + column * outputs + row, column, depth // 8, inside),
+            load_columns(T[1] + block * outputs + row, chunk, chunks, inside),
+            load_columns(T[2] + block * (outputs // 8) + row // 8, chunk, chunks, inside),
+        )
+    else:
+        stored = (load_columns(CODES + row * (depth // EACH) + column, column, depth // EACH, inside),)
+        if FORMAT == "table":
+            place = (row * chunks + chunk) // (group // CHUNK)  # a block runs on into the next row
+            stored += (load_columns(T[1] + place, chunk, chunks, inside),)
+            if len(T) == 6:
+                stored += (load_columns(T[4] + place // 256, chunk, chunks, inside),)
+        elif FORMAT == "e4m3_blocks":
+            stored += (load_columns(T[1] + row // group * blocks + block, chunk, chunks, inside),)
+        elif (FORMAT == "nvfp4" or FORMAT == "nvfp4_divided") and inside is not None:  # a piece's two scales as one
+            stored += (tl.load(T[1].to(tl.pointer_type(tl.uint16)) + row * (depth // 32) + start // 32, inside, 0),)
+        elif EACH == 8 or (FORMAT == "e4m3_rows" and blocks > 1):
+            stored += (load_columns(T[1] + row * blocks + block, chunk, chunks, inside),)
+            if FORMAT == "int4" and len(T) == 3:
+                stored += (load_columns(T[2] + row // 8 * blocks + block, chunk, chunks, inside),)
+    return stored
+
+
+@triton.jit
+def _nvfp4_factors(scales: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """e4m3 scales, one to a byte or two to 16 bits, times what `_e2m1`'s values and the headroom lack."""
+    if scales.dtype == tl.uint16:
+        bits = scales.to(tl.uint32)
+        factors = halves_of(_e4m3_bits(bits << 8 | bits << 16, HALF), HALF) * 2.0 ** (HALF.exponent_bias - 7)
+    else:
+        factors = (scales.to(tl.int8).to(tl.uint32) << 20 & 0x87F00000).to(tl.float32, bitcast=True) * 2.0**120
+    return (factors * (2.0 ** (HALF.exponent_bias - 1) / _NVFP4_HEADROOM)).to(HALF)
+
+
+@triton.jit
+def unpacked(stored: tl.tuple, T: tl.tuple, row: tl.tensor, LAYOUT: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """The weights that `load_stored` stands for, without `row_scales`."""
+    FORMAT: tl.constexpr = LAYOUT[0]
+    HALF: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float16
+    if FORMAT == "dense":
+        tile = stored[0]
+    elif FORMAT == "pairs":  # dense too; Triton would take 16-bit values apart to carry them through a loop
+        tile = halves_of(stored[0], HALF)
+    elif FORMAT == "e4m3" or FORMAT == "e4m3_rows" or FORMAT == "e4m3_blocks":
+        tile = _e4m3(stored[0], HALF)
+        if len(stored) == 2:
+            tile = _scaled(tile, stored[1], dtype)
+    elif FORMAT == "nvfp4" or FORMAT == "nvfp4_divided":
+        tile = _scaled(_e2m1(stored[0], HALF), _nvfp4_factors(stored[1], HALF), dtype)
+    elif FORMAT == "mxfp4":
+        factors = tl.maximum(stored[1].to(tl.uint32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+        tile = _e2m1(stored[0], HALF) * 2.0 ** (HALF.exponent_bias - 1)
+        tile = _scaled(tile, factors.to(tl.bfloat16) if dtype == tl.bfloat16 else factors, dtype)
+    elif FORMAT == "table":  # bitsandbytes' NF4 and FP4
+        factors = stored[1]
+        if len(stored) == 3:
+            factors = tl.load(T[3] + factors.to(tl.uint32)) * stored[2] + tl.load(T[5])
+        tile = _scaled(_looked_up(T[2], _nibbles(stored[0])), factors, dtype)
+    else:
+        tl.static_assert(FORMAT == "int4" or FORMAT == "gptq" or FORMAT == "gptq_v2")
+        tile = _int4(stored[0], HALF)
+        if len(stored) == 3:
+            tile = _less(tile, stored[2] + (0x11111111 if FORMAT == "gptq" else 0) >> row % 8 * 4 & 15)
+        else:
+            tile -= 2.0**HALF.fp_mantissa_width + 8
+        tile = _scaled(tile, stored[1], dtype)
+    return tile.to(dtype)
+
+
+@triton.jit
 def read_tile(
     T: tl.tuple, first: int, outputs: int, start: int, LAYOUT: tl.constexpr, OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr, dtype: tl.constexpr,
@@ -155,62 +263,14 @@ def read_tile(
     """The weights (OUTPUTS, DEPTH) from row `first` and column `start` on, without `row_scales`.
 
     Their columns are shuffled where the Matrix says so. Those beyond it are finite and mean nothing. T and LAYOUT are
-    its `arguments` and `layout`. A chunk is some columns that share their scale.
+    its `arguments` and `layout`.
     """
-    FORMAT: tl.constexpr = LAYOUT[0]
-    depth: tl.constexpr = LAYOUT[1]
-    group: tl.constexpr = LAYOUT[2]
-    CHUNK: tl.constexpr = min(DEPTH, group & -group, depth & -depth)
-    HALF: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float16
-    blocks: tl.constexpr = (depth + group - 1) // group
-    chunks: tl.constexpr = depth // CHUNK
-    row, chunk = tl.minimum(first + tl.arange(0, OUTPUTS)[:, None], outputs - 1), columns_from(start, DEPTH, CHUNK)
-    block = chunk // (group // CHUNK)
-    if FORMAT == "dense":
-        column = columns_from(start, DEPTH, 1)
-        tile = load_columns(T[0] + row * depth + column, column, depth)
-    elif FORMAT == "e4m3" or FORMAT == "e4m3_rows" or FORMAT == "e4m3_blocks":
-        tile = _e4m3(_words(T[0], row, start, depth, DEPTH, 4), HALF)
-        if FORMAT == "e4m3_blocks" or (FORMAT == "e4m3_rows" and blocks > 1):
-            scale_row = row // group if FORMAT == "e4m3_blocks" else row
-            tile = _scaled(tile, load_columns(T[1] + scale_row * blocks + block, chunk, chunks), dtype)
-    elif FORMAT == "nvfp4" or FORMAT == "nvfp4_divided" or FORMAT == "mxfp4":
-        tile = _e2m1(_words(T[0], row, start, depth, DEPTH, 8), HALF)
-        scales = load_columns(T[1] + row * blocks + block, chunk, chunks).to(tl.uint32)
-        if FORMAT == "mxfp4":
-            factors = tl.maximum(scales << 23, 1 << 22).to(tl.float32, bitcast=True)
-            tile *= 2.0 ** (HALF.exponent_bias - 1)
-            tile = _scaled(tile, factors.to(tl.bfloat16) if dtype == tl.bfloat16 else factors, dtype)
-        else:
-            factors = (scales.to(tl.int8).to(tl.uint32) << 20 & 0x87F00000).to(tl.float32, bitcast=True) * 2.0**120
-            tile = _scaled(tile, (factors * (2.0 ** (HALF.exponent_bias - 1) / _NVFP4_HEADROOM)).to(HALF), dtype)
-    elif FORMAT == "int4":
-        tile = _int4(_words(T[0], row, start, depth, DEPTH, 8), HALF)
-        if len(T) == 3:
-            tile = _less(tile, load_columns(T[2] + row // 8 * blocks + block, chunk, chunks) >> row % 8 * 4 & 15)
-        else:
-            tile -= 2.0**HALF.fp_mantissa_width + 8
-        tile = _scaled(tile, load_columns(T[1] + row * blocks + block, chunk, chunks), dtype)
-    elif FORMAT == "table":  # bitsandbytes' NF4 and FP4
-        column = columns_from(start, DEPTH, 2)
-        pairs = load_columns(T[0] + row * (depth // 2) + column, column, depth // 2).to(tl.uint32)
-        place = (row * chunks + chunk) // (group // CHUNK)  # a block runs on into the next row
-        factors = load_columns(T[1] + place, chunk, chunks)
-        if len(T) == 6:
-            nested = load_columns(T[4] + place // 256, chunk, chunks)
-            factors = tl.load(T[3] + factors.to(tl.uint32)) * nested + tl.load(T[5])
-        tile = _in_turn(tl.load(T[2] + (pairs >> 4)), tl.load(T[2] + (pairs & 15)))
-        tile = _scaled(tile, factors, dtype)
-    elif FORMAT == "gptq" or FORMAT == "gptq_v2":
-        column = columns_from(start, DEPTH, 8)
-        tile = _int4(load_columns(T[0] + column * outputs + row, column, depth // 8), HALF)
-        zeros = load_columns(T[2] + block * (outputs // 8) + row // 8, chunk, chunks)
-        tile = _less(tile, zeros + (0x11111111 if FORMAT == "gptq" else 0) >> row % 8 * 4 & 15)
-        tile = _scaled(tile, load_columns(T[1] + block * outputs + row, chunk, chunks), dtype)
+    if LAYOUT[0] == "awq":
+        tile = _awq(T, first, outputs, start, LAYOUT[1], LAYOUT[2], OUTPUTS, DEPTH, dtype)
     else:
-        tl.static_assert(FORMAT == "awq")
-        tile = _awq(T, first, outputs, start, depth, group, CHUNK, OUTPUTS, DEPTH, HALF, dtype)
-    return tile.to(dtype)
+        row = tl.minimum(first + tl.arange(0, OUTPUTS)[:, None], outputs - 1)
+        tile = unpacked(load_stored(T, row, outputs, start, LAYOUT, DEPTH, None), T, row, LAYOUT, dtype)
+    return tile
 
 
 @triton.jit

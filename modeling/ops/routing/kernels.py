@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..launch import await_inputs, launch, let_next_start
-from ..linear.step import linear_step
+from ..linear.step import goes_row_by_row, linear_step
 from ..numerics import ceil_div, power_of_two
 from ..weights import Weight
 from .entry import Routing, router_logits
@@ -75,7 +75,7 @@ def route_triton(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routin
     tokens, experts, top_k = x.shape[:-1], len(weight), routing.top_k
     many = tokens.numel() >= MANY_TOKENS
     narrow = x.itemsize == 2 and (weight.dtype == x.dtype or (weight.dtype == torch.float32 and many))
-    if tokens.numel() == 1:
+    if goes_row_by_row(x, [weight]):
         (logits,) = linear_step(x, [Weight(weight.contiguous(), None)], torch.float32 if routing.corrected else x.dtype)
     elif routing.corrected and narrow:
         logits = x.new_empty(*tokens, experts, dtype=torch.float32)

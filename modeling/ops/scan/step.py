@@ -1,14 +1,15 @@
 """The Mamba-1 scan in place on the pool. A slot holds the float32 state, (channels, N)."""
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from ...compat.peft_layers import Lora, plain_lora
 from ..access import Slots
 from ..access_triton import STATE_AT, address, load_float, record, rms
 from ..launch import await_inputs, launch, let_next_start
 from ..numerics import ceil_div, power_of_two
 from ..recurrence_triton import softplus
 from ..selection import Selection
-from ..weights import resolve
+from ..weights import Weight, resolve
 from .kernels import scan_prompts
 
 try:
@@ -19,17 +20,21 @@ except ImportError as error:
 
 CHANNELS_A_PROGRAM = 32
 FEW_TOKENS = 4  # up to here, each token of a step may read dt_proj's weight again
+LARGEST_LORA_RANK = 32  # each program holds all of the adapter's first factor
 
 
 @triton.jit
 def _scan_step(
     X: tl.tensor, Z: tl.tensor, DT: tl.tensor, B_IN: tl.tensor, C_IN: tl.tensor, DT_WEIGHT: tl.tensor,
-    DT_BIAS: tl.tensor, NORMS: tl.tuple, A_LOG: tl.tensor, D: tl.tensor, table: tl.tensor, records: tl.tensor,
-    Y: tl.tensor, z_stride: int, dt_stride: int, B_stride: int, C_stride: int, channels: int, eps: float,
-    rank: tl.constexpr, size: tl.constexpr, RANK: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    DT_BIAS: tl.tensor, LORA: tl.tuple, NORMS: tl.tuple, A_LOG: tl.tensor, D: tl.tensor, table: tl.tensor,
+    records: tl.tensor, Y: tl.tensor, z_stride: int, dt_stride: int, B_stride: int, C_stride: int, channels: int,
+    eps: float, lora_scale: float, rank: tl.constexpr, size: tl.constexpr, lora_rank: tl.constexpr, RANK: tl.constexpr,
+    SIZE: tl.constexpr, LORA_RANK: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With DT_WEIGHT, DT is dt_proj's input, and NORMS are still to be applied to it, B and C."""
+    """With DT_WEIGHT, DT is dt_proj's input, and NORMS are still to be applied to it, B and C.
+
+    LORA: the two factors of dt_proj's adapter.
+    """
     let_next_start(OVERLAP)
     slot, token, count, past = record(records, tl.program_id(1))
     if count == 0:
@@ -46,6 +51,10 @@ def _scan_step(
     if DT_WEIGHT is not None:
         used = inside[:, None] & (r < rank)[None, :]
         dt_weight = tl.load(DT_WEIGHT + channel[:, None] * rank + r[None, :], used, 0.0)
+    if LORA is not None:
+        j = tl.arange(0, LORA_RANK)
+        down = load_float(LORA[0] + j[:, None] * rank + r[None, :], (j < lora_rank)[:, None] & (r < rank)[None, :])
+        up = load_float(LORA[1] + channel[:, None] * lora_rank + j[None, :], inside[:, None] & (j < lora_rank)[None, :])
     if NORMS is not None:
         r_scale = load_float(NORMS[0] + r, r < rank)
         B_scale, C_scale = load_float(NORMS[1] + n, n < size), load_float(NORMS[2] + n, n < size)
@@ -63,6 +72,8 @@ def _scan_step(
                 rms(C, size, eps) * C_scale,
             )
         dt += tl.sum(dt_weight.to(tl.float32) * low_rank[None, :], 1)
+        if LORA is not None:
+            dt += lora_scale * tl.sum(up * tl.sum(down * low_rank[None, :], 1)[None, :], 1)
     else:
         dt += load_float(DT + token * dt_stride + channel, inside)
     dt = softplus(dt)
@@ -75,22 +86,33 @@ def _scan_step(
     tl.store(Y + token * channels + channel, y, inside)
 
 
+def _readable(dt_proj: nn.Linear) -> tuple[Weight | None, Lora | None]:
+    """Its weight, if the step kernel can read that, and its adapter if there is one."""
+    base, lora = plain_lora(dt_proj) or (dt_proj, None)
+    fits = lora is None or (not lora.dropout and len(lora.A) <= LARGEST_LORA_RANK)
+    return (resolve(base), lora) if fits else (None, None)
+
+
 def scan_in_place(x: Tensor, selection: Selection, A_log: Tensor, D: Tensor, slots: Slots, z: Tensor | None) -> Tensor:
     y, (channels, size), rank = x.new_empty(x.shape), A_log.shape, selection.sizes[0]
-    weight = resolve(selection.dt_proj) if slots.prompts is None and x.shape[1] <= FEW_TOKENS else None
+    weight, lora = _readable(selection.dt_proj) if slots.prompts is None and x.shape[1] <= FEW_TOKENS else (None, None)
+    factors, lora_rank, lora_scale = None, 1, 0.0
     if weight is None:
         dt, dt_bias, B, C = selection.evaluate()
         dt_weight, norms, block = None, None, 4 * CHANNELS_A_PROGRAM
     else:
         (dt, B, C), dt_bias = selection.projected.split(selection.sizes, dim=-1), weight.bias
         dt_weight, norms, block = weight.data.contiguous(), tuple(selection.norms) or None, CHANNELS_A_PROGRAM
+        if lora is not None:
+            factors, lora_rank, lora_scale = (lora.A.contiguous(), lora.B.contiguous()), len(lora.A), float(lora.scale)
     if slots.prompts is not None:
         scan_prompts(x, dt, A_log, B, C, D, dt_bias, z, slots.table, slots.prompts, y)
     if slots.steps is not None:
         strides = (0 if t is None else t.stride(1) for t in (z, dt, B, C))
         launch(
-            _scan_step, (ceil_div(channels, block), len(slots.steps)), x, z, dt, B, C, dt_weight, dt_bias, norms, A_log,
-            D, slots.table, slots.steps, y, *strides, channels, float(selection.eps), rank=rank, size=size,
-            RANK=power_of_two(rank), SIZE=power_of_two(size), BLOCK=block, overlap=True,
+            _scan_step, (ceil_div(channels, block), len(slots.steps)), x, z, dt, B, C, dt_weight, dt_bias, factors,
+            norms, A_log, D, slots.table, slots.steps, y, *strides, channels, float(selection.eps), lora_scale,
+            rank=rank, size=size, lora_rank=lora_rank, RANK=power_of_two(rank), SIZE=power_of_two(size),
+            LORA_RANK=power_of_two(lora_rank), BLOCK=block, overlap=True,
         )  # fmt: skip
     return y
