@@ -58,11 +58,12 @@ def decode(model: PreTrainedModel, warming: bool, rows: int = 1, prompt: int = P
         seconds(partial(call, 4), 2)
         return {}
     short = seconds(partial(call, few), 2)
-    if prompt == PROMPT and short > 0.2 * (1 + rows / 32):  # fewer steps are enough to time a slow model
+    is_peer = type(model).__module__.startswith("transformers.")
+    if is_peer and prompt == PROMPT and short > 0.2 * (1 + rows / 32):  # fewer steps are enough to time a slow model
         many = 32
     step = (seconds(partial(call, many), 2) - short) / (many - few)
     figures = {"step_ms": 1e3 * step, "tokens_a_second": rows / step}
-    if not type(model).__module__.startswith("transformers."):
+    if not is_peer:
         with torch.no_grad():
             cache = model(random_ids(model, rows, prompt), use_cache=True, logits_to_keep=1).past_key_values
         figures["cache_bytes"] = cache.nbytes
