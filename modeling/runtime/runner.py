@@ -215,7 +215,7 @@ class Runner:
         if type(table) is torch.nn.Parameter and (table.dtype, table.device) == (like.dtype, like.device):
             from ..ops.linear.step import linear_step
 
-            for rows in (1, 2):
+            for rows in (1, 2, 12):
                 linear_step(like.new_zeros(rows, like.shape[-1]), [Weight(table, None)])
 
     def _rehearse(self, like: Tensor, counts: list[int], steps: int, large: bool) -> None:

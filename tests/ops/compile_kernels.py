@@ -49,6 +49,7 @@ KINDS = {
     "_linear_step": ("ROWS",),
     "_grouped_product": ("M",),
     "_parts": ("ROWS",),
+    "_streamed": ("WARPS", "AHEAD"),
     "_stack_product": ("M",),
     "_wide_logits": ("M",),
 }

@@ -76,8 +76,7 @@ def test_linear(sizes, depth, bias, rows, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-def test_a_few_rows_stream_through_matrices_of_a_middle_width(dtype, monkeypatch, spy):
-    monkeypatch.setattr(linear_step, "WIDE", 8000)
+def test_a_few_rows_stream(dtype, monkeypatch, spy):
     monkeypatch.setattr(linear_step, "NARROW", 0)
     x, called = among_nan(5, 1, 296, dtype=dtype), spy((linear_step, "streamed_products"))
     weights = [Weight(matrix(40, 296, dtype), random(40, dtype=dtype)) for _ in range(2)]

@@ -23,7 +23,7 @@ except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
 # By the most rows that an expert has on average.
-STREAMS = {0.1: Stream(32, 4, 1, 2), 4: Stream(32, 2, 1, 2)}
+STREAMS = {0.1: Stream(32, 4, 1, True), 4: Stream(32, 2, 1, True)}
 TILES = {12: Tile(16, 128, 128, 4, 4), 56: Tile(64, 128, 64, 4, 4), math.inf: Tile(128, 128, 64, 4, 4)}
 
 
@@ -57,7 +57,7 @@ def _stack_product(
 def _stack_streamed(
     X: tl.tensor, TOKENS: tl.tensor, LIKE: tl.tuple, TABLES: tl.tuple, OUT: tl.tensor, ENDS: tl.tensor, experts: int,
     beta: float, linear_beta: float, x_stride: int, outputs: tl.constexpr, LAYOUT: tl.constexpr, NAME: tl.constexpr,
-    EXPERTS: tl.constexpr, OUTPUTS: tl.constexpr, WARPS: tl.constexpr, PIECES: tl.constexpr, MODE: tl.constexpr,
+    EXPERTS: tl.constexpr, OUTPUTS: tl.constexpr, WARPS: tl.constexpr, PIECES: tl.constexpr, AHEAD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(OVERLAP)
@@ -69,7 +69,7 @@ def _stack_streamed(
         UP = stacked_matrix(LIKE, TABLES[1], expert) if len(TABLES) == 2 else None
         y, up = stream_product(
             X, TOKENS, x_stride, start, end, GATE, UP, first, first, outputs, 0, LAYOUT[1], LAYOUT, OUTPUTS, WARPS,
-            PIECES, MODE, False,
+            PIECES, AHEAD, False,
         )  # fmt: skip
         if NAME is not None:
             y = activated(y, up, NAME, len(TABLES) == 2, beta, linear_beta)

@@ -22,18 +22,20 @@ WIDE = 8000  # outputs that occupy the GPU without a division of the depth
 
 
 def stream_for(matrix: Matrix, outputs: int, like: Tensor) -> Stream:
-    if like.is_cpu:
-        return Stream(32, 2, 1 + (matrix.format == "dense"), 2)
+    """By measurements on an H200."""
     pieces = 32 // piece_columns(matrix)
-    mode = 2 if pieces == 1 else 0
-    return Stream(32, 4, max(1, pieces // 2), mode) if outputs >= WIDE else Stream(16, 8, pieces, mode)
+    if like.is_cpu:  # the interpreter runs programs one by one
+        return Stream(32, 2, min(pieces, 2), pieces == 1)
+    if matrix.format != "dense" and outputs >= WIDE:
+        return Stream(32, 4, 1, True)
+    return Stream(16, 16, 1, False) if pieces == 2 and matrix.depth >= 8192 else Stream(16, 8, pieces, pieces == 1)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _streamed(
     X: tl.tensor, MATRICES: tl.tuple, BIASES: tl.tuple, Y: tl.tensor, x_stride: int, rows: int, beta: float,
     linear_beta: float, width: tl.constexpr, SIZES: tl.constexpr, LAYOUT: tl.constexpr, NAME: tl.constexpr,
-    GATED: tl.constexpr, OUTPUTS: tl.constexpr, WARPS: tl.constexpr, PIECES: tl.constexpr, MODE: tl.constexpr,
+    GATED: tl.constexpr, OUTPUTS: tl.constexpr, WARPS: tl.constexpr, PIECES: tl.constexpr, AHEAD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each bias is a tuple of one. Triton would take `chosen` of plain tensors for `chosen` of dense matrices."""
@@ -43,7 +45,7 @@ def _streamed(
     index, first, column, size = locate(tl.program_id(0), SIZES, COLUMNS)
     y, up = stream_product(
         X, None, x_stride, 0, rows, chosen(MATRICES, index), MATRICES[len(SIZES) - 1] if GATED else None, first,
-        first + merged, size, 0, LAYOUT[1], LAYOUT, OUTPUTS, WARPS, PIECES, MODE, OVERLAP,
+        first + merged, size, 0, LAYOUT[1], LAYOUT, OUTPUTS, WARPS, PIECES, AHEAD, OVERLAP,
     )  # fmt: skip
     output, row = first + tl.arange(0, COLUMNS)[:, None], tl.arange(0, ROWS)[None, :]
     inside = output < size - merged

@@ -28,9 +28,10 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-TILES = dict.fromkeys((16, 32, 64), Tile(64, 128, 4, 4))  # by the rows that a program takes
+# By the rows that a program takes.
+TILES = {16: Tile(64, 128, 4, 4), 32: Tile(64, 128, 4, 4), 64: Tile(64, 128, 4, 3)}
 FLOAT32_TILE = Tile(64, 32, 4, 2)
-STREAM = Stream(32, 4, 1, 2)
+STREAM = Stream(32, 2, 1, True)
 # That the parts should bring to each multiprocessor at least. Dense weights are bound by memory, and need few.
 WARPS, DENSE_WARPS = {MOST_ROWS: 12, 16: 14, 32: 14, 64: 8}, 4
 DIVIDED_FROM = 24_000_000  # 4-bit weights of a narrow matrix, from which its parts save more than their sum costs
@@ -41,7 +42,7 @@ MOST_PARTS, FINISHED_ROWS, FINISHED_COLUMNS = 16, 16, 64
 def _store_part(
     OUT: tl.tensor, X: tl.tensor, T: tl.tuple, first: int, outputs: int, row: tl.tensor, rows: int, x_stride: int,
     width: tl.constexpr, LAYOUT: tl.constexpr, RUN: tl.constexpr, SPAN: tl.constexpr, OUTPUTS: tl.constexpr,
-    DEPTH: tl.constexpr, WARPS: tl.constexpr, PIECES: tl.constexpr, MODE: tl.constexpr, OVERLAP: tl.constexpr,
+    DEPTH: tl.constexpr, WARPS: tl.constexpr, PIECES: tl.constexpr, AHEAD: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     output, begin = first + tl.arange(0, OUTPUTS), tl.program_id(1) * SPAN
     end = tl.minimum(begin + SPAN, LAYOUT[1])
@@ -65,7 +66,7 @@ def _store_part(
             OUTPUTS,
             WARPS,
             PIECES,
-            MODE,
+            AHEAD,
             OVERLAP,
         )
     else:
@@ -80,7 +81,7 @@ def _parts(
     reordered_stride: int, rows: int, width: tl.constexpr, SIZES: tl.constexpr, rank: tl.constexpr,
     LAYOUT: tl.constexpr, A_LAYOUT: tl.constexpr, RUN: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr, A_OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
-    WARPS: tl.constexpr = None, PIECES: tl.constexpr = None, MODE: tl.constexpr = None,
+    WARPS: tl.constexpr = None, PIECES: tl.constexpr = None, AHEAD: tl.constexpr = None,
 ) -> None:  # fmt: skip
     """A row of a part holds `width` sums: each projection's outputs, then each adapter's."""
     let_next_start(OVERLAP)
@@ -100,7 +101,7 @@ def _parts(
     index, first, column, size = locate(block, SIZES, OUTPUTS)
     _store_part(
         PARTS + column, REORDERED, chosen(MATRICES, index), first, size, row, rows, reordered_stride, width, LAYOUT,
-        RUN, SPAN, OUTPUTS, DEPTH, WARPS, PIECES, MODE, OVERLAP,
+        RUN, SPAN, OUTPUTS, DEPTH, WARPS, PIECES, AHEAD, OVERLAP,
     )  # fmt: skip
 
 

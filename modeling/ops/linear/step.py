@@ -27,7 +27,7 @@ except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
 ROWS_A_PROGRAM = 32  # of several rows; one size for all, so that no batch size compiles another kernel
-NARROW, REREAD_BYTES = 1024, 24 * 2**20  # each of some rows may read so few outputs by itself, up to so much in all
+NARROW, REREAD_BYTES = 1024, 2**24  # each of some rows may read so few outputs by itself, up to so much in all
 
 
 class Tile(NamedTuple):
@@ -108,8 +108,8 @@ def _products(
 @triton.jit
 def _place(rows: int, ROWS: tl.constexpr) -> tuple:
     """This program's block of weights and first row. Neighbours share their weights, which so leave memory once."""
-    groups = tl.cdiv(rows, ROWS)
-    return tl.program_id(0) // groups, tl.program_id(0) % groups * ROWS
+    groups = 1 if ROWS == 1 else tl.cdiv(rows, ROWS)
+    return tl.program_id(0) // groups, tl.program_id(0) % groups * ROWS + tl.program_id(1)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -203,8 +203,8 @@ def goes_row_by_row(x: Tensor, weights: Sequence[Tensor]) -> bool:
 
 
 def _to_stream(x: Tensor, weights: Sequence[Weight]) -> list[Projection] | None:
-    """Only matrices of a middle width gain by it."""
-    if not (1 < x.numel() // x.shape[-1] <= MOST_ROWS and sum(len(weight.data) for weight in weights) < WIDE):
+    """One row is faster without tensor cores."""
+    if not 1 < x.numel() // x.shape[-1] <= MOST_ROWS:
         return None
     projections = [Projection(dense_matrix(weight.data), weight.bias, None) for weight in weights]
     return projections if can_stream(x, projections[0].matrix) else None
@@ -222,9 +222,10 @@ def linear_step(x: Tensor, weights: Sequence[Weight], dtype: torch.dtype | None 
     if tile is None:
         return tuple(F.linear(x, *weight) for weight in weights)
     y, x = x.new_empty(*x.shape[:-1], width, dtype=dtype), as_rows(x)
-    blocks = sum(ceil_div(size, tile.outputs) for size in sizes) * ceil_div(rows, together)
+    blocks = sum(ceil_div(size, tile.outputs) for size in sizes)
+    grid = (blocks, rows) if together == 1 else (blocks * ceil_div(rows, together),)
     launch(
-        _linear_step, (blocks,), x, matrices, None if biases[0] is None else biases, y, sizes, x.stride(0), rows, depth,
+        _linear_step, grid, x, matrices, None if biases[0] is None else biases, y, sizes, x.stride(0), rows, depth,
         width, **_options(tile, together), overlap=True,
     )  # fmt: skip
     return y.split(sizes, dim=-1) if len(sizes) > 1 else (y,)

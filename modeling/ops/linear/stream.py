@@ -1,8 +1,8 @@
 """The product of up to eight rows with a `Matrix`, whose weights go through registers into the tensor cores.
 
-Each thread loads pieces of 16 bytes, one turn of the loop ahead. The order of a sum's terms is free, so a piece's
-columns take whichever places of the product its thread holds, and no weight passes through shared memory. The warps
-of a program divide the depth among themselves, so that even a narrow matrix occupies the GPU.
+Each thread loads pieces of 16 bytes. The order of a sum's terms is free, so a piece's columns take whichever places of
+the product its thread holds, and no weight passes through shared memory. The warps of a program divide the depth among
+themselves, so that even a narrow matrix occupies the GPU.
 """
 
 from typing import NamedTuple
@@ -25,12 +25,15 @@ ROWS = tl.constexpr(MOST_ROWS)
 
 
 class Stream(NamedTuple):
-    """A program's rows of weights, its warps, and the pieces of one row that a thread loads in a turn."""
+    """A program's rows of weights, its warps, and the pieces of one row that a thread loads in a turn.
+
+    AHEAD: the next turn is loaded before this one's arithmetic. That takes registers, and pays where there is much.
+    """
 
     OUTPUTS: int
     WARPS: int
     PIECES: int
-    MODE: int = 0
+    AHEAD: bool
 
     def turn(self, matrix: Matrix) -> int:
         """The columns of a turn."""
@@ -103,7 +106,7 @@ def _sum_of_warps(total: tl.tensor) -> tl.tensor:
 def stream_product(
     X: tl.tensor, TOKENS: tl.tensor, x_stride: int, top: int, bottom: int, GATE: tl.tuple, UP: tl.tuple, first: int,
     up_first: int, outputs: int, begin: int, end: int, LAYOUT: tl.constexpr, OUTPUTS: tl.constexpr,
-    WARPS: tl.constexpr, PIECES: tl.constexpr, MODE: tl.constexpr, OVERLAP: tl.constexpr,
+    WARPS: tl.constexpr, PIECES: tl.constexpr, AHEAD: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """Two float32 products (outputs, ROWS) over the columns from `begin` to `end`. Awaits the inputs.
 
@@ -130,18 +133,15 @@ def stream_product(
     x_start = (x_row if TOKENS is None else tl.load(TOKENS + x_row)).to(tl.int64) * (x_stride // 8) * 4
     WORDS = X.to(tl.pointer_type(tl.uint32)) + x_start + ((x_column // 8 + eighth) * 4 + tl.arange(0, 4)[None, :])
     x, total = tl.load(WORDS, x_column < end, 0), tl.zeros((WARPS, OUTPUTS, ROWS), tl.float32)
-    if MODE == 0:
-        for start in tl.range(TURN, end - begin + TURN, TURN, num_stages=1):
+    for start in tl.range(TURN, end - begin + TURN, TURN, num_stages=1):
+        if not AHEAD:
             total = _add_turn(total, unpacked(stored, T, row, LAYOUT, dtype), x, LAYOUT[3], PIECES)
-            stored = load_stored(T, row, outputs, column + start, LAYOUT, PIECE, column < end - start)
-            x = tl.load(WORDS + tl.multiple_of(start // 2, 4), x_column < end - start, 0)
-    else:
-        for start in tl.range(TURN, end - begin + TURN, TURN, num_stages=1, loop_unroll_factor=MODE - 1):
-            x_ahead = tl.load(WORDS + tl.multiple_of(start // 2, 4), x_column < end - start, 0)
-            ahead = load_stored(T, row, outputs, column + start, LAYOUT, PIECE, column < end - start)
+        next_stored = load_stored(T, row, outputs, column + start, LAYOUT, PIECE, column < end - start)
+        next_x = tl.load(WORDS + tl.multiple_of(start // 2, 4), x_column < end - start, 0)
+        if AHEAD:
             if start + bottom > TURN:  # always true; without a branch, ptxas moves the loads to just before their use
                 total = _add_turn(total, unpacked(stored, T, row, LAYOUT, dtype), x, LAYOUT[3], PIECES)
-            stored, x = ahead, x_ahead
+        stored, x = next_stored, next_x
     y = _sum_of_warps(total)
     if UP is None:
         gate = y * row_scales(GATE, first, outputs, LAYOUT, OUTPUTS)
