@@ -1,5 +1,6 @@
 """From generate()'s settings to a way of drafting."""
 
+from functools import partial
 from numbers import Integral
 
 import torch
@@ -11,6 +12,7 @@ from ..ops.backends import say_once
 from ..runtime.drafting.drafters import LONGEST_MATCH, DraftModel
 from ..runtime.drafting.method import Method
 from ..runtime.drafting.pace import MOST_DRAFTS
+from ..runtime.stepper import key_of_ends
 
 DRAFT_SETTINGS = ("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold")
 _SCHEDULES = (None, "constant", "heuristic", "heuristic_transient")
@@ -94,7 +96,8 @@ def _assistant(model: PreTrainedModel) -> DraftModel:
     def embed(tokens: Tensor, _: Tensor | None) -> Tensor:
         return model.get_input_embeddings()(tokens.to(like.device))
 
-    return DraftModel(model.get_decoder(), embed, model.logits, model.get_output_embeddings(), like, False)
+    key = partial(key_of_ends, model, like.device)
+    return DraftModel(model.get_decoder(), embed, model.logits, model.get_output_embeddings(), like, False, key)
 
 
 def _head(model: PreTrainedModel) -> DraftModel:
@@ -105,4 +108,5 @@ def _head(model: PreTrainedModel) -> DraftModel:
         embeddings = model.get_input_embeddings()(tokens.to(like.device))
         return torch.cat([embeddings, hidden.to(embeddings)], dim=-1)
 
-    return DraftModel(head, embed, model.logits, model.get_output_embeddings(), like, True)
+    key = partial(key_of_ends, model, like.device)
+    return DraftModel(head, embed, model.logits, model.get_output_embeddings(), like, True, key)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from ..ops.linear.matrix import resolve_projection
 from ..ops.numerics import without_autocast
 from ..ops.transfer import arrived
 from ..ops.weights import plain, resolve
@@ -29,9 +30,40 @@ class LanguageModel(Protocol):
 
     def get_decoder(self) -> Decoder: ...
 
+    def get_input_embeddings(self) -> nn.Module: ...
+
     def get_output_embeddings(self) -> nn.Linear: ...
 
     def logits(self, hidden: Tensor) -> Tensor: ...
+
+
+def _places(*tensors: Tensor | None) -> Hashable:
+    return tuple(None if t is None else (t.data_ptr(), t.dtype, t.shape, t.stride()) for t in tensors)
+
+
+def _head_key(model: LanguageModel, device: torch.device) -> Hashable | None:
+    """All that `logits` depends on, or None if a graph on that device cannot stand in for it."""
+    head, config = model.get_output_embeddings(), model.config
+    sizes = config.vocab_size, getattr(config, "logit_scale", 1)
+    if weight := resolve(head):
+        return (_places(*weight), sizes) if weight.data.device == device else None
+    if (found := resolve_projection(head)) is None or found.matrix.tensors[0].device != device:
+        return None
+    matrix, bias, lora = found
+    factors, scale, dropout = (lora[:2], lora.scale, lora.dropout) if lora else ((), 0.0, 0.0)
+    return None if dropout else (_places(*matrix.tensors, bias, *factors), matrix.layout, scale, sizes)
+
+
+def key_of_ends(model: LanguageModel, device: torch.device) -> Hashable | None:
+    """As `_head_key`, for the embedding too."""
+    embedding = model.get_input_embeddings()
+    if (
+        not (isinstance(embedding, nn.Embedding) and plain(embedding, nn.Embedding))
+        or embedding.weight.device != device
+    ):
+        return None
+    head = _head_key(model, device)
+    return None if head is None else (_places(embedding.weight), head)
 
 
 class Stepper:
@@ -40,11 +72,8 @@ class Stepper:
     def __init__(self, model: LanguageModel, runner: Runner, embedding: nn.Embedding) -> None:
         self._model, self._runner, self._embedding, self._table = model, runner, embedding, embedding.weight
         self._never = torch.zeros((), dtype=torch.bool, device=self._table.device)
-        head, config = model.get_output_embeddings(), model.config
-        self._takes_head = resolve(head) is not None and head.weight.device == self._table.device
-        weights = (self._table, head.weight, head.bias) if self._takes_head else (self._table,)
-        places = [(w.data_ptr(), w.dtype, w.shape, w.stride()) for w in weights if w is not None]
-        self._key: Hashable = (*places, config.vocab_size, getattr(config, "logit_scale", 1))
+        head = _head_key(model, self._table.device)
+        self._takes_head, self._key = head is not None, (_places(self._table), head)
 
     @classmethod
     def of(cls, model: LanguageModel) -> "Stepper | None":

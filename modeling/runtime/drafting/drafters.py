@@ -3,7 +3,8 @@
 All draft greedily. A draft is accepted where the target chooses that very token, so no drafter can change the output.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
@@ -19,7 +20,7 @@ from ..buckets import padded
 from ..reading import PIECE_TOKENS
 from ..runner import Runner
 from ..stage import Decoder
-from .verifier import Pad, Verifier
+from .verifier import Last, Pad, Verifier
 
 LONGEST_MATCH = 32
 _SHORTEST_TEXT, _LONGEST_TEXT = 256, 32768  # the latest tokens that prompt lookup keeps of each text
@@ -108,6 +109,7 @@ class DraftModel(NamedTuple):
     """embed: from tokens, and with `reads_hidden` the hidden states before them, to the decoder's input.
 
     output: the module that `logits` reads. like: an empty tensor with the dtype, device and width of a hidden state.
+    key: returns all that `embed` and `logits` depend on, or None if no graph can stand in for them.
     """
 
     decoder: Decoder
@@ -116,6 +118,7 @@ class DraftModel(NamedTuple):
     output: nn.Module
     like: Tensor
     reads_hidden: bool
+    key: Callable[[], Hashable | None]
 
 
 class ModelDrafter:
@@ -140,17 +143,21 @@ class ModelDrafter:
             self._keep(taken, runner.read_flat(self._pool, self._seated(taken), counts, 0, inputs, 1, self._pad))
 
     def follow(self, seats: list[int], tokens: Tensor, hidden: Tensor | None, counts: Tensor) -> None:
-        outputs = self._verifier.verify(self._seated(seats), self._model.embed(tokens, hidden))
+        outputs = self._verifier.verify(self._seated(seats), self._model.embed(tokens, hidden), counts)
         self._verifier.commit(counts)
-        self._keep(seats, outputs.take_along_dim(counts.to(outputs.device)[:, None, None] - 1, dim=1)[:, 0])
+        self._keep(seats, outputs[:, 0])
 
     def propose(self, seats: list[int], count: int) -> Tensor:
         model, sequences = self._model, self._seated(seats)
         table, index = self._outputs.at(seats, model.like, model.like.shape[-1])
         hidden = table.index_select(0, index)[:, None]
+        return self._verifier.chain(sequences, partial(self._draft, count), hidden, count - 1, model.key())
+
+    def _draft(self, count: int, read: Last, hidden: Tensor) -> Tensor:
+        model = self._model
         drafts = model.logits(hidden).argmax(dim=-1)
         while drafts.shape[1] < count:
-            last = self._verifier.verify(sequences, model.embed(drafts, hidden))[:, -1:]
+            last = read(model.embed(drafts, hidden))
             drafts = torch.cat([drafts, model.logits(last).argmax(dim=-1)], dim=1)
             hidden = torch.cat([hidden, last.to(hidden)], dim=1) if self.reads_hidden else hidden
         return drafts

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...ops.access import ADDRESSES, COLUMNS, COUNT, LOGGED, PAST, SLOT, START
 from ...ops.numerics import without_autocast
 from ...ops.transfer import Readback, arrived, staged
+from ...state.batch import Tail
 from ...state.flat_batch import Integers, Shape
 from ...state.pending import DeferredStore, DraftBatch, Pending, has_rates, update_shape
 from ...state.pool import StatePool
@@ -24,14 +25,16 @@ from ..spans import Span, SpanGraphs
 from ..stage import Stage
 
 Pad = Callable[[Shape], Shape | None]
+Last = Callable[[Tensor], Tensor]  # from embeddings to the final hidden state (rows, 1, hidden) after all of them
 Kinds = dict[StateSpec, list[int]]
 
 
 class _Pass(NamedTuple):
-    """hidden: (rows, width, hidden). size: the rows with their padding. store: of a pass on rows."""
+    """hidden: (rows, width or 1, hidden). size: the rows with their padding. store: of a pass on rows."""
 
     sequences: list[Sequence]
     hidden: Tensor
+    width: int
     size: int = 0
     graphed: bool = False
     store: DeferredStore | None = None
@@ -65,19 +68,69 @@ class Verifier:
         """Whether a commit by the in-place kernels is in flight, behind which a pass need not wait."""
         return self._flight is not None and self._flight.in_place
 
-    def verify(self, sequences: list[Sequence], embeddings: Tensor) -> Tensor:
-        """The final hidden states that the sequences would have after each of the embeddings (rows, width, hidden)."""
-        in_place = self.runner.works_in_place(embeddings, decoding=True)
-        if not in_place or (self._flight is not None and self._flight.sequences != sequences):
-            self.settle()
+    def verify(self, sequences: list[Sequence], embeddings: Tensor, counts: Tensor | None = None) -> Tensor:
+        """The final hidden states that the sequences would have after each of the embeddings (rows, width, hidden).
+
+        Given the `counts` that the commit will get, it returns only the state after each row's last kept token.
+        """
+        in_place = self._begin(sequences, embeddings)
         if in_place:
             with without_autocast(embeddings):
-                self._read = self._verify_in_place(sequences, embeddings)
+                self._read = self._verify_in_place(sequences, embeddings, counts if self._is_whole else None)
         else:
             store = DeferredStore(self._pool, sequences, embeddings.shape[1])
             hidden = rows_pass(self.runner.model, embeddings, None, None, Wanted(), store)[0]
-            self._read = _Pass(list(sequences), hidden, store=store)
-        return self._read.hidden
+            self._read = _Pass(list(sequences), hidden, embeddings.shape[1], store=store)
+        hidden = self._read.hidden
+        if counts is None or hidden.shape[1] == 1:
+            return hidden
+        return hidden.take_along_dim(counts.to(hidden.device)[:, None, None] - 1, dim=1)
+
+    def chain(
+        self, sequences: list[Sequence], run: Callable[[Last, Tensor], Tensor], x: Tensor, passes: int, key: Hashable
+    ) -> Tensor:
+        """`run` on x (rows, 1, hidden), which makes that many passes, of widths 1, 2 and so on. None is committed.
+
+        `key` stands for all else that `run` depends on. Unless it is None, the whole becomes one graph.
+        """
+        shape = self._padded(len(sequences)) if self._begin(sequences, x) and self._is_whole else None
+        if key is None or shape is None or not 0 < shape.steps * passes <= MOST_TOKENS:
+            return run(lambda embeddings: self.verify(sequences, embeddings)[:, -1:], x)
+        size, self._read = shape.steps, None
+        tables, records = self._tables(size * passes, x), _records(sequences, size)
+        plans = [_plan(*tables, _by_token(records, width)) for width in range(1, passes + 1)]
+
+        def whole(x: Tensor, plan: Tensor, ahead: Tensor) -> Tensor:
+            by_width = plan.split(list(map(len, plans)))
+
+            def read(embeddings: Tensor) -> Tensor:
+                width = embeddings.shape[1]
+                return self._verify(embeddings, by_width[width - 1], ahead, torch.full_like(ahead, width))
+
+            return run(read, x)
+
+        plan = staged(np.concatenate(plans), x.device)
+        with without_autocast(x):
+            arguments = _with_rows(x, size), plan, self._ahead(size, x)
+            return self._run(("chain", size, passes, x.dtype, key), whole, *arguments)[: len(sequences)]
+
+    @property
+    def _is_whole(self) -> bool:
+        """Whether the layers lie on one device of one process."""
+        return not self.runner.stage.spans and self.runner.model.peers is None
+
+    def _begin(self, sequences: list[Sequence], like: Tensor) -> bool:
+        """Returns whether the in-place kernels serve. Only they can run behind a commit that is still in flight."""
+        in_place = self.runner.works_in_place(like, decoding=True)
+        if not in_place or (self._flight is not None and self._flight.sequences != sequences):
+            self.settle()
+        return in_place
+
+    def _padded(self, rows: int) -> Shape | None:
+        return self._pad(Shape(rows, 0, rows)) if self.runner.stage.graphs.enabled else None
+
+    def _ahead(self, size: int, like: Tensor) -> Tensor:
+        return like.new_zeros(size, dtype=torch.long) if self._flight is None else self._flight.counts[:size]
 
     def commit(self, counts: Tensor, rows: list[int] | None = None) -> None:
         """Lets each sequence of the last pass keep its first counts[i] tokens, which are at least 1.
@@ -101,45 +154,45 @@ class Verifier:
         if flight is not None:
             outputs, width = flight.hidden.flatten(0, 1), flight.hidden.shape[1]
             for row, sequence, count in zip(flight.rows, flight.sequences, flight.readback.result().tolist()):
-                sequence.progress = Progress(sequence.length + count, 0, (outputs, row * width + count - 1))
+                sequence.progress = Progress(sequence.length + count, 0, (outputs, row * width + min(count, width) - 1))
 
-    def _verify_in_place(self, sequences: list[Sequence], embeddings: Tensor) -> _Pass:
+    def _verify_in_place(self, sequences: list[Sequence], embeddings: Tensor, counts: Tensor | None) -> _Pass:
         (rows, width, _), device = embeddings.shape, embeddings.device
-        shape = self._pad(Shape(rows, 0, rows)) if self.runner.stage.graphs.enabled else None
+        shape = self._padded(rows)
         size = rows if shape is None else shape.steps
         graphed = shape is not None and size * width <= MOST_TOKENS
-        records = _records(sequences, size).repeat(width, axis=0)
-        records[:, START] = np.arange(len(records))
-        tables = self._tables(size * width, embeddings)
-        ahead = embeddings.new_zeros(size, dtype=torch.long) if self._flight is None else self._flight.counts[:size]
-        if size > rows:
-            embeddings = F.pad(embeddings, (0, 0, 0, 0, 0, size - rows))
-        key = ("verify", size, width, embeddings.dtype) if graphed else None
-        hidden = self._run(key, self._verify, embeddings, _plan(*tables, records, device), ahead)
-        return _Pass(list(sequences), hidden[:rows], size, graphed)
+        plan = _plan(*self._tables(size * width, embeddings), _by_token(_records(sequences, size), width))
+        arguments = [_with_rows(embeddings, size), staged(plan, device), self._ahead(size, embeddings)]
+        if counts is not None:
+            arguments.append(_with_rows(counts.to(device), size))
+        key = ("verify", size, width, embeddings.dtype, counts is None) if graphed else None
+        return _Pass(list(sequences), self._run(key, self._verify, *arguments)[:rows], width, size, graphed)
 
-    def _verify(self, embeddings: Tensor, plan: Tensor, ahead: Tensor) -> Tensor:
+    def _verify(self, embeddings: Tensor, plan: Tensor, ahead: Tensor, counts: Tensor | None = None) -> Tensor:
         (rows, width, _), model, stage = embeddings.shape, self.runner.model, self.runner.stage
         by_row = _parts(plan, stage.layers)[2].view(rows, width, COLUMNS)
         by_row[..., PAST] += ahead[:, None]
         by_row[..., LOGGED].masked_fill_(ahead[:, None] > 0, 0)
-        read = functools.partial(_read_plan, stage.layers, width, embeddings.dtype)
-        return stage.run_plan(model, read, embeddings.reshape(1, rows * width, -1), plan).view(rows, width, -1)
+        wanted = None if counts is None or width == 1 else by_row[:, 0, START] + counts - 1
+        stateless = model.positionwise_from is not None and model.positionwise_from >= stage.layers
+        read = functools.partial(_read_plan, stage.layers, width, embeddings.dtype, wanted, stateless)
+        hidden = stage.run_plan(model, read, embeddings.reshape(1, rows * width, -1), plan)
+        return hidden.view(rows, -1, hidden.shape[-1])
 
     def _commit_in_place(self, read: _Pass, sequences: list[Sequence], rows: list[int], counts: Tensor) -> Tensor:
         """Returns the counts, with zeros for the padding."""
-        like, width, size, stage = read.hidden, read.hidden.shape[1], read.size, self.runner.stage
+        like, width, size, stage = read.hidden, read.width, read.size, self.runner.stage
         self._pool.reserve(sequences, [width] * len(rows))
         table, pending = self._tables(0, like)
         records = _records(sequences, size)
         records[: len(rows), START] = np.multiply(rows, width)
-        counts = F.pad(counts, (0, size - len(rows))) if size > len(rows) else counts
+        counts = _with_rows(counts, size)
         for home, kinds in _kinds(stage).items():
             layers = [layer for layers in kinds.values() for layer in layers]
             commit: Callable[..., Tensor] = functools.partial(_commit, kinds, like.dtype)
             if home is not None and isinstance(stage.graphs, SpanGraphs):
                 commit = functools.partial(stage.graphs.run_span, Span(range(0), home, offloaded=False), commit)
-            plan = _plan(table[layers], pending[layers], records, like.device)
+            plan = staged(_plan(table[layers], pending[layers], records), like.device)
             self._run(("commit", size, like.dtype) if read.graphed else None, commit, counts, plan)
         return counts
 
@@ -178,11 +231,21 @@ def _commit(kinds: Kinds, dtype: torch.dtype, counts: Tensor, plan: Tensor) -> T
     return counts
 
 
-def _read_plan(layers: int, width: int, dtype: torch.dtype, plan: Tensor) -> tuple[DraftBatch, None]:
+def _read_plan(
+    layers: int, width: int, dtype: torch.dtype, wanted: Tensor | None, stateless: bool, plan: Tensor
+) -> tuple[DraftBatch, Tail | None]:
+    """`stateless`: the layers that can leave out the tokens that are not `wanted` never read their batch."""
     table, pending, records = _parts(plan, layers)
     # These kernels stand between the records' last change and the first kernel that reads them before its inputs.
     positions = (records[:, PAST].view(-1, width) + torch.arange(width, device=plan.device)).flatten()
-    return DraftBatch(table, pending, records, width, positions, dtype), None
+    batch = DraftBatch(table, pending, records, width, positions, dtype)
+    if wanted is None:
+        return batch, None
+    return batch, Tail(lambda x: x.index_select(1, wanted), batch if stateless else None, lambda x: x)
+
+
+def _with_rows(x: Tensor, size: int) -> Tensor:
+    return F.pad(x, (0, 0) * (x.dim() - 1) + (0, size - len(x))) if size > len(x) else x
 
 
 def _records(sequences: list[Sequence], size: int) -> Integers:
@@ -192,8 +255,14 @@ def _records(sequences: list[Sequence], size: int) -> Integers:
     return records
 
 
-def _plan(table: Integers, pending: Integers, records: Integers, device: torch.device) -> Tensor:
-    return staged(np.concatenate([table.ravel(), pending.ravel(), records.ravel()]), device)
+def _by_token(records: Integers, width: int) -> Integers:
+    records = records.repeat(width, axis=0)
+    records[:, START] = np.arange(len(records))
+    return records
+
+
+def _plan(table: Integers, pending: Integers, records: Integers) -> Integers:
+    return np.concatenate([table.ravel(), pending.ravel(), records.ravel()])
 
 
 def _parts(plan: Tensor, layers: int) -> tuple[Tensor, Tensor, Tensor]:
