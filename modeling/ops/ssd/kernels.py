@@ -352,10 +352,12 @@ def _ssd_states(
         chunk = tl.where(reverse != 0, chunks - 1 - i, i)
         start, count = chunk.to(tl.int64) * Q, length - chunk * Q
         following = tl.load(decays + tl.where(reverse != 0, chunk - 1, chunk + 1) * FIELDS * Q, i + 1 < chunks, 0.0)
-        v = _load(values + start * v_token, v_token, count, P - p, Q, BP)
+        # Loaded as (BP, Q). Triton prefetches a tile that is transposed later into registers, and waits for it at once.
+        t, j = tl.arange(0, Q)[None, :], tl.arange(0, BP)[:, None]
+        v = tl.load(values + (start + t) * v_token + j, (t < count) & (j < P - p), 0.0)
         k = _load(keys + start * k_token, k_token, count, N - n, Q, BN)
         _store(states + chunk.to(tl.int64) * H * P * N + corner, N, P - p, N - n, h)
-        h = _dot(tl.trans(v) * _field(table + chunk * FIELDS * Q, field, Q)[None, :], k, h * decay)
+        h = _dot(v * _field(table + chunk * FIELDS * Q, field, Q)[None, :], k, h * decay)
         decay = following
     _store(last + corner, N, written, N - n, h)
 
