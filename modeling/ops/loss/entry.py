@@ -1,5 +1,6 @@
 """The cross-entropy of a linear head, without ever holding all the logits."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -67,7 +68,12 @@ def _multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
         out.addmm_(a.to(out.dtype), b.to(out.dtype), beta=int(add))
 
 
+def _scale(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.mul(x, factor, out=torch.empty_like(x, dtype=dtype))
+
+
 class _Context(Context, Protocol):
+    scaled: Callable[[Tensor, Tensor, torch.dtype], Tensor]
     dtypes: tuple[torch.dtype, torch.dtype]
     scale: float
 
@@ -86,11 +92,11 @@ class _Chunked(torch.autograd.Function):
         kernel: bool,
         trained: tuple[bool, bool],
     ) -> Tensor:
-        cross_entropy = _cross_entropy
+        cross_entropy, ctx.scaled = _cross_entropy, _scale
         if kernel:
-            from .kernels import cross_entropy_triton
+            from .kernels import cross_entropy_triton, scale_triton
 
-            cross_entropy = cross_entropy_triton
+            cross_entropy, ctx.scaled = cross_entropy_triton, scale_triton
         ctx.dtypes, ctx.scale = (hidden.dtype, weight.dtype), scale / _BOOST
         hidden, weight, wide = hidden.to(dtype), weight.to(dtype), torch.promote_types(dtype, torch.float32)
         dhidden = hidden.new_empty(hidden.shape, dtype=wide) if trained[0] else None
@@ -119,10 +125,7 @@ class _Chunked(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         factor = grad * ctx.scale
-        grads = [
-            None if saved is None else torch.mul(saved, factor, out=torch.empty_like(saved, dtype=dtype))
-            for saved, dtype in zip(ctx.saved_tensors, ctx.dtypes)
-        ]
+        grads = [None if t is None else ctx.scaled(t, factor, dtype) for t, dtype in zip(ctx.saved_tensors, ctx.dtypes)]
         return *grads, None, None, None, None, None
 
 

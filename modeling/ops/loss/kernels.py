@@ -1,8 +1,10 @@
-"""The Triton kernel that turns a chunk of logits into losses and, in place, into their gradient."""
+"""The Triton kernels that turn a chunk of logits into losses and their gradient, and scale the head's gradients."""
 
+import torch
 from torch import Tensor
 
 from ..launch import launch
+from ..numerics import ceil_div
 
 try:
     import triton
@@ -47,3 +49,16 @@ def _cross_entropy(
 def cross_entropy_triton(logits: Tensor, labels: Tensor, losses: Tensor, scale: float, boost: float) -> None:
     rows, vocabulary = logits.shape
     launch(_cross_entropy, (rows,), logits, labels, losses, vocabulary, scale, boost, BLOCK=BLOCK, num_warps=WARPS)
+
+
+@triton.jit
+def _scale(X: tl.tensor, FACTOR: tl.tensor, OUT: tl.tensor, count: int, BLOCK: tl.constexpr) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(OUT + at, tl.load(X + at, at < count).to(tl.float32) * tl.load(FACTOR), at < count)
+
+
+def scale_triton(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A contiguous x times a scalar on its device. torch would round that to x's dtype, and not vectorise the loads."""
+    out = torch.empty_like(x, dtype=dtype)
+    launch(_scale, (ceil_div(x.numel(), BLOCK),), x, factor, out, x.numel(), BLOCK=BLOCK, num_warps=8)
+    return out
