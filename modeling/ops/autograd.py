@@ -1,8 +1,15 @@
-"""The type of the `ctx` that autograd passes to a Function."""
+"""What our autograd Functions share."""
 
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, Protocol, TypeVar
 
+import torch
 from torch import Tensor
+
+from .numerics import cast
+
+_Arguments = ParamSpec("_Arguments")
+_Gradients = TypeVar("_Gradients")
 
 
 class Context(Protocol):
@@ -18,3 +25,21 @@ class Context(Protocol):
     def save_for_backward(self, *tensors: Tensor | None) -> None: ...
 
     def set_materialize_grads(self, value: bool) -> None: ...
+
+
+def once_differentiable(backward: Callable[_Arguments, _Gradients]) -> Callable[_Arguments, _Gradients]:
+    """torch's decorator, skipped in a backward pass that builds no graph, where it only costs host time."""
+    guarded: Callable[_Arguments, _Gradients] = torch.autograd.function.once_differentiable(backward)  # type: ignore[arg-type, assignment]
+
+    def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Gradients:
+        return (guarded if torch.is_grad_enabled() else backward)(*args, **kwargs)
+
+    return run
+
+
+def summed_shares(shares: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The weights' flat gradients from float32 (programs, values), in which the weights lie end to end."""
+    total = shares.sum(0)
+    if len({weight.dtype for weight in weights}) == 1:  # otherwise autograd casts each
+        total = cast(total, weights[0].dtype)
+    return total.split_with_sizes([weight.numel() for weight in weights]) if len(weights) > 1 else (total,)

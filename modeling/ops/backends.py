@@ -137,7 +137,7 @@ def choose(operation: str, like: Tensor, *, triton: bool = True, package: bool =
         interpreted = first == "triton" and triton and "triton" in PREFERENCE[operation] and interpreting()
         return "triton" if interpreted else "torch"
     remedy = ""
-    for name in sorted(PREFERENCE[operation], key=lambda name: name != first):
+    for name in sorted(PREFERENCE[operation], key=lambda name: name != first) if first else PREFERENCE[operation]:
         if triton if name == "triton" else package:
             needed = TRITON if name == "triton" else PACKAGES[operation]
             if (reason := obstacle(needed)) is None:

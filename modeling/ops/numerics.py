@@ -11,6 +11,11 @@ def at_least_float32(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`Tensor.to`, without its host time where nothing changes."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype=dtype)
+
+
 def autocasting(like: Tensor) -> bool:
     kind = like.device.type
     return kind != "meta" and torch.is_autocast_enabled(kind)
@@ -34,6 +39,16 @@ def as_rows(x: Tensor) -> Tensor:
     if x.dim() != 2:
         x = x.reshape(-1, x.shape[-1])
     return x if x.stride(1) == 1 else x.contiguous()
+
+
+def with_row_stride(x: Tensor | None) -> tuple[Tensor | None, int]:
+    """As `as_rows`, with the stride of the rows, for a kernel. A contiguous x is not reshaped, to save host time."""
+    if x is None:
+        return None, 0
+    if x.is_contiguous():
+        return x, x.shape[-1]
+    x = as_rows(x)
+    return x, x.stride(0)
 
 
 def ceil_div(a: int, b: int) -> int:

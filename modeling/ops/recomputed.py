@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .autograd import Context
-from .numerics import at_least_float32, needs_grad, without_autocast
+from .autograd import Context, once_differentiable
+from .numerics import at_least_float32, cast, needs_grad, without_autocast
 
 Advance = Callable[..., tuple[Tensor, Tensor]]
 Recompute = Callable[..., tuple[Tensor | None, ...]]
@@ -55,7 +55,7 @@ class _Spans(torch.autograd.Function):
         return out, state.clone()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @once_differentiable
     def backward(ctx: _Context, dout: Tensor, dstate: Tensor) -> tuple[Tensor | None, ...]:
         entering, *tensors = ctx.saved_tensors
         inputs, weights = tensors[: ctx.timed], [at_least_float32(weight) for weight in tensors[ctx.timed :]]
@@ -89,14 +89,14 @@ class RecomputedLinear(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(weight, *sources)
         ctx.again = again
-        return F.linear(h.to(weight.dtype), weight, bias).detach()  # no view, so that callers may change it in place
+        return F.linear(cast(h, weight.dtype), weight, bias).detach()  # no view, so that callers may change it in place
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @once_differentiable
     def backward(ctx: _LinearContext, grad: Tensor) -> tuple[Tensor | None, ...]:
         (weight, *sources), (train_weight, train_bias) = ctx.saved_tensors, ctx.needs_input_grad[1:3]
         with without_autocast(grad):
             h, *grads = ctx.again(grad @ weight, train_weight, *sources)
             grad = grad.reshape(-1, weight.shape[0])
-            dweight = None if h is None else grad.T @ h.reshape(-1, weight.shape[1]).to(grad.dtype)
+            dweight = None if h is None else grad.t().mm(cast(h.reshape(-1, weight.shape[1]), grad.dtype))
             return None, dweight, grad.sum(0) if train_bias else None, *grads

@@ -33,11 +33,13 @@ class Selection(NamedTuple):
 
     def evaluate(self) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
         """dt, its bias, B and C. The bias is kept apart: added in half precision, it would cost dt most digits."""
-        parts: Sequence[Tensor] = self.projected.split(self.sizes, dim=-1)
+        parts: Sequence[Tensor]
         if self.modules:
-            parts = [module(part) for module, part in zip(self.modules, parts)]
+            parts = [module(part) for module, part in zip(self.modules, self.projected.split(self.sizes, dim=-1))]
         elif self.norms:
             parts = norm_parts(self.projected, self.norms, self.eps)
+        else:
+            parts = self.projected.split_with_sizes(self.sizes, -1)
         r, B, C = self.ordered(parts)
         weight = resolve(self.dt_proj)
         return (F.linear(r, weight.data), weight.bias, B, C) if weight else (project(r, self.dt_proj), None, B, C)

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..autograd import Context
+from ..autograd import Context, once_differentiable
 from ..backends import choose
-from ..numerics import at_least_float32, matmul_dtype, needs_grad
+from ..numerics import at_least_float32, cast, matmul_dtype, needs_grad
 from ..recomputed import RecomputedLinear
 
 KERNEL_ACTIVATIONS = ("silu", "relu2", "situ")
@@ -60,7 +60,7 @@ def activated_linear(
 ) -> Tensor:
     """F.linear(activate(x, up), weight, bias), without keeping the activation for backward."""
     dtype = matmul_dtype(x)
-    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    weight, bias = cast(weight, dtype), None if bias is None else cast(bias, dtype)
     if not needs_grad(x, up, weight) or torch.compiler.is_compiling():
         return F.linear(activate(x, up, activation).to(dtype), weight, bias)
 
@@ -129,7 +129,7 @@ class _Activate(torch.autograd.Function):
         return activate(x, up, activation)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @once_differentiable
     def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, up = ctx.saved_tensors
         return activate_gradients(grad, x, up, ctx.activation, with_output=False)

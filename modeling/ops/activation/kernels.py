@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..launch import await_inputs, launch, let_next_start
-from ..numerics import as_rows, ceil_div
+from ..numerics import ceil_div, with_row_stride
 
 try:
     import triton
@@ -101,16 +101,18 @@ def _activate_backward(
 
 
 def _empty_output(x: Tensor, up: Tensor | None) -> Tensor:
-    return x.new_empty(x.shape, dtype=x.dtype if up is None else torch.promote_types(x.dtype, up.dtype))
+    return x.new_empty(*x.shape, dtype=x.dtype if up is None else torch.promote_types(x.dtype, up.dtype))
+
+
+def _grid(x: Tensor) -> tuple[int]:
+    return (x.numel() // x.shape[-1] * ceil_div(x.shape[-1], BLOCK),)
 
 
 def activate_forward(x: Tensor, up: Tensor | None, activation: dict[str, str | float]) -> Tensor:
-    out = _empty_output(x, up)
-    x, up = as_rows(x), None if up is None else as_rows(up)
-    rows, width = x.shape
+    out, (inputs, strides) = _empty_output(x, up), zip(*map(with_row_stride, (x, up)))
     launch(
-        _activate_forward, (rows * ceil_div(width, BLOCK),), x, up, out, x.stride(0), 0 if up is None else up.stride(0),
-        width, **activation, BLOCK=BLOCK, num_warps=WARPS, overlap=True,
+        _activate_forward, _grid(x), *inputs, out, *strides, x.shape[-1], **activation, BLOCK=BLOCK, num_warps=WARPS,
+        overlap=True,
     )  # fmt: skip
     return out
 
@@ -118,12 +120,10 @@ def activate_forward(x: Tensor, up: Tensor | None, activation: dict[str, str | f
 def activate_backward(
     grad: Tensor, x: Tensor, up: Tensor | None, activation: dict[str, str | float], with_output: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    dx, dup = x.new_empty(x.shape), None if up is None else up.new_empty(x.shape)
-    out = _empty_output(x, up) if with_output else None
-    grad, x, up = as_rows(grad), as_rows(x), None if up is None else as_rows(up)
-    rows, width = x.shape
+    dx, dup = x.new_empty(*x.shape), None if up is None else up.new_empty(*x.shape)
+    out, (inputs, strides) = _empty_output(x, up) if with_output else None, zip(*map(with_row_stride, (x, up, grad)))
     launch(
-        _activate_backward, (rows * ceil_div(width, BLOCK),), x, up, grad, dx, dup, out, x.stride(0),
-        0 if up is None else up.stride(0), grad.stride(0), width, **activation, BLOCK=BLOCK, num_warps=WARPS,
+        _activate_backward, _grid(x), *inputs, dx, dup, out, *strides, x.shape[-1], **activation, BLOCK=BLOCK,
+        num_warps=WARPS,
     )  # fmt: skip
     return dx, dup, out

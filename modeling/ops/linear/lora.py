@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ...compat.peft_layers import Lora, plain_lora
-from ..autograd import Context
+from ..autograd import Context, once_differentiable
 from ..backends import forced, sums_in_float32
-from ..numerics import matmul_dtype, without_autocast
+from ..numerics import cast, matmul_dtype, without_autocast
 from ..weights import Weight, resolve
 from .matrix import resolve_projection
 
@@ -36,8 +36,8 @@ def call_projections(x: Tensor, linears: Sequence[nn.Module]) -> tuple[Tensor, .
         if weight is None:
             tensors += None, base(x), lora.A, lora.B
         else:
-            bias = None if weight.bias is None else _cast(weight.bias, dtypes[0])
-            tensors += _cast(weight.data, dtypes[0]), bias, lora.A, lora.B
+            bias = None if weight.bias is None else cast(weight.bias, dtypes[0])
+            tensors += cast(weight.data, dtypes[0]), bias, lora.A, lora.B
     outputs = _Products.apply(x, *dtypes, [layer.lora.scale for layer in layers], *tensors)
     if len(layers) == len(linears):
         return outputs
@@ -69,11 +69,6 @@ def _dtypes(x: Tensor, layers: list[_Adapted]) -> tuple[torch.dtype, torch.dtype
     return (dtype, low) if usual else None
 
 
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`Tensor.to`, without its host time where nothing changes."""
-    return tensor if tensor.dtype == dtype else tensor.to(dtype=dtype)
-
-
 def _add_product(total: Tensor, a: Tensor, b: Tensor, scale: float = 1.0) -> Tensor:
     """total += scale * a @ b. Where the dtypes differ, the sum is taken in the wider one."""
     return total.addmm_(a, b, alpha=scale) if total.dtype == a.dtype else total.add_(a.mm(b), alpha=scale)
@@ -83,9 +78,9 @@ def _weight_gradient(a: Tensor, b: Tensor, scale: float, dtype: torch.dtype) -> 
     """scale * a.T @ b for a weight of `dtype`. Autograd casts it to that, unless the product can write it directly."""
     shape = a.shape[1], b.shape[1]
     if dtype == torch.float32 and a.dtype.itemsize == 2 and sums_in_float32(a.device):
-        out = a.new_empty(shape, dtype=dtype)
+        out = a.new_empty(*shape, dtype=dtype)
         return torch.addmm(out, a.t(), b, out_dtype=dtype, beta=0, alpha=scale, out=out)
-    return a.new_empty(shape).addmm_(a.t(), b, beta=0, alpha=scale)
+    return a.new_empty(*shape).addmm_(a.t(), b, beta=0, alpha=scale)
 
 
 def _parts(whole: Tensor, sizes: list[int], dim: int) -> Sequence[Tensor]:
@@ -112,16 +107,16 @@ class _Products(torch.autograd.Function):
         ctx: _Context, x: Tensor, dtype: torch.dtype, low_dtype: torch.dtype, scales: list[float], *tensors: Tensor
     ) -> tuple[Tensor, ...]:
         weights, biases, As = tensors[0::4], tensors[1::4], tensors[2::4]
-        A, Bs = _cast(torch.cat(As) if len(As) > 1 else As[0], low_dtype), [_cast(B, low_dtype) for B in tensors[3::4]]
+        A, Bs = cast(torch.cat(As) if len(As) > 1 else As[0], low_dtype), [cast(B, low_dtype) for B in tensors[3::4]]
         ctx.shape, ctx.dtypes = x.shape, (x.dtype, low_dtype, As[0].dtype)
         ctx.ranks, ctx.scales, ctx.dense = [B.shape[1] for B in Bs], scales, [w is not None for w in weights]
-        rows = _cast(x.reshape(-1, x.shape[-1]), dtype)
-        low = _cast(rows, low_dtype).mm(A.t())  # (tokens, the sum of the ranks)
+        rows = cast(x.reshape(-1, x.shape[-1]), dtype)
+        low = cast(rows, low_dtype).mm(A.t())  # (tokens, the sum of the ranks)
         outputs = []
         for weight, bias, B, part, scale in zip(weights, biases, Bs, _parts(low, ctx.ranks, 1), scales):
             # Callers may change an output in place, so it is no view. Selective checkpointing may keep the result of a
             # plain product, so none of those is changed in place here.
-            y = rows.new_empty((*x.shape[:-1], B.shape[0]), dtype=bias.dtype if weight is None else dtype)
+            y = rows.new_empty(*x.shape[:-1], B.shape[0], dtype=bias.dtype if weight is None else dtype)
             out = y.view(-1, B.shape[0])
             if weight is None:
                 y.copy_(bias)
@@ -142,22 +137,22 @@ class _Products(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @once_differentiable
     def backward(ctx: _Context, *grads: Tensor) -> tuple[Tensor | None, ...]:
         rows, low, A, *others = ctx.saved_tensors
         Bs, weights, trained = others[: len(grads)], others[len(grads) :], ctx.needs_input_grad[4:]
         (x_dtype, low_dtype, adapter_dtype), dx = ctx.dtypes, None
-        dlow = grads[0].new_empty((ctx.shape[:-1].numel(), sum(ctx.ranks)), dtype=low_dtype)
+        dlow = grads[0].new_empty(ctx.shape[:-1].numel(), sum(ctx.ranks), dtype=low_dtype)
         lows, dlows = () if low is None else _parts(low, ctx.ranks, 1), _parts(dlow, ctx.ranks, 1)
         found: list[Tensor | None] = [None] * len(trained)
         with without_autocast(dlow):
             for index, (whole, weight, B, scale) in enumerate(zip(grads, weights, Bs, ctx.scales)):
                 grad, at = whole.reshape(-1, whole.shape[-1]), 4 * index
-                low_grad = _cast(grad, low_dtype)
+                low_grad = cast(grad, low_dtype)
                 if B is not None:
                     dlows[index].addmm_(low_grad, B, beta=0, alpha=scale)
                 if weight is not None:
-                    dx = _cast(grad.mm(weight), x_dtype) if dx is None else _add_product(dx, grad, weight)
+                    dx = cast(grad.mm(weight), x_dtype) if dx is None else _add_product(dx, grad, weight)
                 if trained[at]:
                     found[at] = grad.t().mm(rows)
                 if trained[at + 1]:
@@ -165,7 +160,7 @@ class _Products(torch.autograd.Function):
                 if trained[at + 3]:
                     found[at + 3] = _weight_gradient(low_grad, lows[index], scale, adapter_dtype)
             if any(trained[2::4]):
-                found[2::4] = _parts(_weight_gradient(dlow, _cast(rows, low_dtype), 1.0, adapter_dtype), ctx.ranks, 0)
+                found[2::4] = _parts(_weight_gradient(dlow, cast(rows, low_dtype), 1.0, adapter_dtype), ctx.ranks, 0)
             if A is not None:
-                dx = (dlow.mm(A) if dx is None else _add_product(dx, dlow, A)).view(ctx.shape)
+                dx = (dlow.mm(A) if dx is None else _add_product(dx, dlow, A)).view(*ctx.shape)
         return dx, None, None, None, *found

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...compat.torch_ops import assert_on_device
-from ..autograd import Context
+from ..autograd import Context, once_differentiable
 from ..backends import choose, sums_in_float32
 from ..numerics import at_least_float32, matmul_dtype, needs_grad, without_autocast
 
@@ -122,7 +122,7 @@ class _Chunked(torch.autograd.Function):
         return losses.sum()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @once_differentiable
     def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         factor = grad * ctx.scale
         grads = [None if t is None else ctx.scaled(t, factor, dtype) for t, dtype in zip(ctx.saved_tensors, ctx.dtypes)]

@@ -5,9 +5,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..autograd import Context
+from ..autograd import Context, once_differentiable, summed_shares
 from ..launch import launch, processors
-from ..numerics import as_rows, ceil_div, power_of_two
+from ..numerics import ceil_div, power_of_two, with_row_stride
 
 try:
     import triton
@@ -59,16 +59,16 @@ def _norm_parts(
 def _run(
     x: Tensor, weights: tuple[Tensor, ...], eps: float, dy: Tensor | None, trained: bool
 ) -> tuple[Tensor, Tensor | None]:
-    out, x, ends = x.new_empty(x.shape), as_rows(x), [0]
+    out, width, ends = x.new_empty(*x.shape), x.shape[-1], [0]
     for weight in weights:
-        ends.append(ends[-1] + len(weight))
-    rows, width = x.shape
+        ends.append(ends[-1] + weight.numel())
+    (source, stride), rows = with_row_stride(x), x.numel() // width
     block = power_of_two(width)
     height = max(1, TILE // block)
     programs = min(ceil_div(rows, height), 4 * processors(x.device))
     sums = x.new_empty(programs, width, dtype=torch.float32) if trained else None
     launch(
-        _norm_parts, (programs,), x, weights, dy, out, sums, tuple(ends), x.stride(0), rows, width, eps, ROWS=height,
+        _norm_parts, (programs,), source, weights, dy, out, sums, tuple(ends), stride, rows, width, eps, ROWS=height,
         BLOCK=block, num_warps=8,
     )  # fmt: skip
     return out, sums
@@ -86,12 +86,8 @@ class NormParts(torch.autograd.Function):
         return _run(x, weights, eps, None, False)[0]
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @once_differentiable
     def backward(ctx: _Context, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
         dx, sums = _run(x, tuple(weights), ctx.eps, dy.contiguous(), any(ctx.needs_input_grad[2:]))
-        if sums is None:
-            return dx, None, *[None] * len(weights)
-        # Each gradient in storage of its own, as autograd hands it to the parameter as it is.
-        parts = sums.sum(0).split([len(weight) for weight in weights])
-        return dx, None, *(part.to(weight.dtype, copy=True) for part, weight in zip(parts, weights))
+        return dx, None, *([None] * len(weights) if sums is None else summed_shares(sums, weights))

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..access_triton import STATE_AT, address, find_chunk, is_kept, load_float, record
-from ..autograd import Context
+from ..autograd import Context, once_differentiable
 from ..launch import launch, processors
 from ..numerics import ceil_div, most_chunks, power_of_two
 from ..recurrence_triton import lookback_of, silu_slope, softplus, unit_stride
@@ -92,9 +92,10 @@ def _walk_settings(size: int) -> dict[str, int]:
 
 
 def _pair(B: Tensor, C: Tensor) -> Tensor:
-    """(rows, time, 2, N rounded up to a power of two) in float32."""
-    pair, missing = torch.cat([B, C], dim=2).float().unflatten(2, (2, -1)), power_of_two(B.shape[2]) - B.shape[2]
-    return (F.pad(pair, (0, missing)) if missing else pair).contiguous()
+    """(rows, time, 2 * WIDTH) in float32: B and then C, each with zeros up to a power of two."""
+    if missing := power_of_two(B.shape[2]) - B.shape[2]:
+        B, C = F.pad(B, (0, missing)), F.pad(C, (0, missing))
+    return torch.cat([B, C], dim=2).float().contiguous()
 
 
 def _run(
@@ -114,6 +115,7 @@ def _walk(mode: tl.constexpr, inputs: tuple, span: int, pair: Tensor, *more: Ten
 
 class _Context(Context, Protocol):
     span: int
+    pair_dtype: torch.dtype
 
 
 class _Scan(torch.autograd.Function):
@@ -124,39 +126,45 @@ class _Scan(torch.autograd.Function):
         rows, time, channels = x.shape
         span, pair = span_of(x), _pair(B, C)
         summaries = pair.new_empty(rows, ceil_div(time, span), size + 1, channels)
-        y, final = x.new_empty(x.shape), pair.new_empty(rows, channels, size)
+        y, final = x.new_empty(*x.shape), pair.new_empty(rows, channels, size)
         if span < time:
             _walk(SUMMARIES, inputs, span, pair, summaries, None, None, None, None)
         _walk(OUTPUTS, inputs, span, pair, summaries, y, final, None, None)
-        ctx.save_for_backward(*arguments, summaries)
-        ctx.span = span
+        ctx.save_for_backward(*inputs, pair, summaries)
+        ctx.span, ctx.pair_dtype = span, torch.promote_types(B.dtype, C.dtype)
         ctx.set_materialize_grads(False)
         return y, final
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @once_differentiable
     def backward(ctx: _Context, dy: Tensor | None, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
-        *inputs, B, C, summaries = ctx.saved_tensors
-        x, dt, z, _, _, dt_bias, state, _ = inputs
-        (rows, time, channels), size, spans = x.shape, B.shape[2], summaries.shape[1]
-        tiles, block, pair = ceil_div(time, TILE.value), 2 * LANES.value, _pair(B, C)
+        *inputs, pair, summaries = ctx.saved_tensors
+        x, dt, z, A_log, _, dt_bias, state, _ = inputs
+        (rows, time, channels), size, spans = x.shape, A_log.shape[1], summaries.shape[1]
+        tiles, block = ceil_div(time, TILE.value), 2 * LANES.value
         dy = x.new_zeros(x.shape) if dy is None else dy.contiguous()
-        dx, ddt, dz = (None if t is None else t.new_empty(t.shape) for t in (x, dt, z))
+        dx, ddt, dz = torch.empty_like(x), torch.empty_like(dt), None if z is None else z.new_empty(*z.shape)
         checkpoints, dsummaries = pair.new_empty(rows, tiles, size, channels), torch.empty_like(summaries)
         _walk(CHECKPOINTS, tuple(inputs), ctx.span, pair, summaries, dz, checkpoints, dy, dsummaries)
 
         if time % TILE.value:
-            pair = F.pad(pair, (0, 0, 0, 0, 0, -time % TILE.value))
-        pair = pair[..., :size].unflatten(1, (tiles, -1)).permute(0, 1, 4, 3, 2).contiguous()  # (.., N, 2, TILE)
+            pair = F.pad(pair, (0, 0, 0, -time % TILE.value))
+        width = pair.shape[2]
+        strides = (tiles * TILE.value * width, TILE.value * width, 1, width // 2, width)
+        pair = pair.contiguous().as_strided((rows, tiles, size, 2, TILE.value), strides).contiguous()
         dpair = pair.new_empty(ceil_div(channels, block), *pair.shape)
         carries, sums = pair.new_empty(rows, spans, 2, size, channels), pair.new_empty(rows * spans, size + 2, channels)
         last = (pair, 0) if dfinal is None else (dfinal.contiguous(), 1)
         rest = (*last, dy, checkpoints, dsummaries, carries, dx, ddt, dpair, sums)
         _run(scan_backward, tuple(inputs), ctx.span, pair, *rest, BLOCK=block)
-        dB, dC = dpair.sum(0).permute(3, 0, 1, 4, 2).contiguous().flatten(2, 3)[:, :, :time]
-        sums = sums.sum(0)
-        dstate = None if state is None else carries[:, 0, 0].mT
-        return dx, ddt, dz, sums[:size].T, sums[size], None if dt_bias is None else sums[-1], dstate, None, dB, dC
+        dBC = x.new_empty(2, rows, tiles * TILE.value, size, dtype=ctx.pair_dtype)
+        dBC.view(2, rows, tiles, TILE.value, size).copy_(dpair.sum(0).permute(3, 0, 1, 4, 2))
+        dB, dC = (dBC[:, :, :time] if time % TILE.value else dBC).unbind()
+        dA_log = dD = dbias = None
+        if any(ctx.needs_input_grad[3:6]):
+            sums = sums.sum(0)
+            dA_log, dD, dbias = sums[:size].t(), sums[size], None if dt_bias is None else sums[-1]
+        return dx, ddt, dz, dA_log, dD, dbias, None if state is None else carries[:, 0, 0].mT, None, dB, dC
 
 
 @triton.jit
