@@ -6,6 +6,7 @@ from transformers import initialization as init
 
 from ..ops.linear.entry import project
 from ..ops.linear.normed import normed_linear
+from ..ops.pieces import split
 from ..ops.ssd.entry import ssd
 from ..ops.weights import plain, resolve
 from ..state.batch import Batch
@@ -65,11 +66,10 @@ class Mamba2(RecurrentMixer):
         return Division(self.groups, "out_proj", fused=fused, small=small, counts=counts)
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
-        z, xBC, dt = project(hidden, self.in_proj).split(self.sizes, dim=-1)
-        state = self.state(batch)
-        x, B, C = self.conv1d(xBC, state).split(self.xBC_sizes, dim=-1)
-        x = x.unflatten(-1, (self.heads, -1))  # (rows, time, heads, head_dim)
-        B, C = (t.unflatten(-1, (self.groups, -1)) for t in (B, C))  # (rows, time, groups, state)
+        z, xBC, dt = split(project(hidden, self.in_proj), [(size,) for size in self.sizes])
+        state, by_group = self.state(batch), (self.groups, self.xBC_sizes[1] // self.groups)
+        # x is (rows, time, heads, head_dim), and B and C are (rows, time, groups, state).
+        x, B, C = split(self.conv1d(xBC, state), [(self.heads, self.xBC_sizes[0] // self.heads), by_group, by_group])
         y = ssd(x, (dt, B, C), self.A_log, self.D, self.dt_bias, state, dt_limit=self.dt_limit)
         y, norm, out = y.flatten(-2), self.norm, self.out_proj
         if torch.is_grad_enabled() and plain(norm, Norm) and (weight := resolve(out)):

@@ -5,9 +5,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..autograd import Context
+from ..autograd import Context, once_differentiable, summed_shares
 from ..launch import launch
 from ..numerics import ceil_div
+from ..pieces import empty_gradient
 from ..recurrence_triton import lookback_of, silu_slope, unit_stride
 from ..segments import Segments
 
@@ -29,7 +30,9 @@ def conv_triton(
     return _Conv.apply(unit_stride(x), weight.contiguous(), bias, state, lookback_of(segments, x.device), silu)
 
 
-def _run(kernel: triton.JITFunction, settings: dict[str, int], silu: bool, inputs: tuple, *more: Tensor | int) -> None:
+def _run(
+    kernel: triton.JITFunction, settings: dict[str, int], silu: bool, inputs: tuple, *more: Tensor | int | None
+) -> None:
     x, weight, bias, state, lookback = inputs
     rows, time, channels = x.shape
     grid = (ceil_div(channels, settings["BLOCK"]) * ceil_div(time, settings["SPAN"]), rows)
@@ -54,24 +57,29 @@ class _Conv(torch.autograd.Function):
         lookback: Tensor,
         silu: bool,
     ) -> Tensor:
-        y = x.new_empty(x.shape)
+        y = x.new_empty(*x.shape)
         _run(_conv_forward, FORWARD, silu, (x, weight, bias, state, lookback), y)
         ctx.save_for_backward(x, weight, bias, state, lookback)
         ctx.silu = silu
         return y
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @once_differentiable
     def backward(ctx: _Context, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, state, _ = inputs = ctx.saved_tensors
         (rows, time, channels), width = x.shape, weight.shape[1]
-        dy, dx = unit_stride(dy), x.new_empty(x.shape)
+        dy, dx = unit_stride(dy), empty_gradient(x)
         dstate = None if state is None else torch.empty_like(state)
-        sums = x.new_empty(rows * ceil_div(time, BACKWARD["SPAN"]), width + 1, channels, dtype=torch.float32)
-        outputs = (dx, dx if dstate is None or width == 1 else dstate, sums)
+        weights, sums = (weight,) if bias is None else (weight, bias), None
+        if any(ctx.needs_input_grad[1:3]):
+            spans = rows * ceil_div(time, BACKWARD["SPAN"])
+            sums = x.new_empty(spans, (width + (bias is not None)) * channels, dtype=torch.float32)
+        outputs = (dx, dx.stride(1), dx if dstate is None or width == 1 else dstate, sums)
         _run(_conv_backward, BACKWARD, ctx.silu, inputs, dy, *dy.stride()[:2], *outputs)
-        sums = sums.sum(0)
-        return dx, sums[:width].T, None if bias is None else sums[width], dstate, None, None
+        if sums is None:
+            return dx, None, None, dstate, None, None
+        grads = summed_shares(sums, weights)
+        return dx, grads[0].view(channels, width), None if bias is None else grads[1], dstate, None, None
 
 
 @triton.jit
@@ -143,8 +151,8 @@ def _conv_forward(
 def _conv_backward(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, state: tl.tensor, lookback: tl.tensor,
     x_row: tl.int64, x_token: tl.int64, time: int, has_state: int,
-    dy: tl.tensor, dy_row: tl.int64, dy_token: tl.int64, dx: tl.tensor, dstate: tl.tensor, sums: tl.tensor,
-    CHANNELS: tl.constexpr, PAST: tl.constexpr, SILU: tl.constexpr,
+    dy: tl.tensor, dy_row: tl.int64, dy_token: tl.int64, dx: tl.tensor, DX_TOKEN: tl.constexpr,
+    dstate: tl.tensor, sums: tl.tensor, CHANNELS: tl.constexpr, PAST: tl.constexpr, SILU: tl.constexpr,
     SPAN: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """An input's gradient is complete PAST tokens later, so the walk runs that far beyond its span."""
@@ -178,10 +186,12 @@ def _conv_backward(
             new_dwindow += (dwindow[k + 1] + taps[k] * tl.where(seen >= PAST - k, dout, 0.0),)
         dtaps = new_dtaps
         dwindow = new_dwindow + (taps[PAST] * dout,)
-        tl.store(dx + (row * time + t - PAST) * CHANNELS + c, dwindow[0], live & (i >= PAST))
+        tl.store(dx + (row * time + t - PAST) * DX_TOKEN + c, dwindow[0], live & (i >= PAST))
         if (start == 0) & (i < PAST) & (has_state != 0):
             tl.store(dstate + (row * PAST + i) * CHANNELS + c, dwindow[0], live)
-    sums += (row * tl.cdiv(time, SPAN) + start // SPAN) * (PAST + 2) * CHANNELS + c
-    for k in tl.static_range(PAST + 1):
-        tl.store(sums + k * CHANNELS, dtaps[k], live)
-    tl.store(sums + (PAST + 1) * CHANNELS, dbias, live)
+    if sums is not None:
+        sums += (row * tl.cdiv(time, SPAN) + start // SPAN) * (PAST + (1 if bias is None else 2)) * CHANNELS
+        for k in tl.static_range(PAST + 1):
+            tl.store(sums + c * (PAST + 1) + k, dtaps[k], live)
+        if bias is not None:
+            tl.store(sums + (PAST + 1) * CHANNELS + c, dbias, live)

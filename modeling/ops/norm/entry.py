@@ -61,17 +61,32 @@ def add_norm(
     dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """(norm(total), total), where total is x + branch rounded to x's dtype."""
-    if branch is not None:
-        width = x.shape[-1]
-        _check(x, branch, weight, width)
-        if _has_kernel(x, width):
-            from .kernels import Settings, norm_triton
+    width = x.shape[-1]
+    _check(x, branch, weight, width)
+    if _has_kernel(x, width):
+        from .kernels import Settings, norm_triton
 
-            return norm_triton(
-                x, branch, None, weight, bias, Settings(eps, center, offset, width, False, dtype or x.dtype)
-            )
+        return norm_triton(x, branch, None, weight, bias, Settings(eps, center, offset, width, False, dtype or x.dtype))
+    if branch is not None:
         x = (x + branch).to(x.dtype)
     return norm(x, weight, eps, bias=bias, center=center, offset=offset, dtype=dtype), x
+
+
+def gated_norm_gradients(
+    grad: Tensor, x: Tensor, gate: Tensor, weight: Tensor, eps: float, group: int | None
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """The RMS norm with `gate_first` once more, then the gradients of x, gate and weight."""
+    group = group or x.shape[-1]
+    if _has_kernel(x, group):
+        from .kernels import Settings, norm_backward
+
+        y, settings = x.new_empty(*x.shape), Settings(eps, False, 0.0, group, True, x.dtype)
+        return y, *norm_backward(grad, x, gate, weight, None, settings, True, y=y)[:3]
+    x, gate, weight = (t.detach().requires_grad_() for t in (x, gate, weight))
+    with torch.enable_grad():
+        y = norm(x, weight, eps, group=group, gate=gate, gate_first=True)
+    dx, dgate, dweight = torch.autograd.grad(y, (x, gate, weight), grad.to(y.dtype))
+    return y.detach(), dx, dgate, dweight
 
 
 def _has_kernel(x: Tensor, group: int) -> bool:

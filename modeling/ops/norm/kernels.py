@@ -6,9 +6,10 @@ from typing import NamedTuple, Protocol, TypedDict
 import torch
 from torch import Tensor
 
-from ..autograd import Context
+from ..autograd import Context, once_differentiable, summed_shares
 from ..launch import await_inputs, launch, let_next_start, processors
-from ..numerics import as_rows, ceil_div, needs_grad, power_of_two
+from ..numerics import ceil_div, needs_grad, power_of_two, with_row_stride
+from ..pieces import empty_gradient
 
 try:
     import triton
@@ -18,7 +19,8 @@ except ImportError as error:
 
 TILE = 1024  # values that a block holds at least
 VALUES_A_THREAD, MOST_WARPS = 8, 16
-BACKWARD_WARPS_A_PROCESSOR = 32
+# The backward's programs must all be resident at once. A thread needs up to 64 registers, or 96 with a first gate.
+BACKWARD_WARPS_A_PROCESSOR, GATED_WARPS_A_PROCESSOR = 32, 20
 
 
 class Settings(NamedTuple):
@@ -87,11 +89,14 @@ def _norm_forward(
 @triton.jit(do_not_specialize=["rows"])
 def _norm_backward(
     X: tl.tensor, GATE: tl.tensor, WEIGHT: tl.tensor, BIAS: tl.tensor, DY: tl.tensor, DTOTAL: tl.tensor,
-    DX: tl.tensor, DBRANCH: tl.tensor, DGATE: tl.tensor, SUMS: tl.tensor, x_stride: int, gate_stride: int, rows: int,
-    width: int, group: int, eps: float, offset: float, CENTER: tl.constexpr, GATE_FIRST: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    DX: tl.tensor, DBRANCH: tl.tensor, DGATE: tl.tensor, SUMS: tl.tensor, Y: tl.tensor, x_stride: int,
+    gate_stride: int, dgate_stride: int, rows: int, width: int, group: int, eps: float, offset: float,
+    CENTER: tl.constexpr, GATE_FIRST: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """SUMS is (programs, weight or bias, width): each program's share of the parameters' gradients."""
+    """SUMS is (programs, weight or bias, width): each program's share of the parameters' gradients.
+
+    Y gets the norm itself, before a gate that follows it.
+    """
     lane, column = _columns(X, group, BLOCK)
     weight = tl.load(WEIGHT + column, lane < group, 0.0).to(tl.float32) + offset
     dweight = tl.zeros((ROWS, BLOCK), tl.float32)
@@ -112,12 +117,14 @@ def _norm_backward(
                 h = x * gate * s
         unit, scale = _normalised(h, inside, group, eps, CENTER)
         unit, scale = tl.where(row < rows, unit, 0.0), tl.where(row < rows, scale, 0.0)  # eps may be 0
+        y = unit * weight
+        if BIAS is not None:
+            y += tl.load(BIAS + column, lane < group, 0.0).to(tl.float32)
+        if Y is not None:
+            tl.store(Y + at, y, inside)
         if GATE is not None and not GATE_FIRST:
-            y = unit * weight
-            if BIAS is not None:
-                y += tl.load(BIAS + column, lane < group, 0.0).to(tl.float32)
             dy *= s
-            tl.store(DGATE + at, dy * y * (1 - s), inside)
+            tl.store(DGATE + row * dgate_stride + column, dy * y * (1 - s), inside)
         dweight += dy * unit
         dbias += dy
         dunit = dy * weight
@@ -126,7 +133,7 @@ def _norm_backward(
             dx -= tl.sum(dunit, 1)[:, None] / group
         dx *= scale
         if GATE is not None and GATE_FIRST:
-            tl.store(DGATE + at, dx * x * s * (1 + gate * (1 - s)), inside)
+            tl.store(DGATE + row * dgate_stride + column, dx * x * s * (1 + gate * (1 - s)), inside)
             dx *= gate * s
         if DTOTAL is not None:
             dx += dtotal.to(tl.float32)
@@ -179,15 +186,37 @@ def norm_triton(
 def _forward(
     x: Tensor, branch: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor | None, settings: Settings
 ) -> tuple[Tensor, Tensor | None]:
-    y, total = x.new_empty(x.shape, dtype=settings.dtype), None if branch is None else x.new_empty(x.shape)
-    x, branch, gate = as_rows(x), None if branch is None else as_rows(branch), None if gate is None else as_rows(gate)
-    (rows, width), options = x.shape, _options(settings)
+    shape, options = x.shape, _options(settings)
+    y, total = x.new_empty(*shape, dtype=settings.dtype), None if branch is None else x.new_empty(*shape)
+    (inputs, strides), rows = zip(*map(with_row_stride, (x, branch, gate))), x.numel() // shape[-1]
     launch(
-        _norm_forward, (ceil_div(rows, options["ROWS"]), width // settings.group), x, branch, gate, weight, bias, y,
-        total, x.stride(0), 0 if branch is None else branch.stride(0), 0 if gate is None else gate.stride(0), rows,
-        width, **options, overlap=True,
+        _norm_forward, (ceil_div(rows, options["ROWS"]), shape[-1] // settings.group), *inputs, weight, bias, y, total,
+        *strides, rows, shape[-1], **options, overlap=True,
     )  # fmt: skip
     return y, total
+
+
+def norm_backward(
+    dy: Tensor, x: Tensor, gate: Tensor | None, weight: Tensor, bias: Tensor | None, settings: Settings, trained: bool,
+    *, dtotal: Tensor | None = None, dbranch: Tensor | None = None, y: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+    """The gradients of x and gate, and if `trained` of weight and bias. `dbranch` gets a copy of x's, `y` the norm."""
+    width, options = x.shape[-1], _options(settings)
+    rows, groups = x.numel() // width, width // settings.group
+    dx, dgate = x.new_empty(*x.shape), None if gate is None else empty_gradient(gate)
+    warps = GATED_WARPS_A_PROCESSOR if settings.gate_first else BACKWARD_WARPS_A_PROCESSOR
+    resident = processors(x.device) * (warps // options["num_warps"])
+    programs = min(ceil_div(rows, options["ROWS"]), max(resident // groups, 1))
+    weights = (weight,) if bias is None else (weight, bias)
+    sums = x.new_empty(programs, len(weights) * width, dtype=torch.float32) if trained else None
+    inputs, strides = zip(*map(with_row_stride, (x, gate)))
+    launch(
+        _norm_backward, (programs, groups), *inputs, weight.contiguous(), bias, dy.contiguous(),
+        None if dtotal is None else dtotal.contiguous(), dx, dbranch, dgate, sums, y, *strides,
+        with_row_stride(dgate)[1], rows, width, **options,
+    )  # fmt: skip
+    dweight, dbias = (None, None) if sums is None else (*summed_shares(sums, weights), None)[:2]
+    return dx, dgate, dweight, dbias
 
 
 class _Context(Context, Protocol):
@@ -196,6 +225,8 @@ class _Context(Context, Protocol):
 
 
 class _Norm(torch.autograd.Function):
+    """Without a branch it hands x on as the total, so that the kernel adds the residual stream's gradient too."""
+
     @staticmethod
     def forward(
         ctx: _Context, x: Tensor, branch: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor | None,
@@ -204,26 +235,15 @@ class _Norm(torch.autograd.Function):
         y, total = _forward(x, branch, gate, weight, bias, settings)
         ctx.save_for_backward(x if total is None else total, gate, weight, bias)
         ctx.settings, ctx.branch_dtype = settings, None if branch is None else branch.dtype
-        return y, total
+        ctx.set_materialize_grads(False)
+        return y, x.detach() if total is None and gate is None and x.requires_grad else total
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: _Context, dy: Tensor, dtotal: Tensor | None) -> tuple[Tensor | None, ...]:
+    @once_differentiable
+    def backward(ctx: _Context, dy: Tensor | None, dtotal: Tensor | None) -> tuple[Tensor | None, ...]:
         x, gate, weight, bias = ctx.saved_tensors
-        dx, dgate = x.new_empty(x.shape), None if gate is None else gate.new_empty(x.shape)
-        dbranch = None if ctx.branch_dtype in (None, x.dtype) else x.new_empty(x.shape, dtype=ctx.branch_dtype)
-        x, gate = as_rows(x), None if gate is None else as_rows(gate)
-        (rows, width), options = x.shape, _options(ctx.settings)
-        groups = width // ctx.settings.group
-        resident = processors(x.device) * BACKWARD_WARPS_A_PROCESSOR // options["num_warps"]
-        programs = min(ceil_div(rows, options["ROWS"]), max(resident // groups, 1))
-        sums = None
-        if any(ctx.needs_input_grad[3:5]):
-            sums = x.new_empty(programs, 1 if bias is None else 2, width, dtype=torch.float32)
-        launch(
-            _norm_backward, (programs, groups), x, gate, weight, bias, dy.contiguous(),
-            None if dtotal is None else dtotal.contiguous(), dx, dbranch, dgate, sums, x.stride(0),
-            0 if gate is None else gate.stride(0), rows, width, **options,
-        )  # fmt: skip
-        dweight, dbias = (None, None) if sums is None else (*sums.sum(0), None)[:2]
-        return dx, dx if ctx.branch_dtype == x.dtype else dbranch, dgate, dweight, dbias, None
+        dy = x.new_zeros(x.shape, dtype=ctx.settings.dtype) if dy is None else dy
+        dbranch = None if ctx.branch_dtype in (None, x.dtype) else x.new_empty(*x.shape, dtype=ctx.branch_dtype)
+        trained = any(ctx.needs_input_grad[3:5])
+        dx, *others = norm_backward(dy, x, gate, weight, bias, ctx.settings, trained, dtotal=dtotal, dbranch=dbranch)
+        return dx, dx if ctx.branch_dtype == x.dtype else dbranch, *others, None

@@ -24,9 +24,10 @@ from ..access_triton import (
     logged_tokens,
     record,
 )
-from ..autograd import Context
+from ..autograd import Context, once_differentiable
 from ..launch import launch
-from ..numerics import ceil_div, most_chunks
+from ..numerics import cast, ceil_div, most_chunks
+from ..pieces import empty_gradient
 from ..recurrence_triton import LOG2_E, lookback_of, silu_slope, softplus, unit_stride
 from ..segments import Segments
 
@@ -67,7 +68,7 @@ def ssd_triton(
 ) -> tuple[Tensor, Tensor]:
     return _Ssd.apply(
         dt_limit,
-        *(unit_stride(t) for t in (x, dt, A_log, B.to(x.dtype), C.to(x.dtype), D, dt_bias)),
+        *(unit_stride(t) for t in (x, dt, A_log, cast(B, x.dtype), cast(C, x.dtype), D, dt_bias)),
         None if z is None else unit_stride(z),
         None if state is None else state.float().contiguous(),
         lookback_of(segments, x.device),
@@ -88,7 +89,7 @@ def ssd_prompts(
 
 def _strided(tensor: Tensor) -> tuple:
     """A lone row's stride is never used. It is passed as 0, since Triton compiles again when its alignment changes."""
-    return tensor, tensor.stride(0) if len(tensor) > 1 else 0, *tensor.stride()[1:3]
+    return tensor, tensor.stride(0) if tensor.shape[0] > 1 else 0, *tensor.stride()[1:3]
 
 
 class _Plan:
@@ -111,7 +112,7 @@ class _Plan:
         launch(_ssd_steps, grid, *arguments, H=self.heads, Q=blocks["Q"], BH=8)
 
     def floats(self, *shape: int) -> Tensor:
-        return self.x.new_empty(shape, dtype=torch.float32)
+        return self.x.new_empty(*shape, dtype=torch.float32)
 
     def run(
         self, kernel: triton.JITFunction, grid: tuple[int, ...], settings: dict[str, int], *arguments: object
@@ -136,7 +137,7 @@ class _Plan:
     def outputs(
         self, states: Tensor, dy: Tensor | None = None, dz: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
-        out = self.x.new_empty(self.x.shape) if out is None else out
+        out = self.x.new_empty(*self.x.shape) if out is None else out
         gate = (None, 0, 0, 0) if self.z is None else _strided(self.z)
         self.run(
             _ssd_outputs, self.head_grid, OUTPUTS, *self.operands(), *gate, self.D, states, out, dy, dz, *self.sequences
@@ -159,7 +160,7 @@ class _Ssd(torch.autograd.Function):
         return plan.outputs(states), final
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @once_differentiable
     def backward(ctx: _Context, dy: Tensor | None, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
         x, dt, _, B, C, D, _, z, state, _ = inputs = ctx.saved_tensors
         plan = _Plan(ctx.limit, inputs)
@@ -171,17 +172,22 @@ class _Ssd(torch.autograd.Function):
         dstates, dstate = plan.carry(dy, C, None if dfinal is None else dfinal.contiguous(), reverse=True)
         shared = (*plan.operands(), dy, states, dstates)
 
-        dx, ddt = x.new_empty(x.shape), plan.floats(*dt.shape, plan.p_blocks)
+        dx, ddt = empty_gradient(x), plan.floats(*dt.shape, plan.p_blocks)
         sums = plan.floats(plan.rows * plan.chunks * plan.p_blocks, 3, plan.heads)
-        plan.run(_ssd_head_gradients, plan.head_grid, HEAD_GRADIENTS, *shared, D, dx, ddt, sums)
-        dA_log, dD, dbias = sums.sum(0)
+        plan.run(_ssd_head_gradients, plan.head_grid, HEAD_GRADIENTS, *shared, D, dx, dx.stride(1), ddt, sums)
+        trained = ctx.needs_input_grad[3] or any(ctx.needs_input_grad[6:8])
+        dA_log, dD, dbias = sums.sum(0).unbind() if trained else [None] * 3
 
         parts = ceil_div(plan.heads // plan.groups, HEADS_PER_PROGRAM)
-        dBC = B.new_empty(parts, 2, *B.shape, dtype=B.dtype if parts == 1 else torch.float32)
+        dB, dC = empty_gradient(B), empty_gradient(C)
+        shares = None if parts == 1 else plan.floats(2, parts * plan.rows, *B.shape[1:])
+        outputs = (dB, dC) if shares is None else shares.unbind()
         grid = (plan.chunks * plan.groups * plan.n_blocks, plan.rows, parts)
-        plan.run(_ssd_group_gradients, grid, GROUP_GRADIENTS, *shared, dBC)
-        dB, dC = dBC[0] if parts == 1 else dBC.sum(0)
-        ddt = ddt[..., 0] if plan.p_blocks == 1 else ddt.sum(-1)
+        plan.run(_ssd_group_gradients, grid, GROUP_GRADIENTS, *shared, *outputs, *(t.stride(1) for t in outputs))
+        if shares is not None:
+            for grad, total in zip((dB, dC), shares.unflatten(1, (parts, -1)).sum(1).unbind()):
+                grad.copy_(total)
+        ddt = empty_gradient(dt).copy_(ddt.squeeze(-1) if plan.p_blocks == 1 else ddt.sum(-1))
         return None, dx, ddt, dA_log, dB, dC, dD, dbias, dz, None if state is None else dstate, None
 
 
@@ -406,8 +412,8 @@ def _ssd_head_gradients(
     table: tl.tensor, time: int, x: tl.tensor, x_row: tl.int64, x_token: tl.int64, x_head: tl.int64,
     B: tl.tensor, B_row: tl.int64, B_token: tl.int64, B_group: tl.int64,
     C: tl.tensor, C_row: tl.int64, C_token: tl.int64, C_group: tl.int64,
-    dy: tl.tensor, states: tl.tensor, dstates: tl.tensor, D: tl.tensor, dx: tl.tensor, ddt: tl.tensor, sums: tl.tensor,
-    H: tl.constexpr, P: tl.constexpr, G: tl.constexpr, N: tl.constexpr,
+    dy: tl.tensor, states: tl.tensor, dstates: tl.tensor, D: tl.tensor, dx: tl.tensor, dx_token: tl.int64,
+    ddt: tl.tensor, sums: tl.tensor, H: tl.constexpr, P: tl.constexpr, G: tl.constexpr, N: tl.constexpr,
     Q: tl.constexpr, BP: tl.constexpr, BN: tl.constexpr,
 ) -> None:  # fmt: skip
     """dx, and this block's share of the gradients of dt and, in `sums`, of A_log, D and dt_bias."""
@@ -445,7 +451,8 @@ def _ssd_head_gradients(
     paths = tl.where(i[:, None] < i[None, :], products * scores * step[:, None], 0.0)
     arriving += tl.sum(paths, 0) - tl.sum(paths, 1)
     du = _dot(scores, dout, du)
-    _store(dx + corner, H * P, count, P - p, du * step[:, None] + tl.load(D + head).to(tl.float32) * dout)
+    dx += (row * time + start) * dx_token + head * P + p
+    _store(dx, dx_token, count, P - p, du * step[:, None] + tl.load(D + head).to(tl.float32) * dout)
     direct = tl.sum(du * inputs, 1)
     dlog = tl.sum(tl.where(i[None, :] >= i[:, None], arriving[None, :], leaving[None, :]), 1)
     dlog += tl.sum(through) * tl.load(entry + FROM_START * Q + Q - 1)
@@ -465,11 +472,11 @@ def _ssd_group_gradients(
     table: tl.tensor, time: int, x: tl.tensor, x_row: tl.int64, x_token: tl.int64, x_head: tl.int64,
     B: tl.tensor, B_row: tl.int64, B_token: tl.int64, B_group: tl.int64,
     C: tl.tensor, C_row: tl.int64, C_token: tl.int64, C_group: tl.int64,
-    dy: tl.tensor, states: tl.tensor, dstates: tl.tensor, dBC: tl.tensor,
-    H: tl.constexpr, P: tl.constexpr, G: tl.constexpr, N: tl.constexpr,
+    dy: tl.tensor, states: tl.tensor, dstates: tl.tensor, dB_out: tl.tensor, dC_out: tl.tensor, dB_token: tl.int64,
+    dC_token: tl.int64, H: tl.constexpr, P: tl.constexpr, G: tl.constexpr, N: tl.constexpr,
     Q: tl.constexpr, BP: tl.constexpr, BN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The gradients of B and C, summed over one part of the group's heads."""
+    """The gradients of B and C, summed over one part of the group's heads. Each part has rows of its own."""
     row, chunk, group, n = _place(G, N, BN)
     start, chunks, blocks = chunk * Q, tl.cdiv(time, Q), (P + BP - 1) // BP
     count = (time - start).to(tl.int32)
@@ -488,7 +495,6 @@ def _ssd_group_gradients(
         dB = _dot(inputs * _field(entry, WEIGHT, Q)[:, None], _load(dstates + state, N, P - p, N - n, BP, BN), dB)
     b = _load(B + row * B_row + start * B_token + group * B_group + n, B_token, count, N - n, Q, BN)
     c = _load(C + row * C_row + start * C_token + group * C_group + n, C_token, count, N - n, Q, BN)
-    tokens = tl.num_programs(1).to(tl.int64) * time
-    dBC += ((2 * part * tokens + row * time + start) * G + group) * N + n
-    _store(dBC, G * N, count, N - n, _dot(tl.trans(dscores.to(c.dtype)), c, dB))
-    _store(dBC + tokens * G * N, G * N, count, N - n, _dot(dscores, b, dC))
+    token, column = (part * tl.num_programs(1) + row) * time + start, group * N + n
+    _store(dB_out + token * dB_token + column, dB_token, count, N - n, _dot(tl.trans(dscores.to(c.dtype)), c, dB))
+    _store(dC_out + token * dC_token + column, dC_token, count, N - n, _dot(dscores, b, dC))
