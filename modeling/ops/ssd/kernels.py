@@ -491,8 +491,10 @@ def _ssd_group_gradients(
         dout = _load(dy + ((row * time + start) * H + head) * P + p, H * P, count, P - p, Q, BP)
         products = _dot(dout, tl.trans(inputs), tl.zeros((Q, Q), tl.float32))
         dscores += products * _decays(entry, Q, False) * _field(entry, STEP, Q)[None, :]
-        dC = _dot(dout * _field(entry, FROM_START, Q)[:, None], _load(states + state, N, P - p, N - n, BP, BN), dC)
-        dB = _dot(inputs * _field(entry, WEIGHT, Q)[:, None], _load(dstates + state, N, P - p, N - n, BP, BN), dB)
+        # Each product is scaled afterwards. With scaled operands, Hopper's assembler waits for every part of a product.
+        h, dh = _load(states + state, N, P - p, N - n, BP, BN), _load(dstates + state, N, P - p, N - n, BP, BN)
+        dC += _dot(dout, h, tl.zeros((Q, BN), tl.float32)) * _field(entry, FROM_START, Q)[:, None]
+        dB += _dot(inputs, dh, tl.zeros((Q, BN), tl.float32)) * _field(entry, WEIGHT, Q)[:, None]
     b = _load(B + row * B_row + start * B_token + group * B_group + n, B_token, count, N - n, Q, BN)
     c = _load(C + row * C_row + start * C_token + group * C_group + n, C_token, count, N - n, Q, BN)
     token, column = (part * tl.num_programs(1) + row) * time + start, group * N + n
