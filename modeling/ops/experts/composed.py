@@ -12,7 +12,7 @@ from ..autograd import Context
 from ..linear.whole import unpack_matrix
 from ..numerics import needs_grad, without_autocast
 from .grouped import TORCH_FROM, grouped_outer, grouped_product
-from .kernels import combined, sort_slots, weights_by_row
+from .kernels import combined, combined_gradients, sort_slots
 from .packed import stack_product
 from .sides import Side, Stack
 
@@ -33,7 +33,7 @@ def composed_experts(
         wide = [_side_product(rows, up, ends) for up in ups]
         gate, up = halves(wide[0], wide[0].shape[1] > inner) if len(wide) == 1 else wide
         middle = activate(gate, up, activation).contiguous()
-    return _Combine.apply(_side_product(middle, down, ends), weights, tokens, places, dtype)
+    return _Combine.apply(_side_product(middle, down, ends), weights, places, dtype)
 
 
 def _side_product(x: Tensor, side: Side, ends: Tensor) -> Tensor:
@@ -102,16 +102,12 @@ class _Spread(torch.autograd.Function):
 
 class _Combine(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Context, rows: Tensor, weights: Tensor, tokens: Tensor, places: Tensor, dtype: torch.dtype
-    ) -> Tensor:
-        ctx.save_for_backward(rows, weights, tokens, places)
+    def forward(ctx: Context, rows: Tensor, weights: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(rows, weights, places)
         return combined(rows, places, weights, dtype)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, weights, tokens, places = ctx.saved_tensors
-        grad = grad.to(rows.dtype).index_select(0, tokens)
-        dweights = (grad * rows).sum(1, dtype=torch.float32)[places]
-        return grad.mul_(weights_by_row(weights, places)), dweights, None, None, None
+        rows, weights, places = ctx.saved_tensors
+        return *combined_gradients(grad, rows, places, weights), None, None

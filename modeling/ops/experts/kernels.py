@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..activation.entry import KERNEL_ACTIVATIONS, Activation, activate, activate_gradients, halves
 from ..activation.kernels import activated_with_slopes
-from ..autograd import Context
+from ..autograd import Context, once_differentiable
 from ..launch import await_inputs, launch, let_next_start
 from ..numerics import ceil_div, needs_grad, without_autocast
 from .grouped import TORCH_FROM, grouped_activated, grouped_outer, grouped_product
@@ -63,6 +63,22 @@ def _combine(
             values *= tl.load(WEIGHTS + token * K + j)
         total += values
     tl.store(OUT + token * width + column, total, column < width)
+
+
+@triton.jit
+def _combine_backward(
+    GRAD: tl.tensor, ROWS: tl.tensor, PLACES: tl.tensor, WEIGHTS: tl.tensor, DROWS: tl.tensor, DWEIGHTS: tl.tensor,
+    width: int, K: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    slot = tl.program_id(0).to(tl.int64)
+    row, weight = tl.load(PLACES + slot).to(tl.int64), tl.load(WEIGHTS + slot)
+    dweight = tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, width, BLOCK):
+        column = first + tl.arange(0, BLOCK)
+        grad = tl.load(GRAD + slot // K * width + column, column < width, 0.0).to(tl.float32)
+        dweight += grad * tl.load(ROWS + row * width + column, column < width, 0.0).to(tl.float32)
+        tl.store(DROWS + row * width + column, grad * weight, column < width)
+    tl.store(DWEIGHTS + slot, tl.sum(dweight))
 
 
 @triton.jit
@@ -137,9 +153,14 @@ def combined(rows: Tensor, places: Tensor, weights: Tensor | None, dtype: torch.
     return out
 
 
-def weights_by_row(weights: Tensor, places: Tensor) -> Tensor:
-    """The routing weight of each sorted row, as a column."""
-    return weights.new_empty(places.numel(), 1).index_put_((places.flatten(),), weights.view(-1, 1))
+def combined_gradients(grad: Tensor, rows: Tensor, places: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """From the gradient of `combined`, those of its rows and weights."""
+    drows, dweights = torch.empty_like(rows), torch.empty_like(weights)
+    launch(
+        _combine_backward, (places.numel(),), grad.contiguous(), rows, places, weights, drows, dweights, rows.shape[1],
+        K=places.shape[1], BLOCK=BLOCK, num_warps=WARPS,
+    )  # fmt: skip
+    return drows, dweights
 
 
 def _middle_gradients(
@@ -154,7 +175,7 @@ def _middle_gradients(
             **activation.kernel_arguments, GATED=gated, BLOCK=BLOCK, num_warps=WARPS,
         )  # fmt: skip
         return dpre, dweights, weighted
-    by_row = weights_by_row(weights, places)
+    by_row = weights.new_empty(places.numel(), 1).index_put_((places.flatten(),), weights.view(-1, 1))
     dx, dup, h = activate_gradients(grad * by_row, *halves(pre, gated), activation, with_output=True)
     assert h is not None
     dweights = (grad.float() * h).sum(1)[places]
@@ -177,7 +198,7 @@ class _Experts(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @once_differentiable
     def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weights, up, down, tokens, places, ends, pre = ctx.saved_tensors
         train_x, _, train_up, train_down = ctx.needs_input_grad[3:7]
