@@ -56,14 +56,10 @@ def _head_key(model: LanguageModel, device: torch.device) -> Hashable | None:
 
 def key_of_ends(model: LanguageModel, device: torch.device) -> Hashable | None:
     """As `_head_key`, for the embedding too."""
-    embedding = model.get_input_embeddings()
-    if (
-        not (isinstance(embedding, nn.Embedding) and plain(embedding, nn.Embedding))
-        or embedding.weight.device != device
-    ):
+    embedding, head = model.get_input_embeddings(), _head_key(model, device)
+    if head is None or not (isinstance(embedding, nn.Embedding) and plain(embedding, nn.Embedding)):
         return None
-    head = _head_key(model, device)
-    return None if head is None else (_places(embedding.weight), head)
+    return (_places(embedding.weight), head) if embedding.weight.device == device else None
 
 
 class Stepper:

@@ -94,6 +94,30 @@ def test_batching_a_round_ahead_with_a_head(log, rounds):  # noqa: F811
 
 
 @pytest.mark.slow
+@torch.no_grad()
+def test_a_head_drafts_in_one_graph_what_it_drafts_by_passes(log):  # noqa: F811
+    """A drafter cannot change the output, so only its drafts show a fault. The graph follows a new `lm_head`."""
+    model, seats = with_head(hybrid_override_pattern="M", mamba_num_heads=2, vocab_size=96), [0, 2]
+    method, size = batching_method(model, GenerationConfig(use_mtp=True), None), model.config.hidden_size
+    tokens, hidden = random_ids(2, 15).to(DEVICE), torch.randn(2, 15, size, device=DEVICE)
+    heads = [model.lm_head] * 2 + [torch.nn.Linear(size, 96, bias=False, device=DEVICE)]
+
+    def drafts():
+        drafter = method.drafter(DEVICE, lambda shape: Shape(3, 0, 3) if shape.steps else None)
+        drafter.read(seats, list(tokens[:, :6]), list(hidden[:, :6]))
+        for start, counts, model.lm_head in zip((6, 9, 12), ([1, 3], [2, 1], [3, 2]), heads):
+            turn = slice(start, start + 3)
+            drafter.follow(seats, tokens[:, turn], hidden[:, turn], torch.tensor(counts, device=DEVICE))
+            yield drafter.propose(seats, 3).tolist()
+
+    with using("torch"):
+        want = list(drafts())
+    with using("triton"):
+        assert list(drafts()) == want
+        assert {key[0] for key in Runner(model.drafting_head()).stage.graphs.kept} == {"chain", "commit", "verify"}
+
+
+@pytest.mark.slow
 def test_rounds_under_a_device_map(log, rounds, monkeypatch, tmp_path):  # noqa: F811
     """Each span that stays on its device is a graph, and so is each device's commit."""
     model, prompt = tiny_model("nemotron_h", hybrid_override_pattern="M*M").to(DEVICE), padded_prompt(1, 5)

@@ -205,6 +205,7 @@ def _launch(
     rank = len(loras[0].A) if loras else 0
     width = sum(sizes) + rank * len(loras)
     matrix, options = matrices[0], {}
+    tile: Tile | None
     if block == MOST_ROWS:  # the adapters' programs take the tile
         tile, step = Tile(STREAM.OUTPUTS, 128, STREAM.WARPS, 3), STREAM.turn(matrix)
         in_order, run, layout, options = aligned(x), 1, streamed_layout(matrix), STREAM._asdict()

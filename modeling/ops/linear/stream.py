@@ -50,8 +50,7 @@ def can_stream(x: Tensor, matrix: Matrix) -> bool:
 
 
 def streamed_layout(matrix: Matrix) -> tuple[str, int, int, int]:
-    format, *sizes = matrix.layout
-    return "pairs" if format == "dense" else format, *sizes
+    return "pairs" if matrix.format == "dense" else matrix.format, matrix.depth, matrix.group, matrix.shuffled
 
 
 def aligned(x: Tensor) -> Tensor:

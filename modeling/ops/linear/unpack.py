@@ -186,7 +186,7 @@ def load_stored(
     column, chunk = columns_from(start, DEPTH, EACH), columns_from(start, DEPTH, CHUNK)
     block, CODES = chunk // (group // CHUNK), T[0] if FORMAT == "dense" else T[0].to(tl.pointer_type(tl.uint32))
     if FORMAT == "gptq" or FORMAT == "gptq_v2":
-        stored = (
+        stored: tl.tuple = (
             load_columns(CODES + column * outputs + row, column, depth // 8, inside),
             load_columns(T[1] + block * outputs + row, chunk, chunks, inside),
             load_columns(T[2] + block * (outputs // 8) + row // 8, chunk, chunks, inside),
