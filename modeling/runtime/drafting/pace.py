@@ -30,7 +30,7 @@ class Machine(NamedTuple):
     """balance: the tokens whose arithmetic takes as long as reading the weights.
 
     layer: the bytes that could be read in the time that it takes to launch a layer.
-    round: what a pass over drafts costs, with its commit, beside a step on as many tokens.
+    round: the steps that a pass over drafts costs with its commit, apart from the work of its further tokens.
     """
 
     balance: int
@@ -38,7 +38,8 @@ class Machine(NamedTuple):
     round: float
 
 
-_GRAPHS, _EAGER_GPU, _CPU = Machine(250, 2e7, 1.2), Machine(250, 1e9, 2.0), Machine(16, 4e6, 1.6)
+# The first is fitted to steps and rounds on an H200. The others are estimates.
+_GRAPHS, _EAGER_GPU, _CPU = Machine(250, 6e7, 1.3), Machine(250, 1e9, 2.0), Machine(16, 4e6, 1.6)
 
 
 def machine_for(runner: Runner, device: torch.device) -> Machine:
@@ -132,7 +133,8 @@ class Pace:
     def _price(self, rows: int, count: int) -> float:
         """The cost of a round, in plain steps. Its commit reads and writes the states once more."""
         target, machine = self._target, self._machine
-        price = machine.round * target.of_pass(rows, count + 1, machine) + 2 * rows * target.states
+        step = target.of_pass(rows, 1, machine)
+        price = target.of_pass(rows, count + 1, machine) + (machine.round - 1) * step + 2 * rows * target.states
         if self._drafter is not None:
             price += count * machine.round * self._drafter.of_pass(rows, count / 2 + 1, machine)
-        return price / target.of_pass(rows, 1, machine)
+        return price / step
