@@ -1,4 +1,4 @@
-"""Checks and times the kernels of quantised weights with each of some tiles, to choose the ones that ship.
+"""Checks and times the kernels of quantised weights with each of some tiles and streams, to choose the ones that ship.
 
 python -m benchmarks.tiles nvfp4 fp8 --rows 1 32 --shapes 22656x4480 4480x15680
 python -m benchmarks.tiles nvfp4 --rows 6 192 49152 --shapes 1856x2688 --experts 128
@@ -9,7 +9,7 @@ import copy
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 from unittest.mock import patch
@@ -17,19 +17,21 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from modeling.ops.experts import grouped
+from modeling.ops.experts import grouped, packed
 from modeling.ops.experts.kernels import sort_slots
 from modeling.ops.experts.packed import stack_product
 from modeling.ops.experts.sides import stacked_sides
-from modeling.ops.linear import split
+from modeling.ops.linear import few, split
 from modeling.ops.linear.entry import project
 from modeling.ops.linear.step import Tile
+from modeling.ops.linear.stream import MOST_ROWS, Stream
 from modeling.ops.rehearsal import rehearsing
 
 from .quantised import CONVERTERS
 
 # Outputs, depth, warps and stages.
 CANDIDATES = [(n, depth, n // 16, stages) for n, depth, stages in itertools.product((64, 128), (128, 256), (3, 5))]
+STREAMS = [Stream(*sizes, 1, ahead) for sizes in ((16, 8), (32, 2), (32, 4)) for ahead in (False, True)]
 UNCACHED_WEIGHTS = 400_000_000  # in the copies of a projection that are timed in turn, to overflow the L2 cache
 TOLERANCE = 1e-2
 
@@ -54,15 +56,26 @@ def _matrix(format: str, outputs: int, depth: int) -> tuple[nn.Module, Tensor]:
     return module, module.unpacked(torch.float32).weight
 
 
+@contextmanager
+def _streaming(stream: Stream, divided_from: float) -> Iterator[None]:
+    whole = patch.object(few, "stream_for", return_value=stream)
+    with whole, patch.multiple(split, STREAM=stream, DIVIDED_FROM=divided_from):
+        yield
+
+
 def projection_case(format: str, outputs: int, depth: int, rows: int) -> Case:
     (module, weights), x = _matrix(format, outputs, depth), torch.randn(rows, depth, dtype=torch.bfloat16)
     copies = [copy.deepcopy(module) for _ in range(math.ceil(UNCACHED_WEIGHTS / weights.numel()))]
     block = split.block_for(rows)
     settings: dict[str, Setting] = {"shipped": nullcontext}
-    for sizes, warps in itertools.product(CANDIDATES, (split.WARPS[block], 2 * split.WARPS[block])):
-        tiles = {block: Tile(*sizes)}
-        changes = {"TILES": tiles, "FOUR_BIT_TILES": tiles, "WARPS": {block: warps}}
-        settings[f"{tiles[block]}, WARPS {warps}"] = partial(patch.multiple, split, **changes)
+    if rows <= MOST_ROWS:
+        for stream in STREAMS:
+            settings[f"{stream}, whole"] = partial(_streaming, stream, math.inf)
+            settings[f"{stream}, divided if narrow"] = partial(_streaming, stream, 0)
+    else:
+        for sizes, warps in itertools.product(CANDIDATES, (split.WARPS[block] // 2, split.WARPS[block])):
+            changes = {"TILES": {block: Tile(*sizes)}, "WARPS": {block: warps}}
+            settings[f"{Tile(*sizes)}, WARPS {warps}"] = partial(patch.multiple, split, **changes)
 
     def run() -> Tensor:
         return [project(x, each) for each in copies][-1]
@@ -76,10 +89,12 @@ def experts_case(format: str, outputs: int, depth: int, rows: int, experts: int)
     (module, weights), x = _matrix(format, outputs, depth), torch.randn(rows, depth, dtype=torch.bfloat16)
     copies, chosen = nn.ModuleList(copy.deepcopy(module) for _ in range(experts)), torch.randint(experts, (rows, 1))
     tokens, _, ends = sort_slots(chosen, experts)
-    ((shipped, _),) = grouped.launches(x, rows, experts, outputs)
+    ((shipped, _),) = grouped.launches(x, rows, experts, outputs, packed.TILES)
     settings: dict[str, Setting] = {"shipped": nullcontext}
     for tile in (grouped.Tile(shipped.M, *sizes) for sizes in CANDIDATES):
-        settings[str(tile)] = partial(patch.object, grouped, "TILES", {math.inf: tile})
+        settings[str(tile)] = partial(patch.multiple, packed, TILES={math.inf: tile}, STREAMS={})
+    for stream in STREAMS if rows <= MOST_ROWS * experts else ():
+        settings[str(stream)] = partial(patch.object, packed, "STREAMS", {math.inf: stream})
 
     def run() -> Tensor:
         return stack_product(x, [stacked_sides(copies, [copies])[0].weights], ends, tokens)

@@ -123,19 +123,20 @@ def test_a_random_checkpoint_loads_with_weights_of_the_usual_size(tiny_work):
     assert expert.unpacked(torch.float32).weight.std().item() == pytest.approx(0.02, rel=0.3)
 
 
-@pytest.mark.parametrize("name, experts", [("nvfp4", None), ("nf4", None), ("fp8", 3)])
-def test_the_tile_sweep_times_only_what_is_right(name, experts, monkeypatch, capsys):
+@pytest.mark.parametrize("name, experts, rows", [("nvfp4", None, 9), ("nf4", None, 5), ("fp8", 3, 5)])
+def test_the_tile_sweep_times_only_what_is_right(name, experts, rows, monkeypatch, capsys):
     pytest.importorskip("bitsandbytes" if name == "nf4" else "triton")
     from benchmarks import tiles
 
     monkeypatch.setattr(tiles, "CANDIDATES", [(64, 64, 4, 2), (48, 64, 4, 2)])  # Triton needs powers of two
+    monkeypatch.setattr(tiles, "STREAMS", [tiles.Stream(outputs, 2, 1, True) for outputs in (16, 48)])
     monkeypatch.setattr(tiles, "UNCACHED_WEIGHTS", 1)
     monkeypatch.setattr(tiles, "milliseconds", lambda run: 1e-6)
     with using("triton"), DEVICE:
-        tiles.main([name], ["32x128"], [5], experts)
+        tiles.main([name], ["32x128"], [rows], experts)
         lines = capsys.readouterr().out.splitlines()[1:]
-        assert len(lines) == (3 if experts else 5) and all(("FAILED" in line) == ("=48" in line) for line in lines)
+        assert len(lines) == 5 and all(("FAILED" in line) == ("=48" in line) for line in lines)
         assert float(lines[0].split()[0]) >= 4.1
         monkeypatch.setattr(tiles, "TOLERANCE", 0.0)
-        tiles.main([name], ["32x128"], [5], experts)
+        tiles.main([name], ["32x128"], [rows], experts)
     assert "shipped FAILED: the relative error" in capsys.readouterr().out

@@ -287,6 +287,14 @@ def test_separate_experts_run_as_stacks(name, names, tokens, dtype, lora, traini
     check_experts(adapted(experts, target_modules=list(names)) if lora else experts, tokens, dtype, calls, training)
 
 
+def test_experts_in_half_precision_read_a_float32_adapter(calls):
+    """`get_peft_model` keeps adapters in float32."""
+    experts = stacked(UNGATED, HALF).separate().to_empty(device=DEVICE).apply(reset).to(HALF).requires_grad_(False)
+    for name, weight in adapted(experts, target_modules=list(UNGATED), r=8).named_parameters():
+        weight.data = weight.data.float() if "lora_" in name else weight.data
+    check_experts(experts, 3, HALF, calls, training=False)
+
+
 @pytest.mark.parametrize("names, training", [(GATED, True), (UNGATED, False)])
 def test_lora_on_stacked_experts_leaves_their_weights_alone(names, training, calls):
     holder = nn.ModuleDict({"experts": stacked(names, torch.float32)})

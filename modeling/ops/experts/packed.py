@@ -99,12 +99,12 @@ def stack_product(
     if streams and not REHEARSAL.get():
         return out
     for tile, grid in launches(x, rows, experts, like.outputs, TILES):
-        tile = tile._replace(K=min(tile.K, max(16, power_of_two(like.depth))))
+        warps = tile.num_warps * (len(stacks) if tile.M > 64 else 1)  # two such sums would not fit the registers
+        tile = tile._replace(K=min(tile.K, max(16, power_of_two(like.depth))), num_warps=warps)
         in_order, run = reordered(x, like, tile.K)
         launch(
-            _stack_product, grid, in_order, tokens, like.arguments, tables, out, ends, experts,
-            **arguments, x_stride=in_order.stride(0),
-            outputs=like.outputs, LAYOUT=like.layout, RUN=run, EXPERTS=power_of_two(experts), **tile._asdict(),
-            overlap=True,
+            _stack_product, grid, in_order, tokens, like.arguments, tables, out, ends, experts, **arguments,
+            x_stride=in_order.stride(0), outputs=like.outputs, LAYOUT=like.layout, RUN=run,
+            EXPERTS=power_of_two(experts), **tile._asdict(), overlap=True,
         )  # fmt: skip
     return out

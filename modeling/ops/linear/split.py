@@ -1,7 +1,8 @@
 """A few rows times projections that are quantised or have a LoRA adapter, in two kernels.
 
 The first cuts the depth into parts, so that even a narrow matrix occupies the GPU, and takes each adapter's A as some
-more outputs. The second sums the parts, and applies the bias, the adapter's B and the activation.
+more outputs. The second sums the parts, and applies the bias, the adapter's B and the activation. Where
+the parts gain nothing, few.py does the work in one kernel.
 """
 
 import functools
@@ -31,7 +32,7 @@ except ImportError as error:
 # By the rows that a program takes.
 TILES = {16: Tile(64, 128, 4, 4), 32: Tile(64, 128, 4, 4), 64: Tile(64, 128, 4, 3)}
 FLOAT32_TILE = Tile(64, 32, 4, 2)
-STREAM = Stream(32, 2, 1, True)
+STREAM = Stream(32, 2, 1, True)  # for quantised weights and up to MOST_ROWS
 # That the parts should bring to each multiprocessor at least. Dense weights are bound by memory, and need few.
 WARPS, DENSE_WARPS = {MOST_ROWS: 12, 16: 14, 32: 14, 64: 8}, 4
 DIVIDED_FROM = 24_000_000  # 4-bit weights of a narrow matrix, from which its parts save more than their sum costs
@@ -50,25 +51,9 @@ def _store_part(
         total = row_products(X, T[0] + tl.minimum(output, outputs - 1) * LAYOUT[1], LAYOUT[1], DEPTH, OVERLAP)[:, None]
     elif PIECES is not None:
         total, _ = stream_product(
-            X,
-            None,
-            x_stride,
-            0,
-            rows,
-            T,
-            None,
-            first,
-            0,
-            outputs,
-            begin,
-            end,
-            LAYOUT,
-            OUTPUTS,
-            WARPS,
-            PIECES,
-            AHEAD,
+            X, None, x_stride, 0, rows, T, None, first, 0, outputs, begin, end, LAYOUT, OUTPUTS, WARPS, PIECES, AHEAD,
             OVERLAP,
-        )
+        )  # fmt: skip
     else:
         await_inputs(OVERLAP)
         total = multiply(X + row * x_stride, row < rows, T, first, outputs, begin, end, LAYOUT, RUN, OUTPUTS, DEPTH)
@@ -206,7 +191,7 @@ def _launch(
     width = sum(sizes) + rank * len(loras)
     matrix, options = matrices[0], {}
     tile: Tile | None
-    if block == MOST_ROWS:  # the adapters' programs take the tile
+    if block == MOST_ROWS:  # the tile is for the adapters' programs
         tile, step = Tile(STREAM.OUTPUTS, 128, STREAM.WARPS, 3), STREAM.turn(matrix)
         in_order, run, layout, options = aligned(x), 1, streamed_layout(matrix), STREAM._asdict()
     else:

@@ -207,7 +207,7 @@ def _to_stream(x: Tensor, weights: Sequence[Weight]) -> list[Projection] | None:
     if not 1 < x.numel() // x.shape[-1] <= MOST_ROWS:
         return None
     projections = [Projection(dense_matrix(weight.data), weight.bias, None) for weight in weights]
-    return projections if can_stream(x, projections[0].matrix) else None
+    return projections if all(can_stream(x, projection.matrix) for projection in projections) else None
 
 
 def linear_step(x: Tensor, weights: Sequence[Weight], dtype: torch.dtype | None = None) -> tuple[Tensor, ...]:

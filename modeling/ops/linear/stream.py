@@ -45,7 +45,9 @@ def piece_columns(matrix: Matrix) -> int:
 
 
 def can_stream(x: Tensor, matrix: Matrix) -> bool:
-    """AWQ has no pieces: its words run along the outputs."""
+    """Dense weights are read as words of x's dtype. AWQ has no pieces, since its words run along the outputs."""
+    if matrix.format == "dense" and (matrix.tensors[0].dtype != x.dtype or matrix.tensors[0].storage_offset() % 8):
+        return False
     return x.itemsize == 2 and matrix.format != "awq" and matrix.depth % piece_columns(matrix) == 0
 
 

@@ -1,8 +1,8 @@
 """How kernels read a `Matrix` as it is stored. Each format is a few lines from a tile of its codes to numbers.
 
-They use shifts and masks alone, so they run from sm_80 on and in Triton's interpreter. One mask takes a code from each
-half of a 32-bit word, and those become two 16-bit floats side by side. So a word's columns come out shuffled: eight
-nibbles as 0, 4, 1, 5, 2, 6, 3, 7, and four bytes as 0, 2, 1, 3.
+But for bitsandbytes' table they use shifts and masks alone, so they run from sm_80 on and in Triton's interpreter. One
+mask takes a code from each half of a 32-bit word, and those become two 16-bit floats side by side. So a word's columns
+come out shuffled: eight nibbles as 0, 4, 1, 5, 2, 6, 3, 7, and four bytes as 0, 2, 1, 3.
 
 A small float's bits are moved into the fields of the wider one, which gives its value times a fixed power of two, since
 subnormal codes land on subnormals. So e4m3's two NaN codes read as 480.
