@@ -122,6 +122,8 @@ class Pace:
             tried = sum(min(count + 1, drafted) for count in accepted)
             self._right = self._right * _MEMORY + sum(accepted) / len(accepted)
             self._tried = self._tried * _MEMORY + tried / len(accepted)
+            if 2 * sum(accepted) > tried:  # a trial that went well is repeated at once
+                self._waited = self._pause
 
     def _best(self, rows: int, rate: float) -> int:
         if rows not in self._prices:
