@@ -29,7 +29,7 @@ ARCHITECTURES = {"plamo2": "Plamo2", "jamba": "Jamba", "nemotron_h": "NemotronH"
 LONGEST = max(FIRST_TOKEN_PROMPTS) + 1024
 FORMATS = ("fp8", "nvfp4", "int4")
 WRITER, EXPECTED = "benchmarks.for_vllm", "log_probabilities.json"
-_FEW_AT_ONCE = 48  # without the mixed workload a smaller cache does, so that more jobs fit the card
+_FEW_AT_ONCE = 40  # without the mixed workload a smaller cache does, so that more jobs fit the card
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo",
     "VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_USE_DEEP_GEMM": "0", "HF_HUB_OFFLINE": "1",

@@ -54,7 +54,7 @@ def test_agreement_tells_the_quantised_weights_from_their_source(stand_in):
     assert 0 < 3 * figures["from_quantised"] < figures["from_source"]
 
 
-@pytest.mark.parametrize(("works", "at_once"), [(["decode_batch_32"], 48), (["decode", "mixed"], 128)])
+@pytest.mark.parametrize(("works", "at_once"), [(["decode_batch_32"], 40), (["decode", "mixed"], 128)])
 def test_dummy_weights_are_declared_quantised_and_get_routers(works, at_once, stand_in):
     engine = (peer := vllm_peer.Peer(f"{MODEL}@nvfp4", works, "cpu"))._engine
     assert json.loads((peer.folder / "config.json").read_text())["quantization_config"]["quant_algo"] == "W4A16_NVFP4"

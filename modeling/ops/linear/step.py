@@ -27,7 +27,7 @@ except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
 ROWS_A_PROGRAM = 32  # of several rows; one size for all, so that no batch size compiles another kernel
-NARROW, REREAD_BYTES = 1024, 2**24  # each of some rows may read so few outputs by itself, up to so much in all
+NARROW, REREAD_BYTES = 1024, 2**21  # the most outputs and bytes that each of a few rows reads by itself
 
 
 class Tile(NamedTuple):
@@ -199,7 +199,8 @@ def _options(tile: Tile, rows: int) -> dict[str, int]:
 def goes_row_by_row(x: Tensor, weights: Sequence[Tensor]) -> bool:
     """Whether each row has programs of its own. A narrow matrix has too few programs otherwise, and stays in cache."""
     rows = x.numel() // x.shape[-1]
-    return rows == 1 or (sum(map(len, weights)) <= NARROW and rows * sum(w.nbytes for w in weights) <= REREAD_BYTES)
+    small = sum(map(len, weights)) <= NARROW and sum(weight.nbytes for weight in weights) <= REREAD_BYTES
+    return rows == 1 or (rows <= MOST_ROWS and small)
 
 
 def _to_stream(x: Tensor, weights: Sequence[Weight]) -> list[Projection] | None:
