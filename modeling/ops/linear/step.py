@@ -109,17 +109,20 @@ def _products(
 def _place(rows: int, ROWS: tl.constexpr) -> tuple:
     """This program's block of weights and first row. Neighbours share their weights, which so leave memory once."""
     groups = 1 if ROWS == 1 else tl.cdiv(rows, ROWS)
-    return tl.program_id(0) // groups, tl.program_id(0) % groups * ROWS + tl.program_id(1)
+    return tl.program_id(0) // groups, tl.program_id(0) % groups * ROWS
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _linear_step(
     X: tl.tensor, WEIGHTS: tl.tuple, BIASES: tl.tuple, Y: tl.tensor, sizes: tl.tuple, x_stride: int, rows: int,
     depth: int, width: int, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    ROW_BY_ROW: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    """ROW_BY_ROW is a constant, since its registers would push one row's programs into a second wave."""
     let_next_start(OVERLAP)
     block, first = _place(rows, ROWS)
+    if ROW_BY_ROW:
+        first += tl.program_id(1)
     X, Y, rows = X + first * x_stride, Y + first * width, rows - first
     column, size = 0, sizes[0] + 0 * width
     weight = WEIGHTS[0]
@@ -227,7 +230,7 @@ def linear_step(x: Tensor, weights: Sequence[Weight], dtype: torch.dtype | None 
     grid = (blocks, rows) if together == 1 else (blocks * ceil_div(rows, together),)
     launch(
         _linear_step, grid, x, matrices, None if biases[0] is None else biases, y, sizes, x.stride(0), rows, depth,
-        width, **_options(tile, together), overlap=True,
+        width, **_options(tile, together), ROW_BY_ROW=rows > 1 and together == 1, overlap=True,
     )  # fmt: skip
     return y.split(sizes, dim=-1) if len(sizes) > 1 else (y,)
 
