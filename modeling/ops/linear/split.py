@@ -36,6 +36,7 @@ STREAM = Stream(32, 2, 1, True)  # for quantised weights and up to MOST_ROWS
 # That the parts should bring to each multiprocessor at least. Dense weights are bound by memory, and need few.
 WARPS, DENSE_WARPS = {MOST_ROWS: 12, 16: 14, 32: 14, 64: 8}, 4
 DIVIDED_FROM = 24_000_000  # 4-bit weights of a narrow matrix, from which its parts save more than their sum costs
+ONE_WAVE_REGISTERS = 48  # with more, the programs of one row and 2,560 outputs are not all resident at once
 MOST_PARTS, FINISHED_ROWS, FINISHED_COLUMNS = 16, 16, 64
 
 
@@ -198,6 +199,8 @@ def _launch(
         tile = tile_for(1, sum(sizes), depth, x) if block == 1 else FLOAT32_TILE if x.itemsize == 4 else TILES[block]
         assert tile is not None
         (in_order, run), layout, step = reordered(x, matrix, tile.depth), matrix.layout, tile.depth
+    if block == 1 and tile.warps == 2 and all(lora.A.itemsize == 2 for lora in loras):
+        options["maxnreg"] = ONE_WAVE_REGISTERS
     a_outputs, steps = min(tile.outputs, 16), ceil_div(depth, step)
     programs = sum(ceil_div(size, tile.outputs) for size in sizes) + len(loras) * ceil_div(rank, a_outputs)
     if block > 1:
