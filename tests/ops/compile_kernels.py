@@ -124,11 +124,13 @@ def quantised_with_lora(model):
 
 @torch.no_grad()
 def every_format():
-    x = torch.empty(2, 384, dtype=torch.bfloat16, device="meta")
-    for name in BY_NAME:
-        project(x, packed(name, 64, 384))
-    codes, scales = x.new_empty(1, dtype=torch.uint8), x.new_empty(1, dtype=torch.float32)
-    split.split_products(x, [Projection(Matrix("table", (codes, codes, *[scales] * 4), 64, 384, 64), None, None)])
+    codes, scales = (torch.empty(1, dtype=dtype, device="meta") for dtype in (torch.uint8, torch.float32))
+    table = Projection(Matrix("table", (codes, codes, *[scales] * 4), 64, 384, 64), None, None)
+    for rows in (2, 12):  # streamed, and by tiles
+        x = torch.empty(rows, 384, dtype=torch.bfloat16, device="meta")
+        for name in BY_NAME:
+            project(x, packed(name, 64, 384))
+        split.split_products(x, [table])
 
 
 def draft(model):
