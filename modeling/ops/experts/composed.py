@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..activation.entry import KERNEL_ACTIVATIONS, Activation, activate, halves
-from ..autograd import Context
+from ..autograd import Context, once_differentiable
 from ..linear.whole import unpack_matrix
 from ..numerics import needs_grad, without_autocast
 from .grouped import TORCH_FROM, grouped_outer, grouped_product
@@ -64,7 +64,7 @@ class _StackProduct(torch.autograd.Function):
         return stack_product(x, [stack], ends)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @once_differentiable
     def backward(ctx: _StackContext, grad: Tensor) -> tuple[Tensor | None, ...]:
         weights = unpack_matrix(ctx.stack.first, grad.dtype, ctx.stack.table())
         with without_autocast(grad):
@@ -78,7 +78,7 @@ class _TensorProduct(torch.autograd.Function):
         return grouped_product(x, weights.mT, ends, TORCH_FROM)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @once_differentiable
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weights, ends), grad = ctx.saved_tensors, grad.contiguous()
         with without_autocast(grad):
@@ -95,7 +95,7 @@ class _Spread(torch.autograd.Function):
         return x.index_select(0, tokens)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @once_differentiable
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         return combined(grad.contiguous(), ctx.saved_tensors[0], None, grad.dtype), None, None
 
@@ -107,7 +107,7 @@ class _Combine(torch.autograd.Function):
         return combined(rows, places, weights, dtype)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @once_differentiable
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, weights, places = ctx.saved_tensors
         return *combined_gradients(grad, rows, places, weights), None, None

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..autograd import Context
+from ..autograd import Context, once_differentiable
 from ..numerics import without_autocast
 from ..recurrence import LOG_DECAY_FLOOR, fresh, skip_and_gate, time_steps, wide_dtype
 from ..segments import Segments
@@ -87,7 +87,7 @@ class _Scan(torch.autograd.Function):
         return y, h.clone()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @once_differentiable
     def backward(ctx: Context, dy: Tensor, dh: Tensor) -> tuple[Tensor | None, ...]:
         x, steps, B, C, A, checkpoints, carries = ctx.saved_tensors
         chunk = _Chunk(x, steps, B, A, carries)
