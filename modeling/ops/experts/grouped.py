@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
 USE_TORCH_GROUPED_MM = True
+_Choice = TypeVar("_Choice")
 
 
 class Tile(NamedTuple):
@@ -136,12 +137,18 @@ def grouped_activated(
     return _product(x, tokens, w, ends, activation.kernel_arguments, gated)
 
 
+def fitting(choices: Mapping[float, _Choice], rows: int, experts: int) -> list[_Choice]:
+    """The first choice whose key is at least an expert's average rows, if there is one. A rehearsal gets them all."""
+    if REHEARSAL.get():
+        return list(choices.values())
+    return [choice for most, choice in choices.items() if rows <= most * experts][:1]
+
+
 def launches(
     like: Tensor, rows: int, experts: int, columns: int, tiles: Mapping[float, Tile]
 ) -> list[tuple[Tile, tuple[int]]]:
     """The tile for so many rows, with a grid for every way to divide them. A rehearsal gets every tile."""
-    fitting = [tile for most, tile in tiles.items() if rows <= most * experts][:1]
-    chosen = [FLOAT32_TILE] if like.dtype == torch.float32 else tiles.values() if REHEARSAL.get() else fitting
+    chosen = [FLOAT32_TILE] if like.dtype == torch.float32 else fitting(tiles, rows, experts)
     return [(tile, (min(rows, rows // tile.M + experts) * ceil_div(columns, tile.N),)) for tile in chosen]
 
 

@@ -13,7 +13,7 @@ from ..linear.stream import MOST_ROWS, ROWS, Stream, aligned, can_stream, stream
 from ..linear.whole import stacked_matrix
 from ..numerics import ceil_div, power_of_two
 from ..rehearsal import REHEARSAL
-from .grouped import Tile, find_tile, launches
+from .grouped import Tile, find_tile, fitting, launches
 from .sides import Stack
 
 try:
@@ -87,8 +87,7 @@ def stack_product(
     like, rows, experts = stacks[0].first, len(x if tokens is None else tokens), len(ends)
     out, tables = x.new_empty(rows, like.outputs), tuple(stack.table() for stack in stacks)
     arguments = NO_ACTIVATION if activation is None else activation.kernel_arguments
-    fitting = [stream for most, stream in STREAMS.items() if rows <= most * experts][:1]
-    streams = (STREAMS.values() if REHEARSAL.get() else fitting) if can_stream(x, like) else ()
+    streams = fitting(STREAMS, rows, experts) if can_stream(x, like) else []
     for stream in streams:
         x, blocks = aligned(x), ceil_div(len(stacks) * like.outputs, stream.OUTPUTS)
         launch(
