@@ -202,8 +202,9 @@ def _options(tile: Tile, rows: int) -> dict[str, int]:
 def goes_row_by_row(x: Tensor, weights: Sequence[Tensor]) -> bool:
     """Whether each row has programs of its own. A narrow matrix has too few programs otherwise, and stays in cache."""
     rows = x.numel() // x.shape[-1]
-    small = sum(map(len, weights)) <= NARROW and sum(weight.nbytes for weight in weights) <= REREAD_BYTES
-    return rows == 1 or (rows <= MOST_ROWS and small)
+    if not 1 < rows <= MOST_ROWS:
+        return rows == 1
+    return sum(map(len, weights)) <= NARROW and sum(weight.nbytes for weight in weights) <= REREAD_BYTES
 
 
 def _to_stream(x: Tensor, weights: Sequence[Weight]) -> list[Projection] | None:
