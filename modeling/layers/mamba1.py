@@ -4,6 +4,7 @@ from torch import Tensor, nn
 from transformers import initialization as init
 
 from ..ops.linear.entry import project
+from ..ops.pieces import split
 from ..ops.scan.dense import LARGEST_TRITON_STATE
 from ..ops.scan.entry import selective_scan
 from ..ops.selection import Selection
@@ -61,7 +62,8 @@ class Mamba1(RecurrentMixer):
         return Division(inner, "out_proj", ("dt_proj",), fused=fused, inner=("x_proj",), small=small)
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
-        x, z = project(hidden, self.in_proj).chunk(2, dim=-1)
+        both = project(hidden, self.in_proj)
+        x, z = split(both, [(both.shape[-1] // 2,)] * 2)
         return project(self.scan(x, z, batch), self.out_proj)
 
     def scan(self, x: Tensor, z: Tensor | None, batch: Batch) -> Tensor:

@@ -6,6 +6,7 @@ from typing import ParamSpec, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from .backends import sums_in_float32
 from .numerics import cast
 
 _Arguments = ParamSpec("_Arguments")
@@ -35,6 +36,15 @@ def once_differentiable(backward: Callable[_Arguments, _Gradients]) -> Callable[
         return (guarded if torch.is_grad_enabled() else backward)(*args, **kwargs)
 
     return run
+
+
+def weight_gradient(a: Tensor, b: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    """scale * a.T @ b for a weight of `dtype`. Autograd casts it to that, unless the product can write it directly."""
+    shape = a.shape[1], b.shape[1]
+    if dtype == torch.float32 and a.dtype.itemsize == 2 and sums_in_float32(a.device):
+        out = a.new_empty(*shape, dtype=dtype)
+        return torch.addmm(out, a.t(), b, out_dtype=dtype, beta=0, alpha=scale, out=out)
+    return a.new_empty(*shape).addmm_(a.t(), b, beta=0, alpha=scale)
 
 
 def summed_shares(shares: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -1,17 +1,25 @@
 """Launches our Triton kernels: on the tensors' device, and overlapped with the kernel before where the GPU can."""
 
 import functools
+from collections.abc import Hashable, Sequence
 
 import torch
+from torch import Tensor
 
 from .rehearsal import REHEARSAL
 
 try:
     import triton
     import triton.language as tl
+    from triton.compiler import CompiledKernel
     from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 except ImportError as error:  # transformers refuses remote code with an unguarded import of an absent package
     raise ImportError("The triton back end needs Triton.") from error
+
+_SCALARS = frozenset((int, float, bool, str, type(None)))
+_MOST_REMEMBERED = 4096
+# By `_traits` of a launch: the compiled kernel, and the names of the arguments that follow the positional ones.
+_compiled: dict[Hashable, tuple[CompiledKernel, list[str]]] = {}
 
 
 @functools.cache
@@ -40,7 +48,7 @@ def launch(kernel: triton.JITFunction, grid: tuple[int, ...], *args: object, **o
     kernel before it still runs. It calls `let_next_start` first, may load weights, and calls `await_inputs` before it
     reads an activation or writes anything.
     """
-    assert isinstance(args[0], torch.Tensor)
+    assert isinstance(args[0], Tensor)
     device = args[0].device
     if options.pop("overlap", False):
         options["OVERLAP"] = can_overlap(device)
@@ -50,9 +58,34 @@ def launch(kernel: triton.JITFunction, grid: tuple[int, ...], *args: object, **o
         rehearsal.compile(kernel, device, args, options)
     elif device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
-            kernel[grid](*args, **options)
+            _run(kernel, grid, args, options)
     else:
-        kernel[grid](*args, **options)
+        _run(kernel, grid, args, options)
+
+
+def _traits(values: Sequence[object]) -> list[Hashable]:
+    """Arguments with equal traits share a compiled kernel."""
+    return [
+        value if type(value) in _SCALARS
+        else (value.dtype, value.get_device(), value.data_ptr() % 16) if isinstance(value, Tensor)
+        else tuple(_traits(value)) if isinstance(value, tuple)
+        else value
+        for value in values
+    ]  # fmt: skip
+
+
+def _run(kernel: triton.JITFunction, grid: tuple[int, ...], args: Sequence[object], options: dict[str, object]) -> None:
+    """Triton takes longer to find a compiled kernel than to launch it, and every layer asks for the same ones."""
+    values = (*args, *options.values())
+    key = (kernel.fn, *options, *map(type, values), *_traits(values))
+    if known := _compiled.get(key):
+        known[0][(*grid, 1, 1)](*args, *map(options.__getitem__, known[1]))
+        return
+    compiled, named = kernel[grid](*args, **options), kernel.arg_names[len(args) :]
+    if isinstance(compiled, CompiledKernel) and options.keys() >= set(named):
+        if len(_compiled) >= _MOST_REMEMBERED:
+            _compiled.clear()
+        _compiled[key] = compiled, named
 
 
 @triton.jit

@@ -131,7 +131,7 @@ def test_gradients_that_are_written_in_float32(monkeypatch):
         return addmm(total, a.to(total.dtype), b.to(total.dtype), **options)
 
     monkeypatch.setattr(torch, "addmm", with_out_dtype)
-    monkeypatch.setattr(lora, "sums_in_float32", lambda device: True)
+    monkeypatch.setattr("modeling.ops.autograd.sums_in_float32", lambda device: True)
     check(layers(BF16), tokens(BF16), BF16)
     check(layers(BF16, BF16), tokens(BF16), BF16)
     assert written == [(BF16, BF16, FP32)] * 4

@@ -51,9 +51,15 @@ def test_half_precision_and_heads_wider_than_a_block(backend):
     check(ssd, backend, inputs | {"B": inputs["B"].float()}, keep_state=False)
 
 
-def test_triton_splits_a_large_group(monkeypatch):
-    monkeypatch.setattr("modeling.ops.ssd.kernels.HEADS_PER_PROGRAM", 2)
+@pytest.mark.parametrize("parts", [1, 2])
+def test_triton_takes_a_group_whole_or_in_uneven_parts(parts, monkeypatch):
+    monkeypatch.setattr("modeling.ops.ssd.kernels.PROGRAMS_PER_PROCESSOR", parts)
+    monkeypatch.setattr("modeling.ops.ssd.kernels.processors", lambda device: 1)
     check(ssd, "triton", ssd_inputs(rows=1, time=5, heads=3, groups=1))
+
+
+def test_triton_on_a_state_wider_than_two_blocks():
+    check(ssd, "triton", ssd_inputs(1, 35, 1, 6, 1, 72))
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)

@@ -118,9 +118,7 @@ def test_experts(kind, tokens, top_k, width, inner, dtype):
         assert_close("sum", got, experts(**exact, activation=activation, gated=gated), TOLERANCE[dtype])
 
 
-@each_dtype
-@pytest.mark.parametrize("tokens", [1, 5])
-@pytest.mark.parametrize(
+each_routing = pytest.mark.parametrize(
     "routing",
     [
         Routing(2, False, False, 1, 1, False, 1.0),
@@ -129,6 +127,11 @@ def test_experts(kind, tokens, top_k, width, inner, dtype):
     ],
     ids=["softmax", "sigmoid", "every expert"],
 )
+
+
+@each_dtype
+@pytest.mark.parametrize("tokens", [1, 5])
+@each_routing
 def test_routing(routing, tokens, dtype):
     """The choice is checked on the kernel's own logits, since their rounding may reorder two experts."""
     x, weight = random(tokens, 1, 45, dtype=dtype), nn.Parameter(matrix(11, 45, dtype))
@@ -142,6 +145,25 @@ def test_routing(routing, tokens, dtype):
     want = scores.gather(-1, chosen)
     want = want / want.sum(-1, keepdim=True) if routing.renormalise else want
     assert_close("weights", weights, routing.scale * want, 1e-4)
+
+
+@each_routing
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("used", [(0,), (1,), (0, 1)], ids=["weights", "logits", "both"])
+def test_routing_gradients(used, dtype, routing):
+    x = random(2, 3, 45, dtype=dtype).requires_grad_()
+    weight = nn.Parameter(matrix(11, 45, torch.float32 if routing.sigmoid else dtype))
+    with torch.enable_grad():
+        chosen, *got = route(x, weight, None, routing)
+        exact = [tensor.detach().double().requires_grad_() for tensor in (x, weight)]
+        logits = F.linear(*exact)
+        scores = (logits.sigmoid() if routing.sigmoid else logits.softmax(-1)).gather(-1, chosen)
+        want = routing.scale * (scores / scores.sum(-1, keepdim=True) if routing.renormalise else scores), logits
+    given = [random(*want[index].shape, dtype=dtype) for index in used]
+    grads = torch.autograd.grad([got[index] for index in used], (x, weight), given)
+    wanted = torch.autograd.grad([want[index] for index in used], exact, given)
+    for name, grad, expected in zip(("x", "weight"), grads, wanted):
+        assert_close(name, grad, expected, TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)

@@ -6,7 +6,7 @@ rates[r, n]. So an update is 2 R + G N float32 values, in that order. It is all 
 """
 
 from ..access_triton import STATE_AT, address, load_float, logged_tokens, record
-from ..ssd.kernels import log_columns
+from ..ssd.forward import log_columns
 
 try:
     import triton

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ...compat.peft_layers import Lora, plain_lora
-from ..autograd import Context, once_differentiable
-from ..backends import forced, sums_in_float32
+from ..autograd import Context, once_differentiable, weight_gradient
+from ..backends import forced
 from ..numerics import cast, matmul_dtype, without_autocast
 from ..weights import Weight, resolve
 from .matrix import resolve_projection
@@ -72,15 +72,6 @@ def _dtypes(x: Tensor, layers: list[_Adapted]) -> tuple[torch.dtype, torch.dtype
 def _add_product(total: Tensor, a: Tensor, b: Tensor, scale: float = 1.0) -> Tensor:
     """total += scale * a @ b. Where the dtypes differ, the sum is taken in the wider one."""
     return total.addmm_(a, b, alpha=scale) if total.dtype == a.dtype else total.add_(a.mm(b), alpha=scale)
-
-
-def _weight_gradient(a: Tensor, b: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
-    """scale * a.T @ b for a weight of `dtype`. Autograd casts it to that, unless the product can write it directly."""
-    shape = a.shape[1], b.shape[1]
-    if dtype == torch.float32 and a.dtype.itemsize == 2 and sums_in_float32(a.device):
-        out = a.new_empty(*shape, dtype=dtype)
-        return torch.addmm(out, a.t(), b, out_dtype=dtype, beta=0, alpha=scale, out=out)
-    return a.new_empty(*shape).addmm_(a.t(), b, beta=0, alpha=scale)
 
 
 def _parts(whole: Tensor, sizes: list[int], dim: int) -> Sequence[Tensor]:
@@ -158,9 +149,9 @@ class _Products(torch.autograd.Function):
                 if trained[at + 1]:
                     found[at + 1] = grad.sum(0) if ctx.dense[index] else whole
                 if trained[at + 3]:
-                    found[at + 3] = _weight_gradient(low_grad, lows[index], scale, adapter_dtype)
+                    found[at + 3] = weight_gradient(low_grad, lows[index], scale, adapter_dtype)
             if any(trained[2::4]):
-                found[2::4] = _parts(_weight_gradient(dlow, cast(rows, low_dtype), 1.0, adapter_dtype), ctx.ranks, 0)
+                found[2::4] = _parts(weight_gradient(dlow, cast(rows, low_dtype), 1.0, adapter_dtype), ctx.ranks, 0)
             if A is not None:
                 dx = (dlow.mm(A) if dx is None else _add_product(dx, dlow, A)).view(*ctx.shape)
         return dx, None, None, None, *found

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backends import has_step_kernels
-from ..numerics import without_autocast
+from ..backends import choose
+from ..numerics import matmul_dtype, without_autocast
 
 
 class Routing(NamedTuple):
@@ -27,8 +27,8 @@ class Routing(NamedTuple):
 
 def route(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor, Tensor]:
     """The chosen experts and their float32 weights, both (rows, time, top_k), and the logits of all experts."""
-    ordinary = type(x) is Tensor and type(weight) is torch.nn.Parameter
-    if ordinary and routing.groups <= routing.kept_groups and has_step_kernels(x):
+    ordinary = type(x) is Tensor and type(weight) is torch.nn.Parameter and matmul_dtype(x) == x.dtype
+    if choose("experts", x, triton=ordinary and routing.groups <= routing.kept_groups and x.numel() > 0) == "triton":
         from .kernels import route_triton
 
         return route_triton(x, weight, None if bias is None else bias.to(x.device), routing)

@@ -1,11 +1,14 @@
-"""The Triton kernel of `route`, for inference. A warp takes one token."""
+"""The Triton kernels of `route`. A warp takes one token."""
+
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from ..autograd import Context, once_differentiable, weight_gradient
 from ..launch import await_inputs, launch, let_next_start
 from ..linear.step import goes_row_by_row, linear_step
-from ..numerics import ceil_div, power_of_two
+from ..numerics import as_rows, cast, ceil_div, needs_grad, power_of_two, without_autocast
 from ..weights import Weight
 from .entry import Routing, router_logits
 
@@ -40,6 +43,17 @@ def _wide_logits(
 
 
 @triton.jit
+def _scores(logits: tl.tensor, exists: tl.tensor, SIGMOID: tl.constexpr) -> tl.tensor:
+    values = tl.load(logits, exists, -float("inf")).to(tl.float32)
+    if SIGMOID:
+        scores = tl.sigmoid(values)
+    else:
+        scores = tl.exp(values - tl.max(values, 0))
+        scores /= tl.sum(scores, 0)
+    return scores
+
+
+@triton.jit
 def _route(
     LOGITS: tl.tensor, BIAS: tl.tensor, CHOSEN: tl.tensor, WEIGHTS: tl.tensor, experts: int, scale: float,
     TOP_K: tl.constexpr, SIGMOID: tl.constexpr, RENORMALISE: tl.constexpr, SLOTS: tl.constexpr,
@@ -51,12 +65,7 @@ def _route(
     if BIAS is not None:
         bias = tl.load(BIAS + expert, expert < experts, 0.0).to(tl.float32)
     await_inputs(OVERLAP)
-    logits = tl.load(LOGITS + row * experts + expert, expert < experts, -float("inf")).to(tl.float32)
-    if SIGMOID:
-        scores = tl.sigmoid(logits)
-    else:
-        scores = tl.exp(logits - tl.max(logits, 0))
-        scores /= tl.sum(scores, 0)
+    scores = _scores(LOGITS + row * experts + expert, expert < experts, SIGMOID)
     merit = tl.where(expert < experts, scores + bias, -float("inf"))
     chosen, weights = tl.zeros((SLOTS,), tl.int32), tl.zeros((SLOTS,), tl.float32)
     for turn in range(TOP_K):
@@ -71,7 +80,45 @@ def _route(
     tl.store(WEIGHTS + row * TOP_K + slot, weights * scale, slot < TOP_K)
 
 
+@triton.jit
+def _route_backward(
+    LOGITS: tl.tensor, CHOSEN: tl.tensor, DWEIGHTS: tl.tensor, DLOGITS: tl.tensor, OUT: tl.tensor, experts: int,
+    scale: float, TOP_K: tl.constexpr, SIGMOID: tl.constexpr, RENORMALISE: tl.constexpr, EXPERTS: tl.constexpr,
+) -> None:  # fmt: skip
+    """OUT gets the logits' whole gradient: what the weights give them, and DLOGITS."""
+    row, expert = tl.program_id(0).to(tl.int64), tl.arange(0, EXPERTS)
+    at, exists = row * experts + expert, expert < experts
+    scores = _scores(LOGITS + at, exists, SIGMOID)
+    taken, grad = tl.zeros((EXPERTS,), tl.float32), tl.zeros((EXPERTS,), tl.float32)
+    for turn in range(TOP_K):
+        is_chosen = expert == tl.load(CHOSEN + row * TOP_K + turn)
+        taken = tl.where(is_chosen, 1.0, taken)
+        grad = tl.where(is_chosen, tl.load(DWEIGHTS + row * TOP_K + turn) * scale, grad)
+    if RENORMALISE:
+        total = tl.sum(scores * taken, 0) + 1e-20
+        grad = taken * (grad - tl.sum(grad * (scores / total), 0)) / total
+    grad = grad * scores * (1 - scores) if SIGMOID else (grad - tl.sum(grad * scores, 0)) * scores
+    if DLOGITS is not None:
+        grad += tl.load(DLOGITS + at, exists, 0.0).to(tl.float32)
+    tl.store(OUT + at, grad, exists)
+
+
 def route_triton(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor, Tensor]:
+    return (_Route.apply if needs_grad(x, weight) else _forward)(x, weight, bias, routing)
+
+
+def _settings(routing: Routing, experts: int) -> dict[str, float]:
+    return {
+        "scale": float(routing.scale),
+        "TOP_K": routing.top_k,
+        "SIGMOID": routing.sigmoid,
+        "RENORMALISE": routing.renormalise,
+        "EXPERTS": power_of_two(experts),
+        "num_warps": 1,
+    }
+
+
+def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor, Tensor]:
     tokens, experts, top_k = x.shape[:-1], len(weight), routing.top_k
     many = tokens.numel() >= MANY_TOKENS
     narrow = x.itemsize == 2 and (weight.dtype == x.dtype or (weight.dtype == torch.float32 and many))
@@ -87,8 +134,41 @@ def route_triton(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routin
         logits = router_logits(x, weight, routing)
     chosen, weights = (x.new_empty(*tokens, top_k, dtype=kind) for kind in (torch.long, torch.float32))
     launch(
-        _route, (tokens.numel(),), logits, bias, chosen, weights, experts, float(routing.scale), TOP_K=top_k,
-        SIGMOID=routing.sigmoid, RENORMALISE=routing.renormalise, SLOTS=power_of_two(top_k),
-        EXPERTS=power_of_two(experts), num_warps=1, overlap=True,
+        _route, (tokens.numel(),), logits, bias, chosen, weights, experts, SLOTS=power_of_two(top_k),
+        **_settings(routing, experts), overlap=True,
     )  # fmt: skip
     return chosen, weights, logits
+
+
+class _Context(Context, Protocol):
+    routing: Routing
+    dtype: torch.dtype
+
+
+class _Route(torch.autograd.Function):
+    """Only the choice needs float32 logits. Their gradient is rounded to x's dtype, like that of any projection."""
+
+    @staticmethod
+    def forward(
+        ctx: _Context, x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        chosen, weights, logits = _forward(x, weight, bias, routing)
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight, chosen, logits)
+        ctx.routing, ctx.dtype = routing, x.dtype
+        ctx.set_materialize_grads(False)
+        return chosen, weights, logits
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: _Context, _: None, dweights: Tensor | None, dlogits: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, weight, chosen, logits = ctx.saved_tensors
+        dweights = torch.zeros_like(chosen, dtype=torch.float32) if dweights is None else dweights.contiguous()
+        grad, experts = logits.new_empty(*logits.shape, dtype=ctx.dtype), len(weight)
+        launch(
+            _route_backward, (grad.numel() // experts,), logits, chosen, dweights,
+            None if dlogits is None else dlogits.contiguous(), grad, experts, **_settings(ctx.routing, experts),
+        )  # fmt: skip
+        with without_autocast(grad):
+            dx = grad @ cast(weight, grad.dtype) if ctx.needs_input_grad[0] else None
+            dweight = None if x is None else weight_gradient(as_rows(grad), as_rows(x), 1.0, weight.dtype)
+        return dx, dweight, None, None

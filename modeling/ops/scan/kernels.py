@@ -18,6 +18,7 @@ from ..access_triton import STATE_AT, address, find_chunk, is_kept, load_float, 
 from ..autograd import Context, once_differentiable
 from ..launch import launch, processors
 from ..numerics import ceil_div, most_chunks, power_of_two
+from ..pieces import empty_gradient
 from ..recurrence_triton import lookback_of, silu_slope, softplus, unit_stride
 from ..segments import Segments
 from .backward import scan_backward
@@ -82,7 +83,7 @@ def scan_prompts(
         launch(
             _scan_walk, (ceil_div(channels, settings["BLOCK"]), spans, 1), x, dt, z, A_log, D, dt_bias, table, None,
             pair, time, span, 0, 0, 0 if z is None else z.stride(1), summaries, y, None, None, None, records,
-            len(records), CHANNELS=channels, N=size, MODE=mode.value, num_warps=1, **settings,
+            len(records), CHANNELS=channels, N=size, MODE=mode.value, OUT_TOKEN=channels, num_warps=1, **settings,
         )  # fmt: skip
 
 
@@ -110,7 +111,9 @@ def _run(
 
 
 def _walk(mode: tl.constexpr, inputs: tuple, span: int, pair: Tensor, *more: Tensor | None) -> None:
-    _run(_scan_walk, inputs, span, pair, *more, None, 0, MODE=mode.value, **_walk_settings(inputs[3].shape[1]))
+    """`more` begins with the summaries and `out`."""
+    out_token, settings = 0 if more[1] is None else more[1].stride(1), _walk_settings(inputs[3].shape[1])
+    _run(_scan_walk, inputs, span, pair, *more, None, 0, MODE=mode.value, OUT_TOKEN=out_token, **settings)
 
 
 class _Context(Context, Protocol):
@@ -143,7 +146,7 @@ class _Scan(torch.autograd.Function):
         (rows, time, channels), size, spans = x.shape, A_log.shape[1], summaries.shape[1]
         tiles, block = ceil_div(time, TILE.value), 2 * LANES.value
         dy = x.new_zeros(x.shape) if dy is None else dy.contiguous()
-        dx, ddt, dz = torch.empty_like(x), torch.empty_like(dt), None if z is None else z.new_empty(*z.shape)
+        dx, ddt, dz = torch.empty_like(x), torch.empty_like(dt), None if z is None else empty_gradient(z)
         checkpoints, dsummaries = pair.new_empty(rows, tiles, size, channels), torch.empty_like(summaries)
         _walk(CHECKPOINTS, tuple(inputs), ctx.span, pair, summaries, dz, checkpoints, dy, dsummaries)
 
@@ -191,7 +194,7 @@ def _scan_walk(
     state: tl.tensor, lookback: tl.tensor, pair: tl.tensor, time: int, span: int, has_state: int,
     z_row: tl.int64, z_token: tl.int64, summaries: tl.tensor, out: tl.tensor, states: tl.tensor, dy: tl.tensor,
     dsummaries: tl.tensor, records: tl.tensor, sequences: int, CHANNELS: tl.constexpr, N: tl.constexpr,
-    MODE: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr,
+    MODE: tl.constexpr, OUT_TOKEN: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """SUMMARIES writes `summaries`. OUTPUTS writes y to `out` and the final state to `states`.
 
@@ -266,11 +269,11 @@ def _scan_walk(
                 new_dh += (dh[n] + new_kept[n] * (dout * gate * BC[WIDTH + n]),)
         h = new_h
         if MODE == OUTPUTS:
-            tl.store(out + token * CHANNELS + c, y * gate, live)
+            tl.store(out + token * OUT_TOKEN + c, y * gate, live)
         if MODE == CHECKPOINTS:
             kept, dh = new_kept, new_dh
             if z is not None:
-                tl.store(out + token * CHANNELS + c, dout * y * silu_slope(raw_gate), live)
+                tl.store(out + token * OUT_TOKEN + c, dout * y * silu_slope(raw_gate), live)
 
     if MODE == SUMMARIES:
         store_vectors(summaries + summary, h + (total,), live, CHANNELS)

@@ -10,7 +10,8 @@ from ..recurrence_triton import softplus
 from ..selection import Selection
 from ..weights import resolve
 from .dense import ssd_inputs
-from .kernels import log_columns, ssd_prompts
+from .forward import log_columns
+from .kernels import ssd_prompts
 
 try:
     import triton
