@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from modeling.compat.loader import config_from_json
 from modeling.compat.tokenizers import TokenizerClass
-from modeling.families import FAMILIES
+from modeling.families import FAMILIES, public_name
 from modeling.loading.files import CheckpointError, Shapes, describe, read_headers, read_json, weight_files
 from modeling.loading.quant_library import NeedsLibrary, check_readable
 from modeling.loading.quant_schemes import schemes_of
@@ -87,8 +87,14 @@ class Checkpoint:
     def auto_class(self) -> str:
         """The Auto class whose model wrote the weights."""
         models, saved_as = FAMILIES[self.model_type].models, self.architectures
-        found = (auto for auto, cls in models.items() if cls.__name__ in saved_as or auto in saved_as)
-        return next(found, "AutoModelForCausalLM")
+        for auto, cls in models.items():
+            if any(name in saved_as for name in (auto, cls.__name__, public_name(cls))):
+                return auto
+        return "AutoModelForCausalLM"
+
+    @property
+    def model_class(self) -> type[PreTrainedModel]:
+        return FAMILIES[self.model_type].models[self.auto_class]
 
     @property
     def tokenizer_class(self) -> TokenizerClass | None:
@@ -111,7 +117,7 @@ class Checkpoint:
 
     def empty_model(self) -> PreTrainedModel:
         with torch.device("meta"):
-            return FAMILIES[self.model_type].models[self.auto_class](copy.deepcopy(self.config))
+            return self.model_class(copy.deepcopy(self.config))
 
     def checked_weights(self) -> tuple[list[Path], Shapes]:
         """The weight files and their tensors, once every name and shape is known to fit the config."""

@@ -13,7 +13,6 @@ from huggingface_hub.utils import validate_repo_id
 from tokenizers import Tokenizer
 from transformers import GenerationConfig
 
-from modeling.families import FAMILIES
 from modeling.loading.files import INDEX, WEIGHTS, CheckpointError, check_present, read_json, read_text, weight_files
 from modeling.tokenization import TOKENIZER_CONFIG, TOKENIZER_FILE
 
@@ -116,7 +115,7 @@ def architectures(checkpoint: Checkpoint, auto_architecture: bool | None) -> Set
     if auto_architecture:
         return {"architectures": [checkpoint.auto_class]}
     if auto_architecture is False and checkpoint.auto_class in checkpoint.architectures:
-        return {"architectures": [FAMILIES[checkpoint.model_type].models[checkpoint.auto_class].__name__]}
+        return {"architectures": [checkpoint.model_class.__name__]}
     return {}
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from modeling.families import FAMILIES
+from modeling.families import public_name
 from modeling.loading.files import INDEX, CheckpointError, read_json, read_text
 from modeling.ops.backends import PACKAGES
 from modeling.tokenization import TOKENIZER_CONFIG
@@ -64,7 +64,7 @@ def free_memory() -> int:
 
 def peer_class(checkpoint: Checkpoint) -> str:
     """The full path of transformers' own class for the checkpoint, since our import replaces the top-level name."""
-    name = FAMILIES[checkpoint.model_type].models[checkpoint.auto_class].__name__.removeprefix("Hybrid")
+    name = public_name(checkpoint.model_class)
     return f"transformers.models.{checkpoint.model_type}.modeling_{checkpoint.model_type}.{name}"
 
 

@@ -35,6 +35,11 @@ class Family:
     models: dict[str, type[HybridPreTrainedModel]]
 
 
+def public_name(cls: type) -> str:
+    """Some classes have "Hybrid" before the name that transformers and the publishers use. Saves have either name."""
+    return cls.__name__.removeprefix("Hybrid")
+
+
 def _family(causal: type[WithHead], sequence: type[WithHead], token: type[WithHead]) -> Family:
     models: dict[str, type[HybridPreTrainedModel]] = {
         "AutoModel": causal.inner_class,

@@ -3,7 +3,7 @@
 import transformers
 
 from .compat.architectures import publish
-from .families import FAMILIES
+from .families import FAMILIES, public_name
 from .tokenization import register_tokenizers
 
 
@@ -14,6 +14,5 @@ def register() -> None:
         for auto, model in family.models.items():
             getattr(transformers, auto).register(family.config, model, exist_ok=True)
         classes += [family.config, *family.models.values()]
-    # Some classes have "Hybrid" before the name that transformers and the publishers use. Saves have either name.
-    publish({name: cls for cls in classes for name in (cls.__name__, cls.__name__.removeprefix("Hybrid"))})
+    publish({name: cls for cls in classes for name in (cls.__name__, public_name(cls))})
     register_tokenizers()
