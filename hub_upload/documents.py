@@ -18,17 +18,8 @@ from .checkpoint import FAMILY_NAMES, holds_model
 README = "README.md"
 # The names of documents, and of folders of them, in lower case.
 _NAMES = (
-    *(
-        "readme*",
-        "*licenc*",
-        "*licens*",
-        "*ライセンス*",
-        "*規約*",
-        "*notice*",
-        "copying*",
-        "copyright*",
-        "*use*agreement*",
-    ),
+    *("readme*", "*licenc*", "*licens*", "*ライセンス*", "*規約*"),
+    *("*notice*", "copying*", "copyright*", "*use*agreement*"),
     *("*_policy", "*-policy", "*policy.*", "*terms?of*", "terms", "terms.*", "legal", "legal.*", "eula*", "*_eula*"),
     *("patents", "patents.*", "authors", "authors.*"),
 )
@@ -123,9 +114,8 @@ class Edits:
             del metadata["pipeline_tag"]
         if _origin_checksum(metadata) in card.recorded_checksums(edited.body):
             del metadata["base_model"]
-        if tags := [
-            tag for tag in tags_of(edited.metadata) if tag not in [*tags_of(before), "hybridlm", *FAMILY_NAMES]
-        ]:
+        written = [*tags_of(before), "hybridlm", *FAMILY_NAMES]
+        if tags := [tag for tag in tags_of(edited.metadata) if tag not in written]:
             metadata["tags"] = tags
         comments = set(re.findall(r"\s#.*", edited.header))
         return cls(edited, card.users_lines(edited.body) | comments, metadata)

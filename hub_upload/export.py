@@ -46,7 +46,7 @@ GENERIC_TOKENIZER = "PreTrainedTokenizerFast"
 
 def files_matching(folder: Path, patterns: list[str]) -> list[str]:
     paths = [path for pattern in patterns for path in folder.glob(pattern) if not path.is_dir()]
-    return sorted({path.relative_to(folder).as_posix() for path in paths if path.suffix != ".py"})
+    return sorted({path.relative_to(folder).as_posix() for path in paths})
 
 
 def write_text(path: Path, text: str) -> None:
