@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from modeling.loading.files import CheckpointError, Shapes, listed, read_json
 from modeling.loading.quant_rounding import to_fp8, to_nvfp4
 from modeling.loading.quantised import MODELOPT_FILE, unstack_experts
-from modeling.loading.spellings import Source, Spellings
+from modeling.loading.spellings import Spellings
 from modeling.loading.tensors import quantised_module
 from modeling.ops.linear.dequantise import dequantise
 from modeling.ops.linear.formats import FP8, NVFP4, Format
@@ -71,13 +71,12 @@ class Weights:
 
     def __init__(self, model: PreTrainedModel, files: list[safe_open], shapes: Shapes) -> None:
         self._homes = {name: file for file in files for name in file.keys()}  # noqa: SIM118
-        self._sources: dict[str, Source] = Spellings(model).sources(shapes, in_memory=True)
+        self._sources = Spellings(model).sources(shapes, in_memory=True)
         self.shapes = {name: source.shape(shapes) for name, source in self._sources.items()}
 
     def __getitem__(self, name: str) -> Tensor:
         source = self._sources[name]
-        file = self._homes[source.name]
-        return file.get_slice(source.name)[source.index].contiguous() if source.index else file.get_tensor(source.name)
+        return source.read(self._homes[source.name]).contiguous()
 
 
 def choose(model: PreTrainedModel, form: Format) -> tuple[list[str], list[str]]:
@@ -147,8 +146,8 @@ def declare(target: Path, form: Format, left: list[str]) -> None:
     if form is NVFP4:
         shared = {"quant_algo": "W4A16_NVFP4", "group_size": form.block[1]}
         declared = {"quant_method": "modelopt", **shared, "ignore": left}
-        beside = {"quantization": {**shared, "kv_cache_quant_algo": None, "exclude_modules": left}}
-        write_json(target / MODELOPT_FILE, dict(beside))
+        beside = {**shared, "kv_cache_quant_algo": None, "exclude_modules": left}
+        write_json(target / MODELOPT_FILE, {"quantization": beside})
     settings = read_json(target / CONFIG)
     nested = settings.get("text_config")
     (nested if isinstance(nested, dict) else settings)["quantization_config"] = declared

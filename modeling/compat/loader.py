@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import WeightTransform
 from transformers.integrations.accelerate import _get_device_map
@@ -68,11 +68,6 @@ def mark_loaded(tensor: Tensor) -> None:
 def has_adapters(model: PreTrainedModel) -> bool:
     """Whether add_adapter or load_adapter gave it some. save_pretrained then writes only those."""
     return model._hf_peft_config_loaded
-
-
-def is_dispatched(module: nn.Module) -> bool:
-    """Whether accelerate moves the module's inputs or weights for each call."""
-    return hasattr(module, "_hf_hook")
 
 
 def place_again(model: PreTrainedModel, config: LoadConfig, strategy: str, max_memory: MaxMemory) -> None:

@@ -15,7 +15,7 @@ from transformers.core_model_loading import (
     WeightTransform,
 )
 
-from ..compat.loader import LoadConfig
+from ..compat.loader import LoadConfig, reverse_on_save
 from ..layers.experts import Experts, stacked_up_name
 from .files import Shapes
 
@@ -61,6 +61,11 @@ def without_foreign_rules(model_type: str, load_config: LoadConfig) -> LoadConfi
 
 def stacks_experts(rule: WeightTransform) -> bool:
     return isinstance(rule, WeightConverter) and ".experts." in rule.target_patterns[0]
+
+
+def unstack_on_save(model: nn.Module, load_config: LoadConfig) -> None:
+    """Has a save reverse the rules that the load used, and those that stack experts even if it did not use them."""
+    reverse_on_save(model, (rule for rule in load_config.weight_mapping if rule.was_used() or stacks_experts(rule)))
 
 
 def stack_experts_on_load(model_class: type, path: str, names: tuple[str, ...]) -> None:

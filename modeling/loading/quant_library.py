@@ -9,7 +9,7 @@ from ..ops.linear.formats import INT4_WITH_ZEROS
 from .quant_schemes import WHOLE_ROW, is_plain_mxfp4, schemes_of
 from .scales import stored_where
 
-LIBRARIES = {"compressed-tensors": "compressed-tensors", "gptq": "GPTQModel"}  # by `quant_method`
+LIBRARIES = ("compressed-tensors", "gptq")  # as `quant_method` names them
 
 
 class NeedsLibrary(Exception):

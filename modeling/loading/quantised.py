@@ -9,8 +9,9 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from ..compat.loader import LoadConfig, file_beside_weights, is_dispatched, place_again
+from ..compat.loader import LoadConfig, file_beside_weights, place_again
 from ..compat.quantisers import is_converted
+from ..compat.torch_modules import is_offloaded
 from ..layers.experts import Experts
 from ..layers.quantised import QuantisedLinear
 from .files import CheckpointError, Shapes, Types, listed, read_json
@@ -59,7 +60,7 @@ def dequantise_for_merge(model: PreTrainedModel) -> None:
 def dequantise_float8_head(model: PreTrainedModel) -> None:
     """TRL multiplies by the head's `weight` itself. In FP8 that has the right shape, but lacks its scale."""
     head = model.get_output_embeddings()
-    if isinstance(head, QuantisedLinear) and head.form.per_code == 1 and not is_dispatched(head):
+    if isinstance(head, QuantisedLinear) and head.form.per_code == 1 and not is_offloaded(head):
         path = next(path for path, module in model.named_modules() if module is head)
         model.set_output_embeddings(head.unpacked(model.dtype))
         if isinstance(settings := stored_settings(model.config), dict) and "config_groups" in settings:

@@ -13,10 +13,10 @@ from transformers import PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.modeling_utils import load_state_dict
 
-from ..compat.loader import LoadConfig, LoadResult, read_with_transformers, reverse_on_save
+from ..compat.loader import LoadConfig, LoadResult, read_with_transformers
 from ..layers.experts import Experts
 from .files import Shapes, Types
-from .names import stacks_experts, without_idle_rules
+from .names import unstack_on_save, without_idle_rules
 from .quant_tensors import FULL_TYPES
 from .spellings import Source
 
@@ -31,8 +31,7 @@ class _Stored:
     source: Source
 
     def __getitem__(self, index: EllipsisType) -> Tensor:
-        name, part = self.source.name, self.source.index
-        return (self.file.get_slice(name)[part] if part else self.file.get_tensor(name))[index]
+        return self.source.read(self.file)[index]
 
 
 @dataclass
@@ -92,7 +91,7 @@ def read_weights(
             state_dict = {name: source.take(stored) for name, source in sources.items()}
         result = read_with_transformers(model, state_dict, files, load_config)
     if experts is not None:
-        reverse_on_save(model, (r for r in load_config.weight_mapping if r.was_used() or stacks_experts(r)))
+        unstack_on_save(model, load_config)
     return result
 
 

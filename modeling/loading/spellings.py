@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -23,6 +24,9 @@ class Source:
 
     def take(self, tensors: Mapping[str, Tensor]) -> Tensor:
         return tensors[self.name][self.index] if self.index else tensors[self.name]
+
+    def read(self, file: safe_open) -> Tensor:
+        return file.get_slice(self.name)[self.index] if self.index else file.get_tensor(self.name)
 
     def shape(self, shapes: Shapes) -> tuple[int, ...]:
         stored = shapes[self.name]
@@ -112,6 +116,6 @@ class Spellings:
         else:
             yield names[0], Source(name)
 
-    def respelled(self, tensors: Mapping[str, Tensor], in_memory: bool = False) -> dict[str, Tensor]:
+    def respelled(self, tensors: Mapping[str, Tensor], in_memory: bool) -> dict[str, Tensor]:
         shapes = {name: tuple(getattr(tensor, "shape", ())) for name, tensor in tensors.items()}
         return {name: source.take(tensors) for name, source in self.sources(shapes, in_memory).items()}

@@ -7,10 +7,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..compat.distributed import group_of
-from ..compat.loader import LoadConfig, LoadResult, reverse_on_save
+from ..compat.loader import LoadConfig, LoadResult
 from ..layers.experts import ExpertList
 from ..loading.checked_load import checked_load, stored_tensors
-from ..loading.names import stacks_experts
+from ..loading.names import unstack_on_save
 from ..loading.quant_tensors import quantised_parts
 from .experts import keep_own_experts
 from .modes import refuse_separate_experts, size_of
@@ -33,7 +33,7 @@ def load_divided(
         config = replace(config, device_mesh=None)
     result = checked_load(model, tensors, files, config)
     if peers.pipeline is not None:  # the first process saves the others' experts, even if it has none
-        reverse_on_save(model, (rule for rule in config.weight_mapping if rule.was_used() or stacks_experts(rule)))
+        unstack_on_save(model, config)
     peers.note_blocks(model)
     return result
 

@@ -28,7 +28,6 @@ NAMES = {
         "llama:_keys_to_ignore_on_load_unexpected",
         "llama:_hf_peft_config_loaded",
         "llama:lm_head.weight._is_hf_initialized",
-        "offloaded:_hf_hook",
     ],
     "compat/dispatch.py": ["offloaded:_hf_hook", "offloaded:_old_forward"],
     "compat/distributed.py": [
