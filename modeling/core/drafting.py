@@ -12,7 +12,7 @@ from ..ops.backends import say_once
 from ..runtime.drafting.drafters import LONGEST_MATCH, DraftModel
 from ..runtime.drafting.method import Method
 from ..runtime.drafting.pace import MOST_DRAFTS
-from ..runtime.stepper import key_of_ends
+from ..runtime.stepper import home_device, key_of_ends
 
 DRAFT_SETTINGS = ("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold")
 _SCHEDULES = (None, "constant", "heuristic", "heuristic_transient")
@@ -86,8 +86,7 @@ def _can_assist(assistant: PreTrainedModel, model: PreTrainedModel) -> bool:
 
 
 def _like_hidden(model: PreTrainedModel) -> Tensor:
-    device = "cpu" if model.device.type == "meta" else model.device
-    return torch.empty(0, model.config.hidden_size, dtype=model.dtype, device=device)
+    return torch.empty(0, model.config.hidden_size, dtype=model.dtype, device=home_device(model))
 
 
 def _assistant(model: PreTrainedModel) -> DraftModel:

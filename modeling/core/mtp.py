@@ -22,6 +22,7 @@ from ..loading.tensors import quantised_module
 from ..ops.backends import say_once
 from ..runtime.rows_pass import Wanted, rows_pass
 from ..runtime.runner import drop_stale_graphs
+from ..runtime.stepper import home_device
 from ..state.batch import Batch, Tail
 from .cache import CACHE_NAMES
 from .config import HybridConfig
@@ -142,7 +143,7 @@ class WithDraftingHead(HybridForCausalLM):
             )
         config: HybridConfig = copy.deepcopy(self.config)
         config.__dict__.pop("distributed_config", None)  # every process has the whole head
-        device = "cpu" if self.device.type == "meta" else self.device
+        device = home_device(self)
         with torch.inference_mode(False):
             tensors = self._stored_head.read()
             if not any(map(quantised_module, tensors)):

@@ -1,9 +1,12 @@
 """The sizes to which a pass is padded, so that a few graphs serve all short calls."""
 
+from collections.abc import Callable
+
 from ..ops.numerics import ceil_div, power_of_two
 from ..state.flat_batch import Shape
 
 MOST_STEPS, MOST_PROMPTS, MOST_TOKENS = 512, 256, 2048  # larger passes keep the GPU busy without a graph
+Pad = Callable[[Shape], Shape | None]  # from a pass to its bucket, or to None if it gets no graph
 
 
 def _rounded(size: int, least: int, per_doubling: int) -> int:

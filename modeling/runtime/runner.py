@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -23,7 +23,7 @@ from ..state.flat_batch import Gatherer, Shape, write_plan
 from ..state.pool import StatePool
 from ..state.row_store import RowStore
 from ..state.sequence import Progress, Sequence
-from .buckets import exact, padded
+from .buckets import Pad, exact, padded
 from .rows_pass import Wanted, last_documents, rows_pass
 from .stage import Decoder, Stage, roots
 from .watch import DecoderWatch, walk
@@ -90,7 +90,7 @@ class Runner:
         steps: int,
         embeddings: Tensor,
         kept: int,
-        pad: Callable[[Shape], Shape | None],
+        pad: Pad,
     ) -> Tensor:
         """`run_in_place` and `commit`, or the same by passes on rows. The result is (tokens, hidden)."""
         if self.works_in_place(embeddings, decoding=steps == len(counts)):
@@ -114,7 +114,7 @@ class Runner:
         steps: int,
         embeddings: Tensor,
         kept: int = 0,
-        pad: Callable[[Shape], Shape | None] = padded,
+        pad: Pad = padded,
     ) -> Tensor:
         """A pass over the sequences' new tokens, (1, sum(counts), hidden). The first `steps` sequences decode.
 
@@ -139,7 +139,7 @@ class Runner:
         steps: int,
         like: Tensor,
         kept: int,
-        pad: Callable[[Shape], Shape | None],
+        pad: Pad,
     ) -> tuple[Shape, bool, Tensor]:
         """Readies the kernels and the pool. Returns the pass's shape, whether that is a bucket, and the staged plan."""
         self._compile_kernels(like)
@@ -222,7 +222,7 @@ class Runner:
         pool = StatePool(self.stage.specs, recurrent=False)
         sequences = pool.add(len(counts))
         pool.reserve(sequences, counts)
-        shape: Shape = exact(counts, steps, 0 if large else 1)
+        shape = exact(counts, steps, 0 if large else 1)
         addresses = pool.addresses(like.dtype, like.device, self.stage.devices)
         plan = upload(write_plan(shape, addresses, sequences, counts, steps), like.device)
         gather = Gatherer(pool, sequences[steps:], counts[steps:], like.device) if large else None

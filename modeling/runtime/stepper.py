@@ -1,7 +1,7 @@
 """Decode steps from token ids to logits in one graph. Around a small model, a forward takes the host too long."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Protocol
 
 import torch
@@ -16,7 +16,7 @@ from ..ops.weights import plain, resolve
 from ..state.flat_batch import Shape, skip_if
 from ..state.pool import StatePool
 from ..state.sequence import Sequence
-from .buckets import padded
+from .buckets import Pad, padded
 from .runner import Runner
 from .stage import Decoder
 
@@ -35,6 +35,11 @@ class LanguageModel(Protocol):
     def get_output_embeddings(self) -> nn.Linear: ...
 
     def logits(self, hidden: Tensor) -> Tensor: ...
+
+
+def home_device(model: LanguageModel) -> torch.device:
+    """The model's device, or the CPU if its first weights are offloaded."""
+    return torch.device("cpu") if model.device.type == "meta" else model.device
 
 
 def _places(*tensors: Tensor | None) -> Hashable:
@@ -86,7 +91,7 @@ class Stepper:
         sequences: list[Sequence],
         tokens: Tensor,
         skip: Tensor | None = None,
-        pad: Callable[[Shape], Shape | None] = padded,
+        pad: Pad = padded,
     ) -> Tensor:
         """Reads tokens[i] into sequences[i], and returns the logits (rows, vocabulary).
 

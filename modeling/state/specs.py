@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ..ops.access import CONV, LOG, LOG_PERIOD, STATE
+from ..ops.numerics import ceil_div
 from ..ops.ssd.log import entry_width
 
 
@@ -31,7 +32,7 @@ class RecurrentSpec(NamedTuple):
 
     def divided(self, parts: int) -> "RecurrentSpec":
         """One process's share under tensor parallelism."""
-        state, groups = (self.state[0] // parts, *self.state[1:]), -(-self.groups // parts)
+        state, groups = (self.state[0] // parts, *self.state[1:]), ceil_div(self.groups, parts)
         return self._replace(state=state, conv_channels=self.conv_channels // parts, groups=groups)
 
 

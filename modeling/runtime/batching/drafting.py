@@ -10,9 +10,9 @@ from torch import Tensor
 from ...ops.transfer import Readback, upload
 from ...state.flat_batch import Shape
 from ...state.sequence import Sequence
-from ..buckets import padded
+from ..buckets import Pad, padded
 from ..drafting.method import Method
-from ..drafting.verifier import Pad, Verifier
+from ..drafting.verifier import Verifier
 from ..runner import Runner
 from ..stepper import LanguageModel
 from .request import Request

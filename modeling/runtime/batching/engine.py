@@ -18,7 +18,7 @@ from ...state.sequence import Progress
 from ..buckets import batched, batched_shapes
 from ..drafting.method import Method
 from ..runner import Runner, fixed, stage_of
-from ..stepper import LanguageModel, Stepper
+from ..stepper import LanguageModel, Stepper, home_device
 from ..watch import Glance, WeightsMark
 from .budget import plan_budget
 from .drafting import Drafting, Round
@@ -50,7 +50,7 @@ class Engine:
         method: Method | None = None,
     ) -> None:
         self._model, self._decoder, self._report = model, model.get_decoder(), report
-        self._device = torch.device("cpu") if model.device.type == "meta" else model.device
+        self._device = home_device(model)
         self._stage = stage_of(self._decoder)
         # A drafter's layers count against the memory as if they followed the model's.
         extra = {} if method is None else {len(self._decoder.blocks) + i: spec for i, spec in method.specs.items()}
@@ -64,6 +64,7 @@ class Engine:
         self._sampler = Sampler(self.budget.seats, model.config.vocab_size, self._device, config.return_logprobs)
         graphs = config.use_cuda_graph
         self._graphs = graphs is None or all(graphs if isinstance(graphs, tuple) else [graphs])
+        self._bucket = functools.partial(_bucket, self.budget.seats if self._graphs else None)
         self._ahead = config.use_async_batching is not False and (
             has_kernels(self._device) or config.use_async_batching
         )
@@ -77,8 +78,7 @@ class Engine:
     def _new_drafting(self) -> Drafting | None:
         if self._method is None:
             return None
-        pad = functools.partial(_bucket, self.budget.seats if self._graphs else None)
-        return Drafting(self._model, self._method, self.scheduler, self._sampler, self._device, pad)
+        return Drafting(self._model, self._method, self.scheduler, self._sampler, self._device, self._bucket)
 
     @property
     def _keeps_hidden(self) -> bool:
@@ -229,7 +229,7 @@ class Engine:
         return Flight(steps, Readback.of(tokens), None if logprobs is None else Readback.of(logprobs))
 
     def _pad(self, shape: Shape) -> Shape | None:
-        bucket = _bucket(self.budget.seats if self._graphs else None, shape)
+        bucket = self._bucket(shape)
         return bucket and self._with_outputs(bucket)
 
     def _with_outputs(self, bucket: Shape) -> Shape:

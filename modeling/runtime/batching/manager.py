@@ -35,7 +35,7 @@ class Manager(ServerView):
         defaults: Defaults,
         requests: int | None,
         keep: Callable[["Manager"], None],
-        method: Method | None = None,
+        method: Method | None,
     ) -> None:
         """`requests` is how many will come, if that is known. `keep` offers this manager to the model's next call."""
         self.model, self.generation_config, self.continuous_batching_config = model, generation_config, config

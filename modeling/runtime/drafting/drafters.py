@@ -16,11 +16,11 @@ from ...ops.numerics import power_of_two
 from ...ops.transfer import upload
 from ...state.pool import StatePool
 from ...state.sequence import Sequence
-from ..buckets import padded
+from ..buckets import Pad
 from ..reading import PIECE_TOKENS
 from ..runner import Runner
 from ..stage import Decoder
-from .verifier import Last, Pad, Verifier
+from .verifier import Last, Verifier
 
 LONGEST_MATCH = 32
 _SHORTEST_TEXT, _LONGEST_TEXT = 256, 32768  # the latest tokens that prompt lookup keeps of each text
@@ -124,7 +124,7 @@ class DraftModel(NamedTuple):
 class ModelDrafter:
     """Its sequences hold accepted tokens only. Each further draft comes from a pass over the drafts before it."""
 
-    def __init__(self, model: DraftModel, pad: Pad = padded) -> None:
+    def __init__(self, model: DraftModel, pad: Pad) -> None:
         self._model, self.reads_hidden, runner = model, model.reads_hidden, Runner(model.decoder)
         self._pool, self._sequences = StatePool(runner.stage.specs), dict[int, Sequence]()
         self._verifier, self._pad = Verifier(runner, self._pool, pad), pad

@@ -5,12 +5,11 @@ from typing import NamedTuple
 import torch
 
 from ...state.specs import Specs
-from ..buckets import padded
+from ..buckets import Pad, padded
 from ..runner import Runner
 from ..stepper import LanguageModel
 from .drafters import Drafter, DraftModel, Lookup, ModelDrafter
 from .pace import Cost, Pace, machine_for
-from .verifier import Pad
 
 
 class Method(NamedTuple):

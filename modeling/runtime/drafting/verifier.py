@@ -18,13 +18,12 @@ from ...state.pending import DeferredStore, DraftBatch, Pending, has_rates, upda
 from ...state.pool import StatePool
 from ...state.sequence import Progress, Sequence
 from ...state.specs import KeyValueSpec, StateSpec
-from ..buckets import MOST_TOKENS, padded
+from ..buckets import MOST_TOKENS, Pad, padded
 from ..rows_pass import Wanted, rows_pass
 from ..runner import Runner
 from ..spans import Span, SpanGraphs
 from ..stage import Stage
 
-Pad = Callable[[Shape], Shape | None]
 Last = Callable[[Tensor], Tensor]  # from embeddings to the final hidden state (rows, 1, hidden) after all of them
 Kinds = dict[StateSpec, list[int]]
 
