@@ -47,10 +47,8 @@ def _patch(kind: type, fitter: Callable[[PreTrainedModel], Fitter]) -> None:
 
         inject, check_target = BaseTuner.inject_adapter, BaseTuner._check_target_module_compatiblity
         look_up = peft_model.PeftModel.__getattr__
-        convert, assign = (
-            conversion.convert_peft_adapter_state_dict_for_transformers,
-            peft_model.set_peft_model_state_dict,
-        )
+        convert = conversion.convert_peft_adapter_state_dict_for_transformers
+        assign = peft_model.set_peft_model_state_dict
     except (ImportError, AttributeError) as error:  # whoever imports PEFT may not be using it on our models
         logging.getLogger("hybridlm").warning(
             "hybridlm: with this version of PEFT, adapters are neither renamed nor checked (%s). Use peft 0.22.", error

@@ -206,10 +206,8 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
         inner = self.read(inputs, extra, output_router_logits=output_router_logits, kept_positions=0 if whole else kept)
         if callable(keep_hidden):
             keep_hidden(inner.last_hidden_state)
-        hidden, wanted = (
-            inner.last_hidden_state,
-            slice(-kept, None) if isinstance(logits_to_keep, int) else logits_to_keep,
-        )
+        hidden = inner.last_hidden_state
+        wanted = slice(-kept, None) if isinstance(logits_to_keep, int) else logits_to_keep
         keeps_some = kept or not isinstance(logits_to_keep, int)
         if keeps_some and targets is not None and targets.numel() != hidden.shape[0] * hidden.shape[1]:
             hidden, wanted = hidden[:, wanted], slice(None)  # as in transformers, the labels are the kept positions'

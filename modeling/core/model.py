@@ -118,10 +118,8 @@ class HybridModel(HybridPreTrainedModel):
             others = {**extra, "past_key_values": past_key_values, "cache": cache, "use_cache": use_cache}
             hidden = traced_forward(self, tokens, input_ids is not None, mask, position_ids, others)
             return HybridModelOutput(last_hidden_state=hidden)
-        tokens, extra = (
-            given_tokens(input_ids, inputs_embeds),
-            {**extra, "past_key_values": past_key_values, "cache": cache},
-        )
+        tokens = given_tokens(input_ids, inputs_embeds)
+        extra = {**extra, "past_key_values": past_key_values, "cache": cache}
         cache = given_cache(extra)
         asked = {key: self.option(extra, f"output_{key}") for key in ("hidden_states", "router_logits", "attentions")}
         weights: list[tuple[Tensor, int | None]] | None = [] if asked.pop("attentions") else None

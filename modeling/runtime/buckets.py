@@ -34,11 +34,8 @@ def padded(shape: Shape, least_rows: int = 0) -> Shape | None:
         steps = max(shape.steps, min(least_rows, MOST_STEPS))
         steps = steps if steps <= 8 else _rounded(steps, 4, 4)
         return Shape(steps, 0, steps)
-    steps, prompts, tokens = (
-        shape.steps and power_of_two(shape.steps),
-        power_of_two(shape.prompts),
-        _tokens(shape.tokens),
-    )
+    steps, prompts = shape.steps and power_of_two(shape.steps), power_of_two(shape.prompts)
+    tokens = _rounded(shape.tokens, 16, 2 if shape.tokens <= 256 else 4)
     return Shape(steps, prompts, tokens, shape.kept, min(tokens, (steps + prompts) * shape.kept))
 
 
@@ -59,7 +56,3 @@ def batched_shapes(seats: int, pieces: int, tokens: int) -> list[Shape]:
     mixed = (Shape(0, 1, count) for count in range(min(tokens, MOST_TOKENS), 0, -16))
     steps = (Shape(count, 0, count) for count in range(seats, 0, -1))
     return [shape for shape in dict.fromkeys(batched(size, seats, pieces) for size in (*mixed, *steps)) if shape]
-
-
-def _tokens(count: int) -> int:
-    return _rounded(count, 16, 2 if count <= 256 else 4)

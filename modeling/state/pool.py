@@ -29,9 +29,8 @@ class StatePool:
 
     def __init__(self, specs: Specs, recurrent: bool = True) -> None:
         self.specs, self.recurrent, self.capacity = adopted(specs), recurrent, 0
-        windows = {layer: spec.window for layer, spec in self.specs.items() if isinstance(spec, KeyValueSpec)}
-        self.tables = {window: PageTable(window) for window in dict.fromkeys(windows.values())}
-        self._windows = windows
+        self._windows = {layer: spec.window for layer, spec in self.specs.items() if isinstance(spec, KeyValueSpec)}
+        self.tables = {window: PageTable(window) for window in dict.fromkeys(self._windows.values())}
         self._tensors: dict[Part, Tensor] = {}
         self._free: list[int] = []  # a heap
         self._addresses: tuple[NDArray[np.int64], torch.dtype, torch.device, Homes] | None = None
@@ -186,8 +185,8 @@ class StatePool:
         if not sources:
             return
         if table not in self._copiers or self._has_gradients:
-            homes = {layer: self.tables[window] for layer, window in self._windows.items()}
-            self._copiers[table] = row_copier([t for part, t in self._tensors.items() if homes.get(part[0]) is table])
+            paged = {layer: self.tables[window] for layer, window in self._windows.items()}
+            self._copiers[table] = row_copier([t for part, t in self._tensors.items() if paged.get(part[0]) is table])
         self._copiers[table](sources, targets)
 
     def _grow(self) -> None:

@@ -84,10 +84,8 @@ class Manager(ServerView):
         if not self.is_running():
             self.engine.scheduler.forget_prefixes()
             self._stopping = self._hard = False
-            self.fatal_error, self._thread = (
-                None,
-                threading.Thread(target=self._run, name="hybridlm-batching", daemon=True),
-            )
+            self.fatal_error = None
+            self._thread = threading.Thread(target=self._run, name="hybridlm-batching", daemon=True)
             self._outbox.set_open(True)
             self._thread.start()
 
@@ -244,11 +242,8 @@ class Manager(ServerView):
             self.engine.check_adapter(request.adapter)
             request.mark = self._marks.setdefault(request.adapter, len(self._marks) + 1) * self.model.config.vocab_size
         # A request with end tokens may end in time, so it fails only when it reaches the limit.
-        needed, longest = (
-            len(request.prompt) + (0 if request.end_tokens else request.most_tokens - 1),
-            self.engine.budget.longest,
-        )
-        if needed > longest:
+        needed = len(request.prompt) + (0 if request.end_tokens else request.most_tokens - 1)
+        if needed > (longest := self.engine.budget.longest):
             raise ValueError(too_long(needed, longest))
 
     def _run(self) -> None:
