@@ -1,4 +1,4 @@
-"""The `hybridlm` command: export, verify and upload remote-code repos."""
+"""The `hybridlm` command: it exports, quantises, verifies, uploads and serves checkpoints."""
 
 import sys
 from importlib.machinery import ModuleSpec, PathFinder

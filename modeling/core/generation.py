@@ -1,6 +1,6 @@
 """What generate() needs from us: our cache, only the unread tokens, and a loop that keeps the GPU busy.
 
-The methods whose names begin with an underscore override private ones of transformers (see compat/).
+Most methods whose names begin with an underscore override private ones of transformers (see compat/).
 """
 
 import copy

@@ -20,7 +20,7 @@ class PageTable:
         self.window, self.size = window, page_size(window)
         self.rows = np.full((0, 1), _NONE, dtype=np.int32)  # (slots, columns)
         self.most = sys.maxsize  # pages, beyond which it keeps no room to grow
-        self.version = 0  # changes with `rows`
+        self.version = 0  # rises when `rows` grows or a slot gains a page
         self._users = np.zeros(0, dtype=np.int64)
         self._free: list[int] = []  # a heap, so that a lone sequence gets consecutive pages
 
