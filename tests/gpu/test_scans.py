@@ -51,6 +51,13 @@ def test_ssd(sizes, dtype, layout, decay, full):
     check(ssd, "triton", ssd_inputs(rows, 201, *sizes, dtype, full, decay), layout)
 
 
+@pytest.mark.parametrize("sizes", [NEMOTRON_4B, PLAMO], ids=str)
+def test_ssd_with_a_whole_group_in_each_program(sizes, monkeypatch):
+    """As for a long row. The loads of a program's next heads are then under way while it works on one."""
+    monkeypatch.setattr("modeling.ops.ssd.kernels.processors", lambda device: 1)
+    check(ssd, "triton", ssd_inputs(1, 201, *sizes, BF16, sizes == PLAMO), "packed")
+
+
 @pytest.mark.parametrize("module", [conv, scan, ssd])
 def test_small_odd_sizes(module):
     make = {conv: conv_inputs, scan: scan_inputs, ssd: ssd_inputs}[module]
