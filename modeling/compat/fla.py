@@ -27,10 +27,10 @@ SETTINGS = {
     "chunk_gla_fwd_kernel_o": {"BK": 64, "BV": 128, "num_warps": 4, "num_stages": 2},
     "chunk_gated_delta_rule_fwd_kernel_h_blockdim64": {"BV": 32, "num_warps": 4, "num_stages": 3},
     "chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64": {"BV": 32, "num_warps": 4, "num_stages": 2},
-    "chunk_kda_bwd_kernel_dhu_dv": {"BV": 32, "num_warps": 4, "num_stages": 2},
+    "chunk_kda_bwd_kernel_dhu_dv": {"BV": 32, "num_warps": 4, "num_stages": 3},
     "chunk_kda_bwd_kernel_dAv": {"num_warps": 4, "num_stages": 2},
-    "chunk_kda_bwd_kernel_wy_dqkg": {"BK": 64, "BV": 64, "num_warps": 4, "num_stages": 1},
-    "chunk_kda_bwd_kernel_intra": {"num_warps": 2, "num_stages": 2},
+    "chunk_kda_bwd_kernel_wy_dqkg": {"BK": 64, "BV": 128, "num_warps": 4, "num_stages": 2},
+    "chunk_kda_bwd_kernel_intra": {"num_warps": 4, "num_stages": 2},
     "chunk_kda_bwd_kernel_intra_safe_gate": {"num_warps": 4, "num_stages": 2},
 }
 _LARGEST_SET_HEAD = 128

@@ -1,13 +1,12 @@
 """What our autograd Functions share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import ParamSpec, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from .backends import sums_in_float32
-from .numerics import cast
 
 _Arguments = ParamSpec("_Arguments")
 _Gradients = TypeVar("_Gradients")
@@ -45,11 +44,3 @@ def weight_gradient(a: Tensor, b: Tensor, scale: float, dtype: torch.dtype) -> T
         out = a.new_empty(*shape, dtype=dtype)
         return torch.addmm(out, a.t(), b, out_dtype=dtype, beta=0, alpha=scale, out=out)
     return a.new_empty(*shape).addmm_(a.t(), b, beta=0, alpha=scale)
-
-
-def summed_shares(shares: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The weights' flat gradients from float32 (programs, values), in which the weights lie end to end."""
-    total = shares.sum(0)
-    if len({weight.dtype for weight in weights}) == 1:  # otherwise autograd casts each
-        total = cast(total, weights[0].dtype)
-    return total.split_with_sizes([weight.numel() for weight in weights]) if len(weights) > 1 else (total,)

@@ -51,6 +51,17 @@ def test_activated_linear(backend, name, gated):
     check_activated_linear(backend, (2, 3, 40), torch.float16, Activation(name), gated)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_relu2_keeps_one_wide_tensor_and_the_slopes_of_small_inputs(dtype):
+    x = torch.tensor([[-1.0, 0.0, 1e-4, 3.0]], device=DEVICE, dtype=dtype, requires_grad=True)
+    weight, kept = torch.ones(2, 4, device=DEVICE, dtype=dtype, requires_grad=True), set()
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: kept.add(t.data_ptr()) or t, lambda t: t)
+    with using(op, "triton"), hooks:
+        op.activated_linear(x, None, Activation("relu2"), weight, None).sum().backward()
+    assert len(kept - {weight.data_ptr()}) == 1
+    torch.testing.assert_close(x.grad, 4 * x.detach().relu(), atol=0, rtol=1e-3)
+
+
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_frozen_weight_under_autocast_and_checkpointing(backend, reentrant):

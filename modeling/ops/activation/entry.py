@@ -58,10 +58,10 @@ def activate(x: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
 def activated_linear(
     x: Tensor, up: Tensor | None, activation: Activation, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
-    """F.linear(activate(x, up), weight, bias), without keeping the activation for backward."""
+    """F.linear(activate(x, up), weight, bias), which keeps the activation or its inputs for backward, but not both."""
     dtype = matmul_dtype(x)
     weight, bias = cast(weight, dtype), None if bias is None else cast(bias, dtype)
-    if not needs_grad(x, up, weight) or torch.compiler.is_compiling():
+    if not needs_grad(x, up, weight) or torch.compiler.is_compiling() or _keeps_output(x, up, activation):
         return F.linear(activate(x, up, activation).to(dtype), weight, bias)
 
     def again(grad: Tensor, wanted: bool, x: Tensor, up: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -117,19 +117,29 @@ def _has_kernel(x: Tensor, up: Tensor | None, activation: Activation) -> bool:
     return choose("activation", x, triton=activation.name in KERNEL_ACTIVATIONS and x.numel() > 0) == "triton"
 
 
+def _keeps_output(x: Tensor, up: Tensor | None, activation: Activation) -> bool:
+    """relu2's slope follows from its output, which the next product keeps anyway. In float16 that would underflow."""
+    fits = activation.name == "relu2" and up is None and x.dtype == matmul_dtype(x) != torch.float16
+    return fits and _has_kernel(x, up, activation)
+
+
 class _Context(Context, Protocol):
-    activation: Activation
+    arguments: dict[str, str | float]
 
 
 class _Activate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: _Context, x: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
+        h, ctx.arguments = activate(x, up, activation), activation.kernel_arguments
+        if _keeps_output(x, up, activation):
+            x, ctx.arguments["NAME"] = h, "relu2 of output"
         ctx.save_for_backward(x, up)
-        ctx.activation = activation
-        return activate(x, up, activation)
+        return h
 
     @staticmethod
     @once_differentiable
     def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        from .kernels import activate_backward
+
         x, up = ctx.saved_tensors
-        return activate_gradients(grad, x, up, ctx.activation, with_output=False)
+        return activate_backward(grad, x, up, ctx.arguments, with_output=False)

@@ -31,6 +31,8 @@ def activated_with_slopes(
     if NAME == "relu2":
         positive = tl.where(x < 0, 0.0, x)
         h, slope = positive * positive, 2 * positive
+    elif NAME == "relu2 of output":
+        h, slope = x, 2 * tl.sqrt(x)
     elif NAME == "silu":
         s = tl.sigmoid(x)
         h = x * s

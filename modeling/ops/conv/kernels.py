@@ -5,12 +5,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..autograd import Context, once_differentiable, summed_shares
+from ..autograd import Context, once_differentiable
 from ..launch import launch
 from ..numerics import ceil_div
 from ..pieces import empty_gradient
 from ..recurrence_triton import lookback_of, silu_slope, unit_stride
 from ..segments import Segments
+from ..shares import summed_shares
 
 try:
     import triton

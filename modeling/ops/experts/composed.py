@@ -11,7 +11,7 @@ from ..activation.entry import KERNEL_ACTIVATIONS, Activation, activate, halves
 from ..autograd import Context, once_differentiable
 from ..linear.whole import unpack_matrix
 from ..numerics import needs_grad, without_autocast
-from .grouped import TORCH_FROM, grouped_outer, grouped_product
+from .grouped import grouped_outer, grouped_product
 from .kernels import combined, combined_gradients, sort_slots
 from .packed import stack_product
 from .sides import Side, Stack
@@ -75,7 +75,7 @@ class _TensorProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weights, ends)
-        return grouped_product(x, weights.mT, ends, TORCH_FROM)
+        return grouped_product(x, weights.mT, ends)
 
     @staticmethod
     @once_differentiable

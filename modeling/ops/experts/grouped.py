@@ -37,7 +37,7 @@ class Tile(NamedTuple):
 # By the most rows that an expert has on average. With few rows a product is bound by reading the weights.
 TILES = {12: Tile(16, 64, 128, 4, 3), 56: Tile(64, 64, 128, 4, 3), math.inf: Tile(128, 128, 64, 8, 3)}
 OUTER_TILE, FLOAT32_TILE = Tile(128, 128, 64, 8, 3), Tile(32, 64, 32, 4, 2)
-TORCH_FROM = 129  # rows an expert from which torch's product is the faster in inference
+TORCH_FROM = 129  # rows an expert from which torch's product is the faster
 
 
 @triton.jit
@@ -120,12 +120,12 @@ def _torch_serves(a: Tensor, b: Tensor, experts: int) -> bool:
     return all(size % 8 == 0 for size in (a.shape[1], *b.shape[1:])) and a.data_ptr() % 16 == b.data_ptr() % 16 == 0
 
 
-def grouped_product(x: Tensor, w: Tensor, ends: Tensor, torch_from: int = 0) -> Tensor:
+def grouped_product(x: Tensor, w: Tensor, ends: Tensor) -> Tensor:
     """Each row of a contiguous x (rows, depth) times its expert's matrix in w (experts, depth, columns).
 
-    w is contiguous or the transpose of a contiguous tensor. torch's kernel serves from `torch_from` rows an expert.
+    w is contiguous or the transpose of a contiguous tensor.
     """
-    if len(x) >= torch_from * len(w) and _torch_serves(x, w, len(w)) and REHEARSAL.get() is None:
+    if len(x) >= TORCH_FROM * len(w) and _torch_serves(x, w, len(w)) and REHEARSAL.get() is None:
         return torch.nn.functional.grouped_mm(x, w, offs=ends)
     return _product(x, None, w, ends, NO_ACTIVATION, gated=False)
 

@@ -10,7 +10,7 @@ from ..activation.kernels import activated_with_slopes
 from ..autograd import Context, once_differentiable
 from ..launch import await_inputs, launch, let_next_start
 from ..numerics import ceil_div, needs_grad, without_autocast
-from .grouped import TORCH_FROM, grouped_activated, grouped_outer, grouped_product
+from .grouped import grouped_activated, grouped_outer, grouped_product
 
 try:
     import triton
@@ -131,7 +131,7 @@ def experts_triton(
     if activation.name not in KERNEL_ACTIVATIONS:
         return _forward(activation, gated, dtype, *tensors)[0]
     middle = grouped_activated(x.contiguous(), tokens, up.mT, ends, activation, gated)
-    return combined(grouped_product(middle, down.mT, ends, TORCH_FROM), places, weights, dtype)
+    return combined(grouped_product(middle, down.mT, ends), places, weights, dtype)
 
 
 def _forward(activation: Activation, gated: bool, dtype: torch.dtype, *tensors: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,10 +6,11 @@ from typing import NamedTuple, Protocol, TypedDict
 import torch
 from torch import Tensor
 
-from ..autograd import Context, once_differentiable, summed_shares
+from ..autograd import Context, once_differentiable
 from ..launch import await_inputs, launch, let_next_start, processors
 from ..numerics import ceil_div, needs_grad, power_of_two, with_row_stride
 from ..pieces import empty_gradient
+from ..shares import summed_shares
 
 try:
     import triton

@@ -5,9 +5,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..autograd import Context, once_differentiable, summed_shares
+from ..autograd import Context, once_differentiable
 from ..launch import launch, processors
 from ..numerics import ceil_div, power_of_two, with_row_stride
+from ..shares import summed_shares
 
 try:
     import triton

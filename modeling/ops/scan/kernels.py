@@ -30,17 +30,18 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-PROGRAMS_PER_PROCESSOR = 48  # counted as if each took LANES channels, so half as many where a thread takes two
+RESIDENT = 8  # programs of the backward kernel that a processor holds at once
+FEWEST_SPANS = 3  # two gain no more than the extra pass costs
 SHORTEST_SPAN = 32
 WIPE = tl.constexpr(1e30)  # the step, as far as the decay goes, of a document's first token
 SUMMARIES, OUTPUTS, CHECKPOINTS = (tl.constexpr(mode) for mode in range(3))
 
 
 def span_of(x: Tensor) -> int:
-    """The tokens of a program: a multiple of TILE."""
+    """The tokens of a program: a multiple of TILE. The programs fill the GPU once or twice, with none left over."""
     rows, time, channels = x.shape
-    spans = processors(x.device) * PROGRAMS_PER_PROCESSOR // (rows * ceil_div(channels, LANES.value))
-    spans = spans if spans > 2 else 1  # two spans gain no more than the extra pass costs
+    room, blocks = processors(x.device) * RESIDENT, rows * ceil_div(channels, 2 * LANES.value)
+    spans = next((waves * room // blocks for waves in (1, 2) if waves * room >= FEWEST_SPANS * blocks), 1)
     return ceil_div(max(ceil_div(time, spans), SHORTEST_SPAN), TILE.value) * TILE.value
 
 

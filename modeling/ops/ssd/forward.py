@@ -124,7 +124,7 @@ def ssd_states(
     keys: tl.tensor, k_row: tl.int64, k_token: tl.int64, k_group: tl.int64,
     first: tl.tensor, has_first: int, reverse: int, states: tl.tensor, last: tl.tensor, records: tl.tensor,
     H: tl.constexpr, P: tl.constexpr, G: tl.constexpr, N: tl.constexpr,
-    Q: tl.constexpr, BP: tl.constexpr, BN: tl.constexpr,
+    Q: tl.constexpr, BP: tl.constexpr, BN: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adds up outer products of x and B over the chunks, or in reverse those of dy and C.
 
@@ -159,19 +159,16 @@ def ssd_states(
     values += head * v_head + p
     keys += head // (H // G) * k_group + n
     field = tl.where(reverse != 0, FROM_START, WEIGHT)
-    decays = table + FROM_START * Q + Q - 1
-    decay = tl.load(decays + tl.where(reverse != 0, chunks - 1, 0) * FIELDS * Q)
-    for i in range(chunks):
+    for i in tl.range(chunks, num_stages=STAGES):
         chunk = tl.where(reverse != 0, chunks - 1 - i, i)
         start, count = chunk.to(tl.int64) * Q, length - chunk * Q
-        following = tl.load(decays + tl.where(reverse != 0, chunk - 1, chunk + 1) * FIELDS * Q, i + 1 < chunks, 0.0)
+        entry = table + chunk * FIELDS * Q
         # Loaded as (BP, Q). Triton prefetches a tile that is transposed later into registers, and waits for it at once.
         t, j = tl.arange(0, Q)[None, :], tl.arange(0, BP)[:, None]
         v = tl.load(values + (start + t) * v_token + j, (t < count) & (j < P - p), 0.0)
         k = load_tile(keys + start * k_token, k_token, count, N - n, Q, BN)
         store_tile(states + chunk.to(tl.int64) * H * P * N + corner, N, P - p, N - n, h)
-        h = dot(v * field_of(table + chunk * FIELDS * Q, field, Q)[None, :], k, h * decay)
-        decay = following
+        h = dot(v * field_of(entry, field, Q)[None, :], k, h * tl.load(entry + FROM_START * Q + Q - 1))
     store_tile(last + corner, N, written, N - n, h)
 
 

@@ -22,7 +22,7 @@ except ImportError as error:
 
 # By bytes of an element: the tokens of a chunk (Q), and the blocks of the head (BP) and of the state size (BN).
 BLOCKS = {2: {"Q": 64, "BP": 64, "BN": 64}, 4: {"Q": 32, "BP": 32, "BN": 32}}
-STATES = {"num_warps": 4, "num_stages": 4}
+STATES = {"num_warps": 4, "STAGES": 4}
 OUTPUTS = {"num_warps": 4, "STAGES": 3}
 INPUT_GRADIENTS = {"num_warps": 4, "STAGES": 3}
 GROUP_GRADIENTS = {"num_warps": 4, "STAGES": 3}
