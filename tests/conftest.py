@@ -61,6 +61,15 @@ def spy(monkeypatch):
     return watch
 
 
+@pytest.fixture
+def said(caplog):
+    """The messages that are given once, as if for the first time."""
+    from modeling.ops.backends import say_once
+
+    say_once.cache_clear()
+    return lambda text: sum(text in record.getMessage() for record in caplog.records)
+
+
 def seed():
     for seeder in (random.seed, numpy.random.seed, torch.manual_seed):
         seeder(0)

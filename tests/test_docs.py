@@ -1,6 +1,7 @@
 """The docs against the code and the benchmarks' results."""
 
 import json
+import math
 import os
 import re
 import shlex
@@ -8,12 +9,16 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from transformers import PreTrainedModel
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from benchmarks import report
 from benchmarks.figures import gpu_results
+from benchmarks.models import SHAPES, config_keys
 from benchmarks.tables import GPU_TABLES
 from hub_upload.cli import main
+from modeling.runtime.runner import stage_of
+from modeling.state.specs import KeyValueSpec, slot_bytes
 
 from .hub.vocabularies import write_tokenizer_json
 from .snippets import ROOT, page, run_python, snippets
@@ -74,3 +79,18 @@ def test_the_tables_and_the_chart_are_those_of_the_results():
         assert page(path) == report.filled(page(path)), remedy
     assert set(re.findall(r"<!-- table: (\w+)", "".join(map(page, report.PAGES)))) == {*GPU_TABLES, "cpu"}
     assert json.dumps(report.bars(gpu_results())).encode() in report.CHART.read_bytes(), remedy
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("name", SHAPES)
+def test_the_memory_of_a_published_model(name):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config_keys(name)), dtype=torch.bfloat16)
+    specs, weights = stage_of(model.base_model).specs, model.get_memory_footprint() / 2**30
+    own = [spec for spec in specs.values() if isinstance(spec, KeyValueSpec) and spec.source is None]
+    sequence = slot_bytes(specs, torch.bfloat16) + sum(2 * spec.width * spec.window for spec in own if spec.window)
+    token = sum(2 * spec.width for spec in own if not spec.window)
+    figures = f"{weights:.{int(weights < 10)}f} | {sequence / 2**20:,.0f} | {token / 2**10:.0f}"
+    short = re.sub(r"(-120B)?-A\d+B$", "", name)
+    row = re.search(rf"(?m)^\| {short}(?:,.*?)? \| (.*) \|$", page("docs/large-models.md"))
+    assert row[1] == f"{figures} | {math.ceil(weights / 78)}"

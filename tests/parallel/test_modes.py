@@ -1,10 +1,11 @@
-"""What is refused before any process waits for another, and where a pipeline is cut."""
+"""What is refused before any process waits for another, and where a model is cut."""
 
 import pytest
 import transformers
 from transformers.distributed import DistributedConfig
 
 from modeling.parallel.pipeline import plan_stages
+from modeling.parallel.tensor import plan_division
 from tests.loading.checkpoints import load
 from tests.tiny import tiny_model
 
@@ -48,3 +49,12 @@ def test_layers_that_share_keys_stay_in_one_stage():
     assert plan_stages(model, 6)[-1] == range(5, 8)
     with pytest.raises(ValueError, match="pp_size=7 is too large.* at most 6 stages, as those that share keys"):
         plan_stages(model, 7)
+
+
+def test_heads_that_do_not_divide_stay_whole_and_a_size_that_divides_nothing_is_refused(said):
+    model = tiny_model("plamo2")
+    divided, first = plan_division(model, 2), model.base_model.blocks[0]
+    assert first.mlp in divided and first.mixer not in divided
+    assert said("out_proj has 3), so those blocks stay whole") == 1
+    with pytest.raises(ValueError, match="tp_size=5 does not divide .*down_proj has 48.* no part of this model"):
+        plan_division(model, 5)

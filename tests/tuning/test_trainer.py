@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, DataCollatorWithFlattening
 
 from tests.hub.helpers import command
 from tests.hub.helpers import run as run_process
-from tests.tiny import random_ids, tiny_model
+from tests.tiny import TINY, random_ids, tiny_model, using
 
 from .helpers import FAMILIES, assert_same, batch, each_family, each_model, gradients, logged, trained, trainer
 
@@ -119,6 +119,24 @@ def test_gradients_flow_through_a_kept_cache(name):
     model.gradient_checkpointing_enable()
     with pytest.raises(ValueError, match="cannot be used with gradient checkpointing"):
         model(ids, cache=cache)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("name", ["kimi_linear", "kimi_k3"])
+def test_kda_in_torch_keeps_at_most_80_floats_for_each_hidden_channel_token_and_layer(name):
+    """The heads are 2.4 times as wide as the hidden states, and the layers' experts count too."""
+    keys, kept = TINY[name].get("text_config", TINY[name])["linear_attn_config"], {}
+    keys = {**keys, "num_heads": 3, "head_dim": 128, "kda_layers": [1, 2, 3], "full_attn_layers": []}
+    model, ids = tiny_model(name, hidden_size=160, linear_attn_config=keys).train(), random_ids(1, 64)
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), using("torch"):
+        model.base_model(ids, use_cache=False)
+    weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
+    assert 0 < sum(kept[address] for address in kept.keys() - weights) <= 4 * 80 * 160 * 64 * 3
 
 
 @each_model
