@@ -70,6 +70,48 @@ def said(caplog):
     return lambda text: sum(text in record.getMessage() for record in caplog.records)
 
 
+@pytest.fixture
+def passes(monkeypatch):
+    """The shape of each pass that the in-place kernels ran or a graph captured, without the rehearsal's."""
+    from modeling.ops.rehearsal import REHEARSAL
+    from modeling.runtime.stage import Stage
+
+    shapes, run = [], Stage.run
+
+    def spy(stage, model, shape, *arguments):
+        if REHEARSAL.get() is None:
+            shapes.append(shape)
+        return run(stage, model, shape, *arguments)
+
+    monkeypatch.setattr(Stage, "run", spy)
+    return shapes
+
+
+@pytest.fixture
+def log(monkeypatch):
+    """Each capture and replay. A stand-in for a CUDA graph keeps the function that it was given."""
+    from modeling.runtime import graphs
+
+    events = []
+
+    class Graph:
+        def __init__(self, function, examples, pool):
+            if getattr(function, "fails", False):
+                raise RuntimeError("it waits for the device")
+            self.function, self.shapes = function, [example.shape for example in examples]
+            events.append("capture")
+
+        def __call__(self, *arguments):
+            assert [argument.shape for argument in arguments] == self.shapes
+            events.append("replay")
+            return self.function(*(argument.to(arguments[0].device) for argument in arguments))
+
+    monkeypatch.setattr(graphs, "Graph", Graph)
+    monkeypatch.setattr(graphs, "GraphPool", lambda device: None)
+    monkeypatch.setattr(graphs, "graphs_enabled", lambda device: True)
+    return events
+
+
 def seed():
     for seeder in (random.seed, numpy.random.seed, torch.manual_seed):
         seeder(0)

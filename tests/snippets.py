@@ -1,10 +1,13 @@
 """The code in the docs."""
 
+import os
 import re
 import runpy
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+# For a process that starts in another folder. It keeps the transformers that this one was given.
+PYTHONPATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 
 
 def page(path):

@@ -83,6 +83,10 @@ def random_ids(rows, time, seed=0):
     return torch.randint(3, _COMMON["vocab_size"], (rows, time), generator=torch.Generator().manual_seed(seed))
 
 
+def close(got, want):
+    torch.testing.assert_close(got, want, atol=3e-4, rtol=0)
+
+
 def using(backend):
     return mock.patch.dict(os.environ, HYBRIDLM_BACKEND=backend)
 

@@ -1,7 +1,6 @@
 """Our import: what it puts where tools look, and `hybridlm` beside a user's own modeling.py."""
 
 import importlib
-import os
 import sys
 import types
 
@@ -15,7 +14,7 @@ from modeling.families import FAMILIES
 
 from ..hub.helpers import run
 from ..loading.checkpoints import stock_class
-from ..snippets import ROOT
+from ..snippets import PYTHONPATH
 from ..tiny import TINY, tiny_model
 
 
@@ -68,8 +67,7 @@ if importlib.util.find_spec("triton"):
 @pytest.fixture
 def users_folder(tmp_path):
     (tmp_path / "modeling.py").write_text("MINE = True\n")
-    path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
-    return {"cwd": tmp_path, "PYTHONPATH": path}
+    return {"cwd": tmp_path, "PYTHONPATH": PYTHONPATH}
 
 
 @pytest.mark.once

@@ -10,11 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoModelForTokenCl
 
 from modeling import HybridCache
 
-from ..tiny import TINY, WITH_EXPERTS, random_ids, tiny_model
-
-
-def close(got, want):
-    torch.testing.assert_close(got, want, atol=3e-4, rtol=0)
+from ..tiny import TINY, WITH_EXPERTS, close, random_ids, tiny_model
 
 
 @torch.no_grad()

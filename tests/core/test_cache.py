@@ -13,11 +13,7 @@ from modeling.core.cache import CACHE_KEY, rows_of
 from modeling.runtime import reading
 
 from ..ops.compare import DEVICE
-from ..tiny import TINY, lengths_at, random_ids, tiny_model
-
-
-def close(got, want):
-    torch.testing.assert_close(got, want, atol=3e-4, rtol=0)
+from ..tiny import TINY, close, lengths_at, random_ids, tiny_model
 
 
 def alone(model, ids, mask):

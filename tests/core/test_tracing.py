@@ -13,7 +13,6 @@ from transformers import AutoModelForCausalLM, conversion_mapping
 
 from modeling.compat.calibration import CONTEXT
 from modeling.layers.experts import ExpertList
-from modeling.ops.backends import say_once
 
 from ..tiny import TINY, WITH_EXPERTS, random_ids, tiny_model
 
@@ -41,11 +40,10 @@ def traced(call):
 
 @pytest.mark.parametrize("name", TINY)
 @torch.no_grad()
-def test_the_graph_calls_every_module_and_equals_the_model(name, caplog):
+def test_the_graph_calls_every_module_and_equals_the_model(name, said):
     call = Call(model := tiny_model(name))
-    say_once.cache_clear()
     graph = traced(call)
-    assert ("stack_experts=False" in caplog.text) == (name in WITH_EXPERTS)
+    assert said("stack_experts=False") == (name in WITH_EXPERTS)
     called = [call.get_submodule(node.target) for node in graph.graph.nodes if node.op == "call_module"]
     inner = model.base_model
     assert called[: 1 + len(inner.blocks)] == [model.get_input_embeddings(), *inner.blocks]

@@ -16,7 +16,6 @@ from modeling.runtime.runner import Runner
 from modeling.state.flat_batch import Shape
 
 from ..ops.compare import DEVICE
-from ..runtime.test_graphs import log  # noqa: F401
 from ..runtime.test_spans import A, B, spread
 from ..tiny import TINY, random_ids, tiny_model, using
 from .helpers import CONSTANT, LOOKUP, padded_prompt, script, with_head
@@ -65,7 +64,7 @@ def test_two_rounds_whose_counts_the_host_has_not_seen(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("counts", [[2], [2, 0, 0]], ids=["ends before a round", "ends before a step"])
 @torch.no_grad()
-def test_generate_a_pass_ahead_returns_the_plain_cache(counts, monkeypatch, log):  # noqa: F811
+def test_generate_a_pass_ahead_returns_the_plain_cache(counts, monkeypatch, log):
     model, prompt = tiny_model("nemotron_h", hybrid_override_pattern="M").to(DEVICE), padded_prompt(1, 5)
     with using("torch"):
         free = model.generate(**prompt, max_new_tokens=16)
@@ -83,7 +82,7 @@ def test_generate_a_pass_ahead_returns_the_plain_cache(counts, monkeypatch, log)
 
 
 @pytest.mark.slow
-def test_batching_a_round_ahead_with_a_head(log, rounds):  # noqa: F811
+def test_batching_a_round_ahead_with_a_head(log, rounds):
     model = with_head(hybrid_override_pattern="M", mtp_hybrid_override_pattern="*", mamba_num_heads=2, vocab_size=96)
     method = batching_method(model, GenerationConfig(use_mtp=True, num_assistant_tokens=2, **CONSTANT), None)
     with using("torch"):
@@ -95,7 +94,7 @@ def test_batching_a_round_ahead_with_a_head(log, rounds):  # noqa: F811
 
 @pytest.mark.slow
 @torch.no_grad()
-def test_a_head_drafts_in_one_graph_what_it_drafts_by_passes(log):  # noqa: F811
+def test_a_head_drafts_in_one_graph_what_it_drafts_by_passes(log):
     """A drafter cannot change the output, so only its drafts show a fault. The graph follows a new `lm_head`."""
     model, seats = with_head(hybrid_override_pattern="M", mamba_num_heads=2, vocab_size=96), [0, 2]
     method, size = batching_method(model, GenerationConfig(use_mtp=True), None), model.config.hidden_size
@@ -118,7 +117,7 @@ def test_a_head_drafts_in_one_graph_what_it_drafts_by_passes(log):  # noqa: F811
 
 
 @pytest.mark.slow
-def test_rounds_under_a_device_map(log, rounds, monkeypatch, tmp_path):  # noqa: F811
+def test_rounds_under_a_device_map(log, rounds, monkeypatch, tmp_path):
     """Each span that stays on its device is a graph, and so is each device's commit."""
     model, prompt = tiny_model("nemotron_h", hybrid_override_pattern="M*M").to(DEVICE), padded_prompt(1, 5)
     with using("torch"):

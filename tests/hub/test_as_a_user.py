@@ -1,7 +1,6 @@
 """Fresh processes and fresh environments. Each costs seconds, so each does all that it can."""
 
 import json
-import os
 import shlex
 import shutil
 import site
@@ -17,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from hub_upload.card import published
 from modeling.ops.backends import PACKAGES, TRITON
 
-from ..snippets import ROOT, page, snippets
+from ..snippets import PYTHONPATH, ROOT, page, snippets
 from .helpers import command, contents, put_in_cache, run
 
 TEXT, CHAT = "日本語の中文 camelCase'S      😀1234", [{"role": "user", "content": "aab 中文"}]
@@ -83,8 +82,7 @@ def test_exports_load_by_hub_id_without_hybridlm_or_triton(sources, exports, tmp
         published((exports[name] / "README.md").read_text(), f"org/{name}", None) for name in ("kimi_k3", "plamo2")
     )
     job = json.dumps([TEXT, CHAT, list(repos), snippets(docs + card, "python")])
-    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
-    got = json.loads(run(sys.executable, "-c", USER, job, cwd=tmp_path, PYTHONPATH=path).splitlines()[-1])
+    got = json.loads(run(sys.executable, "-c", USER, job, cwd=tmp_path, PYTHONPATH=PYTHONPATH).splitlines()[-1])
 
     want = {f"org/{name}": ["transformers_modules", *by_the_package(folder)] for name, folder in sources.items()}
     want |= {f"saved-{repo}": want[repo] for repo in ("org/plamo2", "org/kimi_k3", "org/phi4flash")}
@@ -185,6 +183,7 @@ assert "fla" not in sys.modules
 @pytest.mark.parametrize("route, home", [("export", "transformers_modules"), ("package", "modeling")])
 def test_no_family_prints_a_warning_without_a_gpu(exports, tmp_path, route, home):
     plain = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
-    printed = run(sys.executable, "-c", QUIET_USER, route, *exports.values(), cwd=tmp_path, PYTHONPATH=path, **plain)
+    printed = run(
+        sys.executable, "-c", QUIET_USER, route, *exports.values(), cwd=tmp_path, PYTHONPATH=PYTHONPATH, **plain
+    )
     assert printed.splitlines() == [home] * len(exports)

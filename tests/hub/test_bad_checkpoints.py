@@ -15,11 +15,6 @@ EXPERT = "model.layers.0.feed_forward.experts.2.up_proj.weight"
 PLAIN = "model.layers.1.self_attn.q_proj.weight"
 
 
-@pytest.fixture
-def folder(sources, tmp_path):
-    return shutil.copytree(sources["jamba"], tmp_path / "model")
-
-
 def shard_of(folder, name):
     return folder / json.loads((folder / INDEX).read_text())["weight_map"][name]
 
@@ -44,23 +39,23 @@ def accepted(folder, model):
 
 
 @pytest.mark.parametrize("name", [PLAIN, EXPERT, "lm_head.weight"])
-def test_a_missing_tensor_stops_the_load_unless_allowed(folder, tmp_path, name):
-    shard = shard_of(folder, name)
-    want = {key: value.clone() for file in folder.glob("*.safetensors") for key, value in load_file(file).items()}
+def test_a_missing_tensor_stops_the_load_unless_allowed(source, tmp_path, name):
+    shard = shard_of(source, name)
+    want = {key: value.clone() for file in source.glob("*.safetensors") for key, value in load_file(file).items()}
     change(shard, lambda tensors: tensors.pop(name))
-    refused(folder, f"lacks {name}.*allow_missing_weights")
-    AutoModelForCausalLM.from_pretrained(folder, allow_missing_weights=True).save_pretrained(tmp_path / "filled")
+    refused(source, f"lacks {name}.*allow_missing_weights")
+    AutoModelForCausalLM.from_pretrained(source, allow_missing_weights=True).save_pretrained(tmp_path / "filled")
     got = load_file(tmp_path / "filled" / "model.safetensors")
     assert [key for key in want if not torch.equal(got[key], want[key])] == [name]
     assert 0.01 < got[name].std() < 0.03
 
 
 @pytest.mark.parametrize("name", [PLAIN, EXPERT])
-def test_a_wrong_shape(folder, name):
-    change(shard_of(folder, name), lambda tensors: tensors.update({name: torch.zeros(3, 5)}))
-    refused(folder, re.escape(f"{name} has shape (3, 5)"))
+def test_a_wrong_shape(source, name):
+    change(shard_of(source, name), lambda tensors: tensors.update({name: torch.zeros(3, 5)}))
+    refused(source, re.escape(f"{name} has shape (3, 5)"))
     if name == PLAIN:
-        model = AutoModelForCausalLM.from_pretrained(folder, ignore_mismatched_sizes=True)
+        model = AutoModelForCausalLM.from_pretrained(source, ignore_mismatched_sizes=True)
         assert model.get_parameter(name).shape == (32, 32)
 
 
@@ -74,32 +69,32 @@ def test_a_wrong_shape(folder, name):
     ],
 )
 @pytest.mark.parametrize("position", [0, -1])
-def test_a_damaged_shard(folder, damage, message, position):
-    shard = sorted(folder.glob("*.safetensors"))[position]
-    edit_json(folder / "config.json", dtype=None)
+def test_a_damaged_shard(source, damage, message, position):
+    shard = sorted(source.glob("*.safetensors"))[position]
+    edit_json(source / "config.json", dtype=None)
     damage(shard)
-    refused(folder, f"{shard.name}.*{message}")
+    refused(source, f"{shard.name}.*{message}")
 
 
-def test_a_shard_left_out_of_the_index(folder):
-    shard, weight_map = shard_of(folder, PLAIN).name, json.loads((folder / INDEX).read_text())["weight_map"]
-    edit_json(folder / INDEX, weight_map={name: file for name, file in weight_map.items() if file != shard})
-    refused(folder, f"index leaves out {shard}")
+def test_a_shard_left_out_of_the_index(source):
+    shard, weight_map = shard_of(source, PLAIN).name, json.loads((source / INDEX).read_text())["weight_map"]
+    edit_json(source / INDEX, weight_map={name: file for name, file in weight_map.items() if file != shard})
+    refused(source, f"index leaves out {shard}")
 
 
 @pytest.mark.parametrize("absolute", [False, True])
-def test_an_index_cannot_leave_its_folder(folder, tmp_path, absolute):
-    outside = shutil.copy(shard_of(folder, PLAIN), tmp_path / "outside.safetensors")
-    edit_json(folder / INDEX, weight_map={PLAIN: str(outside) if absolute else "../outside.safetensors"})
-    refused(folder, "outside its folder")
+def test_an_index_cannot_leave_its_folder(source, tmp_path, absolute):
+    outside = shutil.copy(shard_of(source, PLAIN), tmp_path / "outside.safetensors")
+    edit_json(source / INDEX, weight_map={PLAIN: str(outside) if absolute else "../outside.safetensors"})
+    refused(source, "outside its folder")
 
 
-def test_quantised_tensors_need_a_quantisation_config(folder):
+def test_quantised_tensors_need_a_quantisation_config(source):
     packed = {f"{EXPERT}_packed": torch.zeros(48, 16, dtype=torch.uint8), f"{EXPERT}_scale": torch.ones(48, 1)}
-    change(shard_of(folder, EXPERT), lambda tensors: (tensors.pop(EXPERT), tensors.update(packed)))
-    refused(folder, "quantised weights.*quantization_config")
-    edit_json(folder / "config.json", quantization_config={"quant_method": "compressed-tensors"})
-    command("verify", folder, "--headers-only")
+    change(shard_of(source, EXPERT), lambda tensors: (tensors.pop(EXPERT), tensors.update(packed)))
+    refused(source, "quantised weights.*quantization_config")
+    edit_json(source / "config.json", quantization_config={"quant_method": "compressed-tensors"})
+    command("verify", source, "--headers-only")
 
 
 def test_a_quantiser_gets_its_checkpoint_and_gaps_are_still_found(tmp_path):
@@ -125,9 +120,9 @@ def test_an_adapter_folder_loads_but_is_not_exported(tmp_path):
     fails("merge_and_unload", "export", tmp_path / "adapter", tmp_path / "out")
 
 
-def test_the_commands_refuse_a_tensor_too_many(folder):
-    change(shard_of(folder, PLAIN), lambda tensors: tensors.update({"model.layers.9.x.weight": torch.zeros(1)}))
-    fails("holds model.layers.9.x.weight", "verify", folder, "--headers-only")
+def test_the_commands_refuse_a_tensor_too_many(source):
+    change(shard_of(source, PLAIN), lambda tensors: tensors.update({"model.layers.9.x.weight": torch.zeros(1)}))
+    fails("holds model.layers.9.x.weight", "verify", source, "--headers-only")
 
 
 @pytest.mark.parametrize("name", TINY)

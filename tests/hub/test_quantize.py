@@ -1,6 +1,5 @@
 """`hybridlm quantize`."""
 
-import json
 import re
 import sys
 import weakref
@@ -14,7 +13,7 @@ from modeling.loading import quant_rounding as rounding
 from modeling.ops.linear.dequantise import dequantise
 
 from ..loading import checkpoints
-from ..loading.checkpoints import load, read, stock_class, write
+from ..loading.checkpoints import load, read, settings_of, stock_class, write
 from ..tiny import TINY, random_ids, tiny_config, tiny_model
 from .helpers import command, contents, fails, run
 
@@ -23,11 +22,6 @@ KEPT = (
     r"embed|lm_head|norm|conv|router|\.gate\.|A_log|\.D$|bias|lambda|_weight|_res_|\.mamba\."
     r"|\.(dt|x|bcdt|f_a|f_b|b|kv_b)_proj"
 )
-
-
-def settings(folder):
-    config = json.loads((folder / "config.json").read_text())
-    return config.get("text_config", config)["quantization_config"]
 
 
 @pytest.mark.parametrize("form", ERRORS)
@@ -43,7 +37,7 @@ def test_it_loads_and_has_the_error_that_it_reports(name, form, tmp_path, capsys
     changed = {key for key in full if small[key].itemsize == 1}
     assert changed == {key for key in full if full[key].ndim == 2 and not re.search(KEPT, key)}
     assert all(torch.equal(full[key], small[key]) for key in full.keys() - changed)
-    left = settings(tmp_path / "small").get("ignore") or settings(tmp_path / "small")["ignored_layers"]
+    left = settings_of(tmp_path / "small").get("ignore") or settings_of(tmp_path / "small")["ignored_layers"]
     assert {key for key in full if key.endswith("_proj.weight") and key[:-7] not in left} <= changed
     assert "lm_head" in left and not changed & {f"{module}.weight" for module in left}
     before, after = (torch.cat([tensors[key].flatten() for key in changed]) for tensors in (full, restored))
@@ -121,7 +115,7 @@ def test_other_spellings_heads_and_unused_tensors(tmp_path):
     small = read(tmp_path / "small")
     assert small["backbone.layers.1.mixer.experts.3.up_proj.weight"].itemsize == 1
     assert torch.equal(small["mtp.layers.0.eh_proj.weight"], torch.ones(32, 64))
-    assert "mtp.layers.0.eh_proj" in settings(tmp_path / "small")["ignored_layers"]
+    assert "mtp.layers.0.eh_proj" in settings_of(tmp_path / "small")["ignored_layers"]
     ids = random_ids(2, 9)
     logits, expected = (load(tmp_path / folder)(ids).logits for folder in ("small", "stock"))
     assert 0 < (logits - expected).norm() < 0.1 * expected.norm()

@@ -10,6 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from modeling.layers.quantised import QuantisedLinear
+
 from ..tiny import TINY, random_ids, tiny_model
 
 FLOAT4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -60,6 +62,15 @@ def edit_config(folder, **changes):
     keys = json.loads((folder / "config.json").read_text())
     keys.get("text_config", keys).update(changes)
     (folder / "config.json").write_text(json.dumps(keys))
+
+
+def settings_of(folder):
+    config = json.loads((folder / "config.json").read_text())
+    return config.get("text_config", config)["quantization_config"]
+
+
+def packed(model):
+    return {path: module for path, module in model.named_modules() if isinstance(module, QuantisedLinear)}
 
 
 def read(folder):

@@ -1,7 +1,6 @@
 """bitsandbytes in 8 and 4 bits, and QLoRA, on the GPU where there is one."""
 
 import copy
-import json
 
 import bitsandbytes as bnb
 import pytest
@@ -13,7 +12,7 @@ from hub_upload.verify import verify
 
 from ..ops.compare import DEVICE
 from ..tiny import TINY, WITH_EXPERTS, random_ids, tiny_model
-from .checkpoints import assert_same, edit_config, load, read, write
+from .checkpoints import assert_same, edit_config, load, read, settings_of, write
 
 SETTINGS = {
     4: {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
@@ -149,7 +148,7 @@ def test_a_users_skip_list_keeps_a_tied_head(tmp_path, bits):
     assert model.lm_head.weight is model.get_input_embeddings().weight and skipped == ["in_proj"]
     assert {path.rpartition(".")[2] for path in quantised_layers(model)} & {"in_proj", "dt_proj"} == {"dt_proj"}
     model.save_pretrained(tmp_path / "saved")
-    settings = json.loads((tmp_path / "saved" / "config.json").read_text())["quantization_config"]
+    settings = settings_of(tmp_path / "saved")
     assert settings["llm_int8_skip_modules"] == ["in_proj", "lm_head"]
     edit_config(tmp_path / "saved", quantization_config=settings | {"llm_int8_skip_modules": skipped})
     torch.testing.assert_close(load(tmp_path / "saved", device_map=DEVICE)(ids).logits, model(ids).logits)

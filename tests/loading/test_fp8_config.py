@@ -1,25 +1,17 @@
 """`FineGrainedFP8Config` as an argument of from_pretrained."""
 
-import json
-
 import pytest
 import torch
 from transformers import FineGrainedFP8Config
 
-from modeling.layers.quantised import QuantisedLinear
-
 from ..tiny import TINY, random_ids, tiny_model
-from .checkpoints import QUANTISED, as_bytes, fp8, fp8_in_blocks, load, placed, read, write
+from .checkpoints import QUANTISED, as_bytes, fp8, fp8_in_blocks, load, packed, placed, read, settings_of, write
 
 UP = "backbone.layers.1.mixer.up_proj"
 
 
 def load_fp8(folder, options=(), **settings):
     return load(folder, quantization_config=FineGrainedFP8Config(**settings), **dict(options))
-
-
-def packed(model):
-    return {path for path, module in model.named_modules() if isinstance(module, QuantisedLinear)}
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +28,7 @@ def test_projections_and_experts_are_rounded(tmp_path, name):
     assert not any(info.values())
     plain, ids = load(tmp_path, stack_experts=False), random_ids(2, 5)
     linears = {path: module for path, module in plain.named_modules() if isinstance(module, torch.nn.Linear)}
-    assert packed(model) == {path for path in linears if not path.endswith(("lm_head", "dt_proj", "f_b_proj"))}
+    assert packed(model).keys() == {path for path in linears if not path.endswith(("lm_head", "dt_proj", "f_b_proj"))}
     for path in packed(model):
         linears[path].weight.data = fp8_in_blocks(linears[path].weight.data)[1]
     torch.testing.assert_close(model(ids).logits, plain(ids).logits, atol=1e-4, rtol=0)
@@ -45,12 +37,12 @@ def test_projections_and_experts_are_rounded(tmp_path, name):
 @pytest.mark.parametrize(("block", "encode"), [((128, 128), fp8_in_blocks), (None, fp8)])
 def test_the_block_size_and_the_modules_to_leave_are_honoured_and_saved(nemotron, tmp_path, block, encode):
     model = load_fp8(nemotron, weight_block_size=block, modules_to_not_convert=["backbone.layers.0", "down_proj"])
-    assert packed(model) == {UP}
+    assert packed(model).keys() == {UP}
     model.save_pretrained(tmp_path)
     parts = encode(read(nemotron)[f"{UP}.weight"])[0]
     expected = {**read(nemotron), **{f"{UP}.{part}": t for part, t in parts.items() if part != "input_scale"}}
     torch.testing.assert_close(*({name: t.float() for name, t in each.items()} for each in (read(tmp_path), expected)))
-    saved = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    saved = settings_of(tmp_path)
     assert {"lm_head", "backbone.layers.0.mixer.in_proj"} <= set(saved["modules_to_not_convert"])
     for again in (load(tmp_path), load_fp8(tmp_path)):
         assert as_bytes(again.state_dict()) == as_bytes(model.state_dict())

@@ -21,7 +21,6 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForTokenClassification
 
 from hub_upload.verify import verify
-from modeling.ops.backends import say_once
 
 from ..tiny import random_ids, tiny_model
 from .checkpoints import load, placed, read, stock_class, write
@@ -258,10 +257,9 @@ def test_an_adapter_for_offloaded_layers_is_refused(folders, tmp_path):
         load(tmp_path, device_map=placed(tiny_model("jamba"), "cpu", "disk"), offload_folder=tmp_path / "disk")
 
 
-def test_targets_that_only_separate_experts_have_are_mentioned(caplog):
-    say_once.cache_clear()
+def test_targets_that_only_separate_experts_have_are_mentioned(said):
     get_peft_model(tiny_model("kimi_linear"), LoraConfig(target_modules=["q_proj", "w1"]))
-    assert "names w1, but the experts are stacked" in caplog.text
+    assert said("names w1, but the experts are stacked")
 
 
 def test_peft_treats_other_models_as_before(folders):

@@ -1,7 +1,6 @@
 """compressed-tensors and GPTQ checkpoints: those that our layers read, and those that transformers' quantisers do."""
 
 import itertools
-import json
 from functools import partial
 
 import pytest
@@ -11,7 +10,6 @@ from transformers import CompressedTensorsConfig, GPTQConfig
 from transformers.quantizers import AutoHfQuantizer
 
 from hub_upload.verify import verify
-from modeling.layers.quantised import QuantisedLinear
 from modeling.loading.quant_settings import for_transformers
 from modeling.ops.linear.dequantise import dequantise
 
@@ -26,7 +24,9 @@ from .checkpoints import (
     gptq_plamo,
     gptq_v2,
     load,
+    packed,
     read,
+    settings_of,
     write,
 )
 
@@ -44,14 +44,6 @@ BY_LIBRARY = {
     "INT4": {"weights": {**INT4, "strategy": "channel", "group_size": None}},
     "INT4 with zero points": {"weights": {**INT4, "symmetric": False}},
 }
-
-
-def packed(model):
-    return {path: module for path, module in model.named_modules() if isinstance(module, QuantisedLinear)}
-
-
-def settings(folder):
-    return json.loads((folder / "config.json").read_text())["quantization_config"]
 
 
 @torch.no_grad()
@@ -89,7 +81,7 @@ def test_what_the_library_compressed_stays_packed_and_is_saved_as_it_was(tmp_pat
         torch.testing.assert_close(dequantise(layer.stored(), torch.float32), weights[path].float(), **tolerance)
     model.save_pretrained(tmp_path / "saved")
     assert as_bytes(read(tmp_path / "saved")) == as_bytes(read(tmp_path))
-    assert settings(tmp_path / "saved") == settings(tmp_path)
+    assert settings_of(tmp_path / "saved") == settings_of(tmp_path)
 
 
 @pytest.mark.parametrize(("name", "scheme"), list(zip(TINY, itertools.cycle(SCHEMES))))
@@ -181,7 +173,7 @@ def test_the_library_gets_no_config_that_ignores_quantised_weights(tmp_path):
 def test_a_float8_head_is_dequantised_and_a_saved_config_says_so(tmp_path):
     weights = compressed_by_library(tmp_path, BY_LIBRARY["FP8 by channel"], ["Linear"])
     load(tmp_path).save_pretrained(tmp_path / "saved")
-    assert settings(tmp_path / "saved")["ignore"] == ["lm_head"]
+    assert settings_of(tmp_path / "saved")["ignore"] == ["lm_head"]
     torch.testing.assert_close(read(tmp_path / "saved")["lm_head.weight"], weights["lm_head"])
 
 

@@ -14,7 +14,6 @@ from hub_upload.verify import verify
 from modeling.core.cache import CACHE_KEY
 
 from ..ops.compare import DEVICE
-from ..runtime.conftest import passes  # noqa: F401
 from ..tiny import random_ids, tiny_model, using
 from .checkpoints import QUANTISED, as_bytes, assert_same, edit_config, fp8, load, quantise, read, write
 
@@ -240,7 +239,7 @@ def test_only_projections_can_be_quantised(tmp_path):
 
 @pytest.mark.once
 @pytest.mark.parametrize("name", ["k3_mxfp4", "nemotron_mixed"])
-def test_the_step_kernels(published, name, passes):  # noqa: F811
+def test_the_step_kernels(published, name, passes):
     folder, plain = published[name]
     model, ids = load(folder).to(DEVICE), random_ids(1, 5)
     with torch.no_grad():

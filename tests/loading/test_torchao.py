@@ -9,7 +9,6 @@ from transformers import TorchAoConfig
 from hub_upload.verify import verify
 
 from ..ops.compare import DEVICE
-from ..runtime.conftest import passes  # noqa: F401
 from ..tiny import TINY, random_ids, tiny_model, using
 from .checkpoints import assert_same, load
 
@@ -49,7 +48,7 @@ def test_the_head_is_quantised_on_request(tmp_path):
 
 @pytest.mark.once
 @pytest.mark.parametrize("name", ["phi4flash", "kimi_linear", "plamo2"])
-def test_the_step_kernels_call_every_quantised_projection(name, tmp_path, passes):  # noqa: F811
+def test_the_step_kernels_call_every_quantised_projection(name, tmp_path, passes):
     model, twin = quantised_and_twin(name, tmp_path, "Float8WeightOnlyConfig", modules_to_not_convert=["lm_head"])
     assert any(key.endswith(("dt_proj.weight", "f_b_proj.weight")) for key in quantised_names(model))
     model, ids = model.to(DEVICE), random_ids(1, 5)

@@ -1,4 +1,4 @@
-"""When graphs are captured, replayed and dropped. A stand-in for a graph keeps the function that it was given."""
+"""When graphs are captured, replayed and dropped."""
 
 import pytest
 import torch
@@ -11,28 +11,6 @@ from modeling.runtime.runner import stage_of
 from ..tiny import random_ids, tiny_model, using
 
 X = torch.ones(2)
-
-
-@pytest.fixture
-def log(monkeypatch):
-    events = []
-
-    class Graph:
-        def __init__(self, function, examples, pool):
-            if getattr(function, "fails", False):
-                raise RuntimeError("it waits for the device")
-            self.function, self.shapes = function, [example.shape for example in examples]
-            events.append("capture")
-
-        def __call__(self, *arguments):
-            assert [argument.shape for argument in arguments] == self.shapes
-            events.append("replay")
-            return self.function(*(argument.to(arguments[0].device) for argument in arguments))
-
-    monkeypatch.setattr(graphs, "Graph", Graph)
-    monkeypatch.setattr(graphs, "GraphPool", lambda device: None)
-    monkeypatch.setattr(graphs, "graphs_enabled", lambda device: True)
-    return events
 
 
 def test_a_call_is_captured_only_when_it_comes_again(log):

@@ -14,7 +14,7 @@ from modeling.state.pool import StatePool
 
 from ..loading.checkpoints import QUANTISED, load
 from ..ops.compare import DEVICE
-from ..tiny import TINY, random_ids, tiny_model, using
+from ..tiny import TINY, close, random_ids, tiny_model, using
 
 # The interpreter takes about a second for a pass, so these have each kind of layer once.
 SHORT = {
@@ -26,10 +26,6 @@ SHORT = {
     "kimi_k3": {},
     "plamo2": {},
 }
-
-
-def close(got, want):
-    torch.testing.assert_close(got, want, atol=3e-4, rtol=0)
 
 
 @torch.no_grad()

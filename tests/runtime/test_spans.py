@@ -16,7 +16,6 @@ from modeling.state.specs import KeyValueSpec, RecurrentSpec
 from ..loading.checkpoints import QUANTISED, load, mapped
 from ..ops.compare import DEVICE
 from ..tiny import random_ids, tiny_model, using
-from .test_graphs import log  # noqa: F401
 
 A, B = ("cpu", torch.device("cpu")) if DEVICE.type == "cpu" else (0, "cuda:0")
 # Phi's cuts hand on its memory, then its keys and values too, and K3's the finished blocks.
@@ -43,7 +42,7 @@ def decoded(model, backend):
 @pytest.mark.slow
 @pytest.mark.once
 @pytest.mark.parametrize("name", PLACES)
-def test_each_resident_span_is_a_graph_and_the_tokens_are_the_whole_models(name, log, passes, tmp_path):  # noqa: F811
+def test_each_resident_span_is_a_graph_and_the_tokens_are_the_whole_models(name, log, passes, tmp_path):
     (places, layers), want = PLACES[name], decoded(tiny_model(name).to(DEVICE), "torch")
     model = spread(tiny_model(name), places, tmp_path)
     torch.testing.assert_close(decoded(model, "triton"), want, atol=3e-4, rtol=0)
@@ -61,7 +60,7 @@ def test_each_resident_span_is_a_graph_and_the_tokens_are_the_whole_models(name,
 
 @pytest.mark.slow
 @pytest.mark.once
-def test_a_quantised_model_batches_through_spans(log, passes, tmp_path):  # noqa: F811
+def test_a_quantised_model_batches_through_spans(log, passes, tmp_path):
     whole = QUANTISED["nemotron_nvfp4"](tmp_path).to(DEVICE)
     places = [A] + [B] * (len(whole.base_model.blocks) - 1)
     model, prompts = load(tmp_path, device_map=mapped(whole, places)), [[5, 6, 7], [8, 9]]

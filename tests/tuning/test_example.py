@@ -11,7 +11,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from examples import finetune
-from tests.snippets import ROOT, run_python, snippets
+from tests.snippets import PYTHONPATH, run_python, snippets
 from tests.tiny import random_ids, tiny_model
 
 from .helpers import DOCS, assert_same, each_family, tokenizer, trainer
@@ -65,7 +65,7 @@ def test_two_processes_under_accelerate_launch_equal_one(tmp_path):
         "--batch-size=2",
     ]
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "HF_HOME": str(tmp_path)}
-    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    environment["PYTHONPATH"] = PYTHONPATH
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr[-4000:]
     assert_same(loss_of(AutoModelForCausalLM.from_pretrained(common[2])), expected, 1e-3)
