@@ -22,6 +22,8 @@ def pytest_configure():
         interpreter.type_comparisons_as_booleans()
         interpreter.compute_in_bfloat16()
         interpreter.skip_idle_work()
+        interpreter.remember_types()
+        interpreter.remember_builtins()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,10 +1,13 @@
 """Changes to Triton's interpreter, in which the kernels run where there is no GPU."""
 
 import dataclasses
+import functools
+import inspect
 
 import numpy
 import torch
-from triton.language import bfloat16, float32, int1
+from triton.language import bfloat16, block_type, float32, int1, tensor
+from triton.language.core import is_builtin
 from triton.runtime import interpreter
 
 
@@ -61,3 +64,41 @@ def skip_idle_work():
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_unpatched
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
+def remember_types():
+    """For every value it works out the shape, the checks and the NumPy dtype that follow from the type alone."""
+    new_block, new_tensor, numpy_dtype = block_type.__init__, tensor.__init__, interpreter._get_np_dtype
+    blocks, tensors, dtypes = {}, {}, {}
+
+    def block_like_the_first(self, element_ty, shape):
+        if (key := (element_ty.name, type(shape), *shape)) not in blocks:
+            new_block(self, element_ty, shape)
+            blocks[key] = vars(self).copy()
+        vars(self).update(blocks[key])
+
+    def tensor_like_the_first(self, handle, type):
+        if type.name not in tensors:
+            new_tensor(self, handle, type)
+            tensors[type.name] = {**vars(self), "handle": None}
+        vars(self).update(tensors[type.name], handle=handle)
+
+    def known_dtype(type):
+        if type.name not in dtypes:
+            dtypes[type.name] = numpy_dtype(type)
+        return dtypes[type.name]
+
+    block_type.__init__, tensor.__init__ = block_like_the_first, tensor_like_the_first
+    interpreter._get_np_dtype = known_dtype
+
+
+def remember_builtins():
+    """At every launch it searches all members of the language's modules and classes for those to patch."""
+    names = functools.cache(lambda owner: [name for name, _ in inspect.getmembers(owner, is_builtin)])
+
+    def patch_builtins(owner, *arguments):
+        for name in names(owner):
+            if is_builtin(member := getattr(owner, name)):
+                interpreter._patch_attr(owner, name, member, *arguments)
+
+    interpreter._patch_builtin = patch_builtins
