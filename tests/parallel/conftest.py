@@ -1,1 +1,1 @@
-from ..tuning.conftest import fresh_accelerate, quick_collections  # noqa: F401
+from ..tuning.conftest import fresh_accelerate  # noqa: F401

@@ -1,4 +1,3 @@
-import gc
 import os
 from unittest import mock
 
@@ -12,11 +11,3 @@ def fresh_accelerate():
     with mock.patch.dict(os.environ, CI="1"):  # without it, TRL reports each run to the hub
         yield
     AcceleratorState._reset_state(reset_partial_state=True)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def quick_collections():
-    """transformers collects garbage after each shard, which is slow while the libraries' objects are walked too."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
