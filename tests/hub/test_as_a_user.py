@@ -166,24 +166,23 @@ import os, sys
 os.dup2(1, 2)
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-route, *folders = sys.argv[1:]
-if route == "package":
-    import modeling
-for folder in folders:
-    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=route == "export")
-    batch = AutoTokenizer.from_pretrained(folder, trust_remote_code=route == "export")("aab", return_tensors="pt")
-    model.generate(**batch, max_new_tokens=2, do_sample=False)
-    model.train()(**batch, labels=batch.input_ids).loss.backward()
-    print(type(model).__module__.split(".")[0])
+def use(**options):
+    for folder in sys.argv[1:]:
+        model = AutoModelForCausalLM.from_pretrained(folder, **options)
+        batch = AutoTokenizer.from_pretrained(folder, **options)("aab", return_tensors="pt")
+        model.generate(**batch, max_new_tokens=2, do_sample=False)
+        model.train()(**batch, labels=batch.input_ids).loss.backward()
+        print(type(model).__module__.split(".")[0])
+
+use(trust_remote_code=True)
+import modeling
+use(trust_remote_code=False)
 assert "fla" not in sys.modules
 """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("route, home", [("export", "transformers_modules"), ("package", "modeling")])
-def test_no_family_prints_a_warning_without_a_gpu(exports, tmp_path, route, home):
+def test_no_family_prints_a_warning_without_a_gpu(exports, tmp_path):
     plain = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    printed = run(
-        sys.executable, "-c", QUIET_USER, route, *exports.values(), cwd=tmp_path, PYTHONPATH=PYTHONPATH, **plain
-    )
-    assert printed.splitlines() == [home] * len(exports)
+    printed = run(sys.executable, "-c", QUIET_USER, *exports.values(), cwd=tmp_path, PYTHONPATH=PYTHONPATH, **plain)
+    assert printed.splitlines() == ["transformers_modules"] * len(exports) + ["modeling"] * len(exports)

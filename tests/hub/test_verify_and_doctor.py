@@ -30,13 +30,20 @@ def in_process(monkeypatch):
     monkeypatch.setattr(verify.subprocess, "run", run)
 
 
+def difference(name, printed):
+    pattern = rf"compare: transformers.models.{name}.modeling_{name}.\w+ForCausalLM differs from ours by (\S+),"
+    return float(re.search(pattern, printed)[1])
+
+
 def test_a_publishers_folder_runs_on_our_code_in_a_clean_process(sources, capsys):
-    command("verify", sources["plamo2"])
+    """Kimi is compared here, since in this process its module may already have found fla, which needs a GPU."""
+    command("verify", sources["kimi_linear"], "--compare")
     out = capsys.readouterr().out
-    assert "generated '<|plamo:bos|>The capital of France is" in out and "run `hybridlm export`" in out
+    assert "generated 'The capital of France is" in out and "run `hybridlm export`" in out
+    assert difference("kimi_linear", out) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["phi4flash", "kimi_k3"])
+@pytest.mark.parametrize("name", ["phi4flash", "kimi_k3", "plamo2"])
 def test_the_losses_are_the_models_own(exports, in_process, capsys, name):
     command("verify", exports[name], "--compare")
     out = capsys.readouterr().out
@@ -47,6 +54,7 @@ def test_the_losses_are_the_models_own(exports, in_process, capsys, name):
         assert float(loss) == pytest.approx(model(ids, labels=ids).loss.item(), abs=0.006)
         assert guessing == f"{math.log(2048):.2f}, so this model does no better"
     assert "compare: skipped, since transformers has no" in out
+    assert name != "plamo2" or "generated '<|plamo:bos|>The capital of France is" in out
 
 
 def test_a_model_that_has_learnt_something_beats_guessing(tmp_path, in_process, capsys):
@@ -62,14 +70,11 @@ def test_a_model_that_has_learnt_something_beats_guessing(tmp_path, in_process, 
     assert f"{math.log(300):.2f} a token on the Japanese passage; guessing gives 7.62\n" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", ["jamba", "nemotron_h", "kimi_linear"])
-def test_compare_agrees_with_transformers_own_class(tmp_path, request, capsys, name):
-    if name != "kimi_linear":  # in this process its module may already have found fla, which needs a GPU
-        request.getfixturevalue("in_process")
+@pytest.mark.parametrize("name", ["jamba", "nemotron_h"])
+def test_compare_agrees_with_transformers_own_class(tmp_path, in_process, capsys, name):
     tiny_model(name).save_pretrained(tmp_path)
     command("verify", tmp_path, "--compare")
-    pattern = rf"compare: transformers.models.{name}.modeling_{name}.\w+ForCausalLM differs from ours by (\S+),"
-    assert float(re.search(pattern, capsys.readouterr().out)[1]) < 1e-4
+    assert difference(name, capsys.readouterr().out) < 1e-4
 
 
 def test_compare_catches_a_difference_and_is_never_skipped_in_silence(exports, in_process, monkeypatch):
