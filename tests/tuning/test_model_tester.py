@@ -95,6 +95,8 @@ class Common(load_mixin()):
     def setUp(self):
         if self._testMethodName in SKIPPED:
             self.skipTest(SKIPPED[self._testMethodName])
+        if "pad_right_no_attn_mask" in self._testMethodName:
+            self.skipTest("without a mask nothing is padded, so it repeats the test that pads on the left")
         if self._testMethodName.startswith(ONE_HEAD):
             self.all_model_classes = (self.classes["AutoModelForCausalLM"],)
         self.model_tester = Inputs(self.name)
