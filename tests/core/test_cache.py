@@ -21,7 +21,7 @@ def alone(model, ids, mask):
     return model(ids[mask.bool()][None], use_cache=False).logits[0]
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.once)])
 @pytest.mark.parametrize("name", TINY)
 @torch.no_grad()
 def test_random_cuts_padding_reordering_and_rollback(name, seed):
@@ -63,6 +63,7 @@ def test_random_cuts_padding_reordering_and_rollback(name, seed):
     assert checked > 5
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("name", TINY)
 @torch.no_grad()
 def test_a_long_prompt_in_pieces_equals_one_pass(name, monkeypatch):
@@ -91,6 +92,7 @@ def test_a_packed_row_leaves_its_last_sample_in_the_cache(name):
     close(got, torch.cat([model(ids[:1, 10:]).logits[:, -1], model(ids[1:, 21:]).logits[:, -1]]))
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("name", TINY)
 def test_the_kept_positions_of_packed_rows(name, padded, monkeypatch):
@@ -108,15 +110,6 @@ def test_the_kept_positions_of_packed_rows(name, padded, monkeypatch):
         close(got, want)
         close(*(torch.autograd.grad(x.sin().mean(), weight, retain_graph=True) for x in (got, want)))
     assert reached == ([1, 3, 24] if name == "phi4flash" else [24] * 3)
-
-
-@pytest.mark.parametrize("name", TINY)
-def test_gradients_flow_through_a_kept_cache(name):
-    model, ids, cache = tiny_model(name), random_ids(2, 20), HybridCache()
-    weights = list(model.parameters())
-    pieces = torch.cat([model(piece, past_key_values=cache).logits for piece in ids.split([5, 1, 10, 1, 3], 1)], 1)
-    got, want = (torch.autograd.grad(x[:, 6:].sin().mean(), weights) for x in (pieces, model(ids).logits))
-    close(got, want)
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,7 @@ def assert_same(got, want):
         assert output.logprobs == pytest.approx(want[name].logprobs, abs=1e-3)
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(
     "name, drafter",
     [

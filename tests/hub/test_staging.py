@@ -12,6 +12,7 @@ from hub_upload import export
 
 from .helpers import command, contents, fails, write_files
 
+pytestmark = pytest.mark.once
 MODEL = {"config.json": '{"model_type": "llama"}', "model.safetensors": "weights"}
 
 

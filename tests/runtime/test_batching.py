@@ -71,6 +71,7 @@ def play(model, seed, count, longest, most):
     assert_nothing_held(engine)
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("name", TINY)
 def test_random_traffic(name):
     model = tiny_model(name).to(DEVICE)

@@ -70,6 +70,7 @@ def play(name, seed, turns, backends, longest):
     return played
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("name", TINY)
 def test_random_slots_forks_and_mixed_passes(name):
     assert ("torch", True, True) in play(name, 0, 24, ["torch"], 70)

@@ -109,16 +109,17 @@ def test_torch_compile_changes_nothing(name, tmp_path):
 
 @pytest.mark.once
 @each_model
-def test_gradients_flow_through_a_kept_cache(name):
-    model, ids = tiny_model(name).train(), random_ids(2, 14)
+@pytest.mark.parametrize("training", [False, True])
+def test_gradients_flow_through_a_kept_cache(name, training):
+    model, ids = tiny_model(name).train(training), random_ids(2, 20)
     expected = gradients(model, model(ids).logits[:, 5:].square().mean())
     cache = model(ids[:, :5], use_cache=True).past_key_values
-    logits = torch.cat([model(part, cache=cache).logits for part in ids[:, 5:].split([1, 7, 1], dim=1)], dim=1)
+    logits = torch.cat([model(part, cache=cache).logits for part in ids[:, 5:].split([1, 10, 1, 3], dim=1)], dim=1)
     assert_same(gradients(model, logits.square().mean()), expected)
 
     model.gradient_checkpointing_enable()
     with pytest.raises(ValueError, match="cannot be used with gradient checkpointing"):
-        model(ids, cache=cache)
+        model.train()(ids, cache=cache)
 
 
 @pytest.mark.once
@@ -140,7 +141,7 @@ def test_kda_in_torch_keeps_at_most_80_floats_for_each_hidden_channel_token_and_
 
 
 @each_model
-@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("rows", [1, pytest.param(2, marks=pytest.mark.once)])
 def test_packed_samples_equal_separate_ones(name, rows):
     model = tiny_model(name).train()
     parts = random_ids(1, 24)[0].split([1, 9, 2, 3, 1, 7, 1])  # the first three fill half
