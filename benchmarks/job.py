@@ -21,6 +21,14 @@ def say(**row: object) -> None:
     print(MARK + json.dumps(row), flush=True)
 
 
+def forget_tuning() -> None:
+    """The packages' kernels then choose their settings again, at the timed size and with the card to themselves."""
+    if autotuner := sys.modules.get("triton.runtime.autotuner"):
+        for kernel in gc.get_objects():
+            if issubclass(type(kernel), autotuner.Autotuner):
+                kernel.cache, kernel.cache_results = {}, False
+
+
 def main(who: str, name: str, works: list[str], device: str = "cuda") -> None:
     if who == "released":
         sys.path.insert(0, os.path.abspath(os.environ[RELEASE]))
@@ -70,6 +78,8 @@ def main(who: str, name: str, works: list[str], device: str = "cuda") -> None:
     warmed = {work: attempt(work, warming=True) for work in works}
     say(ready=True)
     sys.stdin.readline()
+    if who in ("peer", "packages"):
+        forget_tuning()
     about = {"card": torch.cuda.get_device_name(), "torch": torch.__version__, "transformers": transformers.__version__}
     if who == "vllm":
         about.update(vllm=model.version)

@@ -121,7 +121,7 @@ def test_experts(dtype, tokens, count, k, width, inner, gated):
 
 
 def test_experts_without_torchs_grouped_mm(monkeypatch):
-    monkeypatch.setattr("modeling.ops.experts.grouped.USE_TORCH_GROUPED_MM", False)
+    monkeypatch.setattr("modeling.ops.experts.grouped._has_grouped_mm", lambda device: False)
     check_experts("triton", experts_inputs(301, 12, 6, 2688, 1856, False, BF16), RELU2, False)
 
 

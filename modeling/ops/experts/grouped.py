@@ -20,7 +20,6 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-USE_TORCH_GROUPED_MM = True
 _Choice = TypeVar("_Choice")
 
 
@@ -115,7 +114,7 @@ def _has_grouped_mm(device: torch.device) -> bool:
 
 
 def _torch_serves(a: Tensor, b: Tensor, experts: int) -> bool:
-    if not (USE_TORCH_GROUPED_MM and a.dtype == torch.bfloat16 and experts < 1024 and _has_grouped_mm(a.device)):
+    if not (a.dtype == torch.bfloat16 and experts < 1024 and _has_grouped_mm(a.device)):
         return False
     return all(size % 8 == 0 for size in (a.shape[1], *b.shape[1:])) and a.data_ptr() % 16 == b.data_ptr() % 16 == 0
 
