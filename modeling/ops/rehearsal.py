@@ -1,9 +1,8 @@
 """Compiles side by side every kernel that some calls would launch, without running any of them."""
 
-import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Protocol
 
@@ -11,36 +10,40 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_LAUNCHERS: dict[int, threading.Lock] = {}  # by a kernel's number of arguments
+from ..compat.triton_cache import Compiled, build_launcher
 
 
 class Kernel(Protocol):
     arg_names: list[str]
 
-    def run(self, *args: object, grid: tuple[int, ...], warmup: bool, **options: object) -> Mapping[object, object]: ...
+    def run(self, *args: object, grid: tuple[int, ...], warmup: bool, **options: object) -> Compiled: ...
 
 
 class Rehearsal:
     def __init__(self, workers: ThreadPoolExecutor) -> None:
-        self._workers, self._seen = workers, set[Hashable]()
+        self._workers = workers
+        self._started: dict[Hashable, tuple[torch.device, Future[Compiled]]] = {}
 
     def compile(
         self, kernel: Kernel, device: torch.device, args: Sequence[object], options: Mapping[str, object]
     ) -> None:
-        """A failure is left to the real launch, which raises it in the caller's thread."""
+        """A failure, here or in `load`, is left to the real launch, which raises it in the caller's thread."""
         variant = (id(kernel), _specialisation(args), *options.items())
-        if variant not in self._seen:
-            self._seen.add(variant)
-            self._workers.submit(_compile, kernel, device, args, options)
+        if variant not in self._started:
+            self._started[variant] = device, self._workers.submit(_compile, kernel, device, args, options)
+
+    def load(self) -> None:
+        """Call it once the workers have ended: see `build_launcher`."""
+        for device, compiling in self._started.values():
+            with suppress(Exception), torch.cuda.device(device):
+                compiling.result()[1, 1, 1]
 
 
-def _compile(kernel: Kernel, device: torch.device, args: Sequence[object], options: Mapping[str, object]) -> None:
+def _compile(kernel: Kernel, device: torch.device, args: Sequence[object], options: Mapping[str, object]) -> Compiled:
     with torch.cuda.device(device):
         compiled = kernel.run(*args, grid=(1,), warmup=True, **options)
-        # Kernels with equal signatures share a launcher. A second build would replace the file of a loaded library,
-        # and where a file system reuses its inode, the loader takes another kernel's launcher for that one.
-        with _LAUNCHERS.setdefault(len(kernel.arg_names), threading.Lock()):
-            compiled[1, 1, 1]  # asking for a launcher builds and loads it
+        build_launcher(compiled, len(kernel.arg_names))
+    return compiled
 
 
 def _specialisation(value: object) -> Hashable:
@@ -74,8 +77,9 @@ REHEARSAL: ContextVar[Rehearsal | None] = ContextVar("rehearsal", default=None)
 def rehearsing() -> Iterator[None]:
     """Within it, this thread's launches only start their compilation. It ends when all have finished."""
     with ThreadPoolExecutor(thread_name_prefix="hybridlm-compile") as workers, _Zeroed():
-        outer = REHEARSAL.set(Rehearsal(workers))
+        outer = REHEARSAL.set(rehearsal := Rehearsal(workers))
         try:
             yield
         finally:
             REHEARSAL.reset(outer)
+    rehearsal.load()

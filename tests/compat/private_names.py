@@ -104,7 +104,10 @@ NAMES = {
         "offloaded:_hf_hook",
     ],
     "compat/torch_ops.py": ["torch:_assert_async"],
-    "compat/triton_cache.py": ["triton.runtime.cache:triton_key"],
+    "compat/triton_cache.py": [
+        "triton.runtime.cache:triton_key",
+        "triton.backends.nvidia.driver:CudaLauncher(src, metadata)",
+    ],
     "compat/fla.py": [
         "autotuner:early_config_prune",
         "triton.runtime:Config.all_kwargs",
