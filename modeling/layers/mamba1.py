@@ -72,10 +72,11 @@ class Mamba1(RecurrentMixer):
         return selective_scan(x, self._selection(x), self.A_log, self.D, state, z)
 
     def _selection(self, x: Tensor) -> Selection:
-        selection = Selection(project(x, self.x_proj), self.sizes, self.dt_proj)
+        """It avoids `_replace`, whose result torch 2.11's compiler cannot carry across a graph break."""
+        projected = project(x, self.x_proj)
         if not self.normed:
-            return selection
+            return Selection(projected, self.sizes, self.dt_proj)
         norms = (self.dt_layernorm, self.b_layernorm, self.c_layernorm)
         if all(plain(norm, Norm) for norm in norms):
-            return selection._replace(norms=[norm.weight for norm in norms], eps=norms[0].eps)
-        return selection._replace(modules=norms)
+            return Selection(projected, self.sizes, self.dt_proj, [norm.weight for norm in norms], norms[0].eps)
+        return Selection(projected, self.sizes, self.dt_proj, modules=norms)
