@@ -67,7 +67,7 @@ def _rows(path: Path) -> list[Row]:
 
 
 def gpu_results(folder: Path = RESULTS) -> list[Results]:
-    """Cards are kept apart, so that no ratio mixes two. So are rows that name the `commit` of earlier code."""
+    """Cards are kept apart, so that no ratio mixes two. The one with the most figures comes first."""
     by_card: dict[str, list[Row]] = defaultdict(list)
     for path in sorted(folder.glob("*.jsonl")):
         if rows := [row for row in _rows(path) if "mixer" not in row]:
@@ -76,10 +76,8 @@ def gpu_results(folder: Path = RESULTS) -> list[Results]:
                 raise SystemExit(f"{path} holds figures of {' and '.join(cards) or 'no card'}. Give each card a file.")
             # Other work on the card can only lower a reading, and a low one would flatter the share.
             bandwidth = max(float(row.get("bandwidth", 0)) for row in rows)
-            for row in rows:
-                setting = f"{cards[0]}, at commit {row['commit']}" if "commit" in row else cards[0]
-                by_card[setting].append({**row, "bandwidth": bandwidth} if bandwidth else row)
-    return [Results(card, rows) for card, rows in sorted(by_card.items())]
+            by_card[cards[0]] += ({**row, "bandwidth": bandwidth} if bandwidth else row for row in rows)
+    return sorted((Results(card, rows) for card, rows in by_card.items()), key=lambda results: -len(results.rows))
 
 
 def cpu_results(folder: Path = RESULTS) -> dict[str, Row]:

@@ -1,6 +1,7 @@
 """Rewrites the docs' tables and chart from benchmarks/results: `python -m benchmarks.report`.
 
-A table stands between `<!-- table: NAME -->` and `<!-- end -->`, once for each card that has figures for it.
+A table stands between `<!-- table: NAME -->` and `<!-- end -->`, once for each card that has figures for it. The
+README's table and chart show the first card alone, so that they come from one run.
 """
 
 import json
@@ -22,27 +23,24 @@ def filled(page: str, folder: Path = RESULTS) -> str:
         if match[1] == "cpu":
             text = cpu(cpu_results(folder))
         else:
-            tables = {results.card: GPU_TABLES[match[1]](results) for results in cards}
+            shown = cards[:1] if match[1] == "headline" else cards
+            tables = {results.card: GPU_TABLES[match[1]](results) for results in shown}
             text = "\n\n".join(f"On one {card}:\n\n{table}" for card, table in tables.items() if table)
         return f"<!-- table: {match[1]} -->\n\n{text or 'Not measured.'}\n\n<!-- end -->"
 
     return re.sub(r"<!-- table: (\w+) -->.*?<!-- end -->", fill, page, flags=re.DOTALL)
 
 
-def bars(cards: list[Results]) -> dict[str, list[int]]:
-    """For each model and card, a figure for each colour. 0 was not measured."""
-    figures = {
-        f"{label(m)}\n{r.card}": (r.limit(m), r.get(m, "decode"), r.vllm(m, "decode"), r.best_peer(m))
-        for r in cards
-        for m in r.models
-    }
+def bars(r: Results) -> dict[str, list[int]]:
+    """For each model, a figure for each colour. 0 was not measured."""
+    figures = {label(m): (r.limit(m), r.get(m, "decode"), r.vllm(m, "decode"), r.best_peer(m)) for m in r.models}
     return {name: [round(value or 0) for value in values] for name, values in figures.items() if values[1]}
 
 
-def draw(cards: list[Results], path: Path) -> None:
+def draw(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    data = bars(cards)
+    data = bars(results)
     figure = Figure(figsize=(8, 1.3 + 0.55 * len(data)), dpi=120, layout="constrained")
     axes = figure.subplots()
     limits, *engines = [series for series in zip(_COLOURS, zip(*data.values())) if any(series[1])]
@@ -55,7 +53,7 @@ def draw(cards: list[Results], path: Path) -> None:
         axes.bar_label(drawn, [str(value or "") for value in values], fontsize=8, **style)
     axes.set_yticks(range(len(data)), data, fontsize=9)
     axes.invert_yaxis()
-    axes.set_xlabel("tokens a second: batch 1, bf16")
+    axes.set_xlabel(f"tokens a second: batch 1, bf16, {results.card}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(left=False)
     figure.legend(loc="outside upper center", ncols=len(_COLOURS), frameon=False)
@@ -65,7 +63,7 @@ def draw(cards: list[Results], path: Path) -> None:
 def main() -> None:
     for page in PAGES:
         page.write_text(filled(page.read_text(encoding="utf-8")), encoding="utf-8")
-    draw(gpu_results(), CHART)
+    draw(gpu_results()[0], CHART)
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ def headline(r: Results) -> str:
         "Prefill ÷ transformers": lambda m: against_peer(m, "prefill"),
         "Training ÷ transformers": lambda m: against_peer(m, "train"),
     }
-    return table([model for model in r.models if r.get(model, "decode")], columns)
+    return table(dict.fromkeys(model.partition(":")[0] for model in r.models), columns)
 
 
 def beside_vllm(r: Results, title: str, work: str, key: str = SPEED) -> Columns:

@@ -146,8 +146,8 @@ def test_no_ratio_mixes_two_cards(tmp_path):
     write(tmp_path / "a.jsonl", ours)
     write(tmp_path / "b.jsonl", other)
     assert not any("vLLM" in line for line in lines(tmp_path, "headline"))
-    report.draw(gpu_results(tmp_path), tmp_path / "chart.png")
-    assert json.dumps({f"{MODEL}\nA": [250, 250, 0, 0]}).encode() in (tmp_path / "chart.png").read_bytes()
+    report.draw(gpu_results(tmp_path)[0], tmp_path / "chart.png")
+    assert json.dumps({MODEL: [250, 250, 0, 0]}).encode() in (tmp_path / "chart.png").read_bytes()
     write(tmp_path / "b.jsonl", ours, other)
     with pytest.raises(SystemExit, match="A and B"):
         gpu_results(tmp_path)

@@ -78,7 +78,7 @@ def test_the_tables_and_the_chart_are_those_of_the_results():
     for path in report.PAGES:
         assert page(path) == report.filled(page(path)), remedy
     assert set(re.findall(r"<!-- table: (\w+)", "".join(map(page, report.PAGES)))) == {*GPU_TABLES, "cpu"}
-    assert json.dumps(report.bars(gpu_results())).encode() in report.CHART.read_bytes(), remedy
+    assert json.dumps(report.bars(gpu_results()[0])).encode() in report.CHART.read_bytes(), remedy
 
 
 @pytest.mark.once
