@@ -108,10 +108,11 @@ class _Plan:
         self.run(ssd_states, grid, STATES, *_strided(values), *_strided(keys), *given, int(reverse), states, last, None)
         return states, last
 
-    def with_whole_states(self, settings: dict[str, int]) -> dict[str, int]:
-        """A kernel that sums over the state size takes two blocks at once. If there are more, it prefetches none."""
-        size, widest = self.constants["N"], 2 * self.constants["BN"]
-        return {**settings, "BN": min(max(power_of_two(size), 16), widest), **({"STAGES": 1} if size > widest else {})}
+    def with_whole_states(self, settings: dict[str, int], room: int = 2) -> dict[str, int]:
+        """For a kernel that sums over the state size. Shared memory lets it prefetch states of up to `room` blocks."""
+        size, block = self.constants["N"], self.constants["BN"]
+        stages = settings["STAGES"] if size <= room * block else 1
+        return {**settings, "BN": min(max(power_of_two(size), 16), 2 * block), "STAGES": stages}
 
     def operands(self) -> tuple:
         return *_strided(self.x), *_strided(self.B), *_strided(self.C)
@@ -122,7 +123,7 @@ class _Plan:
         out = self.x.new_empty(*self.x.shape) if out is None else out
         gate = (None, 0, 0, 0) if self.z is None else _strided(self.z)
         arguments = (*self.operands(), *gate, self.D, states, out, dy, dz, *self.sequences)
-        self.run(ssd_outputs, self.group_grid, self.with_whole_states(OUTPUTS), *arguments)
+        self.run(ssd_outputs, self.group_grid, self.with_whole_states(OUTPUTS, 2 if dy is None else 1), *arguments)
         return out
 
     def gradients(
