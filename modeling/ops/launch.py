@@ -64,7 +64,7 @@ def launch(kernel: triton.JITFunction, grid: tuple[int, ...], *args: object, **o
 
 
 def _traits(values: Sequence[object]) -> list[Hashable]:
-    """Arguments with equal traits share a compiled kernel."""
+    """Arguments with equal traits share a compiled kernel. Scalars come first, since `isinstance` is slow on them."""
     return [
         value if type(value) in _SCALARS
         else (value.dtype, value.get_device(), value.data_ptr() % 16) if isinstance(value, Tensor)

@@ -111,10 +111,12 @@ def _run(
     launch(kernel, grid, *tensors, *sizes, *more, CHANNELS=channels, N=A_log.shape[1], num_warps=1, **constants)
 
 
-def _walk(mode: tl.constexpr, inputs: tuple, span: int, pair: Tensor, *more: Tensor | None) -> None:
-    """`more` begins with the summaries and `out`."""
-    out_token, settings = 0 if more[1] is None else more[1].stride(1), _walk_settings(inputs[3].shape[1])
-    _run(_scan_walk, inputs, span, pair, *more, None, 0, MODE=mode.value, OUT_TOKEN=out_token, **settings)
+def _walk(
+    mode: tl.constexpr, inputs: tuple, span: int, pair: Tensor, summaries: Tensor, out: Tensor | None,
+    *more: Tensor | None,
+) -> None:  # fmt: skip
+    settings = {"OUT_TOKEN": 0 if out is None else out.stride(1), **_walk_settings(inputs[3].shape[1])}
+    _run(_scan_walk, inputs, span, pair, summaries, out, *more, None, 0, MODE=mode.value, **settings)
 
 
 class _Context(Context, Protocol):

@@ -21,6 +21,7 @@ except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
 # By bytes of an element: the tokens of a chunk (Q), and the blocks of the head (BP) and of the state size (BN).
+# BP must equal Q, since a field of the backward's `paths` has Q values and THROUGH has one for each row of a block.
 BLOCKS = {2: {"Q": 64, "BP": 64, "BN": 64}, 4: {"Q": 32, "BP": 32, "BN": 32}}
 STATES = {"num_warps": 4, "STAGES": 4}
 OUTPUTS = {"num_warps": 4, "STAGES": 3}
@@ -70,7 +71,7 @@ def _strided(tensor: Tensor) -> tuple:
 
 
 class _Plan:
-    """The sizes and the table of one call, and the launches that the forward and the backward share."""
+    """The sizes and the table of one call, and the launches of its forward and backward."""
 
     def __init__(self, limit: tuple[float, float], inputs: tuple, records: Tensor | None = None):
         self.x, dt, A_log, self.B, self.C, self.D, dt_bias, self.z, _, lookback = inputs
