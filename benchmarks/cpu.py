@@ -20,7 +20,7 @@ from transformers import AutoConfig, AutoModel
 
 from modeling.layers.layer import Mixer
 from modeling.ops.segments import Segments
-from modeling.state.row_batch import RowBatch
+from modeling.state.padded_batch import PaddedBatch
 
 from .figures import RESULTS, Row
 from .models import config_keys
@@ -61,7 +61,7 @@ def measure(kind: str, tokens: int, backward: bool, repeats: int, with_projectio
     linears = [module for module in mixer.modules() if isinstance(module, nn.Linear) and with_projections]
 
     def mix(x: Tensor) -> Tensor:
-        return mixer(x, RowBatch(Segments(*x.shape[:2]), x.dtype, x.device))
+        return mixer(x, PaddedBatch(Segments(*x.shape[:2]), x.dtype, x.device))
 
     seconds(mix, mixer, (1, 64, width), backward)
     whole, projections = [], []

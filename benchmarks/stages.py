@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from modeling.parallel.modes import join
 from modeling.parallel.peers import Peers
 from modeling.parallel.tensor import divide, plan_division
-from modeling.runtime.runner import stage_of
+from modeling.runtime.runner import resolve_model
 
 from .models import SHAPES, build
 from .run import parser_for, record, run_waves
@@ -65,7 +65,7 @@ def compare(step: Callable[[PreTrainedModel], None], model: PreTrainedModel, war
     step(model)
     warm_up()
     tokens, divided = run()
-    stage = stage_of(model.base_model)
+    stage = resolve_model(model.base_model)
     same = next((place for place, (a, b) in enumerate(zip(tokens, expected)) if a != b), len(tokens))
     figures = {"same_tokens": f"{same} of {len(tokens)}", "graphs": len(stage.graphs.kept), "obstacle": stage.obstacle}
     for rows, before, after in zip(ROWS, whole, divided):

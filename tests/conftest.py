@@ -76,16 +76,16 @@ def said(caplog):
 def passes(monkeypatch):
     """The shape of each pass that the in-place kernels ran or a graph captured, without the rehearsal's."""
     from modeling.ops.rehearsal import REHEARSAL
-    from modeling.runtime.stage import Stage
+    from modeling.runtime.resolved import ResolvedModel
 
-    shapes, run = [], Stage.run
+    shapes, run = [], ResolvedModel.run
 
     def spy(stage, model, shape, *arguments):
         if REHEARSAL.get() is None:
             shapes.append(shape)
         return run(stage, model, shape, *arguments)
 
-    monkeypatch.setattr(Stage, "run", spy)
+    monkeypatch.setattr(ResolvedModel, "run", spy)
     return shapes
 
 

@@ -17,7 +17,7 @@ from benchmarks.figures import gpu_results
 from benchmarks.models import SHAPES, config_keys
 from benchmarks.tables import GPU_TABLES
 from hub_upload.cli import main
-from modeling.runtime.runner import stage_of
+from modeling.runtime.runner import resolve_model
 from modeling.state.specs import KeyValueSpec, slot_bytes
 
 from .hub.vocabularies import write_tokenizer_json
@@ -86,7 +86,7 @@ def test_the_tables_and_the_chart_are_those_of_the_results():
 def test_the_memory_of_a_published_model(name):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config_keys(name)), dtype=torch.bfloat16)
-    specs, weights = stage_of(model.base_model).specs, model.get_memory_footprint() / 2**30
+    specs, weights = resolve_model(model.base_model).specs, model.get_memory_footprint() / 2**30
     own = [spec for spec in specs.values() if isinstance(spec, KeyValueSpec) and spec.source is None]
     sequence = slot_bytes(specs, torch.bfloat16) + sum(2 * spec.width * spec.window for spec in own if spec.window)
     token = sum(2 * spec.width for spec in own if not spec.window)

@@ -11,7 +11,7 @@ from transformers.cache_utils import Cache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ..compat.torch_compile import handle_of
-from ..state.rows import Rows
+from ..state.cache_rows import CacheRows
 
 # The name under which generate() passes the cache, and under which outputs hold it, depends on the version.
 CACHE_KEY = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
@@ -32,11 +32,11 @@ class HybridCache(Cache):
     def __init__(self, config: PreTrainedConfig | None = None) -> None:
         """`config` is accepted because transformers' caches take one."""
         super().__init__(layers=[])
-        self._rows, self._handle = Rows(), handle_of(self)
+        self._rows, self._handle = CacheRows(), handle_of(self)
 
     def reset(self) -> None:
         """Empties the cache."""
-        recording, self._rows = self._rows.recording, Rows()
+        recording, self._rows = self._rows.recording, CacheRows()
         if recording:
             self._rows.start_recording()
 
@@ -115,7 +115,7 @@ class HybridCache(Cache):
         rows.roll_back(count)
 
 
-def rows_of(cache: HybridCache) -> Rows:
+def rows_of(cache: HybridCache) -> CacheRows:
     """For the runtime, which drives the rows itself."""
     return cache._rows
 

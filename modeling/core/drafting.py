@@ -11,7 +11,7 @@ from ..layers.layer import Layer
 from ..ops.backends import say_once
 from ..runtime.drafting.drafters import LONGEST_MATCH, DraftModel
 from ..runtime.drafting.method import Method
-from ..runtime.drafting.pace import MOST_DRAFTS
+from ..runtime.drafting.policy import MAX_DRAFTS
 from ..runtime.stepper import home_device, key_of_ends
 
 DRAFT_SETTINGS = ("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold")
@@ -42,9 +42,9 @@ def drafting_method(
     source: DraftModel | int
     if names[0] == "prompt_lookup_num_tokens":
         source = _count("max_matching_ngram_size", config.max_matching_ngram_size or _MATCH, LONGEST_MATCH)
-        most = _count(names[0], config.prompt_lookup_num_tokens, MOST_DRAFTS)
+        most = _count(names[0], config.prompt_lookup_num_tokens, MAX_DRAFTS)
     else:
-        most = MOST_DRAFTS if most is None else _count("num_assistant_tokens", most, MOST_DRAFTS)
+        most = MAX_DRAFTS if most is None else _count("num_assistant_tokens", most, MAX_DRAFTS)
         if names[0] == "assistant_model" and not _can_assist(assistant, model):
             return None
         source = _head(model) if config.use_mtp else _assistant(assistant)

@@ -35,13 +35,13 @@ from transformers.utils import ModelOutput
 from ..compat.generation import dropped_mask_length, end_and_pad_tokens, is_callers, mark_as_callers, pad_token
 from ..compat.torch_modules import any_observed, is_compiled
 from ..ops.backends import say_once
-from ..ops.graphs import TURNSTILE
+from ..ops.graphs import CAPTURE_LOCK
 from ..runtime.beams import beam_search
 from ..runtime.decoding import Decoded, Loop, Steps
 from ..runtime.drafting.judges import judge_for
 from ..runtime.drafting.rounds import Prompt, Rounds
-from ..runtime.reading import is_long
-from ..runtime.runner import fixed, stage_of
+from ..runtime.prefill import is_long
+from ..runtime.runner import fixed, resolve_model
 from ..runtime.stepper import Stepper
 from .batching import BatchingMixin
 from .cache import CACHE_KEY, HybridCache, as_hybrid, given_cache, is_hybrid, rows_of
@@ -80,7 +80,7 @@ class HybridGenerationMixin(BatchingMixin):
         recording = cache is not None and cache.is_recording_past()
         output = None
         try:
-            with TURNSTILE.generating():
+            with CAPTURE_LOCK.generating():
                 output = super().generate(*args, **kwargs)
             return output
         finally:
@@ -167,7 +167,7 @@ class HybridGenerationMixin(BatchingMixin):
         self, input_ids: Tensor, generation_config: GenerationConfig, model_kwargs: dict[str, object], **options: bool
     ) -> ModelOutput:
         if generation_config.prefill_chunk_size is not None:  # the inner model cuts the prompt itself
-            model_kwargs = {**model_kwargs, "piece_length": generation_config.prefill_chunk_size}
+            model_kwargs = {**model_kwargs, "chunk_length": generation_config.prefill_chunk_size}
             generation_config = copy.copy(generation_config)
             generation_config.prefill_chunk_size = None
         # Only a step compiles whole, so a forward that the caller compiled reads the prompt uncompiled.
@@ -312,7 +312,10 @@ class HybridGenerationMixin(BatchingMixin):
     def _steps(self, cache: HybridCache, ids: Tensor, config: GenerationConfig, *callbacks: object) -> Iterator[Steps]:
         """The decode steps. A hook or a compiled forward sees the very calls that transformers' loops make."""
         decoder, device = self.get_decoder(), ids.device if (own := self.device).type == "meta" else own
-        outer, stage = (self, decoder, self.get_input_embeddings(), self.get_output_embeddings()), stage_of(decoder)
+        outer, stage = (
+            (self, decoder, self.get_input_embeddings(), self.get_output_embeddings()),
+            resolve_model(decoder),
+        )
 
         def is_unseen() -> bool:
             return not (any_observed(outer) or any(map(is_compiled, outer)) or stage.observed)

@@ -15,7 +15,7 @@ from ..compat.architectures import list_as_causal
 from ..compat.torch_modules import is_offloaded
 from ..ops.linear.entry import project
 from ..ops.weights import resolve
-from ..runtime.stage import Decoder
+from ..runtime.resolved import Decoder
 from .balancing import balancing_loss
 from .cache import CACHE_KEY
 from .config import HybridConfig

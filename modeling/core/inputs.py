@@ -13,7 +13,7 @@ _KNOWN = {
     *("output_hidden_states", "output_attentions", "output_router_logits", "return_dict", "cache_position"),
     *("seq_idx", *_OFFSETS, "cu_seq_lens_k", "max_length_q", "max_length_k", "max_seqlen"),
     *("num_items_in_batch", "shift_labels", "ignore_index"),  # the heads' losses read these
-    *("kept_positions", "piece_length"),  # ours
+    *("kept_positions", "chunk_length"),  # ours
 }
 _IMAGES = ("pixel_values", "pixel_values_videos", "image_features", "grid_thws")
 

@@ -12,8 +12,8 @@ from ..compat.triton_cache import prepare_triton
 from ..layers.layer import Layer
 from ..layers.router import Router
 from ..parallel.peers import Peers
-from ..runtime.reading import read
-from ..runtime.rows_pass import Wanted
+from ..runtime.padded_pass import Wanted
+from ..runtime.prefill import read
 from ..runtime.runner import drop_stale_graphs
 from ..state.batch import Batch, Tail
 from ..state.journal import Call
@@ -184,7 +184,7 @@ class HybridModel(HybridPreTrainedModel):
             )
         if self.peers is not None:
             self.peers.begin(self, tokens, mask.real, wanted, self.training and torch.is_grad_enabled())
-        piece: int | None = extra.get("piece_length")  # type: ignore[assignment]
+        piece: int | None = extra.get("chunk_length")  # type: ignore[assignment]
         last, *inner = read(self, Call(tokens, mask.real), starts, rows, wanted, piece)
 
         layers, attentions = len(self.blocks) if wanted.hidden_states else 0, None

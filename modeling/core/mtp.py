@@ -20,7 +20,7 @@ from ..loading.deferred import Deferred
 from ..loading.names import stacks_experts
 from ..loading.tensors import quantised_module
 from ..ops.backends import say_once
-from ..runtime.rows_pass import Wanted, rows_pass
+from ..runtime.padded_pass import Wanted, padded_pass
 from ..runtime.runner import drop_stale_graphs
 from ..runtime.stepper import home_device
 from ..state.batch import Batch, Tail
@@ -190,7 +190,7 @@ class WithDraftingHead(HybridForCausalLM):
         for depth in range(1, TRAINED_DEPTH + 1):
             joined, read = torch.cat([embeddings, F.pad(hidden[:, :-1], (0, 0, 1, 0))], dim=-1), ranks >= depth
             later = None if starts is None else (ranks == depth) & (read.cumsum(dim=1) > 1)
-            hidden = rows_pass(self.mtp, joined, read, later, Wanted(), None)[0].to(embeddings)
+            hidden = padded_pass(self.mtp, joined, read, later, Wanted(), None)[0].to(embeddings)
             losses.append(self._token_loss(hidden, targets.masked_fill(~read.to(device), ignored), ignored, count))
         return self.config.mtp_loss_coef * torch.stack(losses).mean()
 

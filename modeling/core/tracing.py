@@ -11,9 +11,9 @@ from torch import Tensor, fx
 
 from ..layers.experts import Experts
 from ..ops.backends import say_once
-from ..runtime.stage import Decoder
+from ..runtime.resolved import Decoder
 from ..state.layout import Layout, fill_padding
-from ..state.row_batch import RowBatch
+from ..state.padded_batch import PaddedBatch
 from .inputs import document_starts, read_mask
 
 _READ_BY_HEADS = ("return_dict", "kept_positions", "num_items_in_batch", "shift_labels", "ignore_index")
@@ -39,7 +39,7 @@ def traced_forward(
             "To quantise them too, load the model with stack_experts=False."
         )
     embeddings = model.get_input_embeddings()(tokens) if are_ids else tokens
-    batch, hidden = cast(RowBatch, deferred(_batch, embeddings, mask, position_ids)), deferred(begin, embeddings)
+    batch, hidden = cast(PaddedBatch, deferred(_batch, embeddings, mask, position_ids)), deferred(begin, embeddings)
     shared: list[Tensor] = []
     for layer in model.blocks:
         result = layer(hidden, batch, *shared)
@@ -47,13 +47,13 @@ def traced_forward(
     return deferred(_filled, model.finish(hidden, None, batch, *shared), batch)
 
 
-def _batch(embeddings: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> RowBatch:
+def _batch(embeddings: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> PaddedBatch:
     (rows, time, _), device = embeddings.shape, embeddings.device
     mask = read_mask(attention_mask, rows, time, 0)
     starts = document_starts(mask, rows, time, position_ids, {})
     layout = Layout(rows, time, *(None if marks is None else marks.to(device) for marks in (mask.real, starts)))
-    return RowBatch(layout.segments, embeddings.dtype, device, layout=layout)
+    return PaddedBatch(layout.segments, embeddings.dtype, device, layout=layout)
 
 
-def _filled(hidden: Tensor, batch: RowBatch) -> Tensor:
+def _filled(hidden: Tensor, batch: PaddedBatch) -> Tensor:
     return hidden if batch.real is None else fill_padding(hidden, batch.real)

@@ -22,7 +22,7 @@ def graphs_enabled(device: torch.device) -> bool:
     return not torch.cuda.is_current_stream_capturing()
 
 
-class Turnstile:
+class CaptureLock:
     """Lets one thread capture while the other generating threads wait between two steps.
 
     A capture claims the device's random generator, so a thread that sampled meanwhile would fail.
@@ -76,7 +76,7 @@ class Turnstile:
             self._waiting.discard(me)
 
 
-TURNSTILE = one_per_process("turnstile", Turnstile())
+CAPTURE_LOCK = one_per_process("turnstile", CaptureLock())
 _CAPTURE_STREAMS: dict[torch.device, torch.cuda.Stream] = {}  # one each, as cuBLAS keeps a workspace for every stream
 
 

@@ -10,9 +10,9 @@ from torch.distributed import ProcessGroup
 from transformers import PreTrainedModel
 
 from ..runtime.others import Limits
-from ..runtime.rows_pass import Wanted
-from ..runtime.runner import stage_of
-from ..runtime.stage import Decoder
+from ..runtime.padded_pass import Wanted
+from ..runtime.resolved import Decoder
+from ..runtime.runner import resolve_model
 from .collectives import over_nccl
 from .divided import divided_blocks
 from .pipeline import NO_TRAINING, Pipeline
@@ -60,7 +60,7 @@ class Peers:
 
     def _agree(self, model: Decoder, *numbers: int) -> None:
         """Chooses the form of pass that all processes can run, and checks that they hold the same numbers."""
-        stage = stage_of(model)
+        stage = resolve_model(model)
         both_ways = [*numbers, *(-number for number in numbers)]
         found, flags = self.most([*stage.own_limits(), *both_ways]), len(Limits._fields)
         if found[flags:] != both_ways:

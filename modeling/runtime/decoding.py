@@ -11,10 +11,10 @@ from transformers.generation import BaseStreamer, EosTokenCriteria, MaxLengthCri
 
 from ..ops.numerics import power_of_two
 from ..ops.transfer import Readback, upload
+from ..state.cache_rows import CacheRows
 from ..state.journal import Call
-from ..state.rows import Rows
 from .buckets import padded
-from .runner import Runner
+from .runner import ModelRunner
 from .sampling import token_chooser
 from .stepper import Stepper
 
@@ -37,7 +37,7 @@ class Steps:
     forward: calls the model. stepper: returns a shorter way, if nobody could tell the difference.
     """
 
-    rows: Rows
+    rows: CacheRows
     private: bool
     forward: Callable[[Tensor], Tensor]
     stepper: Callable[[], Stepper | None]
@@ -112,7 +112,7 @@ class Loop:
                 logits = self._step(tokens, stepper, skip, logits)
             flags = ended.result().tolist()
             if ahead and all(flags):
-                Runner.retract(rows.sequences, before)
+                ModelRunner.retract(rows.sequences, before)
                 rows.retract()
             if streamer is not None:
                 streamer.put(chosen.result())

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..ops.backends import say_once
-from ..ops.graphs import TURNSTILE, Graph, GraphPool, Result, graphs_enabled
+from ..ops.graphs import CAPTURE_LOCK, Graph, GraphPool, Result, graphs_enabled
 from ..ops.transfer import arrived
 
 _RETRY_AFTER = 64  # calls, when other threads did not let a capture begin
@@ -35,7 +35,7 @@ class Graphs:
         """The first argument lies on the device. The others may be staged on the host."""
         device = arguments[0].device
         if self.enabled and graphs_enabled(device):
-            TURNSTILE.between_steps()
+            CAPTURE_LOCK.between_steps()
             with self._lock:
                 graph, again = self.kept.get(key), key in self._seen
                 _use(self._seen if graph is None else self.kept, key, _REMEMBERED)
@@ -50,7 +50,7 @@ class Graphs:
         if self._delay > 0:
             return None
         device = arguments[0].device
-        with TURNSTILE.alone() as alone:
+        with CAPTURE_LOCK.alone() as alone:
             self._delay = 0 if alone else _RETRY_AFTER
             if not alone or key in self.kept:
                 return self.kept.get(key)

@@ -19,13 +19,13 @@ from ..ops.numerics import without_autocast
 from ..ops.rehearsal import rehearsing
 from ..ops.transfer import arrived, staged, upload
 from ..ops.weights import Weight
-from ..state.flat_batch import Gatherer, Shape, write_plan
+from ..state.flat_batch import BatchShape, Gatherer, write_metadata
 from ..state.pool import StatePool
 from ..state.row_store import RowStore
 from ..state.sequence import Progress, Sequence
 from .buckets import Pad, exact, padded
-from .rows_pass import Wanted, last_documents, rows_pass
-from .stage import Decoder, Stage, roots
+from .padded_pass import Wanted, last_documents, padded_pass
+from .resolved import Decoder, ResolvedModel, roots
 from .watch import DecoderWatch, walk
 
 # Passes of these counts and steps launch every variant of every kernel. The last runs as if too large for a graph.
@@ -33,11 +33,11 @@ _REHEARSED = (([1], 1), ([1] * 2, 2), ([1] * 12, 12), ([16], 0), ([1, 600], 1))
 _COMPILED: set[Hashable] = set()
 
 
-class Runner:
+class ModelRunner:
     """It is made anew for each call, around the model's stage."""
 
     def __init__(self, model: Decoder, postpone: bool = False) -> None:
-        self.model, self.stage = model, stage_of(model, postpone)
+        self.model, self.stage = model, resolve_model(model, postpone)
 
     def works_in_place(self, like: Tensor, decoding: bool) -> bool:
         """Whether the in-place kernels serve a pass on embeddings such as `like`."""
@@ -74,7 +74,7 @@ class Runner:
                 pool.reserve(sequences, counts)
             store = None if pool is None else RowStore(pool, sequences, counts, firsts)
             with self.stage.lending_sides():
-                outputs = rows_pass(self.model, embeddings, real, starts, wanted, store)
+                outputs = padded_pass(self.model, embeddings, real, starts, wanted, store)
         if pool is not None:
             if real is not None:
                 outputs[0] = _with_earlier_outputs(outputs[0], real, sequences)
@@ -140,14 +140,14 @@ class Runner:
         like: Tensor,
         kept: int,
         pad: Pad,
-    ) -> tuple[Shape, bool, Tensor]:
+    ) -> tuple[BatchShape, bool, Tensor]:
         """Readies the kernels and the pool. Returns the pass's shape, whether that is a bucket, and the staged plan."""
         self._compile_kernels(like)
         pool.reserve(sequences, counts)
         size, addresses = exact(counts, steps, kept), pool.addresses(like.dtype, like.device, self.stage.devices)
         # HYBRIDLM_CUDA_GRAPHS=0 does not change the padding, so that a graph and an eager pass round alike.
         bucket = pad(size) if self.stage.graphs.enabled else None
-        plan = write_plan(bucket or size, addresses, sequences, counts, steps)
+        plan = write_metadata(bucket or size, addresses, sequences, counts, steps)
         return bucket or size, bucket is not None, staged(plan, like.device)
 
     @staticmethod
@@ -224,18 +224,18 @@ class Runner:
         pool.reserve(sequences, counts)
         shape = exact(counts, steps, 0 if large else 1)
         addresses = pool.addresses(like.dtype, like.device, self.stage.devices)
-        plan = upload(write_plan(shape, addresses, sequences, counts, steps), like.device)
+        plan = upload(write_metadata(shape, addresses, sequences, counts, steps), like.device)
         gather = Gatherer(pool, sequences[steps:], counts[steps:], like.device) if large else None
         self.stage.run(self.model, shape, gather, like.new_zeros(1, shape.tokens, like.shape[-1]), plan)
 
 
 # Stages are kept beside the models and not in them, so that a model can be copied and pickled.
-_STAGES: weakref.WeakKeyDictionary[Decoder, tuple[DecoderWatch, Stage]] = weakref.WeakKeyDictionary()
-_FIXED: ContextVar[tuple[Decoder, Stage] | None] = ContextVar("fixed", default=None)
+_STAGES: weakref.WeakKeyDictionary[Decoder, tuple[DecoderWatch, ResolvedModel]] = weakref.WeakKeyDictionary()
+_FIXED: ContextVar[tuple[Decoder, ResolvedModel] | None] = ContextVar("fixed", default=None)
 
 
 @contextmanager
-def fixed(model: Decoder, stage: Stage) -> Iterator[None]:
+def fixed(model: Decoder, stage: ResolvedModel) -> Iterator[None]:
     """Within it nothing looks for changes to the model, which saves time. So no code of the caller's may run."""
     outer = _FIXED.set((model, stage))
     try:
@@ -244,7 +244,7 @@ def fixed(model: Decoder, stage: Stage) -> Iterator[None]:
         _FIXED.reset(outer)
 
 
-def stage_of(model: Decoder, postpone: bool = False) -> Stage:
+def resolve_model(model: Decoder, postpone: bool = False) -> ResolvedModel:
     """postpone: the stage is for one pass that is too large for a graph.
 
     Separate experts are then looked at during that pass, while the device works on the layers before them.
@@ -256,7 +256,7 @@ def stage_of(model: Decoder, postpone: bool = False) -> Stage:
         postpone = postpone and stage.may_postpone
         if not watch.changed(roots(model), experts_too=not postpone):
             return stage.postponing(watch.holds) if postpone else stage
-    kept = _STAGES[model] = DecoderWatch(roots(model)), Stage(model)
+    kept = _STAGES[model] = DecoderWatch(roots(model)), ResolvedModel(model)
     return kept[1]
 
 

@@ -13,12 +13,12 @@ from ..ops.linear.matrix import resolve_projection
 from ..ops.numerics import without_autocast
 from ..ops.transfer import arrived
 from ..ops.weights import plain, resolve
-from ..state.flat_batch import Shape, skip_if
+from ..state.flat_batch import BatchShape, skip_if
 from ..state.pool import StatePool
 from ..state.sequence import Sequence
 from .buckets import Pad, padded
-from .runner import Runner
-from .stage import Decoder
+from .resolved import Decoder
+from .runner import ModelRunner
 
 _MOST_LOGITS = 2**22  # a graph keeps at most this many; a larger step leaves the host time to launch the head
 
@@ -70,7 +70,7 @@ def key_of_ends(model: LanguageModel, device: torch.device) -> Hashable | None:
 class Stepper:
     """Runs a decode step from tokens to logits in one graph. It is valid for as long as the model stays as it is."""
 
-    def __init__(self, model: LanguageModel, runner: Runner, embedding: nn.Embedding) -> None:
+    def __init__(self, model: LanguageModel, runner: ModelRunner, embedding: nn.Embedding) -> None:
         self._model, self._runner, self._embedding, self._table = model, runner, embedding, embedding.weight
         self._never = torch.zeros((), dtype=torch.bool, device=self._table.device)
         head = _head_key(model, self._table.device)
@@ -80,7 +80,7 @@ class Stepper:
     def of(cls, model: LanguageModel) -> "Stepper | None":
         """None where the in-place kernels do not serve the model, or its embedding is more than a table."""
         decoder = model.get_decoder()
-        runner, embedding = Runner(decoder), decoder.get_input_embeddings()
+        runner, embedding = ModelRunner(decoder), decoder.get_input_embeddings()
         if not (isinstance(embedding, nn.Embedding) and plain(embedding, nn.Embedding)):
             return None
         return cls(model, runner, embedding) if runner.works_in_place(embedding.weight, decoding=True) else None
@@ -114,7 +114,7 @@ class Stepper:
         runner.commit(sequences, counts, rows, hidden)
         return logits if with_head else self._model.logits(hidden)
 
-    def _run(self, shape: Shape, with_head: bool, tokens: Tensor, plan: Tensor, skip: Tensor) -> Tensor:
+    def _run(self, shape: BatchShape, with_head: bool, tokens: Tensor, plan: Tensor, skip: Tensor) -> Tensor:
         runner = self._runner
         skip_if(plan, shape, runner.stage.layers, skip)
         hidden = runner.stage.run(runner.model, shape, None, self._embedding(tokens[None]), plan)[0]

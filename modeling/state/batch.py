@@ -24,7 +24,7 @@ class Tail(NamedTuple):
 
 
 class Batch(Protocol):
-    """A RowBatch or a FlatBatch. Neither is a dataclass, since compressed-tensors gives modules deep copies of those.
+    """A PaddedBatch or a FlatBatch. Neither is a dataclass, which compressed-tensors would copy deeply.
 
     dtype: the model's, which a float32 residual stream is cast back to.
     router_logits: where a router leaves its logits for its layer, if the caller asked for them.

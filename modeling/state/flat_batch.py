@@ -1,6 +1,6 @@
 """A pass for the in-place kernels: the new tokens of all sequences in one row, described by one integer tensor.
 
-That tensor, the plan, is all that changes between two passes of one `Shape`. So one graph serves them all.
+That tensor, the plan, is all that changes between two passes of one `BatchShape`. So one graph serves them all.
 """
 
 import functools
@@ -21,7 +21,7 @@ from .specs import KeyValueSpec, RecurrentSpec
 Integers = NDArray[np.int64]
 
 
-class Shape(NamedTuple):
+class BatchShape(NamedTuple):
     """The sizes of a pass, padding included.
 
     steps, prompts: the records of sequences that decode one token, and of those that read any number.
@@ -35,7 +35,9 @@ class Shape(NamedTuple):
     outputs: int = 0
 
 
-def write_plan(shape: Shape, addresses: Integers, sequences: list[Sequence], counts: list[int], steps: int) -> Integers:
+def write_metadata(
+    shape: BatchShape, addresses: Integers, sequences: list[Sequence], counts: list[int], steps: int
+) -> Integers:
     """The address table, the records and the tokens' positions; with `kept`, the outputs' records and tokens too.
 
     The first `steps` sequences decode. Tokens and outputs lie end to end, in the order of the sequences.
@@ -70,7 +72,7 @@ def _runs(firsts: Integers, counts: Integers, size: int = 0) -> Integers:
     return runs
 
 
-def skip_if(plan: Tensor, shape: Shape, layers: int, condition: Tensor) -> None:
+def skip_if(plan: Tensor, shape: BatchShape, layers: int, condition: Tensor) -> None:
     """Turns a step's records into padding if `condition`, which lies on the device, is true."""
     first = layers * ADDRESSES + COUNT
     plan[first : first + shape.steps * COLUMNS : COLUMNS].masked_fill_(condition, 0)
@@ -115,10 +117,10 @@ class FlatBatch:
         return Slots(self._table[layer], *self._records, spec.window, spec.source is None, gather)
 
 
-def read_plan(
-    plan: Tensor, shape: Shape, layers: int, dtype: torch.dtype, gather: Gatherer | None
+def read_metadata(
+    plan: Tensor, shape: BatchShape, layers: int, dtype: torch.dtype, gather: Gatherer | None
 ) -> tuple[FlatBatch, Tail | None]:
-    """Undoes `write_plan`."""
+    """Undoes `write_metadata`."""
     size = (shape.steps + shape.prompts) * COLUMNS
     sizes = [layers * ADDRESSES, size, size if shape.kept else 0, shape.outputs, shape.tokens]
     table, records, tail_records, tail_tokens, positions = plan.split(sizes)

@@ -1,11 +1,11 @@
 import pytest
 
-from modeling.runtime.drafting.pace import Pace
+from modeling.runtime.drafting.policy import DraftPolicy
 
 
 @pytest.fixture
 def rounds(monkeypatch):
     """For each round, the number of drafts and how many of them each row accepted."""
-    seen, record = [], Pace.record
-    monkeypatch.setattr(Pace, "record", lambda pace, *result: seen.append(result) or record(pace, *result))
+    seen, record = [], DraftPolicy.record
+    monkeypatch.setattr(DraftPolicy, "record", lambda pace, *result: seen.append(result) or record(pace, *result))
     return seen

@@ -9,8 +9,8 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 from modeling.core.drafting import batching_method
 from modeling.runtime.batching import drafting
 from modeling.runtime.batching.engine import Engine
-from modeling.runtime.batching.request import Request, Sampling
-from modeling.runtime.drafting.pace import Pace
+from modeling.runtime.batching.request import Request, SamplingParams
+from modeling.runtime.drafting.policy import DraftPolicy
 
 from ..ops.compare import DEVICE
 from ..runtime.test_batching import assert_nothing_held, prompt
@@ -18,9 +18,9 @@ from ..tiny import tiny_model
 from .helpers import CONSTANT, perturbed, with_head
 
 SAMPLINGS = [
-    Sampling(),
-    Sampling(do_sample=True, temperature=0.3, top_p=0.9),
-    Sampling(repetition_penalty=1.3, frequency_penalty=0.4, min_new_tokens=5),
+    SamplingParams(),
+    SamplingParams(do_sample=True, temperature=0.3, top_p=0.9),
+    SamplingParams(repetition_penalty=1.3, frequency_penalty=0.4, min_new_tokens=5),
 ]
 
 
@@ -75,7 +75,7 @@ def test_random_traffic(name, drafter, monkeypatch, rounds):
     model, counts = with_head() if name is None else tiny_model(name).to(DEVICE), random.Random(0)
     config = GenerationConfig(prompt_lookup_num_tokens=3 if drafter == "lookup" else None, use_mtp=drafter == "head")
     method = batching_method(model, config, perturbed(model, 0.02) if drafter == "assistant" else None)
-    monkeypatch.setattr(Pace, "drafts", lambda *_: counts.choice([0, 1, 3, 3]))
+    monkeypatch.setattr(DraftPolicy, "drafts", lambda *_: counts.choice([0, 1, 3, 3]))
     monkeypatch.setattr(drafting, "_MOST_UNREAD", 50)
     assert_same(play(model, method, len(drafter)), play(model, None, len(drafter)))
     accepted = [count for _, counts in rounds for count in counts]

@@ -11,7 +11,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from modeling import HybridCache
 from modeling.core.cache import CACHE_KEY
 from modeling.runtime.drafting.drafters import Lookup
-from modeling.runtime.drafting.pace import Pace
+from modeling.runtime.drafting.policy import DraftPolicy
 
 from ..core.test_generation import letter_tokenizer
 from ..ops.compare import DEVICE
@@ -54,7 +54,7 @@ def test_each_drafter_in_a_padded_batch_whose_rows_end_apart(drafter, rounds, mo
     want = model.generate(**prompt, **settings)
     options = {"lookup": LOOKUP, "assistant": {"assistant_model": copy.deepcopy(model)}, "head": {"use_mtp": True}}
     counts = itertools.cycle([2, 0, 0, 3, 1])
-    monkeypatch.setattr(Pace, "drafts", lambda *_: next(counts))
+    monkeypatch.setattr(DraftPolicy, "drafts", lambda *_: next(counts))
     assert model.generate(**prompt, **settings, **{**CONSTANT, **options[drafter]}).tolist() == want.tolist()
     assert len(rounds[0][1]) == 4 > len(rounds[-1][1])
     if drafter == "assistant":  # it is the model itself, so it is wrong only if it has lost track of a text

@@ -10,13 +10,13 @@ from transformers import GenerationConfig
 from modeling import HybridCache
 from modeling.core.cache import CACHE_KEY, rows_of
 from modeling.core.drafting import batching_method
-from modeling.runtime.drafting.pace import Pace
+from modeling.runtime.drafting.policy import DraftPolicy
 from modeling.runtime.drafting.verifier import Verifier
-from modeling.runtime.runner import Runner
-from modeling.state.flat_batch import Shape
+from modeling.runtime.runner import ModelRunner
+from modeling.state.flat_batch import BatchShape
 
 from ..ops.compare import DEVICE
-from ..runtime.test_spans import A, B, spread
+from ..runtime.test_stages import A, B, spread
 from ..tiny import TINY, random_ids, tiny_model, using
 from .helpers import CONSTANT, LOOKUP, padded_prompt, script, with_head
 from .test_batching import assert_same, play
@@ -46,7 +46,7 @@ def test_two_rounds_whose_counts_the_host_has_not_seen(name):
         decoder(ids[:, 61:62], past_key_values=cache)
     rows, read = rows_of(cache), torch.tensor([62, 62])
     with using("triton"):
-        verifier = Verifier(Runner(decoder), rows.pool, lambda shape: Shape(3, 0, 3))
+        verifier = Verifier(ModelRunner(decoder), rows.pool, lambda shape: BatchShape(3, 0, 3))
         for counts, kept in (([1, 4], [0, 1]), ([2], [1])):
             tokens = torch.stack([row[start : start + 4] for row, start in zip(ids, read)])
             hidden = verifier.verify(rows.sequences, embed(tokens))
@@ -72,7 +72,7 @@ def test_generate_a_pass_ahead_returns_the_plain_cache(counts, monkeypatch, log)
         want = model.generate(**prompt, **settings, return_dict_in_generate=True)
     script(monkeypatch, free, prompt["attention_mask"], lambda *_: False)
     cycle = itertools.cycle(counts)
-    monkeypatch.setattr(Pace, "drafts", lambda *_: next(cycle))
+    monkeypatch.setattr(DraftPolicy, "drafts", lambda *_: next(cycle))
     with using("triton"):
         got = model.generate(**prompt, **settings, return_dict_in_generate=True, **LOOKUP)
     assert got.sequences.tolist() == want.sequences.tolist() and "replay" in log
@@ -102,7 +102,7 @@ def test_a_head_drafts_in_one_graph_what_it_drafts_by_passes(log):
     heads = [model.lm_head] * 2 + [torch.nn.Linear(size, 96, bias=False, device=DEVICE)]
 
     def drafts():
-        drafter = method.drafter(DEVICE, lambda shape: Shape(3, 0, 3) if shape.steps else None)
+        drafter = method.drafter(DEVICE, lambda shape: BatchShape(3, 0, 3) if shape.steps else None)
         drafter.read(seats, list(tokens[:, :6]), list(hidden[:, :6]))
         for start, counts, model.lm_head in zip((6, 9, 12), ([1, 3], [2, 1], [3, 2]), heads):
             turn = slice(start, start + 3)
@@ -113,7 +113,7 @@ def test_a_head_drafts_in_one_graph_what_it_drafts_by_passes(log):
         want = list(drafts())
     with using("triton"):
         assert list(drafts()) == want
-        assert {key[0] for key in Runner(model.drafting_head()).stage.graphs.kept} == {"chain", "commit", "verify"}
+        assert {key[0] for key in ModelRunner(model.drafting_head()).stage.graphs.kept} == {"chain", "commit", "verify"}
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from peft import LoraConfig, get_peft_model
 
 from benchmarks.models import build
 from modeling import HybridCache
-from modeling.runtime import runner, stage
+from modeling.runtime import resolved, runner
 
 from ..tiny import TINY, random_ids, tiny_model, using
 
@@ -113,7 +113,7 @@ def test_one_graph_serves_every_call_and_length(name):
 
 
 def test_graphs_are_bounded_in_number_and_memory(monkeypatch):
-    monkeypatch.setattr(stage, "MOST_GRAPHS", 4)
+    monkeypatch.setattr(resolved, "MAX_GRAPHS", 4)
     model = tiny_model("nemotron_h").cuda()
 
     def memory_after_a_round():
@@ -137,7 +137,7 @@ def test_threads_share_a_model_while_one_samples_and_others_capture():
         return model.generate(prompts[0], max_new_tokens=1500, do_sample=True).shape[1]
 
     def on_a_stream_of_its_own(ids):
-        with torch.cuda.stream(torch.cuda.Stream()):
+        with torch.cuda.stream(torch.cuda.Residual()):
             return greedy(model, ids, 40)
 
     with ThreadPoolExecutor(4) as pool:

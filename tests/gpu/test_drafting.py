@@ -10,7 +10,7 @@ from benchmarks.models import build
 from modeling.core.cache import CACHE_KEY, rows_of
 from modeling.runtime.drafting.rounds import Rounds
 from modeling.runtime.drafting.verifier import Verifier
-from modeling.runtime.runner import Runner
+from modeling.runtime.runner import ModelRunner
 
 from ..drafting.conftest import rounds  # noqa: F401
 from ..drafting.helpers import CONSTANT, LOOKUP, padded_prompt, perturbed, with_head
@@ -87,7 +87,7 @@ def test_rounds_follow_steps_at_the_published_widths_in_bfloat16(name):
     cache = model(ids[:, :start], use_cache=True, logits_to_keep=1)[CACHE_KEY]
     steps(model, ids[:, start : start + 3], cache)  # which leaves Mamba-2 a log
     want, rows, got, at = steps(model, ids[:, start + 3 :], copy.deepcopy(cache))[0], rows_of(cache), [], start + 3
-    verifier = Verifier(Runner(model.get_decoder()), rows.pool)
+    verifier = Verifier(ModelRunner(model.get_decoder()), rows.pool)
     for count in counts:
         tokens = ids[:, at : at + 5].clone()
         tokens[:, count:] = 5  # rejected drafts

@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 
 from benchmarks.models import build
 from benchmarks.stages import in_a_group_of_one, in_two_stages
-from modeling.runtime.runner import stage_of
+from modeling.runtime.runner import resolve_model
 
 from ..loading.checkpoints import generated, load, mapped
 from ..tiny import TINY, tiny_model
@@ -19,7 +19,7 @@ TOLERANCE = {"atol": 5e-3, "rtol": 5e-3}  # some kernel packages round float32 p
 
 
 def spans_with_graphs(model):
-    return {span for _, span in stage_of(model.base_model).graphs.kept}
+    return {span for _, span in resolve_model(model.base_model).graphs.kept}
 
 
 def assert_same_twice(model, whole):
@@ -35,7 +35,7 @@ def test_every_cut_and_an_offloaded_layer(name, tmp_path):
     for own in (places, [places[0], "cpu", *places[2:]]):
         model = load(tmp_path, device_map=mapped(whole, own))
         assert_same_twice(model, whole.cuda())
-        spans = stage_of(model.base_model).spans
+        spans = resolve_model(model.base_model).spans
         assert len(spans) == len(places) and spans_with_graphs(model) == {s for s in spans if not s.offloaded}
 
 
@@ -69,8 +69,8 @@ def test_a_group_of_one_over_nccl_runs_under_a_graph(name):
     in_a_group_of_one(model)
     try:
         assert_same_twice(model, whole)
-        assert len(stage_of(model.base_model).graphs.kept) >= 2
+        assert len(resolve_model(model.base_model).graphs.kept) >= 2
     finally:
-        stage_of(model.base_model).graphs.kept.clear()  # NCCL's shutdown waits for them
+        resolve_model(model.base_model).graphs.kept.clear()  # NCCL's shutdown waits for them
         gc.collect()
         dist.destroy_process_group()

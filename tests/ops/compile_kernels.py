@@ -26,7 +26,7 @@ from modeling.ops.linear.entry import project
 from modeling.ops.linear.matrix import Matrix, Projection
 from modeling.ops.rehearsal import REHEARSAL
 from modeling.runtime.drafting.verifier import Verifier
-from modeling.runtime.runner import Runner
+from modeling.runtime.runner import ModelRunner
 from modeling.state.pool import StatePool
 
 from .test_compile import SHARED_MEMORY
@@ -135,7 +135,7 @@ def every_format():
 
 def draft(model):
     """A round on two sequences. The meta device has no counts to read back, so the commit is called directly."""
-    runner = Runner(model.model)
+    runner = ModelRunner(model.model)
     pool = StatePool(runner.stage.specs)
     hidden = torch.empty(2, 5, model.config.hidden_size, dtype=model.dtype, device="meta")
     verifier, sequences = Verifier(runner, pool), pool.add(2)
@@ -154,7 +154,7 @@ def exercise(name, changes, launcher, change=lambda model: model):
 
     with torch.no_grad():
         outer = REHEARSAL.set(launcher)
-        Runner(model.model).rehearse(torch.empty(1, 1, config.hidden_size, dtype=model.dtype, device="meta"))
+        ModelRunner(model.model).rehearse(torch.empty(1, 1, config.hidden_size, dtype=model.dtype, device="meta"))
         REHEARSAL.reset(outer)
         rehearsed, rng = set(launcher.variants), random.Random(0)
         for rows, time in [(1, 1), (3, 1), (4, 17), (7, 900), (33, 64), (70, 3), (600, 2)] + [

@@ -18,10 +18,10 @@ from modeling.ops.ssd.entry import ssd
 from modeling.ops.transfer import upload
 from modeling.phi4flash.modeling_phi4flash import Difference
 from modeling.runtime.buckets import exact, padded
-from modeling.runtime.runner import Runner
-from modeling.state.flat_batch import Gatherer, read_plan, write_plan
+from modeling.runtime.runner import ModelRunner
+from modeling.state.flat_batch import Gatherer, read_metadata, write_metadata
+from modeling.state.padded_batch import PaddedBatch
 from modeling.state.pool import StatePool
-from modeling.state.row_batch import RowBatch
 from modeling.state.specs import KeyValueSpec, RecurrentSpec
 
 from ..tiny import using
@@ -69,18 +69,18 @@ def check(spec, shapes, call, dtype, weights=None, passes=PASSES):
         pieces = [[x[:, sequences[i].length :][:, :count] for x in inputs[i]] for i, count in zip(order, counts)]
         spare = [x.new_full((1, shape.tokens - sum(counts), *x.shape[2:]), torch.nan) for x in inputs[0]]
         pool.reserve(chosen, counts)
-        plan = upload(write_plan(shape, pool.addresses(dtype, device, {}), chosen, counts, len(steps)), device)
+        plan = upload(write_metadata(shape, pool.addresses(dtype, device, {}), chosen, counts, len(steps)), device)
         gather = None if bucket else Gatherer(pool, chosen[len(steps) :], counts[len(steps) :], device)
-        batch, _ = read_plan(plan, shape, 1, dtype, gather)
+        batch, _ = read_metadata(plan, shape, 1, dtype, gather)
         with using("triton"):
             y = call(weights, state(batch), *(torch.cat(parts, 1) for parts in zip(*pieces, spare)))
-        Runner.commit(chosen, counts, len(steps))
+        ModelRunner.commit(chosen, counts, len(steps))
         for i, part in zip(order, y[:, : sum(counts)].split(counts, 1)):
             got[i].append(part)
     weights.double()
     for i, length in enumerate(lengths):
         with using("reference"):
-            batch = RowBatch(Segments(1, length), torch.float64, DEVICE)
+            batch = PaddedBatch(Segments(1, length), torch.float64, DEVICE)
             want = call(weights, state(batch), *(x.double() for x in inputs[i]))
         assert_close(f"sequence {i}", torch.cat(got[i], 1), want, TOLERANCE[dtype])
 

@@ -4,7 +4,7 @@ from torch.utils.checkpoint import checkpoint
 
 from modeling.layers.mamba2 import Mamba2
 from modeling.ops.segments import Segments
-from modeling.state.row_batch import RowBatch
+from modeling.state.padded_batch import PaddedBatch
 
 from .compare import DEVICE, assert_close
 
@@ -18,7 +18,7 @@ def test_gradients_of_pieces_are_joined_only_if_no_kernel_wrote_them_in_place(ca
     for weight in mixer.parameters():
         torch.nn.init.normal_(weight, std=0.5)
     x = torch.randn(2, 3, 6, device=DEVICE, requires_grad=True)
-    batch = RowBatch(Segments(2, 3), x.dtype, DEVICE)
+    batch = PaddedBatch(Segments(2, 3), x.dtype, DEVICE)
 
     def hook(conv, args, y):
         if case == "read twice":

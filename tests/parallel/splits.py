@@ -18,7 +18,7 @@ from transformers.distributed import DistributedConfig
 from modeling.core.cache import CACHE_KEY
 from modeling.layers.experts import ExpertList
 from modeling.parallel import tensor
-from modeling.runtime.stage import Stage
+from modeling.runtime.resolved import ResolvedModel
 from tests import conftest
 from tests.loading.checkpoints import QUANTISED, load
 from tests.tiny import TINY, WITH_EXPERTS, random_ids, tiny_model, using
@@ -101,7 +101,10 @@ def steps_in_place(model):
         made = twins.call_count
         for weight in (weight for weight in model.parameters() if weight.requires_grad):
             weight.data.mul_(0.9)
-        with using(backend), mock.patch.object(Stage, "run", autospec=True, side_effect=Stage.run) as passes:
+        with (
+            using(backend),
+            mock.patch.object(ResolvedModel, "run", autospec=True, side_effect=ResolvedModel.run) as passes,
+        ):
             text = model.generate(ids, **options)
     assert twins.call_count == made
     tokens, separate = (

@@ -11,7 +11,7 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from modeling.runtime.batching.engine import Engine
-from modeling.runtime.batching.request import Request, Sampling
+from modeling.runtime.batching.request import Request, SamplingParams
 from modeling.runtime.batching.sampler import Sampler
 
 from ..ops.compare import DEVICE
@@ -65,8 +65,8 @@ def play(model, seed, count, longest, most):
     assert set(ended) == set(requests) - cancelled and len(ended) == len(set(ended))
     for request in ended:
         generated = request.output().generated_tokens
-        assert request.error is None and not request.end_tokens & set(generated[:-1])
-        assert len(generated) == request.most_tokens or generated[-1] in request.end_tokens
+        assert request.error is None and not request.stop_token_ids & set(generated[:-1])
+        assert len(generated) == request.max_tokens or generated[-1] in request.stop_token_ids
         assert_greedy(model, request.prompt, generated, request.logprobs)
     assert_nothing_held(engine)
 
@@ -82,7 +82,7 @@ def test_random_traffic(name):
 @pytest.mark.once
 def test_random_traffic_through_the_kernels(passes, monkeypatch):
     for module in ("engine", "scheduler"):  # the interpreter is slow on padding too
-        monkeypatch.setattr(f"modeling.runtime.batching.{module}.MOST_PIECES", 2)
+        monkeypatch.setattr(f"modeling.runtime.batching.{module}.MAX_CHUNKS", 2)
     with using("triton"):
         play(tiny_model("nemotron_h", hybrid_override_pattern="M*").to(DEVICE), 4, count=4, longest=22, most=2)
     assert any(shape.steps and shape.prompts for shape in passes)
@@ -241,9 +241,9 @@ def test_the_drawn_distribution_is_generates(settings):
     config = GenerationConfig(do_sample=True, **settings)
     want = tiny_model("jamba")._get_logits_processor(config, 1, device=DEVICE)(None, logits.clone())[0].softmax(-1)
     requests = [
-        Request("", [1], sampling=Sampling().changed(settings), draws=random.Random(row)) for row in range(rows)
+        Request("", [1], sampling=SamplingParams().changed(settings), draws=random.Random(row)) for row in range(rows)
     ]
-    requests[0].sampling = Sampling(do_sample=True, top_p=0.01)  # another row's settings must not matter
+    requests[0].sampling = SamplingParams(do_sample=True, top_p=0.01)  # another row's settings must not matter
     tokens, logprobs = Sampler(rows, 16, DEVICE, True).choose(
         logits.repeat(rows, 1), requests, torch.arange(rows, device=DEVICE)
     )

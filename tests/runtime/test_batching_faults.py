@@ -44,7 +44,7 @@ class Driver:
 
 @pytest.fixture(autouse=True)
 def small_passes(monkeypatch):
-    monkeypatch.setattr("modeling.runtime.batching.engine.MOST_PIECES", 2)  # the interpreter is slow on padding too
+    monkeypatch.setattr("modeling.runtime.batching.engine.MAX_CHUNKS", 2)  # the interpreter is slow on padding too
     with torch.no_grad():
         yield
 

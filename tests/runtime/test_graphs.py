@@ -5,8 +5,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from modeling.runtime import graphs
-from modeling.runtime.buckets import MOST_STEPS, MOST_TOKENS, exact, padded
-from modeling.runtime.runner import stage_of
+from modeling.runtime.buckets import MAX_DECODES, MAX_GRAPH_TOKENS, exact, padded
+from modeling.runtime.runner import resolve_model
 
 from ..tiny import random_ids, tiny_model, using
 
@@ -36,11 +36,11 @@ def test_a_failed_capture_turns_graphs_off_and_the_call_still_runs(log):
 
 
 def test_buckets_are_few_and_waste_little():
-    prompts = {padded(exact([tokens], 0, 0)): tokens for tokens in range(MOST_TOKENS, 0, -1)}
-    steps = {padded(exact([1] * rows, rows, 0)): rows for rows in range(MOST_STEPS, 0, -1)}
+    prompts = {padded(exact([tokens], 0, 0)): tokens for tokens in range(MAX_GRAPH_TOKENS, 0, -1)}
+    steps = {padded(exact([1] * rows, rows, 0)): rows for rows in range(MAX_DECODES, 0, -1)}
     assert len(prompts) <= 20 and len(steps) <= 30
     assert all(least <= shape.tokens <= max(16, 1.5 * least + 8) for shape, least in (prompts | steps).items())
-    assert padded(exact([MOST_TOKENS + 1], 0, 0)) is None
+    assert padded(exact([MAX_GRAPH_TOKENS + 1], 0, 0)) is None
 
 
 @pytest.mark.once
@@ -77,8 +77,8 @@ def test_every_change_that_a_graph_would_miss_drops_the_graphs():
         "hook": lambda: mamba.register_forward_hook(lambda *_: None),
     }
     for name, change in changes.items():
-        stage = stage_of(inner)
+        stage = resolve_model(inner)
         mamba.D.data.add_(1)  # a graph reads the new values
-        assert stage_of(inner) is stage
+        assert resolve_model(inner) is stage
         change()
-        assert stage_of(inner) is not stage, name
+        assert resolve_model(inner) is not stage, name

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from modeling import HybridCache
-from modeling.runtime import reading
+from modeling.runtime import prefill
 
 from ..tiny import TINY, random_ids, tiny_model
 
@@ -28,8 +28,8 @@ def record(model):
 @pytest.mark.parametrize("name", TINY)
 @torch.no_grad()
 def test_probing_under_padding_in_a_long_input_of_which_one_position_is_kept(name, monkeypatch):
-    monkeypatch.setattr(reading, "PIECE_TOKENS", 1)
-    monkeypatch.setattr(reading, "_LEAST_PIECE", 4)
+    monkeypatch.setattr(prefill, "CHUNK_TOKENS", 1)
+    monkeypatch.setattr(prefill, "_MIN_CHUNK", 4)
     model, ids = tiny_model(name), random_ids(3, 10)
     seen = record(model)
     model(ids, MASK, logits_to_keep=1)

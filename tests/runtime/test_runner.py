@@ -8,8 +8,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from modeling import HybridCache
-from modeling.runtime.rows_pass import Wanted
-from modeling.runtime.runner import Runner
+from modeling.runtime.padded_pass import Wanted
+from modeling.runtime.runner import ModelRunner
 from modeling.state.pool import StatePool
 
 from ..loading.checkpoints import QUANTISED, load
@@ -32,7 +32,7 @@ SHORT = {
 def play(name, seed, turns, backends, longest):
     """Random arrivals, forks, drops and mixed passes on one pool. Returns the kinds of turn that it played."""
     model, rng = tiny_model(name, **SHORT[name]).to(DEVICE).get_decoder(), random.Random(f"{name}{seed}")
-    pool, texts, played = StatePool(Runner(model).stage.specs), {}, set()
+    pool, texts, played = StatePool(ModelRunner(model).stage.specs), {}, set()
     for turn in range(turns):
         if len(texts) > 3:
             pool.free([dropped := rng.choice(list(texts))])
@@ -47,7 +47,7 @@ def play(name, seed, turns, backends, longest):
         counts = [1] * steps + [rng.choice([1, 2, 9, longest]) for _ in sequences[steps:]]
         new = [[rng.randrange(3, 96) for _ in range(count)] for count in counts]
         with using(backend):
-            runner, kept = Runner(model), rng.choice([0, 1, 2])
+            runner, kept = ModelRunner(model), rng.choice([0, 1, 2])
             if backend == "triton":
                 embeddings = model.get_input_embeddings()(torch.tensor([sum(new, [])], device=DEVICE))
                 hidden = runner.run_in_place(pool, sequences, counts, steps, embeddings, kept)[0]
@@ -127,7 +127,7 @@ def test_quantised_experts_under_lora_keep_the_graphs(name, targets, passes, tmp
     config = LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
     model = get_peft_model(load(tmp_path), config).eval().to(DEVICE)
     assert_steps_match(model, rows=2, prompt=5, steps=1)
-    assert len(passes) == 1 and Runner(model.get_decoder()).stage.graphs.enabled
+    assert len(passes) == 1 and ModelRunner(model.get_decoder()).stage.graphs.enabled
 
 
 @pytest.mark.once
@@ -190,10 +190,10 @@ def test_our_loop_equals_transformers_and_leaves_the_cache_exact(backend, passes
 
 
 def test_rows_that_have_ended_are_no_longer_computed(monkeypatch):
-    model, ids, rows, forward = tiny_model("jamba"), random_ids(3, 4), [], Runner.forward
+    model, ids, rows, forward = tiny_model("jamba"), random_ids(3, 4), [], ModelRunner.forward
     free = model.generate(ids, max_new_tokens=6)
     ends = [free[0, 4].item(), free[2, 6].item()]
     want = model.generate(ids, max_new_tokens=6, eos_token_id=ends, use_cache=False)
-    monkeypatch.setattr(Runner, "forward", lambda *args: rows.append(len(args[3])) or forward(*args))
+    monkeypatch.setattr(ModelRunner, "forward", lambda *args: rows.append(len(args[3])) or forward(*args))
     assert torch.equal(model.generate(ids, max_new_tokens=6, eos_token_id=ends), want)
     assert rows == [3, 2, 2, 1, 1, 1]

@@ -12,9 +12,9 @@ from torch import nn
 from benchmarks.quantised import quantise
 from modeling.layers.experts import ExpertList
 from modeling.parallel.divided import run_by
-from modeling.runtime import buckets, reading
-from modeling.runtime.runner import stage_of
-from modeling.runtime.stage import Stage
+from modeling.runtime import buckets, prefill
+from modeling.runtime.resolved import ResolvedModel
+from modeling.runtime.runner import resolve_model
 from modeling.runtime.watch import DecoderWatch
 
 from ..tiny import random_ids, tiny_model, using
@@ -60,8 +60,8 @@ WITHOUT_EFFECT = {
 @pytest.fixture
 def model(monkeypatch):
     """Every token goes to every expert, and a prompt of five tokens is too long for a graph."""
-    for module in (buckets, reading):
-        monkeypatch.setattr(module, "MOST_TOKENS", 4)
+    for module in (buckets, prefill):
+        monkeypatch.setattr(module, "MAX_GRAPH_TOKENS", 4)
     sizes = {"n_routed_experts": 3, "num_experts_per_tok": 3}
     return quantise(tiny_model("nemotron_h-moe", hybrid_override_pattern="E*E", **sizes), "fp8")
 
@@ -69,7 +69,7 @@ def model(monkeypatch):
 @pytest.fixture
 def events(spy):
     """The beginning of each pass, and each look at one layer's experts or search for their sides."""
-    return spy((Stage, "run"), (DecoderWatch, "holds"), (ExpertList, "stacks"))
+    return spy((ResolvedModel, "run"), (DecoderWatch, "holds"), (ExpertList, "stacks"))
 
 
 def last_experts(model):
@@ -78,10 +78,10 @@ def last_experts(model):
 
 @pytest.mark.parametrize("name", CHANGES | WITHOUT_EFFECT)
 def test_a_change_to_one_expert_drops_the_graphs(name, model):
-    stage = stage_of(model.backbone)
-    assert stage_of(model.backbone) is stage
+    stage = resolve_model(model.backbone)
+    assert resolve_model(model.backbone) is stage
     (CHANGES | WITHOUT_EFFECT)[name](last_experts(model))
-    assert stage_of(model.backbone) is not stage
+    assert resolve_model(model.backbone) is not stage
 
 
 @pytest.mark.slow
@@ -91,10 +91,10 @@ def test_a_long_pass_follows_a_change_that_it_finds_on_its_way(name, model, pass
     with using("torch"):
         before = model(LONG).logits
     with using("triton"):
-        stage = stage_of(model.backbone)
+        stage = resolve_model(model.backbone)
         CHANGES[name](last_experts(model))
         got = model(LONG).logits
-        assert passes and stage_of(model.backbone, postpone=True).compiled is not stage.compiled
+        assert passes and resolve_model(model.backbone, postpone=True).compiled is not stage.compiled
     with using("torch"):
         want = model(LONG).logits
     torch.testing.assert_close(got, want, atol=3e-4, rtol=0)
@@ -136,16 +136,16 @@ def test_a_long_pass_through_a_list_of_the_same_experts_keeps_the_graphs(model):
     experts = last_experts(model)
     run_by(experts, ExpertList(experts))
     with using("triton"):
-        stage = stage_of(model.backbone)
+        stage = resolve_model(model.backbone)
         model(LONG)
-        assert stage_of(model.backbone) is stage
+        assert resolve_model(model.backbone) is stage
 
 
 @torch.no_grad()
 def test_packed_prompts_take_the_known_sides_until_an_expert_changes(model, events):
     packed = {"input_ids": LONG[:, :2], "position_ids": torch.tensor([[0, 0]])}
     with using("triton"):
-        stage_of(model.backbone)
+        resolve_model(model.backbone)
         events.clear()
         before = model(**packed).logits
         assert "stacks" not in events
@@ -165,13 +165,13 @@ def test_training_on_a_cache_does_not_take_the_sides_of_inference(model):
 
 def test_another_chance_of_dropout_drops_the_graphs(model):
     config = LoraConfig(target_modules=LORA.target_modules, lora_dropout=0.5)
-    stage = stage_of(inject_adapter_in_model(config, model).backbone)
+    stage = resolve_model(inject_adapter_in_model(config, model).backbone)
     last_experts(model)[1].up_proj.lora_dropout.default.p = 0.25
-    assert stage_of(model.backbone) is not stage
+    assert resolve_model(model.backbone) is not stage
 
 
 def test_a_replaced_expert_is_freed_before_the_next_pass(model):
-    stage_of(model.backbone)
+    resolve_model(model.backbone)
     experts = last_experts(model)
     old, experts[1] = weakref.ref(scale(experts)), copy.deepcopy(experts[2])
     gc.collect()

@@ -11,7 +11,7 @@ from ...ops.access import PAGE_TOKENS
 from ...ops.memory import free_bytes
 from ...ops.numerics import ceil_div
 from ...state.specs import KeyValueSpec, Specs, slot_bytes
-from ..buckets import MOST_TOKENS
+from ..buckets import MAX_GRAPH_TOKENS
 
 DEFAULT_REQUESTS, DEFAULT_SHARE = 256, 0.8
 _SLOTS_SHARE = 0.7  # of the budget, at most; the rest is for pages
@@ -74,7 +74,7 @@ def plan_budget(
     for name, size in {**sizes, "page_size": page_size, "max_queue_size": config.max_queue_size or None}.items():
         if size is not None and (type(size) is not int or size < 1):
             raise ValueError(f"`{name}` is {size!r}. It must be a whole number above 0.")
-    tokens = config.max_batch_tokens or MOST_TOKENS
+    tokens = config.max_batch_tokens or MAX_GRAPH_TOKENS
     seats = min(config.max_requests_per_batch or DEFAULT_REQUESTS, requests or tokens, tokens)
     snapshots = max(seats, _FEWEST_SNAPSHOTS) if config.allow_block_sharing else 0
     rooms = [

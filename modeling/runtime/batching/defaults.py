@@ -10,7 +10,7 @@ import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from ...ops.backends import say_once
-from .request import LARGEST, SETTINGS, Request, Sampling, token_ids
+from .request import LARGEST, SETTINGS, Request, SamplingParams, token_ids
 
 _HONOURED = {
     *("page_size", "block_size", "num_blocks", "max_batch_tokens", "max_memory_percent", "max_requests_per_batch"),
@@ -36,7 +36,7 @@ class Defaults:
     ) -> None:
         _report_unused(config, batching)
         given = {name: getattr(config, name, None) for name in SETTINGS}
-        self.sampling = Sampling().changed({**given, "do_sample": bool(config.do_sample)})
+        self.sampling = SamplingParams().changed({**given, "do_sample": bool(config.do_sample)})
         self.copies: int = config.num_return_sequences or 1
         self._config, self._max_length, self._vocabulary = config, max_length, vocabulary
         # Without a seed of its own, the manager follows torch.manual_seed.

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from ...ops.transfer import Readback, upload
-from ...state.flat_batch import Shape
+from ...state.flat_batch import BatchShape
 from ...state.sequence import Sequence
 from ..buckets import Pad, padded
 from ..drafting.method import Method
 from ..drafting.verifier import Verifier
-from ..runner import Runner
+from ..runner import ModelRunner
 from ..stepper import LanguageModel
 from .request import Request
 from .sampler import Sampler
-from .scheduler import Scheduler, Work
+from .scheduler import Scheduler, SchedulerOutput
 
 _MOST_UNREAD = 8192  # hidden states that wait for a drafting head
 
@@ -54,11 +54,13 @@ class Drafting:
         pad: Pad,
     ) -> None:
         self._model, self._scheduler, self._sampler, self._device, self._pad = model, scheduler, sampler, device, pad
-        self._verifier = Verifier(Runner(model.get_decoder()), scheduler.pool, pad)
+        self._verifier = Verifier(ModelRunner(model.get_decoder()), scheduler.pool, pad)
         self._drafter, self._pace = method.drafter(device, self._pad_drafter), method.pace(model)
         self.reads_hidden = self._drafter.reads_hidden
         self._texts: dict[Sequence, tuple[int, int]] = {}  # the drafter's seat for each, and the tokens read there
-        self._unread: list[tuple[Work, list[int], Tensor]] = []  # plain passes, their lengths after, their outputs
+        self._unread: list[
+            tuple[SchedulerOutput, list[int], Tensor]
+        ] = []  # plain passes, their lengths after, their outputs
         self._unread_tokens = 0
 
     @property
@@ -69,11 +71,11 @@ class Drafting:
     def runs_ahead(self) -> bool:
         return self._verifier.runs_ahead
 
-    def drafts(self, work: Work) -> int:
+    def drafts(self, work: SchedulerOutput) -> int:
         """The number of drafts for the next pass. One that reads a prompt has none, since it has no time to spare."""
         return self._pace.drafts(work.steps) if work.only_decodes else 0
 
-    def note(self, work: Work, hidden: Tensor) -> None:
+    def note(self, work: SchedulerOutput, hidden: Tensor) -> None:
         """Keeps a plain pass's final hidden states (tokens, hidden) for a head."""
         self._unread.append((work, [sequence.length for sequence in work.sequences], hidden.clone()))
         self._unread_tokens += len(hidden)
@@ -114,10 +116,10 @@ class Drafting:
                 first += count
         return tokens, places
 
-    def verify(self, work: Work, count: int) -> Verified:
+    def verify(self, work: SchedulerOutput, count: int) -> Verified:
         decoder, last = self._model.get_decoder(), self._sampler.inputs(work.requests, [])[1]
         drafts = self._drafter.propose([request.seat for request in work.requests], count).to(last.device)
-        self._verifier.runner = Runner(decoder)
+        self._verifier.runner = ModelRunner(decoder)
         embeddings = decoder.get_input_embeddings()(torch.cat([last[:, None], drafts], dim=1))
         hidden = self._verifier.verify(work.sequences, embeddings)
         return Verified(work.requests, drafts, hidden, self._model.logits(hidden))
@@ -161,8 +163,8 @@ class Drafting:
         self._drafter.read(seats, [tokens[0]], [hidden[0]] if self.reads_hidden else None)
         self._drafter.forget(*seats)
 
-    def _pad_drafter(self, shape: Shape) -> Shape | None:
+    def _pad_drafter(self, shape: BatchShape) -> BatchShape | None:
         """The drafter catches up on any number of prompts at once, for which the engine has no bucket."""
         if not shape.prompts:
             return self._pad(shape)
-        return None if self._pad(Shape(1, 0, 1)) is None else padded(shape)
+        return None if self._pad(BatchShape(1, 0, 1)) is None else padded(shape)

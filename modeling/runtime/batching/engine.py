@@ -12,25 +12,25 @@ from transformers.generation.continuous_batching.requests import RequestStatus
 
 from ...ops.backends import has_kernels
 from ...ops.transfer import Readback
-from ...state.flat_batch import Shape
+from ...state.flat_batch import BatchShape
 from ...state.pool import StatePool
 from ...state.sequence import Progress
 from ..buckets import batched, batched_shapes
 from ..drafting.method import Method
-from ..runner import Runner, fixed, stage_of
+from ..runner import ModelRunner, fixed, resolve_model
 from ..stepper import LanguageModel, Stepper, home_device
 from ..watch import Glance, WeightsMark
 from .budget import plan_budget
 from .drafting import Drafting, Round
 from .request import Request
 from .sampler import NO_TOKEN, Sampler
-from .scheduler import MOST_PIECES, Scheduler, Work
+from .scheduler import MAX_CHUNKS, Scheduler, SchedulerOutput
 from .variants import Variant, check_adapter
 
 _PAGES_A_SLOT = 16  # the pool starts with this many pages for each slot, and grows
 
 
-class Flight(NamedTuple):
+class PendingOutput(NamedTuple):
     """The steps of a pass that has been queued, and their tokens and log-probabilities on the way to the host."""
 
     requests: list[Request]
@@ -51,7 +51,7 @@ class Engine:
     ) -> None:
         self._model, self._decoder, self._report = model, model.get_decoder(), report
         self._device = home_device(model)
-        self._stage = stage_of(self._decoder)
+        self._stage = resolve_model(self._decoder)
         # A drafter's layers count against the memory as if they followed the model's.
         extra = {} if method is None else {len(self._decoder.blocks) + i: spec for i, spec in method.specs.items()}
         specs = {**self._stage.specs, **extra}
@@ -68,7 +68,7 @@ class Engine:
         self._ahead = config.use_async_batching is not False and (
             has_kernels(self._device) or config.use_async_batching
         )
-        self._flight: Flight | Round | None = None
+        self._flight: PendingOutput | Round | None = None
         self._mark: WeightsMark | None = None
         self._glance: Glance | None = None
         self._variants: dict[str | None, Variant] = {}
@@ -91,14 +91,14 @@ class Engine:
 
     def warm_up(self, capture: bool) -> None:
         """Compiles the kernels, and with `capture` makes every graph that the passes can need."""
-        runner, token = Runner(self._decoder), torch.zeros(1, 1, dtype=torch.long, device=self._device)
+        runner, token = ModelRunner(self._decoder), torch.zeros(1, 1, dtype=torch.long, device=self._device)
         embeddings = self._decoder.get_input_embeddings()(token) if has_kernels(self._device) else None
         if embeddings is None or not runner.works_in_place(embeddings, decoding=False):
             return
         sequences = self._pool.add(1)
         budget, stepper = self.budget, Stepper.of(self._model)
         runner.run_in_place(self._pool, sequences, [1], 1, embeddings, pad=lambda _: None)
-        for shape in batched_shapes(budget.seats, MOST_PIECES, budget.tokens) if capture and self._graphs else ():
+        for shape in batched_shapes(budget.seats, MAX_CHUNKS, budget.tokens) if capture and self._graphs else ():
             pad = functools.partial(_constant, self._with_outputs(shape))
             for _ in range(2):  # the second call captures
                 if stepper is None or shape.prompts:
@@ -159,7 +159,7 @@ class Engine:
         idle = not self.scheduler.active_requests
         if not (idle or self._mark is None or self._glance is None or self._glance.changed()):
             return
-        stage, self._glance = stage_of(self._decoder), Glance(self._model)
+        stage, self._glance = resolve_model(self._decoder), Glance(self._model)
         if self._mark is None or stage is not self._stage or self._mark.changed(values_too=idle):
             self.scheduler.forget_prefixes()
             self._stage, self._mark, self._variants = stage, WeightsMark(self._model), {}
@@ -179,7 +179,7 @@ class Engine:
             except ValueError as error:
                 self.end(request, str(error))
 
-    def _plan_drafts(self, drafting: Drafting, work: Work) -> tuple[Work, int]:
+    def _plan_drafts(self, drafting: Drafting, work: SchedulerOutput) -> tuple[SchedulerOutput, int]:
         """A round is queued behind another on the same requests. Any other change between passes waits for the last."""
         drafts, flight, scheduler = drafting.drafts(work), self._flight, self.scheduler
         if isinstance(flight, Round) and drafts and drafting.runs_ahead:
@@ -195,14 +195,14 @@ class Engine:
                 drafting.catch_up()
         return work, drafts
 
-    def _round(self, drafting: Drafting, work: Work, drafts: int) -> None:
+    def _round(self, drafting: Drafting, work: SchedulerOutput, drafts: int) -> None:
         verified = drafting.verify(work, drafts)
         self.settle()
         self._flight = drafting.commit(verified)
         for request in self._flight.requests if self._flight is not None else ():
             request.in_flight, request.status = 1, RequestStatus.DECODING  # it emits at least one token
 
-    def _launch(self, work: Work) -> Flight | None:
+    def _launch(self, work: SchedulerOutput) -> PendingOutput | None:
         steps, ids = work.requests[: work.steps], []
         for request, sequence, count in zip(*(part[work.steps :] for part in work[:3])):  # type: ignore[index]
             ids += request.tokens[sequence.length : sequence.length + count]
@@ -215,7 +215,7 @@ class Engine:
             hidden = output[0]
         else:
             inputs, kept = decoder.get_input_embeddings()(tokens[None]), 0 if self._keeps_hidden else 1
-            hidden = Runner(decoder).read_flat(
+            hidden = ModelRunner(decoder).read_flat(
                 self._pool, work.sequences, work.counts, work.steps, inputs, kept, self._pad
             )
             logits = model.logits(hidden[: work.steps]) if steps else hidden
@@ -226,16 +226,16 @@ class Engine:
         tokens, logprobs = self._sampler.choose(logits, steps, seats)
         for request in steps:
             request.in_flight, request.status = request.in_flight + 1, RequestStatus.DECODING
-        return Flight(steps, Readback.of(tokens), None if logprobs is None else Readback.of(logprobs))
+        return PendingOutput(steps, Readback.of(tokens), None if logprobs is None else Readback.of(logprobs))
 
-    def _pad(self, shape: Shape) -> Shape | None:
+    def _pad(self, shape: BatchShape) -> BatchShape | None:
         bucket = self._bucket(shape)
         return bucket and self._with_outputs(bucket)
 
-    def _with_outputs(self, bucket: Shape) -> Shape:
+    def _with_outputs(self, bucket: BatchShape) -> BatchShape:
         return bucket._replace(kept=0, outputs=0) if self._keeps_hidden else bucket
 
-    def _collect(self, flight: Flight | Round) -> None:
+    def _collect(self, flight: PendingOutput | Round) -> None:
         rows = len(flight.requests)
         tokens = flight.tokens.result().view(rows, -1).tolist()
         logprobs = None if flight.logprobs is None else flight.logprobs.result().view(rows, -1).tolist()
@@ -254,7 +254,7 @@ class Engine:
                 request.timestamps += [now] * count
             if token == NO_TOKEN:
                 self.end(request, "The model's logits for this request hold NaN or inf.")
-            elif token in request.end_tokens or len(request.tokens) - len(request.prompt) >= request.most_tokens:
+            elif token in request.stop_token_ids or len(request.tokens) - len(request.prompt) >= request.max_tokens:
                 self.end(request, None)
             elif len(request.tokens) > self.budget.longest:
                 self.end(request, too_long(len(request.tokens), self.budget.longest))
@@ -262,12 +262,12 @@ class Engine:
                 self._report(request)
 
 
-def _bucket(seats: int | None, shape: Shape) -> Shape | None:
+def _bucket(seats: int | None, shape: BatchShape) -> BatchShape | None:
     """Without seats, graphs are off."""
-    return None if seats is None else batched(shape, seats, MOST_PIECES)
+    return None if seats is None else batched(shape, seats, MAX_CHUNKS)
 
 
-def _constant(shape: Shape, _: Shape) -> Shape:
+def _constant(shape: BatchShape, _: BatchShape) -> BatchShape:
     return shape
 
 

@@ -242,7 +242,7 @@ class Manager(ServerView):
             self.engine.check_adapter(request.adapter)
             request.mark = self._marks.setdefault(request.adapter, len(self._marks) + 1) * self.model.config.vocab_size
         # A request with end tokens may end in time, so it fails only when it reaches the limit.
-        needed = len(request.prompt) + (0 if request.end_tokens else request.most_tokens - 1)
+        needed = len(request.prompt) + (0 if request.stop_token_ids else request.max_tokens - 1)
         if needed > (longest := self.engine.budget.longest):
             raise ValueError(too_long(needed, longest))
 

@@ -19,7 +19,7 @@ LARGEST = 1e30  # of a setting, since the sampler computes in float32
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """The settings that each request may have of its own. They mean what they mean in generate().
 
     frequency_penalty, presence_penalty: as in OpenAI's API, taken off the logits of the tokens generated so far.
@@ -45,7 +45,7 @@ class Sampling:
     def penalises(self) -> bool:
         return self.repetition_penalty != 1 or bool(self.frequency_penalty or self.presence_penalty)
 
-    def changed(self, settings: Mapping[str, object]) -> "Sampling":
+    def changed(self, settings: Mapping[str, object]) -> "SamplingParams":
         """Raises a ValueError that names an invalid setting. One that only sampling reads turns sampling on."""
         given = {name: value for name, value in settings.items() if value is not None}
         for name, value in given.items():
@@ -73,7 +73,7 @@ _RULES: dict[str, tuple[type, Callable[..., bool], str]] = {
     "min_new_tokens": (Integral, lambda x: x >= 0, "a whole number, and not negative"),
     "seed": (Integral, lambda _: True, "a whole number"),
 }
-SETTINGS = tuple(setting.name for setting in fields(Sampling))
+SETTINGS = tuple(setting.name for setting in fields(SamplingParams))
 
 
 def token_ids(name: str, values: object, lowest: int, vocabulary: int) -> list[int]:
@@ -102,9 +102,9 @@ class Request:
 
     id: str
     prompt: list[int] = field(default_factory=list)
-    most_tokens: float = math.inf
-    end_tokens: frozenset[int] = frozenset()
-    sampling: Sampling = Sampling()
+    max_tokens: float = math.inf
+    stop_token_ids: frozenset[int] = frozenset()
+    sampling: SamplingParams = SamplingParams()
     draws: random.Random = field(default_factory=random.Random)
     adapter: str | None = None
     mark: int = 0

@@ -55,10 +55,10 @@ class Sampler:
 
         A request's run stops at its end, so that its sequence can be kept as a snapshot.
         """
-        (rows, width, _), most_ends = logits.shape, max(len(request.end_tokens) for request in requests)
+        (rows, width, _), most_ends = logits.shape, max(len(request.stop_token_ids) for request in requests)
         facts = [
-            [r.seat, min(width, r.most_tokens - r.generated, longest + 1 - len(r.tokens)), *r.end_tokens]
-            + [NO_TOKEN] * (most_ends - len(r.end_tokens))
+            [r.seat, min(width, r.max_tokens - r.generated, longest + 1 - len(r.tokens)), *r.stop_token_ids]
+            + [NO_TOKEN] * (most_ends - len(r.stop_token_ids))
             for r in requests
         ]
         seats, room, ends = upload(facts, self._device).tensor_split([1, 2], dim=1)
@@ -90,7 +90,7 @@ class Sampler:
             (row, token)
             for row, request in enumerate(requests)
             if request.sampling.min_new_tokens and request.generated + row % width < request.sampling.min_new_tokens
-            for token in request.end_tokens
+            for token in request.stop_token_ids
         ]
         if penalised or drawing or self.logprobs:
             scores = scores.float()

@@ -21,13 +21,13 @@ from ...state.sequence import Sequence
 from .budget import Budget
 from .request import Request
 
-MOST_PIECES = 32  # of prompts in one pass
+MAX_CHUNKS = 32  # of prompts in one pass
 # A chat template ends a prompt with a few tokens that the next turn drops, so a snapshot also stands before those.
 TEMPLATE_TOKENS = 16
 _LEAST_GAIN = 16  # tokens that a snapshot at a fork has to save
 
 
-class Work(NamedTuple):
+class SchedulerOutput(NamedTuple):
     """The first `steps` requests decode, and request i reads counts[i] tokens. All have one adapter."""
 
     requests: list[Request]
@@ -90,7 +90,7 @@ class Scheduler:
         self.waiting_requests.extendleft(reversed(following))
         return started
 
-    def schedule(self) -> Work:
+    def schedule(self) -> SchedulerOutput:
         while True:
             work = self._work()
             if self.make_room(work.sequences, work.counts):
@@ -109,7 +109,7 @@ class Scheduler:
         youngest.status = RequestStatus.PENDING
         self.waiting_requests.appendleft(youngest)
 
-    def take_snapshots(self, work: Work) -> None:
+    def take_snapshots(self, work: SchedulerOutput) -> None:
         """Call it after the pass. A snapshot is optional, so none is taken without a free slot."""
         due: dict[bytes, Sequence] = {}
         for request, sequence in zip(work.requests[work.steps :], work.sequences[work.steps :]):
@@ -121,25 +121,25 @@ class Scheduler:
         for key, snapshot in zip(due, self.pool.fork(list(due.values())) if due else ()):
             self.prefixes.keep(key, snapshot)
 
-    def _work(self) -> Work:
+    def _work(self) -> SchedulerOutput:
         steps, reading = [], []
         for request, sequence in self.active_requests.items():
             if sequence.progress.length < len(request.tokens) - 1:
                 reading.append(request)
-            elif request.generated < request.most_tokens and sequence.progress.length < self.budget.longest:
+            elif request.generated < request.max_tokens and sequence.progress.length < self.budget.longest:
                 steps.append(request)
         if len(adapters := dict.fromkeys(request.adapter for request in (*steps, *reading))) > 1:
             due = min(adapters, key=lambda adapter: self._served.get(adapter, 0))
             self._served[due] = max(self._served.values(), default=0) + 1
             steps, reading = ([request for request in group if request.adapter == due] for group in (steps, reading))
         requests, counts, room = list(steps), [1] * len(steps), self.budget.tokens - len(steps)
-        for request in reading[:MOST_PIECES]:
+        for request in reading[:MAX_CHUNKS]:
             end = request.cuts[0] if request.cuts else len(request.tokens) - 1
             if count := min(end - self.active_requests[request].length, room):
                 requests.append(request)
                 counts.append(count)
                 room -= count
-        return Work(requests, [self.active_requests[request] for request in requests], counts, len(steps))
+        return SchedulerOutput(requests, [self.active_requests[request] for request in requests], counts, len(steps))
 
     def _follows(self, request: Request) -> bool:
         """Whether an active request is about to read a prefix that this one shares, and to leave a snapshot there."""

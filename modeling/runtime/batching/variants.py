@@ -5,8 +5,8 @@ from typing import NamedTuple, cast
 from torch import nn
 
 from ...compat.peft_layers import with_adapter
-from ..runner import fixed, stage_of
-from ..stage import Decoder, Stage
+from ..resolved import Decoder, ResolvedModel
+from ..runner import fixed, resolve_model
 from ..stepper import LanguageModel, Stepper
 
 BASE = "__base__"  # PEFT's name for no adapter
@@ -17,11 +17,11 @@ class Variant(NamedTuple):
 
     model: LanguageModel
     decoder: Decoder
-    stage: Stage
+    stage: ResolvedModel
     stepper: Stepper | None
 
     @classmethod
-    def of(cls, model: LanguageModel, stage: Stage) -> "Variant":
+    def of(cls, model: LanguageModel, stage: ResolvedModel) -> "Variant":
         with fixed(model.get_decoder(), stage):
             return cls(model, model.get_decoder(), stage, Stepper.of(model))
 
@@ -29,7 +29,7 @@ class Variant(NamedTuple):
         """It shares every weight and has graphs of its own. Raises a ValueError if the model cannot take the name."""
         check_adapter(self.model, name)
         model = cast(LanguageModel, with_adapter(cast(nn.Module, self.model), None if name == BASE else name))
-        return self.of(model, stage_of(model.get_decoder()))
+        return self.of(model, resolve_model(model.get_decoder()))
 
 
 def check_adapter(model: LanguageModel, name: str) -> None:

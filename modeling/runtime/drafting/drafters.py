@@ -17,9 +17,9 @@ from ...ops.transfer import upload
 from ...state.pool import StatePool
 from ...state.sequence import Sequence
 from ..buckets import Pad
-from ..reading import PIECE_TOKENS
-from ..runner import Runner
-from ..stage import Decoder
+from ..prefill import CHUNK_TOKENS
+from ..resolved import Decoder
+from ..runner import ModelRunner
 from .verifier import Last, Verifier
 
 LONGEST_MATCH = 32
@@ -125,15 +125,15 @@ class ModelDrafter:
     """Its sequences hold accepted tokens only. Each further draft comes from a pass over the drafts before it."""
 
     def __init__(self, model: DraftModel, pad: Pad) -> None:
-        self._model, self.reads_hidden, runner = model, model.reads_hidden, Runner(model.decoder)
+        self._model, self.reads_hidden, runner = model, model.reads_hidden, ModelRunner(model.decoder)
         self._pool, self._sequences = StatePool(runner.stage.specs), dict[int, Sequence]()
         self._verifier, self._pad = Verifier(runner, self._pool, pad), pad
         self._outputs = _Table(0)  # the final hidden state at each text's last token
 
     def read(self, seats: list[int], tokens: list[Tensor], hidden: list[Tensor] | None) -> None:
         self._verifier.settle()
-        runner = self._verifier.runner = Runner(self._model.decoder)
-        length = max(1, PIECE_TOKENS // len(seats))
+        runner = self._verifier.runner = ModelRunner(self._model.decoder)
+        length = max(1, CHUNK_TOKENS // len(seats))
         for start in range(0, max(map(len, tokens)), length):
             rows, piece = [row for row, text in enumerate(tokens) if len(text) > start], slice(start, start + length)
             ids = [tokens[row][piece] for row in rows]

@@ -6,10 +6,10 @@ import torch
 
 from ...state.specs import Specs
 from ..buckets import Pad, padded
-from ..runner import Runner
+from ..runner import ModelRunner
 from ..stepper import LanguageModel
 from .drafters import Drafter, DraftModel, Lookup, ModelDrafter
-from .pace import Cost, Pace, machine_for
+from .policy import Cost, DraftPolicy, machine_for
 
 
 class Method(NamedTuple):
@@ -25,14 +25,14 @@ class Method(NamedTuple):
     @property
     def specs(self) -> Specs:
         """What the drafter keeps for each sequence."""
-        return {} if isinstance(self.source, int) else Runner(self.source.decoder).stage.specs
+        return {} if isinstance(self.source, int) else ModelRunner(self.source.decoder).stage.specs
 
     def drafter(self, device: torch.device, pad: Pad = padded) -> Drafter:
         """`device` holds the token ids."""
         return Lookup(self.source, device) if isinstance(self.source, int) else ModelDrafter(self.source, pad)
 
-    def pace(self, target: LanguageModel) -> Pace:
-        runner, source = Runner(target.get_decoder()), self.source
-        drafter = None if isinstance(source, int) else Cost.of(Runner(source.decoder), source.output)
+    def pace(self, target: LanguageModel) -> DraftPolicy:
+        runner, source = ModelRunner(target.get_decoder()), self.source
+        drafter = None if isinstance(source, int) else Cost.of(ModelRunner(source.decoder), source.output)
         cost, machine = Cost.of(runner, target.get_output_embeddings()), machine_for(runner, target.device)
-        return Pace(self.most, self.constant, cost, drafter, machine)
+        return DraftPolicy(self.most, self.constant, cost, drafter, machine)

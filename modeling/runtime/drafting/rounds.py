@@ -8,11 +8,11 @@ from torch import Tensor
 from ...ops.transfer import upload
 from ...state.journal import Call
 from ..decoding import Decoded, Steps
-from ..runner import Runner
+from ..runner import ModelRunner
 from ..stepper import LanguageModel, Stepper
 from .drafters import Drafter
 from .judges import Judge, Verdict
-from .pace import Pace
+from .policy import DraftPolicy
 from .verifier import Verifier
 
 
@@ -31,7 +31,7 @@ class Prompt(NamedTuple):
 class Rounds:
     """A round reads the last token and the drafts. With no drafts it is a plain step, which the drafter reads later."""
 
-    def __init__(self, model: LanguageModel, steps: Steps, judge: Judge, drafter: Drafter, pace: Pace) -> None:
+    def __init__(self, model: LanguageModel, steps: Steps, judge: Judge, drafter: Drafter, pace: DraftPolicy) -> None:
         self._model, self._steps, self._judge, self._drafter, self._pace = model, steps, judge, drafter, pace
         self._rows, self._decoder = steps.rows, model.get_decoder()
         self._unread: list[tuple[Tensor, Tensor | None]] = []  # the steps' tokens, and the hidden states before them
@@ -39,7 +39,10 @@ class Rounds:
 
     def run(self, prompt: Prompt) -> Decoded:
         assert self._rows.pool is not None
-        self._verifier, self._seats = Verifier(Runner(self._decoder), self._rows.pool), list(range(len(prompt.ids)))
+        self._verifier, self._seats = (
+            Verifier(ModelRunner(self._decoder), self._rows.pool),
+            list(range(len(prompt.ids))),
+        )
         judge, last = self._judge, None if prompt.hidden is None else prompt.hidden[:, -1].clone()
         verdict: Verdict | None = self._choose_one(prompt.logits, last, prompt.ids)
         self._read(prompt)
@@ -75,7 +78,7 @@ class Rounds:
         self._catch_up()
         drafts = self._judge.prepared(self._drafter.propose(self._seats, count).to(last.device))
         tokens, embedding = torch.cat([last, drafts], dim=1), self._decoder.get_input_embeddings()
-        self._verifier.runner = Runner(self._decoder)
+        self._verifier.runner = ModelRunner(self._decoder)
         device = last.device if self._model.device.type == "meta" else self._model.device
         hidden = self._verifier.verify(self._rows.sequences, embedding(tokens.to(device)))
         logits = self._model.logits(hidden)
@@ -92,7 +95,7 @@ class Rounds:
         before = [sequence.progress for sequence in sequences]
         logits = self._steps(last[:, 0], stepper, self._judge.skip() if ahead else None)
         if ahead and self._ends():
-            Runner.retract(sequences, before)
+            ModelRunner.retract(sequences, before)
             self._rows.retract()
             return None
         output = sequences[0].progress.output  # one tensor holds the outputs of all rows

@@ -13,16 +13,16 @@ from ...ops.access import ADDRESSES, COLUMNS, COUNT, LOGGED, PAST, SLOT, START
 from ...ops.numerics import without_autocast
 from ...ops.transfer import Readback, arrived, staged
 from ...state.batch import Tail
-from ...state.flat_batch import Integers, Shape
+from ...state.flat_batch import BatchShape, Integers
 from ...state.pending import DeferredStore, DraftBatch, Pending, has_rates, update_shape
 from ...state.pool import StatePool
 from ...state.sequence import Progress, Sequence
 from ...state.specs import KeyValueSpec, StateSpec
-from ..buckets import MOST_TOKENS, Pad, padded
-from ..rows_pass import Wanted, rows_pass
-from ..runner import Runner
-from ..spans import Span, SpanGraphs
-from ..stage import Stage
+from ..buckets import MAX_GRAPH_TOKENS, Pad, padded
+from ..padded_pass import Wanted, padded_pass
+from ..resolved import ResolvedModel
+from ..runner import ModelRunner
+from ..stages import PipelineStage, StageGraphs
 
 Last = Callable[[Tensor], Tensor]  # from embeddings to the final hidden state (rows, 1, hidden) after all of them
 Kinds = dict[StateSpec, list[int]]
@@ -57,7 +57,7 @@ class Verifier:
     meanwhile adds that commit's counts on the device.
     """
 
-    def __init__(self, runner: Runner, pool: StatePool, pad: Pad = padded) -> None:
+    def __init__(self, runner: ModelRunner, pool: StatePool, pad: Pad = padded) -> None:
         self.runner, self._pool, self._pad, self._pending = runner, pool, pad, Pending(pool.specs)
         self._read: _Pass | None = None
         self._flight: _Flight | None = None
@@ -78,7 +78,7 @@ class Verifier:
                 self._read = self._verify_in_place(sequences, embeddings, counts if self._is_whole else None)
         else:
             store = DeferredStore(self._pool, sequences, embeddings.shape[1])
-            hidden = rows_pass(self.runner.model, embeddings, None, None, Wanted(), store)[0]
+            hidden = padded_pass(self.runner.model, embeddings, None, None, Wanted(), store)[0]
             self._read = _Pass(list(sequences), hidden, embeddings.shape[1], store=store)
         hidden = self._read.hidden
         if counts is None or hidden.shape[1] == 1:
@@ -93,7 +93,7 @@ class Verifier:
         `key` stands for all else that `run` depends on. Unless it is None, the whole becomes one graph.
         """
         shape = self._padded(len(sequences)) if self._begin(sequences, x) and self._is_whole else None
-        if key is None or shape is None or not 0 < shape.steps * passes <= MOST_TOKENS:
+        if key is None or shape is None or not 0 < shape.steps * passes <= MAX_GRAPH_TOKENS:
             return run(lambda embeddings: self.verify(sequences, embeddings)[:, -1:], x)
         size, self._read = shape.steps, None
         tables, records = self._tables(size * passes, x), _records(sequences, size)
@@ -125,8 +125,8 @@ class Verifier:
             self.settle()
         return in_place
 
-    def _padded(self, rows: int) -> Shape | None:
-        return self._pad(Shape(rows, 0, rows)) if self.runner.stage.graphs.enabled else None
+    def _padded(self, rows: int) -> BatchShape | None:
+        return self._pad(BatchShape(rows, 0, rows)) if self.runner.stage.graphs.enabled else None
 
     def _ahead(self, size: int, like: Tensor) -> Tensor:
         return like.new_zeros(size, dtype=torch.long) if self._flight is None else self._flight.counts[:size]
@@ -159,7 +159,7 @@ class Verifier:
         (rows, width, _), device = embeddings.shape, embeddings.device
         shape = self._padded(rows)
         size = rows if shape is None else shape.steps
-        graphed = shape is not None and size * width <= MOST_TOKENS
+        graphed = shape is not None and size * width <= MAX_GRAPH_TOKENS
         plan = _plan(*self._tables(size * width, embeddings), _by_token(_records(sequences, size), width))
         arguments = [_with_rows(embeddings, size), staged(plan, device), self._ahead(size, embeddings)]
         if counts is not None:
@@ -189,8 +189,10 @@ class Verifier:
         for home, kinds in _kinds(stage).items():
             layers = [layer for layers in kinds.values() for layer in layers]
             commit: Callable[..., Tensor] = functools.partial(_commit, kinds, like.dtype)
-            if home is not None and isinstance(stage.graphs, SpanGraphs):
-                commit = functools.partial(stage.graphs.run_span, Span(range(0), home, offloaded=False), commit)
+            if home is not None and isinstance(stage.graphs, StageGraphs):
+                commit = functools.partial(
+                    stage.graphs.run_span, PipelineStage(range(0), home, offloaded=False), commit
+                )
             plan = staged(_plan(table[layers], pending[layers], records), like.device)
             self._run(("commit", size, like.dtype) if read.graphed else None, commit, counts, plan)
         return counts
@@ -205,7 +207,7 @@ class Verifier:
         return self.runner.stage.graphs.run(key, function, *arguments)
 
 
-def _kinds(stage: Stage) -> dict[torch.device | None, Kinds]:
+def _kinds(stage: ResolvedModel) -> dict[torch.device | None, Kinds]:
     """The layers that keep something, by their device under a device_map, and by what they keep."""
     homes: dict[torch.device | None, Kinds] = {}
     for layer, spec in stage.specs.items():

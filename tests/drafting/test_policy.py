@@ -4,15 +4,15 @@ import random
 
 import pytest
 
-from modeling.runtime.drafting import pace
+from modeling.runtime.drafting import policy
 
 pytestmark = pytest.mark.once
-TARGET = pace.Cost(dense=8 * 10**9, experts=0, share=1.0, states=9 * 10**7, layers=52)
+TARGET = policy.Cost(dense=8 * 10**9, experts=0, share=1.0, states=9 * 10**7, layers=52)
 
 
 def choices(rates, rows=1, drafter=None):
     """The drafts of one pass after another, where each draft of pass i is right with the probability rates[i]."""
-    chooser, rng, counts = pace.Pace(15, False, TARGET, drafter, pace._GRAPHS), random.Random(0), []
+    chooser, rng, counts = policy.DraftPolicy(15, False, TARGET, drafter, policy._GRAPHS), random.Random(0), []
     for rate in rates:
         counts.append(count := chooser.drafts(rows))
         if count:

@@ -20,14 +20,14 @@ from ..layers.norm import Norm
 from ..ops.experts.sides import Side
 from ..ops.transfer import arrived
 from ..state.batch import Batch, Tail
-from ..state.flat_batch import Gatherer, Shape, read_plan
+from ..state.flat_batch import BatchShape, Gatherer, read_metadata
 from ..state.specs import Specs
 from .graphs import Graphs
 from .others import Limits, Others
-from .spans import Span, SpanGraphs, find_spans, kernel_weights_loaded, placement_obstacle
+from .stages import PipelineStage, StageGraphs, find_stages, kernel_weights_loaded, placement_fallback_reason
 from .watch import walk
 
-MOST_GRAPHS = 64  # for each span
+MAX_GRAPHS = 64  # for each span
 Reader = Callable[[Tensor], tuple[Batch, Tail | None]]  # from a plan to the pass that it describes
 _TRANSPARENT = (__name__.rpartition("runtime")[0], "torch.nn.", "peft.")  # they treat every token alike
 
@@ -59,7 +59,7 @@ def roots(model: Decoder) -> list[nn.Module]:
     return [*model.blocks, *model.final_modules()]
 
 
-class Stream(NamedTuple):
+class Residual(NamedTuple):
     """What goes from one layer to the next: the hidden states as a sum not yet formed, and what layers share."""
 
     hidden: Tensor
@@ -81,11 +81,11 @@ def run_layers(
     if pipeline is None:
         inputs: list[Tensor] | None = [] if inputs_too else None
         stream, logits = _advance(
-            model, range(len(model.blocks)), Stream(hidden, None, []), batch, tail, direct, inputs
+            model, range(len(model.blocks)), Residual(hidden, None, []), batch, tail, direct, inputs
         )
         return [_finish(model, stream, batch, tail), *(inputs or ()), *logits]
     received, *shared = pipeline.receive(hidden, batch.dtype)
-    stream, _ = _advance(model, pipeline.layers, Stream(received, None, shared), batch, tail, direct)
+    stream, _ = _advance(model, pipeline.layers, Residual(received, None, shared), batch, tail, direct)
     if pipeline.is_last:
         return [pipeline.broadcast(_finish(model, stream, batch, tail).to(batch.dtype))]
     pipeline.send([stream.formed(), *stream.shared], hidden.dtype)
@@ -95,18 +95,18 @@ def run_layers(
 def _advance(
     model: Decoder,
     layers: range,
-    stream: Stream,
+    stream: Residual,
     batch: Batch,
     tail: Tail | None,
     direct: bool,
     inputs: list[Tensor] | None = None,
-) -> tuple[Stream, list[Tensor]]:
+) -> tuple[Residual, list[Tensor]]:
     """Runs some layers, and also returns their routers' logits. `inputs` collects what each layer is given."""
     (hidden, branch, shared), narrow_from, router_logits = stream, model.positionwise_from, []
     for index, layer in islice(enumerate(model.blocks), layers.start, layers.stop):
         if tail is not None and tail.batch is not None and narrow_from is not None and index >= narrow_from:
             if index == narrow_from:
-                hidden, branch, shared = _cut(model, tail, Stream(hidden, branch, shared))
+                hidden, branch, shared = _cut(model, tail, Residual(hidden, branch, shared))
             batch, tail = tail.batch, None
         if inputs is not None:
             inputs.append(hidden.to(batch.dtype))
@@ -117,30 +117,32 @@ def _advance(
             hidden, *shared = result if isinstance(result, tuple) else (result,)
         if batch.router_logits is not None and model.routed[index]:
             router_logits.append(shared.pop())
-    return Stream(hidden, branch, shared), router_logits
+    return Residual(hidden, branch, shared), router_logits
 
 
-def _finish(model: Decoder, stream: Stream, batch: Batch, tail: Tail | None) -> Tensor:
+def _finish(model: Decoder, stream: Residual, batch: Batch, tail: Tail | None) -> Tensor:
     narrows = model.positionwise_from is not None and model.positionwise_from < len(model.blocks)
     if tail is not None and not (narrows and tail.batch is not None):
         stream = _cut(model, tail, stream)
     return model.finish(stream.hidden, stream.branch, batch, *stream.shared)
 
 
-def _cut(model: Decoder, tail: Tail, stream: Stream) -> Stream:
+def _cut(model: Decoder, tail: Tail, stream: Residual) -> Residual:
     hidden, branch, shared = stream
-    return Stream(tail.take(hidden), None if branch is None else tail.take(branch), model.cut_shared(shared, tail))
+    return Residual(tail.take(hidden), None if branch is None else tail.take(branch), model.cut_shared(shared, tail))
 
 
-def _run_span(model: Decoder, span: Span, read: Reader, unformed: bool, plan: Tensor, *tensors: Tensor) -> list[Tensor]:
+def _run_span(
+    model: Decoder, span: PipelineStage, read: Reader, unformed: bool, plan: Tensor, *tensors: Tensor
+) -> list[Tensor]:
     """From a stream's tensors, with a branch if it is `unformed`, to the next span's or the final hidden states."""
     batch, tail = read(plan)
     hidden, *shared = tensors
-    stream, last = Stream(hidden, shared.pop(0) if unformed else None, shared), len(model.blocks)
+    stream, last = Residual(hidden, shared.pop(0) if unformed else None, shared), len(model.blocks)
     if span.offloaded:
         for index in range(span.layers.start, min(span.layers.stop, last)):
             with kernel_weights_loaded(model.blocks[index]):
-                stream = Stream(stream.formed(), None, stream.shared)
+                stream = Residual(stream.formed(), None, stream.shared)
                 stream, _ = _advance(model, range(index, index + 1), stream, batch, tail, direct=False)
     else:
         stream, _ = _advance(model, span.layers, stream, batch, tail, direct=True)
@@ -159,7 +161,7 @@ def is_observed(model: Decoder) -> bool:
     return any(True for _ in foreign) or any(True for _ in replaced) or any_observed(walk(roots(model)))
 
 
-class Stage:
+class ResolvedModel:
     """What follows from the model's modules. It holds for as long as they stay as they are.
 
     obstacle: why the in-place kernels would not compute what the modules do, or None.
@@ -173,7 +175,7 @@ class Stage:
         self.specs: Specs = {mixer.index: mixer.spec for mixer in mixers}
         self._kinds = [weakref.ref(mixer) for mixer in {type(mixer): mixer for mixer in mixers}.values()]
         self.layers = max(self.specs, default=0) + 1
-        self.spans = find_spans([*([layer] for layer in model.blocks), model.final_modules()])
+        self.spans = find_stages([*([layer] for layer in model.blocks), model.final_modules()])
         self.devices = {index: span.device for span in self.spans for index in span.layers if index in self.specs}
         self.observed = is_observed(model)
         self.obstacle = "a module has a hook or is wrapped" if self.observed else self._obstacle(model, modules)
@@ -185,7 +187,7 @@ class Stage:
         # Experts without sides wait for the device to count their tokens, and LLM.int8 to find its outliers.
         waits = None in self._sides.values() or any(type(module).__name__ == "Linear8bitLt" for module in modules)
         self._graphable = not waits and (model.peers is None or model.peers.capturable)
-        kind, most = (SpanGraphs, MOST_GRAPHS * len(self.spans)) if self.spans else (Graphs, MOST_GRAPHS)
+        kind, most = (StageGraphs, MAX_GRAPHS * len(self.spans)) if self.spans else (Graphs, MAX_GRAPHS)
         self.graphs = kind(most, self._graphable, in_step=model.peers is not None)
 
     @property
@@ -210,7 +212,7 @@ class Stage:
         """Whether there are separate experts, and a pass in place asks for the sides of all of them."""
         return bool(self._sides) and all(self._sides.values()) and not (self.obstacle or self.spans)
 
-    def postponing(self, holds: Callable[[ExpertList], bool]) -> "Stage":
+    def postponing(self, holds: Callable[[ExpertList], bool]) -> "ResolvedModel":
         """A copy whose passes look at each layer's experts when they reach them. A graph would not, so it has none."""
         stage = copy.copy(self)
         stage._holds, stage.graphs = holds, Graphs(0, False)
@@ -230,9 +232,11 @@ class Stage:
         finally:
             KNOWN_SIDES.reset(outer)
 
-    def run(self, model: Decoder, shape: Shape, gather: Gatherer | None, embeddings: Tensor, plan: Tensor) -> Tensor:
+    def run(
+        self, model: Decoder, shape: BatchShape, gather: Gatherer | None, embeddings: Tensor, plan: Tensor
+    ) -> Tensor:
         """One pass by the in-place kernels."""
-        read = partial(read_plan, shape=shape, layers=self.layers, dtype=embeddings.dtype, gather=gather)
+        read = partial(read_metadata, shape=shape, layers=self.layers, dtype=embeddings.dtype, gather=gather)
         return self.run_plan(model, read, embeddings, plan)
 
     def run_plan(self, model: Decoder, read: Reader, embeddings: Tensor, plan: Tensor) -> Tensor:
@@ -245,7 +249,7 @@ class Stage:
 
     def run_spans(self, model: Decoder, read: Reader, embeddings: Tensor, plan: Tensor) -> Tensor:
         """Each span reads its own copy of the plan. The final hidden states come back to the embeddings' device."""
-        assert isinstance(self.graphs, SpanGraphs)
+        assert isinstance(self.graphs, StageGraphs)
         tensors, unformed = [model.begin(embeddings)], False
         for span in self.spans:
             tensors = self.graphs.run_span(span, partial(_run_span, model, span, read, unformed), plan, *tensors)
@@ -256,7 +260,9 @@ class Stage:
         if any(unwrap(type(layer).forward) is not unwrap(Layer.forward) for layer in model.blocks):
             return "a layer's forward was replaced"
         if self.spans:
-            return placement_obstacle(self.spans, self.specs, model.get_input_embeddings()) or _part_obstacle(modules)
+            return placement_fallback_reason(self.spans, self.specs, model.get_input_embeddings()) or _part_obstacle(
+                modules
+            )
         if any(map(hooked, modules)):
             return "a module is sharded, its forward was replaced, or device_map divides a layer"
         if len({weight.device for module in modules for weight in module.parameters(recurse=False)}) > 1:

@@ -15,11 +15,11 @@ from ...layers.router import Router
 from ...ops.access import MOST_VERIFIED
 from ...ops.backends import has_kernels
 from ...state.specs import slot_bytes
-from ..runner import Runner
-from ..stage import Stage, roots
+from ..resolved import ResolvedModel, roots
+from ..runner import ModelRunner
 from ..watch import walk
 
-MOST_DRAFTS = MOST_VERIFIED - 1
+MAX_DRAFTS = MOST_VERIFIED - 1
 _COUNTS = (1, 3, 7)  # beside the caller's limit. Each count has graphs of its own
 _MEMORY = 0.9  # what remains of a measurement after each round or step
 _DOUBT = 0.5  # rejections that are added to those measured, so that one lucky draft does not start long rounds
@@ -42,7 +42,7 @@ class Machine(NamedTuple):
 _GRAPHS, _EAGER_GPU, _CPU = Machine(250, 6e7, 1.3), Machine(250, 1e9, 2.0), Machine(16, 4e6, 1.6)
 
 
-def machine_for(runner: Runner, device: torch.device) -> Machine:
+def machine_for(runner: ModelRunner, device: torch.device) -> Machine:
     if device.type in ("cpu", "meta"):
         return _CPU
     return _GRAPHS if has_kernels(device) and runner.stage.graphs.enabled and not runner.stage.obstacle else _EAGER_GPU
@@ -61,7 +61,7 @@ class Cost(NamedTuple):
     layers: int
 
     @classmethod
-    def of(cls, runner: Runner, output: nn.Module) -> "Cost":
+    def of(cls, runner: ModelRunner, output: nn.Module) -> "Cost":
         stage, model = runner.stage, runner.model
         if model.peers is not None:  # the processes hold different shares of the bytes, but have to decide alike
             return cls(0, 0, 1.0, 0, len(model.blocks))
@@ -80,14 +80,14 @@ class Cost(NamedTuple):
         return read + arithmetic + rows * self.states + self.layers * machine.layer
 
 
-_COSTS: weakref.WeakKeyDictionary[Stage, Cost] = weakref.WeakKeyDictionary()
+_COSTS: weakref.WeakKeyDictionary[ResolvedModel, Cost] = weakref.WeakKeyDictionary()
 
 
 def _bytes(modules: Iterable[nn.Module]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors(walk(list(modules))))
 
 
-class Pace:
+class DraftPolicy:
     """`most` limits the drafts of a round. With `constant`, every round has that many."""
 
     def __init__(self, most: int, constant: bool, target: Cost, drafter: Cost | None, machine: Machine) -> None:

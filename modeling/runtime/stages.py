@@ -21,7 +21,7 @@ from .watch import walk
 _PASS: ContextVar[Hashable] = ContextVar("pass", default=None)
 
 
-class Span(NamedTuple):
+class PipelineStage(NamedTuple):
     """layers: the number after the last layer stands for the modules that finish a pass.
 
     offloaded: its weights come to the device for each call, so its layers are called as modules, and in no graph.
@@ -32,17 +32,17 @@ class Span(NamedTuple):
     offloaded: bool
 
 
-def find_spans(units: Sequence[Sequence[nn.Module]]) -> list[Span]:
+def find_stages(units: Sequence[Sequence[nn.Module]]) -> list[PipelineStage]:
     """Each unit is a layer or the final modules. There are no spans unless accelerate runs each unit in one place.
 
     Two spellings of a device, such as 0 and "cuda:0", are two places, as they are for accelerate.
     """
-    spans: list[Span] = []
+    spans: list[PipelineStage] = []
     for place, run in groupby(_place(walk(unit)) for unit in units):
         if place is None:
             return []
         start = spans[-1].layers.stop if spans else 0
-        spans.append(Span(range(start, start + len(list(run))), _device(place), place.offloaded))
+        spans.append(PipelineStage(range(start, start + len(list(run))), _device(place), place.offloaded))
     return spans
 
 
@@ -60,7 +60,7 @@ def _place(modules: list[nn.Module]) -> Place | None:
     return place if devices <= {_device(place)} else None
 
 
-def placement_obstacle(spans: list[Span], specs: Specs, embedding: nn.Module) -> str | None:
+def placement_fallback_reason(spans: list[PipelineStage], specs: Specs, embedding: nn.Module) -> str | None:
     """Why the in-place kernels cannot run these spans, or None."""
     devices = {index: span.device for span in spans for index in span.layers}
     first = [_device(place)] if (place := place_of(embedding)) else []
@@ -84,7 +84,7 @@ def kernel_weights_loaded(layer: nn.Module) -> Iterator[None]:
         yield
 
 
-class SpanGraphs(Graphs):
+class StageGraphs(Graphs):
     """A graph belongs to one device. So a pass runs without one, and each span within it becomes a graph."""
 
     def run(self, key: Hashable, function: Callable[..., Result], *arguments: Tensor) -> Result:
@@ -94,7 +94,7 @@ class SpanGraphs(Graphs):
         finally:
             _PASS.reset(outer)
 
-    def run_span(self, span: Span, function: Callable[..., Result], *arguments: Tensor) -> Result:
+    def run_span(self, span: PipelineStage, function: Callable[..., Result], *arguments: Tensor) -> Result:
         """The arguments may lie anywhere. Only a pass that came through `run` has a shape that is worth a graph."""
         key, moved = _PASS.get(), [arrived(argument, span.device) for argument in arguments]
         return function(*moved) if key is None or span.offloaded else super().run((key, span), function, *moved)

@@ -8,8 +8,8 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 from modeling.ops.access import ENTRIES, PAGE_TABLE, STATE
 from modeling.ops.weights import resolve
 from modeling.runtime.batching import budget
-from modeling.runtime.runner import stage_of
-from modeling.runtime.spans import Span, placement_obstacle
+from modeling.runtime.runner import resolve_model
+from modeling.runtime.stages import PipelineStage, placement_fallback_reason
 from modeling.state.pool import StatePool
 from modeling.state.specs import KeyValueSpec, RecurrentSpec
 
@@ -47,7 +47,7 @@ def test_each_resident_span_is_a_graph_and_the_tokens_are_the_whole_models(name,
     model = spread(tiny_model(name), places, tmp_path)
     torch.testing.assert_close(decoded(model, "triton"), want, atol=3e-4, rtol=0)
     with using("triton"):
-        spans = stage_of(model.base_model).spans
+        spans = resolve_model(model.base_model).spans
     assert [span.layers for span in spans] == layers and [shape.tokens for shape in passes] == [16, 1, 1]
     assert log == ["capture", "replay"] * sum(places[span.layers.start] != "disk" for span in spans)
     assert all(
@@ -67,7 +67,7 @@ def test_a_quantised_model_batches_through_spans(log, passes, tmp_path):
     config = GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=None)
     with using("triton"):
         outputs = model.generate_batch(prompts, config, ContinuousBatchingConfig(num_blocks=8), warmup=False)
-        assert len(stage_of(model.base_model).spans) == 2 and passes
+        assert len(resolve_model(model.base_model).spans) == 2 and passes
     for prompt, output in zip(prompts, outputs.values()):
         assert prompt + output.generated_tokens == whole.generate(torch.tensor([prompt]).to(DEVICE), config)[0].tolist()
 
@@ -80,7 +80,7 @@ def test_only_a_layer_that_lies_in_one_place_loses_its_parts_hooks():
     device_map.update({f"{layer}.norm": A, f"{layer}.mixer.up_proj": A, f"{layer}.mixer.down_proj": B})
     first, second = dispatch_model(model, device_map, main_device=A).base_model.blocks
     assert resolve(first.mixer.up_proj) and not resolve(second.mixer.up_proj)
-    assert "device_map divides a layer" in stage_of(model.base_model).obstacle
+    assert "device_map divides a layer" in resolve_model(model.base_model).obstacle
 
 
 @pytest.mark.parametrize("before", [True, False])
@@ -88,16 +88,18 @@ def test_a_forward_that_the_caller_replaced_keeps_the_kernels_out(before):
     model = tiny_model("nemotron_h", hybrid_override_pattern="--")
     part = model.base_model.blocks[1].mixer.up_proj if before else spread(model, [A, B]).base_model.blocks[1]
     part.forward = lambda *inputs, forward=part.forward: 2 * forward(*inputs)
-    assert "forward was replaced" in stage_of((spread(model, [A, B]) if before else model).base_model).obstacle
+    assert "forward was replaced" in resolve_model((spread(model, [A, B]) if before else model).base_model).obstacle
 
 
 def test_placements_that_the_kernels_cannot_run_are_named(monkeypatch):
-    monkeypatch.setattr("modeling.runtime.spans.has_kernels", lambda device: device.type == "cuda")
+    monkeypatch.setattr("modeling.runtime.stages.has_kernels", lambda device: device.type == "cuda")
     specs = {0: KeyValueSpec(8), 1: KeyValueSpec(8, source=0)}
 
     def obstacle(*devices):
-        spans = [Span(range(index, index + 1), torch.device(device), False) for index, device in enumerate(devices)]
-        return placement_obstacle(spans, specs, torch.nn.Embedding(2, 2))
+        spans = [
+            PipelineStage(range(index, index + 1), torch.device(device), False) for index, device in enumerate(devices)
+        ]
+        return placement_fallback_reason(spans, specs, torch.nn.Embedding(2, 2))
 
     assert obstacle("cuda:0", "cuda:0", "cuda:1") is None
     assert "layer 1 attends on the keys of layer 0" in obstacle("cuda:0", "cuda:1")

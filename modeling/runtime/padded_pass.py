@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..state.layout import Layout, fill_padding
-from ..state.row_batch import RowBatch
+from ..state.padded_batch import PaddedBatch
 from ..state.row_store import RowStore
-from .stage import Decoder, is_observed, run_layers
+from .resolved import Decoder, is_observed, run_layers
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Wanted:
         return self.hidden_states or self.router_logits or self.weights is not None
 
 
-def rows_pass(
+def padded_pass(
     model: Decoder,
     embeddings: Tensor,
     real: Tensor | None,
@@ -44,7 +44,7 @@ def rows_pass(
     # Compacting once saves every operation from doing so, but a hook would see the tokens moved.
     moves = real is not None and bool((real[:, 1:] > real[:, :-1]).any())
     observed = (moves or kept > 0) and (is_observed(model) or (model.peers is not None and model.peers.limits.observed))
-    batch = RowBatch(
+    batch = PaddedBatch(
         layout.segments, embeddings.dtype, device, store, layout if observed and moves else None,
         [] if wanted.router_logits else None, wanted.weights,
     )  # fmt: skip

@@ -24,7 +24,7 @@ class Snapshot(NamedTuple):
     sequences: list[Sequence]
 
 
-class Rows:
+class CacheRows:
     """A pool, and its sequences in the order of the rows.
 
     positions: how many the caller has passed, padding included.
@@ -42,8 +42,8 @@ class Rows:
         self._journal: Journal | None = None  # it outlives the recording until the replay is read
         self._snapshots: list[Snapshot] = []  # the first, and the latest two
 
-    def copy(self) -> "Rows":
-        twin = Rows()
+    def copy(self) -> "CacheRows":
+        twin = CacheRows()
         vars(twin).update(vars(self))
         twin._journal = None if self._journal is None else self._journal.copy()
         groups = [self.sequences, *(snapshot.sequences for snapshot in self._snapshots)]

@@ -14,7 +14,7 @@ from .row_store import RowStore
 from .specs import KeyValueSpec, RecurrentSpec
 
 
-class RowBatch:
+class PaddedBatch:
     """The hidden states are compacted (see Layout), or else `layout` is given and each operation compacts its inputs.
 
     store: the rows' states; None without a cache.
@@ -36,7 +36,7 @@ class RowBatch:
         self.lengths = store.lengths if store is not None and any(store.lengths) else None
         self.device = device
 
-    def to(self, device: torch.device | str | int) -> "RowBatch":
+    def to(self, device: torch.device | str | int) -> "PaddedBatch":
         """accelerate calls this when it moves a layer's arguments to the layer's device."""
         moved = copy.copy(self)
         moved.device = torch.device(device)
@@ -76,7 +76,7 @@ class RowBatch:
 
 
 class _Rows:
-    def __init__(self, batch: RowBatch, layer: int) -> None:
+    def __init__(self, batch: PaddedBatch, layer: int) -> None:
         self._batch, self._layer, self._store = batch, layer, batch.store
         self.segments, self.caching = batch.segments, batch.store is not None
 
@@ -88,7 +88,7 @@ class _Rows:
 
 
 class _Recurrent(_Rows):
-    def __init__(self, batch: RowBatch, layer: int, spec: RecurrentSpec) -> None:
+    def __init__(self, batch: PaddedBatch, layer: int, spec: RecurrentSpec) -> None:
         super().__init__(batch, layer)
         self._spec = spec
 
@@ -99,7 +99,7 @@ class _Recurrent(_Rows):
 
 
 class _KeyValue(_Rows):
-    def __init__(self, batch: RowBatch, layer: int, spec: KeyValueSpec) -> None:
+    def __init__(self, batch: PaddedBatch, layer: int, spec: KeyValueSpec) -> None:
         super().__init__(batch, layer)
         self._spec, self.window, self.weights, self.past = spec, spec.window, batch.weights, batch.lengths
         if self.past is not None and spec.window is not None:

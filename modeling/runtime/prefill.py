@@ -7,28 +7,28 @@ from torch import Tensor, nn
 
 from ..compat.torch_modules import any_observed
 from ..ops.backends import has_step_kernels
+from ..state.cache_rows import CacheRows
 from ..state.journal import Call
 from ..state.layout import fill_padding
-from ..state.rows import Rows
-from .buckets import MOST_TOKENS
-from .rows_pass import Wanted, rows_pass
-from .runner import Runner
-from .stage import Decoder
+from .buckets import MAX_GRAPH_TOKENS
+from .padded_pass import Wanted, padded_pass
+from .resolved import Decoder
+from .runner import ModelRunner
 
-PIECE_TOKENS = 16384  # without gradients, longer input is read in pieces of this many tokens over all rows
-_LEAST_PIECE = 128
+CHUNK_TOKENS = 16384  # without gradients, longer input is read in pieces of this many tokens over all rows
+_MIN_CHUNK = 128
 
 
 def is_long(rows: int, time: int) -> bool:
     """Whether a prompt is too long for a graph, so that the host runs ahead of the device."""
-    return time > 1 and rows * time > MOST_TOKENS
+    return time > 1 and rows * time > MAX_GRAPH_TOKENS
 
 
 def read(
     model: Decoder,
     call: Call,
     starts: Tensor | None,
-    rows: Rows | None,
+    rows: CacheRows | None,
     wanted: Wanted,
     piece: int | None,
 ) -> list[Tensor]:
@@ -40,17 +40,17 @@ def read(
 
     whole = starts is not None or wanted.weights is not None
     bounded = not (whole or piece or torch.is_grad_enabled())
-    length = max(PIECE_TOKENS // count, _LEAST_PIECE) if bounded else None if whole else piece
+    length = max(CHUNK_TOKENS // count, _MIN_CHUNK) if bounded else None if whole else piece
     fits = time <= (length or time)
     # With padding, pieces or a rollback, the form of the pass depends on whether an expert has a hook.
     postpone = is_long(count, time) and fits and call.real is None and not (rows and (rows.recording or rows.replay))
     if rows is None and fits:
         embeddings = _embedded(embed, call)
         if not has_step_kernels(embeddings):
-            return rows_pass(model, embeddings, call.real, starts, wanted, None)
-        return Runner(model, postpone).forward(None, [], embeddings, call.real, starts, wanted)
+            return padded_pass(model, embeddings, call.real, starts, wanted, None)
+        return ModelRunner(model, postpone).forward(None, [], embeddings, call.real, starts, wanted)
 
-    runner, rows = Runner(model, postpone), rows or Rows()
+    runner, rows = ModelRunner(model, postpone), rows or CacheRows()
     pool = rows.open(runner.stage.specs, count)
     if rows.recording and not isinstance(embedding, nn.Embedding):
         call = call._replace(tokens=embed(call.tokens))  # a drafter's wrapper for another vocabulary answers only once
