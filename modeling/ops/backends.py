@@ -53,6 +53,7 @@ PREFERENCE = {
     "unpack": ("triton",),
     "rotary": ("triton",),
     "copy": ("triton",),
+    "sampling": ("triton",),
     "loss": ("triton",),
     "step": ("triton",),
 }

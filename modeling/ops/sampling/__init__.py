@@ -1,0 +1,1 @@
+"""From scores to tokens and log-probabilities."""
