@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from modeling.parallel.modes import join
 from modeling.parallel.peers import Peers
 from modeling.parallel.tensor import divide, plan_division
-from modeling.runtime.runner import resolve_model
+from modeling.runtime.resolved import resolve_model
 
 from .models import SHAPES, build
 from .run import parser_for, record, run_waves

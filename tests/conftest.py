@@ -76,16 +76,16 @@ def said(caplog):
 def passes(monkeypatch):
     """The shape of each pass that the in-place kernels ran or a graph captured, without the rehearsal's."""
     from modeling.ops.rehearsal import REHEARSAL
-    from modeling.runtime.resolved import ResolvedModel
+    from modeling.runtime.runner import ModelRunner
 
-    shapes, run = [], ResolvedModel.run
+    shapes, run = [], ModelRunner.run
 
-    def spy(stage, model, shape, *arguments):
+    def spy(runner, batch, shape, *arguments, **options):
         if REHEARSAL.get() is None:
             shapes.append(shape)
-        return run(stage, model, shape, *arguments)
+        return run(runner, batch, shape, *arguments, **options)
 
-    monkeypatch.setattr(ResolvedModel, "run", spy)
+    monkeypatch.setattr(ModelRunner, "run", spy)
     return shapes
 
 

@@ -17,7 +17,7 @@ from benchmarks.figures import gpu_results
 from benchmarks.models import SHAPES, config_keys
 from benchmarks.tables import GPU_TABLES
 from hub_upload.cli import main
-from modeling.runtime.runner import resolve_model
+from modeling.runtime.resolved import resolve_model
 from modeling.state.specs import KeyValueSpec, slot_bytes
 
 from .hub.vocabularies import write_tokenizer_json

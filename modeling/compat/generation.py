@@ -1,8 +1,11 @@
-"""The private attributes that generate() leaves on its config and its cache."""
+"""The private attributes that generate() leaves on its config and its cache, and its builders of callbacks."""
+
+import copy
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 from transformers.cache_utils import Cache
 
 
@@ -34,9 +37,28 @@ def is_callers(cache: Cache) -> bool:
     return getattr(cache, "_is_user_defined", False)
 
 
-def with_defaults(
-    model: GenerationMixin, config: GenerationConfig | None, **settings: object
-) -> tuple[GenerationConfig, list[str]]:
-    """A copy with the model's and generate()'s defaults filled in, and the names that are no settings."""
-    config, rest = model._prepare_generation_config(config, **settings)
-    return config, [name for name in rest if name in settings and not hasattr(config, name)]
+def without_defaults(model: GenerationMixin, config: GenerationConfig | None) -> GenerationConfig:
+    """Returns a copy with the model's settings filled in, but not generate()'s own defaults."""
+    merged = copy.deepcopy(model.generation_config)
+    vars(merged).update({name: value for name, value in vars(config or merged).items() if value is not None})
+    return merged
+
+
+def default_settings() -> dict[str, object]:
+    return GenerationConfig._get_default_generation_params()
+
+
+def build_callbacks(
+    model: GenerationMixin, settings: Mapping[str, object], ids: Tensor, ends: list[int]
+) -> tuple[LogitsProcessorList, StoppingCriteriaList]:
+    """Returns what generate() would build for one prompt. `settings` holds its config's values and its arguments."""
+    config = GenerationConfig()
+    vars(config).update({name: value for name, value in settings.items() if hasattr(config, name)})
+    vars(config).update(num_beams=1, num_return_sequences=1, use_cache=True)
+    config._eos_token_tensor = torch.tensor(ends, device=ids.device) if ends else None
+    names = ("prefix_allowed_tokens_fn", "logits_processor", "negative_prompt_ids", "negative_prompt_attention_mask")
+    processors = model._get_logits_processor(
+        config, ids.shape[1], ids, device=ids.device, model_kwargs={}, **{name: settings.get(name) for name in names}
+    )
+    criteria = settings.get("stopping_criteria") or StoppingCriteriaList()
+    return processors, model._get_stopping_criteria(config, criteria, settings.get("tokenizer"))

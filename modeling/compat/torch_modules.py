@@ -33,6 +33,16 @@ def any_observed(modules: Iterable[nn.Module]) -> bool:
     return _has_global_hooks() or any(chain.from_iterable(map(_HOOKS, map(vars, modules))))
 
 
+def hooks_of(modules: Iterable[nn.Module]) -> list[object]:
+    """Returns a value that changes when a hook is added or removed, or a module's forward is replaced."""
+    found = (
+        (place, id(own.get("forward")), list(chain(*hooks)))
+        for place, own in enumerate(map(vars, modules))
+        if any(hooks := _HOOKS(own)) or "forward" in own
+    )
+    return [_has_global_hooks(), *found]
+
+
 def all_plain(modules: Sequence[nn.Module]) -> bool:
     """Whether the modules are of one class, and none is `hooked`."""
     return len(set(map(type, modules))) == 1 and not any(map(hooked, modules))

@@ -3,20 +3,22 @@
 import logging
 import queue
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
+from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import ContinuousBatchingConfig, GenerationConfig, GenerationMixin, PreTrainedModel
-from transformers.generation.continuous_batching.requests import GenerationOutput
 
-from ..compat.generation import with_defaults
+from ..compat.generation import default_settings, without_defaults
 from ..compat.peft import check_batchable
-from ..runtime.batching.defaults import Defaults
+from ..runtime.batching.evaluating import evaluating
 from ..runtime.batching.manager import Manager
-from ..runtime.batching.request import SETTINGS
+from ..runtime.batching.outbox import RequestOutput
+from ..runtime.batching.settings import SETTINGS
 from .drafting import batching_method
 
 _KEPT = "_hybridlm_manager"
@@ -52,25 +54,21 @@ class BatchingMixin(GenerationMixin):
         workload_hints: Hints | None = None,
         assistant_model: PreTrainedModel | None = None,
     ) -> Manager:
-        """An unstarted manager, or the one that an earlier call kept if its settings and the model still fit."""
+        """Returns an unstarted manager: the one that an earlier call kept, if it fits and nobody is using it."""
         check_batchable(self)
-        given = generation_config or self.generation_config
-        config, _ = with_defaults(self, generation_config)
-        batching = continuous_batching_config or getattr(given, "continuous_batching_config", None)
+        config = without_defaults(self, generation_config)
+        batching = continuous_batching_config or getattr(config, "continuous_batching_config", None)
         batching = batching or ContinuousBatchingConfig()
-        kept: _Kept | None = vars(self).get(_KEPT)
         purpose = (config, batching, self.device, self.dtype, self.config.vocab_size, assistant_model)
-        self.eval()
-        if kept is not None and kept.purpose == purpose:
-            return kept.manager
-        self.destroy_cached_continuous_batching_manager()
-        max_length = self.generation_config.max_length if given.max_length is None else given.max_length
-        defaults = Defaults(config, max_length, batching, self.config.vocab_size)
+        kept: _Kept | None = self.__dict__.pop(_KEPT, None)  # it has one caller, until that one keeps it again
+        if kept is not None and kept.manager.is_idle:
+            if kept.purpose == purpose:
+                kept.manager.reset()
+                return kept.manager
+            kept.manager.destroy()
         requests = None if workload_hints is None else workload_hints.num_requests or None
         method = batching_method(self, config, assistant_model)
-        return Manager(
-            self, config, batching, defaults, requests, lambda new: setattr(self, _KEPT, _Kept(new, purpose)), method
-        )
+        return Manager(self, config, batching, requests, lambda new: setattr(self, _KEPT, _Kept(new, purpose)), method)
 
     def destroy_cached_continuous_batching_manager(self) -> None:
         if (kept := self.__dict__.pop(_KEPT, None)) is not None:
@@ -90,19 +88,12 @@ class BatchingMixin(GenerationMixin):
     ) -> Iterator[Manager]:
         """As in transformers, but an exception or an interrupt does not wait for the open requests."""
         hints = None if persistent_manager else workload_hints  # a later job may be larger
-        manager = self.init_continuous_batching(generation_config, continuous_batching_config, hints, assistant_model)
-        if warmup and not manager.warmed_up:
-            manager.warmup()
-        manager.start()
-        failed = True
-        try:
-            yield manager
-            failed = False
-        finally:
-            manager.stop(block or failed, timeout, persistent_manager, hard_stop=failed)
-            if not persistent_manager:
-                self.__dict__.pop(_KEPT, None)
-                manager.destroy()
+        with evaluating(self):
+            manager = self.init_continuous_batching(
+                generation_config, continuous_batching_config, hints, assistant_model
+            )
+            with _session(manager, block, timeout, persistent_manager, warmup):
+                yield manager
 
     def generate_batch(
         self,
@@ -115,84 +106,120 @@ class BatchingMixin(GenerationMixin):
         warmup: bool = True,
         assistant_model: PreTrainedModel | None = None,
         **kwargs: object,
-    ) -> dict[str, GenerationOutput]:
-        """The outputs in the order of the inputs. The keywords are settings of generate(), or of a request.
+    ) -> dict[str, RequestOutput]:
+        """Returns the outputs in the order of the inputs. The keywords are settings of generate(), or of a request.
 
         An invalid request has an `error` and is reported. If the loop dies, its exception is raised.
         """
-        if kwargs.pop("cache_implementation", None) == "paged":
-            return self._generate_paged(inputs, generation_config, continuous_batching_config, kwargs)
-        sampling = {
-            name: kwargs.pop(name) for name in SETTINGS if name in kwargs and not hasattr(GenerationConfig(), name)
-        }
         adapters = kwargs.pop("adapter", None)
         adapters = list(adapters) if isinstance(adapters, list | tuple) else [adapters] * len(inputs)
         if len(adapters) != len(inputs):
             raise ValueError(
                 f"`adapter` has {len(adapters)} names for {len(inputs)} prompts. Pass one, or one for each."
             )
-        if kwargs:
-            max_length = kwargs.get("max_length") or (generation_config or self.generation_config).max_length
-            generation_config, unknown = with_defaults(self, generation_config, **kwargs)
-            generation_config.max_length = max_length
-            if unknown:
-                raise ValueError(f"generate_batch() does not know {', '.join(unknown)}. Pass settings of generate().")
+        own = {name: kwargs.pop(name) for name in (*SETTINGS, "max_new_tokens", "eos_token_id") if name in kwargs}
+        config = without_defaults(self, generation_config)
+        if unknown := [name for name in kwargs if not hasattr(config, name)]:
+            raise ValueError(f"generate_batch() does not know {', '.join(unknown)}. Pass settings of generate().")
+        vars(config).update(kwargs)
         if not len(inputs):
             return {}
-        job = _Job(len(inputs) * ((generation_config or self.generation_config).num_return_sequences or 1))
-        running = self.continuous_batching_context_manager(
-            generation_config, True, None, continuous_batching_config, persistent_manager, warmup, job, assistant_model
+        copies = own.get("n") or own.get("num_return_sequences") or config.num_return_sequences
+        job = (
+            None
+            if persistent_manager
+            else _Job(len(inputs) * (copies if isinstance(copies, int) and copies > 0 else 1))
         )
-        unsent, outputs = deque(enumerate(inputs)), dict[str, GenerationOutput]()
-        with running as manager, tqdm(total=job.num_requests, unit="request", disable=not progress_bar) as progress:
-            while manager.get_result(timeout=0) is not None:  # what a kept manager's last job left unread
-                pass
-            names = [name for index in range(len(inputs)) for name in manager.names(f"req_{index}")]
-            while len(outputs) < len(names):
-                with suppress(queue.Full), manager.together():
-                    while unsent:
-                        index, ids = unsent[0]
-                        own = {**sampling, "adapter": adapters[index]}
-                        manager.add_request(ids, f"req_{index}", record_timestamps=record_timestamps, **own)  # type: ignore[arg-type]
-                        unsent.popleft()
-                output = manager.get_result()
-                if manager.fatal_error is not None:
-                    raise manager.fatal_error
-                if output is not None and output.is_finished():
-                    outputs[output.request_id] = output
-                    progress.update()
+        with evaluating(self):
+            manager = self.init_continuous_batching(config, continuous_batching_config, job, assistant_model)
+            manager.compares_values = (
+                False  # no prefix outlives the call, and the caller cannot edit a weight meanwhile
+            )
+            with _session(manager, True, None, persistent_manager, warmup):
+                manager.validate([0], **{"max_new_tokens": 1, **own})
+                requests = [(ids, {**own, "adapter": adapter}) for ids, adapter in zip(inputs, adapters)]
+                outputs = _run_job(manager, requests, record_timestamps, progress_bar)
         for output in outputs.values():
             if output.error is not None:
                 logging.getLogger("hybridlm").error("hybridlm: %s failed: %s", output.request_id, output.error)
-        return {name: outputs[name] for name in names}
+        return outputs
 
     def _generate_paged(
-        self,
-        inputs: Sequence[Sequence[int]],
-        config: GenerationConfig | None,
-        batching: ContinuousBatchingConfig | None,
-        arguments: dict[str, object],
-    ) -> dict[str, GenerationOutput]:
-        """For generate(cache_implementation="paged"), which passes padded rows and stacks what comes back."""
-        assert config is not None
+        self, inputs: Tensor | None = None, generation_config: GenerationConfig | None = None, **kwargs: object
+    ) -> Tensor:
+        """Serves generate(cache_implementation="paged"), whose settings and defaults mean what they mean without it."""
         check_batchable(getattr(self.prepare_inputs_for_generation, "__self__", None))  # PEFT's wrapper sets its own
-        mask = arguments.get("attention_mask")
-        unused = [
-            name for name in arguments if not hasattr(config, name) and name not in ("input_ids", "attention_mask")
-        ]
-        if unused:
+        kwargs = {name: value for name, value in kwargs.items() if value is not None and name != "cache_implementation"}
+        ids, mask = kwargs.pop("input_ids", inputs), kwargs.pop("attention_mask", None)
+        config = without_defaults(self, generation_config)
+        vars(config).update({name: kwargs.pop(name) for name in list(kwargs) if hasattr(config, name)})
+        unused = [name for name in kwargs if name not in (*SETTINGS, "assistant_model") and kwargs[name] is not False]
+        if unused := unused + ["return_dict_in_generate"] * bool(config.return_dict_in_generate):
             raise ValueError(f'generate(cache_implementation="paged") does not support {", ".join(unused)}.')
-        real = mask.tolist() if isinstance(mask, torch.Tensor) else [[1] * len(row) for row in inputs]
-        prompts = [[token for token, kept in zip(row, marks) if kept] for row, marks in zip(inputs, real)]
-        if config.max_new_tokens is None:
-            config.max_new_tokens = config.max_length - len(inputs[0]) * ("max_length" in arguments)
-        config.cache_implementation = None
-        outputs = list(self.generate_batch(prompts, config, batching).values())
-        longest = max(len(output.generated_tokens) for output in outputs)
+        if not isinstance(ids, Tensor) or ids.ndim not in (1, 2):
+            raise ValueError('generate(cache_implementation="paged") needs input_ids of (batch, length).')
+        rows, defaults = torch.atleast_2d(ids).tolist(), default_settings()
+        real = torch.atleast_2d(mask).tolist() if isinstance(mask, Tensor) else [[1] * len(row) for row in rows]
+        config.top_k = defaults["top_k"] if config.top_k is None else config.top_k
+        if config.max_new_tokens is None:  # generate()'s lengths count the padding
+            config.max_new_tokens = (
+                defaults["max_length"] if config.max_length is None else config.max_length - ids.shape[-1]
+            )
+        if config.min_new_tokens is None and config.min_length:
+            config.min_new_tokens = max(0, config.min_length - ids.shape[-1])
+        prompts = [[token for token, kept in zip(row, marks) if kept] for row, marks in zip(rows, real)]
+        known = {name: value for name, value in kwargs.items() if name in (*SETTINGS, "assistant_model")}
+        outputs, texts = list(self.generate_batch(prompts, config, **known).values()), []  # type: ignore[arg-type]
+        longest, ends = max(len(output.generated_tokens) for output in outputs), config.eos_token_id
+        pad = config.pad_token_id if config.pad_token_id is not None else ends[0] if isinstance(ends, list) else ends
         for index, output in enumerate(outputs):
             if output.error is not None:
                 raise ValueError(output.error)
-            fill = output.generated_tokens[-1] if config.pad_token_id is None else config.pad_token_id
-            output.prompt_ids = list(inputs[index * len(inputs) // len(outputs)])
-            output.generated_tokens += [fill] * (longest - len(output.generated_tokens))
-        return {f"req_{index}": output for index, output in enumerate(outputs)}
+            new = output.generated_tokens
+            texts.append(
+                rows[index * len(rows) // len(outputs)] + new + [new[-1] if pad is None else pad] * (longest - len(new))
+            )
+        return torch.tensor([texts], device=ids.device)
+
+
+@contextmanager
+def _session(manager: Manager, block: bool, timeout: float | None, persistent: bool, warmup: bool) -> Iterator[None]:
+    failed = True
+    try:
+        if warmup and not manager.warmed_up:
+            manager.warmup()
+        manager.start()
+        yield
+        failed = False
+    finally:
+        manager.stop(block or failed, timeout, persistent, hard_stop=failed)
+        if not persistent:
+            manager.destroy()
+
+
+def _run_job(
+    manager: Manager, requests: list[tuple[Sequence[int], dict[str, object]]], timestamps: bool, progress_bar: bool
+) -> dict[str, RequestOutput]:
+    names = [name for index, (_, own) in enumerate(requests) for name in manager.names(f"req_{index}", own)]
+    unsent, outputs = deque(enumerate(requests)), dict[str, RequestOutput]()
+    with tqdm(total=len(names), unit="request", disable=not progress_bar) as progress:
+        while len(outputs) < len(names):
+            with suppress(queue.Full), manager.together():
+                while unsent:
+                    index, (ids, own) = unsent[0]
+                    if callable(allowed := own.get("prefix_allowed_tokens_fn")):
+                        own = {**own, "prefix_allowed_tokens_fn": partial(_for_prompt, allowed, index)}
+                    manager.add_request(ids, f"req_{index}", record_timestamps=timestamps, **own)  # type: ignore[arg-type]
+                    unsent.popleft()
+            output = manager.get_result()
+            if manager.fatal_error is not None:
+                raise manager.fatal_error
+            if output is not None and output.is_finished():
+                outputs[output.request_id] = output
+                progress.update()
+    return {name: outputs[name] for name in names}
+
+
+def _for_prompt(allowed: Callable[[int, Tensor], list[int]], index: int, _: int, ids: Tensor) -> list[int]:
+    """Tells a `prefix_allowed_tokens_fn` the prompt's place in the job, as generate() tells it the row."""
+    return allowed(index, ids)

@@ -16,7 +16,7 @@ from ..state.cache_rows import CacheRows
 # The name under which generate() passes the cache, and under which outputs hold it, depends on the version.
 CACHE_KEY = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 CACHE_NAMES = ("past_key_values", "cache", "cache_params")  # Nemotron's own code uses the last
-_LAYOUT = 2  # each export has a class of its own, and those with the same number can use each other's caches
+_LAYOUT = 3  # each export has a class of its own, and those with the same number can use each other's caches
 
 
 class HybridCache(Cache):

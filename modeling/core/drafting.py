@@ -1,10 +1,7 @@
 """From generate()'s settings to a way of drafting."""
 
-from functools import partial
 from numbers import Integral
 
-import torch
-from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
 from ..layers.layer import Layer
@@ -12,7 +9,6 @@ from ..ops.backends import say_once
 from ..runtime.drafting.drafters import LONGEST_MATCH, DraftModel
 from ..runtime.drafting.method import Method
 from ..runtime.drafting.policy import MAX_DRAFTS
-from ..runtime.stepper import home_device, key_of_ends
 
 DRAFT_SETTINGS = ("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold")
 _SCHEDULES = (None, "constant", "heuristic", "heuristic_transient")
@@ -47,7 +43,7 @@ def drafting_method(
         most = MAX_DRAFTS if most is None else _count("num_assistant_tokens", most, MAX_DRAFTS)
         if names[0] == "assistant_model" and not _can_assist(assistant, model):
             return None
-        source = _head(model) if config.use_mtp else _assistant(assistant)
+        source = DraftModel(model.drafting_head(), model, True) if config.use_mtp else _assistant(assistant)
     if threshold:
         say_once("`assistant_confidence_threshold` has no effect: the number of drafts follows their acceptance.")
     return Method(source, most, schedule == "constant")
@@ -85,27 +81,5 @@ def _can_assist(assistant: PreTrainedModel, model: PreTrainedModel) -> bool:
     )
 
 
-def _like_hidden(model: PreTrainedModel) -> Tensor:
-    return torch.empty(0, model.config.hidden_size, dtype=model.dtype, device=home_device(model))
-
-
 def _assistant(model: PreTrainedModel) -> DraftModel:
-    like = _like_hidden(model)
-
-    def embed(tokens: Tensor, _: Tensor | None) -> Tensor:
-        return model.get_input_embeddings()(tokens.to(like.device))
-
-    key = partial(key_of_ends, model, like.device)
-    return DraftModel(model.get_decoder(), embed, model.logits, model.get_output_embeddings(), like, False, key)
-
-
-def _head(model: PreTrainedModel) -> DraftModel:
-    head, like = model.drafting_head(), _like_hidden(model)
-
-    def embed(tokens: Tensor, hidden: Tensor | None) -> Tensor:
-        assert hidden is not None
-        embeddings = model.get_input_embeddings()(tokens.to(like.device))
-        return torch.cat([embeddings, hidden.to(embeddings)], dim=-1)
-
-    key = partial(key_of_ends, model, like.device)
-    return DraftModel(head, embed, model.logits, model.get_output_embeddings(), like, True, key)
+    return DraftModel(model.get_decoder(), model, False)

@@ -1,4 +1,4 @@
-"""What generate() needs from us: our cache, only the unread tokens, and a loop that keeps the GPU busy.
+"""What generate() needs from us: our cache, only the unread tokens, and our engine.
 
 Most methods whose names begin with an underscore override private ones of transformers (see compat/).
 """
@@ -27,33 +27,38 @@ from transformers.generation import (
     MaxLengthCriteria,
     MaxTimeCriteria,
     StopStringCriteria,
-    SynthIDTextWatermarkLogitsProcessor,
-    UnbatchedClassifierFreeGuidanceLogitsProcessor,
 )
 from transformers.utils import ModelOutput
 
-from ..compat.generation import dropped_mask_length, end_and_pad_tokens, is_callers, mark_as_callers, pad_token
+from ..compat.generation import dropped_mask_length, end_and_pad_tokens, is_callers, mark_as_callers
 from ..compat.torch_modules import any_observed, is_compiled
 from ..ops.backends import say_once
 from ..ops.graphs import CAPTURE_LOCK
 from ..runtime.beams import beam_search
-from ..runtime.decoding import Decoded, Loop, Steps
-from ..runtime.drafting.judges import judge_for
-from ..runtime.drafting.rounds import Prompt, Rounds
+from ..runtime.drafting.method import Method
+from ..runtime.ends import Ends, home_device
+from ..runtime.fixed_batch import ForwardRunner, LentCache
+from ..runtime.generate import GenerateCall, GenerateEngine
 from ..runtime.prefill import is_long
-from ..runtime.runner import fixed, resolve_model
-from ..runtime.stepper import Stepper
+from ..runtime.resolved import fixed, resolve_model
+from ..runtime.runner import ModelRunner
 from .batching import BatchingMixin
 from .cache import CACHE_KEY, HybridCache, as_hybrid, given_cache, is_hybrid, rows_of
 from .drafting import DRAFT_SETTINGS, drafting_method
 from .turn import Turn, begin_turn
 
 _OUR_CACHES = (None, "dynamic", "dynamic_full", "static", "hybrid", "sliding_window")
-_PROMPT_ARGUMENTS = {CACHE_KEY, "attention_mask", "inputs_embeds", "logits_to_keep", "use_cache"}
+_PROMPT_ARGUMENTS = {
+    CACHE_KEY,
+    "attention_mask",
+    "inputs_embeds",
+    "logits_to_keep",
+    "use_cache",
+    "output_hidden_states",
+}
 # A call's turn is kept here and not among the model's arguments, since transformers hands those to a draft model too.
 _TURNS: weakref.WeakKeyDictionary[HybridCache, Turn] = weakref.WeakKeyDictionary()
 _ON_ANY_DEVICE = (MaxLengthCriteria, MaxTimeCriteria, EosTokenCriteria, StopStringCriteria)
-_WITH_MEMORY = (SynthIDTextWatermarkLogitsProcessor, UnbatchedClassifierFreeGuidanceLogitsProcessor)
 _NO_EMBEDDINGS = "A draft model cannot read the main model's inputs_embeds. Pass input_ids."
 _DRAFTS_NEED = (
     "no hidden states or attentions, no synced_gpus, and a model whose forward is not hooked, compiled or replaced"
@@ -67,6 +72,8 @@ _SLOW_DRAFTS = (
 
 class HybridGenerationMixin(BatchingMixin):
     def generate(self, *args: object, **kwargs: object) -> ModelOutput | Tensor:
+        if kwargs.get("cache_implementation") == "paged":
+            return self._generate_paged(*args, **kwargs)  # type: ignore[arg-type]
         cache = given_cache(kwargs)
         if cache is not None:
             cache = kwargs[CACHE_KEY] = as_hybrid(cache)
@@ -119,7 +126,7 @@ class HybridGenerationMixin(BatchingMixin):
             **options,
         )
         length = inputs_tensor.shape[1] if inputs_tensor.ndim == 3 else input_ids_length
-        generation_config._hybridlm_lengths = length, input_ids_length, inputs_tensor.shape[1]
+        generation_config._hybridlm_lengths = length, input_ids_length, inputs_tensor
         return generation_config
 
     def _prepare_cache_for_generation(
@@ -153,11 +160,13 @@ class HybridGenerationMixin(BatchingMixin):
         if cache.batch_size == batch_size and copies > 1:
             cache.batch_repeat_interleave(copies)
         if lengths is not None and not generation_config.is_assistant:
-            length, ids, given = lengths  # token healing may have changed the length that was given
+            length, ids, tokens = lengths
+            given = tokens.shape[1]  # token healing may have changed the length that was given
             mask_length = (
                 dropped_mask_length(generation_config, given) + length - given if mask is None else mask.shape[1]
             )
-            _TURNS[cache] = begin_turn(cache, length, ids, mask, mask_length)
+            tokens = None if generation_config.token_healing else tokens
+            _TURNS[cache] = begin_turn(cache, length, ids, mask, mask_length, tokens, self.get_input_embeddings())
             if mask is not None:  # drafting takes the mask to be as long as the input
                 model_kwargs["attention_mask"] = mask[:, mask_length - length :]
         if generation_config.is_assistant:
@@ -212,24 +221,44 @@ class HybridGenerationMixin(BatchingMixin):
         streamer: BaseStreamer | None = None,
         **model_kwargs: object,
     ) -> ModelOutput | Tensor:
+        arguments = (input_ids, logits_processor, stopping_criteria, generation_config)
         cache = _cache_for_our_loops(generation_config, synced_gpus, model_kwargs)
         if cache is None:
-            return super()._sample(
-                input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer, **model_kwargs
-            )
-        first, turn = not generation_config.is_assistant, _TURNS.get(cache)
+            return super()._sample(*arguments, synced_gpus, streamer, **model_kwargs)
+        return self._decode(cache, *arguments, streamer, None, model_kwargs)
 
-        def prefill() -> Tensor:
-            return self._prefill(input_ids, generation_config, model_kwargs, is_first_iteration=first).logits[:, -1]
-
-        # `_steps` looks for changes to the model, which costs no time while the device reads a long prompt.
-        early = prefill() if turn is not None and is_long(len(input_ids), turn.unread) else None
-        with self._steps(cache, input_ids, generation_config, logits_processor, stopping_criteria, streamer) as steps:
-            logits = prefill() if early is None else early
-            pad = pad_token(generation_config, input_ids.device)
-            loop = Loop(steps, logits_processor, stopping_criteria, generation_config, pad, streamer)
-            decoded = loop.run(input_ids, logits)
-        return _output(decoded, generation_config, cache)
+    def _decode(
+        self,
+        cache: HybridCache,
+        ids: Tensor,
+        processors: LogitsProcessorList,
+        criteria: StoppingCriteriaList,
+        config: GenerationConfig,
+        streamer: BaseStreamer | None,
+        method: Method | None,
+        model_kwargs: dict[str, object],
+    ) -> ModelOutput | Tensor:
+        """Reads the prompts by the model's forward, and leaves the rest to the engine."""
+        turn, mask, hidden = _TURNS.get(cache), model_kwargs.get("attention_mask"), list[Tensor]()
+        mask = mask if isinstance(mask, Tensor) and mask.shape == ids.shape else None
+        arguments = {**model_kwargs, "keep_hidden": hidden.append} if method and method.reads_hidden else model_kwargs
+        prefill = functools.partial(self._prefill, ids, config, arguments, is_first_iteration=not config.is_assistant)
+        # Lending the cache looks for changes to the model, which costs no time while the device reads a long prompt.
+        early = prefill() if turn is not None and is_long(len(ids), turn.unread) else None
+        with self._lend(cache, config, processors, criteria, streamer) as lent:
+            prompt = prefill() if early is None else early
+            call = GenerateCall(ids, mask, processors, criteria, config, streamer)
+            engine = GenerateEngine(self, lent, call, method)
+            sequences, callbacks = engine.run(prompt.logits[:, -1:], hidden.pop() if hidden else None), engine.callbacks
+        if not config.return_dict_in_generate:
+            return sequences
+        return GenerateDecoderOnlyOutput(
+            sequences=sequences,
+            scores=None if callbacks is None else callbacks.scores,
+            logits=None if callbacks is None else callbacks.logits,
+            hidden_states=(prompt.hidden_states, *engine.hidden_states) if config.output_hidden_states else None,
+            **{CACHE_KEY: cache},
+        )
 
     def _assisted_decoding(
         self,
@@ -251,7 +280,7 @@ class HybridGenerationMixin(BatchingMixin):
         method = drafting_method(self, config, assistant_model)
         if config.use_cache is False:
             raise ValueError("Drafting needs the cache. Leave out use_cache=False, or the drafter.")
-        if method is None or cache is None or not self._may_skip_forward():
+        if method is None or cache is None or config.output_hidden_states or not self._may_skip_forward():
             if method is not None and (config.use_mtp or len(input_ids) > 1):
                 say_once(_NO_DRAFTS)
                 return without_drafts(**model_kwargs)
@@ -260,29 +289,24 @@ class HybridGenerationMixin(BatchingMixin):
             return super()._assisted_decoding(*arguments, *helpers, **model_kwargs)
         if assistant_model is not None and model_kwargs.get("inputs_embeds") is not None:
             raise ValueError(_NO_EMBEDDINGS)
-        pace, callbacks = method.pace(self), (logits_processor, stopping_criteria)
-        if not pace.can_gain(len(input_ids)):
+        if not method.policy(self).can_gain(len(input_ids)):
             return without_drafts(**model_kwargs)
-        drafter = method.drafter(input_ids.device)
-        with self._steps(cache, input_ids, config, *callbacks, streamer) as steps:
-            loop = Loop(steps, *callbacks, config, pad_token(config, input_ids.device), streamer)
-            judge = judge_for(loop, input_ids, self.config.vocab_size, any(map(_may_remember, callbacks)))
-            rounds = Rounds(self, steps, judge, drafter, pace)
-            decoded = rounds.run(self._read_prompt(input_ids, config, model_kwargs, drafter.reads_hidden))
-        return _output(decoded, config, cache)
+        return self._decode(cache, *arguments[:4], streamer, method, model_kwargs)
 
-    def _read_prompt(
-        self, ids: Tensor, config: GenerationConfig, model_kwargs: dict[str, object], with_hidden: bool
-    ) -> Prompt:
-        hidden: list[Tensor] = []
-        arguments = {**model_kwargs, "keep_hidden": hidden.append} if with_hidden else model_kwargs
-        logits, mask = self._prefill(ids, config, arguments).logits[:, -1], model_kwargs.get("attention_mask")
-        mask = mask if isinstance(mask, Tensor) and mask.shape == ids.shape else None
-        return Prompt(ids, mask, logits, hidden.pop() if with_hidden else None)
+    def _get_candidate_generator(self, generation_config: GenerationConfig, **options: object) -> object:
+        """transformers' rule for sampling beside a drafter with another vocabulary is biased.
+
+        A greedy drafter's tokens are accepted where the model draws them too, which is exact.
+        """
+        if options.get("assistant_tokenizer") is not None:
+            generation_config = copy.copy(generation_config)
+            generation_config.do_sample, options["logits_processor"] = False, LogitsProcessorList()
+        return super()._get_candidate_generator(generation_config=generation_config, **options)
 
     def _may_skip_forward(self) -> bool:
-        """Whether a pass over drafts, which calls the layers itself, computes what `forward` would."""
-        return self._has_our_forward(or_dispatched=True) and not any_observed((self, self.get_decoder()))
+        """Whether the model runner, which calls the layers itself, computes what `forward` would."""
+        outer = (self, self.get_decoder())
+        return self._has_our_forward() and not (any_observed(outer) or any(map(is_compiled, outer)))
 
     def _beam_search(
         self,
@@ -295,13 +319,14 @@ class HybridGenerationMixin(BatchingMixin):
     ) -> ModelOutput | Tensor:
         config, arguments = generation_config, (logits_processor, stopping_criteria, generation_config)
         cache = _cache_for_our_loops(config, synced_gpus, model_kwargs)
-        unusual = config.do_sample or config.low_memory or any(type(c) not in _ON_ANY_DEVICE for c in stopping_criteria)
+        unusual = config.do_sample or config.low_memory or config.output_hidden_states
+        unusual = unusual or any(type(c) not in _ON_ANY_DEVICE for c in stopping_criteria)
         if cache is None or unusual:
             output = super()._beam_search(input_ids, *arguments, synced_gpus, **model_kwargs)
         else:
-            with self._steps(cache, input_ids, config, logits_processor) as steps:
+            with self._lend(cache, config, logits_processor) as lent:
                 prompt = self._prefill(input_ids, config, model_kwargs, is_first_iteration=not config.is_assistant)
-                output = beam_search(steps, input_ids, prompt.logits[:, -1], *arguments, *end_and_pad_tokens(config))
+                output = beam_search(lent, input_ids, prompt.logits[:, -1], *arguments, *end_and_pad_tokens(config))
             setattr(output, CACHE_KEY, cache)
             output = output if config.return_dict_in_generate else output.sequences
         if (cache := given_cache(model_kwargs)) is not None:
@@ -309,37 +334,28 @@ class HybridGenerationMixin(BatchingMixin):
         return output
 
     @contextmanager
-    def _steps(self, cache: HybridCache, ids: Tensor, config: GenerationConfig, *callbacks: object) -> Iterator[Steps]:
-        """The decode steps. A hook or a compiled forward sees the very calls that transformers' loops make."""
-        decoder, device = self.get_decoder(), ids.device if (own := self.device).type == "meta" else own
-        outer, stage = (
-            (self, decoder, self.get_input_embeddings(), self.get_output_embeddings()),
-            resolve_model(decoder),
-        )
-
-        def is_unseen() -> bool:
-            return not (any_observed(outer) or any(map(is_compiled, outer)) or stage.observed)
-
-        def forward(tokens: Tensor) -> Tensor:
-            options = {CACHE_KEY: cache, "use_cache": True, "logits_to_keep": 1, "return_dict": True}
-            return self(input_ids=tokens[:, None].to(device), **options).logits[:, -1]
-
-        def stepper() -> Stepper | None:
-            return Stepper.of(self) if ids.device == device and is_unseen() and self._has_our_forward() else None
-
-        unseen = is_unseen()
+    def _lend(self, cache: HybridCache, config: GenerationConfig, *callbacks: object) -> Iterator[LentCache]:
+        """A hooked, compiled or replaced forward sees the very calls that transformers' loops make."""
+        decoder, device = self.get_decoder(), home_device(self)
+        resolved = resolve_model(decoder)
+        outer = (self, decoder, self.get_input_embeddings(), self.get_output_embeddings())
+        unseen = not (any_observed(outer) or any(map(is_compiled, outer)) or resolved.observed)
         private = unseen and not (is_callers(cache) or config.return_dict_in_generate)
+
+        def forward(ids: Tensor) -> tuple[Tensor, list[Tensor]]:
+            options = {CACHE_KEY: cache, "use_cache": True, "logits_to_keep": 1, "return_dict": True}
+            options |= {"output_hidden_states": True} if config.output_hidden_states else {}
+            output = self(input_ids=ids.to(device), **options)
+            return output.logits[:, -1:], [states[:, -1] for states in output.hidden_states or ()]
+
+        def runner() -> ModelRunner:
+            return ModelRunner(decoder, Ends.of(self)) if self._may_skip_forward() else ForwardRunner(forward, private)
+
         if unseen and not any(map(_is_callers_code, callbacks)):  # then nothing can change the model meanwhile
-            with fixed(decoder, stage):
-                yield Steps(rows_of(cache), private, forward, functools.cache(stepper))
+            with fixed(decoder, resolved):
+                yield LentCache(rows_of(cache), private, functools.cache(runner))
         else:
-            yield Steps(rows_of(cache), private, forward, stepper)
-
-
-def _output(decoded: Decoded, config: GenerationConfig, cache: HybridCache) -> ModelOutput | Tensor:
-    if not config.return_dict_in_generate:
-        return decoded.sequences
-    return GenerateDecoderOnlyOutput(**vars(decoded), **{CACHE_KEY: cache})
+            yield LentCache(rows_of(cache), private, runner)
 
 
 def _cache_for_our_loops(
@@ -348,12 +364,7 @@ def _cache_for_our_loops(
     """Returns the call's cache, or None if the call needs transformers' own loop."""
     cache = model_kwargs.get(CACHE_KEY)
     ordinary = {name for name, value in model_kwargs.items() if value is not None} <= _PROMPT_ARGUMENTS
-    inner = config.output_attentions or config.output_hidden_states
-    return cache if is_hybrid(cache) and ordinary and not (synced_gpus or inner) else None
-
-
-def _may_remember(callbacks: LogitsProcessorList | StoppingCriteriaList) -> bool:
-    return _is_callers_code(callbacks) or any(isinstance(callback, _WITH_MEMORY) for callback in callbacks)
+    return cache if is_hybrid(cache) and ordinary and not (synced_gpus or config.output_attentions) else None
 
 
 def _is_callers_code(callback: object) -> bool:

@@ -15,7 +15,7 @@ from ..compat.architectures import list_as_causal
 from ..compat.torch_modules import is_offloaded
 from ..ops.linear.entry import project
 from ..ops.weights import resolve
-from ..runtime.resolved import Decoder
+from ..runtime.layer_loop import Decoder
 from .balancing import balancing_loss
 from .cache import CACHE_KEY
 from .config import HybridConfig
@@ -146,14 +146,14 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
         inputs = (input_ids, attention_mask, position_ids, past_key_values, inputs_embeds, use_cache, cache)
         return self._forward(inputs, labels, logits_to_keep, output_router_logits, skip_logits, extra)
 
-    def _has_our_forward(self, or_dispatched: bool = False) -> bool:
+    def _has_our_forward(self) -> bool:
         """Whether a step may go around `forward`, because no subclass or wrapper has put its own in its place.
 
-        or_dispatched: accelerate's wrapper, which moves the arguments between devices, does not count.
+        accelerate's wrapper, which moves the arguments between devices, does not count.
         """
         ours = (HybridForCausalLM.forward, HybridForCausalLM.logits, HybridModel.forward)
         outer, inner = (
-            getattr(module.forward, "__wrapped__", None) if or_dispatched and is_offloaded(module) else module.forward
+            getattr(module.forward, "__wrapped__", None) if is_offloaded(module) else module.forward
             for module in (self, self.base_model)
         )
         methods = (outer, self.logits, inner)

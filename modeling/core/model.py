@@ -14,7 +14,7 @@ from ..layers.router import Router
 from ..parallel.peers import Peers
 from ..runtime.padded_pass import Wanted
 from ..runtime.prefill import read
-from ..runtime.runner import drop_stale_graphs
+from ..runtime.resolved import drop_stale_graphs
 from ..state.batch import Batch, Tail
 from ..state.journal import Call
 from ..state.layout import place_weights
@@ -121,9 +121,9 @@ class HybridModel(HybridPreTrainedModel):
         tokens = given_tokens(input_ids, inputs_embeds)
         extra = {**extra, "past_key_values": past_key_values, "cache": cache}
         cache = given_cache(extra)
-        asked = {key: self.option(extra, f"output_{key}") for key in ("hidden_states", "router_logits", "attentions")}
-        weights: list[tuple[Tensor, int | None]] | None = [] if asked.pop("attentions") else None
-        wanted = Wanted(**asked, weights=weights)  # type: ignore[arg-type]
+        layers = tuple(range(len(self.blocks))) if self.option(extra, "output_hidden_states") else ()
+        weights: list[tuple[Tensor, int | None]] | None = [] if self.option(extra, "output_attentions") else None
+        wanted = Wanted(0, layers, self.option(extra, "output_router_logits"), weights)
         wanted.kept = 0 if wanted.inner else extra.get("kept_positions", 0)  # type: ignore[assignment]
         caching = self._caches(cache, use_cache)
         if not (caching and torch.compiler.is_compiling()):
@@ -184,10 +184,10 @@ class HybridModel(HybridPreTrainedModel):
             )
         if self.peers is not None:
             self.peers.begin(self, tokens, mask.real, wanted, self.training and torch.is_grad_enabled())
-        piece: int | None = extra.get("chunk_length")  # type: ignore[assignment]
-        last, *inner = read(self, Call(tokens, mask.real), starts, rows, wanted, piece)
+        chunk: int | None = extra.get("chunk_length")  # type: ignore[assignment]
+        last, *inner = read(self, Call(tokens, mask.real), starts, rows, wanted, chunk)
 
-        layers, attentions = len(self.blocks) if wanted.hidden_states else 0, None
+        layers, attentions = len(wanted.hidden_layers), None
         if wanted.weights:
             if attention_mask is None or attention_mask.shape[1] != cached + time:
                 real = torch.ones(count, time, dtype=torch.bool) if mask.real is None else mask.real
@@ -195,7 +195,7 @@ class HybridModel(HybridPreTrainedModel):
             attentions = tuple(place_weights(weights, window, attention_mask) for weights, window in wanted.weights)
         return HybridModelOutput(
             last_hidden_state=last,
-            hidden_states=(*inner[:layers], last) if wanted.hidden_states else None,
+            hidden_states=(*inner[:layers], last) if layers else None,
             router_logits=tuple(logits.flatten(0, 1) for logits in inner[layers:]) or None,
             attentions=attentions,
             **{CACHE_KEY: cache},

@@ -20,9 +20,9 @@ from ..loading.deferred import Deferred
 from ..loading.names import stacks_experts
 from ..loading.tensors import quantised_module
 from ..ops.backends import say_once
+from ..runtime.ends import home_device
 from ..runtime.padded_pass import Wanted, padded_pass
-from ..runtime.runner import drop_stale_graphs
-from ..runtime.stepper import home_device
+from ..runtime.resolved import drop_stale_graphs
 from ..state.batch import Batch, Tail
 from .cache import CACHE_NAMES
 from .config import HybridConfig

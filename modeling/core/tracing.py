@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from ..layers.experts import Experts
 from ..ops.backends import say_once
-from ..runtime.resolved import Decoder
+from ..runtime.layer_loop import Decoder
 from ..state.layout import Layout, fill_padding
 from ..state.padded_batch import PaddedBatch
 from .inputs import document_starts, read_mask

@@ -13,6 +13,8 @@ class Mixer(nn.Module):
 
     # Children whose weights the in-place kernels read themselves, so those run only while these are not wrapped.
     read_by_kernels: tuple[str, ...] = ()
+    # Children that those kernels fuse or call on flat tokens. Like the others, they then have no hook.
+    fused_by_kernels: tuple[str, ...] = ()
 
     def __init__(self, index: int, spec: StateSpec) -> None:
         super().__init__()

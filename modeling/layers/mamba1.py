@@ -21,6 +21,8 @@ from .time_step import count_decay_rates, float32, initialise_time_step_projecti
 class Mamba1(RecurrentMixer):
     """S_t = exp(dt_t A) S_{t-1} + dt_t x_t B_t^T and y_t = (S_t C_t + D x_t) silu(z_t), with a dt for each channel."""
 
+    fused_by_kernels = ("dt_proj",)
+
     def __init__(
         self,
         index: int,

@@ -17,6 +17,8 @@ _INNER_EPS = 1e-6  # the publisher's, whatever the config's eps is
 class MLA(Attention):
     """Keys and values are projections of one latent a token. The cache holds it and the key part that heads share."""
 
+    fused_by_kernels = ("kv_b_proj",)
+
     def __init__(
         self,
         index: int,

@@ -51,6 +51,7 @@ class Slots(NamedTuple):
     window: of an attention layer. Token p has the cell p % window of its sequence's pages.
     writes: false for a layer that attends on another layer's entries.
     gather: returns the stored entries of the prompts, end to end. It is None where the pass may become a graph.
+    rows: if it is not 0, the layer has a hook, and so holds its tokens as (rows, time). The operation flattens them.
     """
 
     table: Tensor
@@ -60,6 +61,12 @@ class Slots(NamedTuple):
     writes: bool = True
     gather: Callable[[], Tensor] | None = None
     drafts: Drafts | None = None
+    rows: int = 0
+
+    def flattened(self, operation: Callable[..., Tensor], *arguments: object) -> Tensor:
+        """Calls `operation` on each tensor as (1, tokens, ...) and the flat slots. Returns (rows, time, ...)."""
+        flat = (x.contiguous().flatten(0, 1)[None] if isinstance(x, Tensor) else x for x in arguments)
+        return operation(*flat, self._replace(rows=0))[0].unflatten(0, (self.rows, -1))
 
 
 class Rows(Protocol):

@@ -54,6 +54,7 @@ PREFERENCE = {
     "rotary": ("triton",),
     "copy": ("triton",),
     "sampling": ("triton",),
+    "checksum": ("triton",),
     "loss": ("triton",),
     "step": ("triton",),
 }

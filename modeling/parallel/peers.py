@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from transformers import PreTrainedModel
 
+from ..runtime.layer_loop import Decoder
 from ..runtime.others import Limits
 from ..runtime.padded_pass import Wanted
-from ..runtime.resolved import Decoder
-from ..runtime.runner import resolve_model
+from ..runtime.resolved import resolve_model
 from .collectives import over_nccl
 from .divided import divided_blocks
 from .pipeline import NO_TRAINING, Pipeline
@@ -60,16 +60,16 @@ class Peers:
 
     def _agree(self, model: Decoder, *numbers: int) -> None:
         """Chooses the form of pass that all processes can run, and checks that they hold the same numbers."""
-        stage = resolve_model(model)
+        resolved = resolve_model(model)
         both_ways = [*numbers, *(-number for number in numbers)]
-        found, flags = self.most([*stage.own_limits(), *both_ways]), len(Limits._fields)
+        found, flags = self.most([*resolved.own_limits(), *both_ways]), len(Limits._fields)
         if found[flags:] != both_ways:
             raise ValueError(
                 "The processes that share a model by tp_size or pp_size were given different inputs. Pass the same "
                 "tokens, mask and settings in all of them. For a batch in each process, use fsdp_size."
             )
         self.limits = Limits(*map(bool, found[:flags]))
-        stage.follow(self.limits)
+        resolved.follow(self.limits)
 
     def lead_generation(self, model: PreTrainedModel) -> None:
         model.generate = partial(self._generate, model, model.generate)

@@ -82,6 +82,7 @@ class DifferentialAttention(Attention):
     """After the middle of the model it is cross attention, on the keys and values of the layer after the middle."""
 
     read_by_kernels = ("inner_cross_attn.subln",)
+    fused_by_kernels = ("inner_cross_attn",)
 
     def __init__(self, config: Phi4FlashConfig, index: int) -> None:
         hidden, head_dim = config.hidden_size, config.hidden_size // config.num_attention_heads

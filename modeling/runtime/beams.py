@@ -7,10 +7,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
-from transformers.generation import EosTokenCriteria, GenerateBeamDecoderOnlyOutput, MaxLengthCriteria
+from transformers.generation import GenerateBeamDecoderOnlyOutput
 
 from ..ops.transfer import upload
-from .decoding import Steps
+from .fixed_batch import LentCache
+from .processors import split_criteria
 
 _OUT = np.float32(-1e9)  # added to the score of a beam that must not be chosen
 
@@ -42,7 +43,7 @@ class Beams(NamedTuple):
 
 
 def beam_search(
-    steps: Steps,
+    cache: LentCache,
     ids: Tensor,
     logits: Tensor,
     processors: LogitsProcessorList,
@@ -52,7 +53,7 @@ def beam_search(
     pad: int | None,
 ) -> GenerateBeamDecoderOnlyOutput:
     """`ids` has each prompt once for every beam, and `logits` follow it. The criteria are given ids on the host."""
-    ahead = steps.private and logits.is_cuda  # a step starts before the host knows that the search goes on
+    ahead = cache.private and logits.is_cuda  # a step starts before the host knows that the search goes on
     width, start, device = config.num_beams, ids.shape[1], ids.device
     shape, candidates = (len(ids) // width, width), max(2, 1 + len(ends)) * width
     running = Beams(
@@ -64,10 +65,8 @@ def beam_search(
     running.tokens[:, :, :start] = ids.view(*shape, start).cpu().numpy()
     finished, running = running.barred(np.ones(shape, dtype=bool)), running.barred(np.arange(width) > 0)
     improvable, prompts = np.ones((shape[0], 1), dtype=bool), np.arange(shape[0])[:, None]
-    by_token = [criterion for criterion in criteria if type(criterion) is EosTokenCriteria]
-    end_tokens = np.array([token for criterion in by_token for token in criterion.eos_token_id.view(-1).tolist()])
-    longest = min((c.max_length for c in criteria if type(c) is MaxLengthCriteria), default=np.inf)
-    others = StoppingCriteriaList(c for c in criteria if type(c) not in (EosTokenCriteria, MaxLengthCriteria))
+    longest, stops, rest = split_criteria(criteria)
+    stop_tokens, others = np.array(list(stops)), StoppingCriteriaList(rest)
     out = GenerateBeamDecoderOnlyOutput(
         sequences=ids, scores=() if config.output_scores else None, logits=() if config.output_logits else None
     )
@@ -85,15 +84,15 @@ def beam_search(
         best = highest.cpu().numpy()
 
         parents, tokens = np.divmod(places.numpy(), scores.shape[-1])
-        ended = (tokens[..., None] == end_tokens).any(axis=2) | (length >= longest)
+        ended = (tokens[..., None] == stop_tokens).any(axis=2) | (length >= longest)
         if others:
             texts = np.concatenate([running.tokens[prompts, parents, : length - 1], tokens[..., None]], axis=2)
             ended |= others(torch.from_numpy(texts.reshape(-1, length)), out.scores).numpy().reshape(best.shape)
         going = _highest(best + _OUT * ended, width)
         origins = width * prompts + parents
-        steps.rows.select(origins[prompts, going].ravel().tolist())
+        cache.rows.select(origins[prompts, going].ravel().tolist())
         if ahead and not ended.all():  # the GPU has been idle since the readback, so all else comes after this
-            logits = steps(upload(tokens[prompts, going].ravel(), device), steps.stepper())
+            logits = cache.decode(upload(tokens[prompts, going].ravel(), device))
 
         longer = running.take(parents)._replace(scores=best, ended=ended)
         longer.tokens[:, :, length - 1], longer.origins[:, :, new - 1] = tokens, origins
@@ -111,7 +110,7 @@ def beam_search(
         if longer.ended.all() or not improvable.any() or (config.early_stopping is True and finished.ended.all()):
             break
         if not ahead:
-            logits = steps(upload(running.tokens[:, :, length - 1].ravel(), device), steps.stepper())
+            logits = cache.decode(upload(running.tokens[:, :, length - 1].ravel(), device))
 
     chosen, lineage, final, _ = (torch.from_numpy(part[:, : config.num_return_sequences]) for part in finished)
     new = int((lineage >= 0).sum(dim=-1).max())

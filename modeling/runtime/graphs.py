@@ -32,9 +32,9 @@ class Graphs:
         self._lock, self._delay = threading.Lock(), 0
 
     def run(self, key: Hashable, function: Callable[..., Result], *arguments: Tensor) -> Result:
-        """The first argument lies on the device. The others may be staged on the host."""
+        """The first argument lies on the device. The others may be staged on the host. A key of None gets no graph."""
         device = arguments[0].device
-        if self.enabled and graphs_enabled(device):
+        if key is not None and self.enabled and graphs_enabled(device):
             CAPTURE_LOCK.between_steps()
             with self._lock:
                 graph, again = self.kept.get(key), key in self._seen

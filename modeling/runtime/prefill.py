@@ -1,21 +1,27 @@
-"""Reads one forward's input: with the replay that a rollback left, and in pieces where memory or a snapshot asks."""
+"""Reads the padded rows of a forward: with a rollback's replay, and in chunks where memory or a snapshot asks."""
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..compat.torch_modules import any_observed
 from ..ops.backends import has_step_kernels
+from ..ops.transfer import arrived, upload
 from ..state.cache_rows import CacheRows
+from ..state.flat_batch import ForwardBatch
 from ..state.journal import Call
 from ..state.layout import fill_padding
+from ..state.pool import StatePool
+from ..state.sequence import Sequence
 from .buckets import MAX_GRAPH_TOKENS
-from .padded_pass import Wanted, padded_pass
-from .resolved import Decoder
+from .layer_loop import Decoder
+from .padded_pass import Wanted, last_documents, padded_pass, read_padded
 from .runner import ModelRunner
 
-CHUNK_TOKENS = 16384  # without gradients, longer input is read in pieces of this many tokens over all rows
+CHUNK_TOKENS = 16384  # without gradients, longer input is read in chunks of this many tokens over all rows
 _MIN_CHUNK = 128
 
 
@@ -30,32 +36,32 @@ def read(
     starts: Tensor | None,
     rows: CacheRows | None,
     wanted: Wanted,
-    piece: int | None,
+    chunk: int | None,
 ) -> list[Tensor]:
-    """The outputs of `run_layers` for the call's wanted positions. `piece` is a length that the caller asked for."""
+    """Returns the outputs of `run_layers` for the wanted positions. `chunk` is a length that the caller asked for."""
     (count, time), embedding = call.tokens.shape[:2], model.get_input_embeddings()
 
     def embed(tokens: Tensor) -> Tensor:
         return embedding(tokens) if tokens.ndim == 2 else tokens
 
     whole = starts is not None or wanted.weights is not None
-    bounded = not (whole or piece or torch.is_grad_enabled())
-    length = max(CHUNK_TOKENS // count, _MIN_CHUNK) if bounded else None if whole else piece
+    bounded = not (whole or chunk or torch.is_grad_enabled())
+    length = max(CHUNK_TOKENS // count, _MIN_CHUNK) if bounded else None if whole else chunk
     fits = time <= (length or time)
-    # With padding, pieces or a rollback, the form of the pass depends on whether an expert has a hook.
+    # With padding, chunks or a rollback, the form of the pass depends on whether an expert has a hook.
     postpone = is_long(count, time) and fits and call.real is None and not (rows and (rows.recording or rows.replay))
     if rows is None and fits:
         embeddings = _embedded(embed, call)
         if not has_step_kernels(embeddings):
             return padded_pass(model, embeddings, call.real, starts, wanted, None)
-        return ModelRunner(model, postpone).forward(None, [], embeddings, call.real, starts, wanted)
+        return _read_chunk(ModelRunner(model, postpone=postpone), None, [], embeddings, call.real, starts, wanted)
 
-    runner, rows = ModelRunner(model, postpone), rows or CacheRows()
-    pool = rows.open(runner.stage.specs, count)
+    runner, rows = ModelRunner(model, postpone=postpone), rows or CacheRows()
+    pool = rows.open(runner.resolved.specs, count)
     if rows.recording and not isinstance(embedding, nn.Embedding):
         call = call._replace(tokens=embed(call.tokens))  # a drafter's wrapper for another vocabulary answers only once
     # A hook has to see the call's tokens together, and no others beside them.
-    observed = runner.stage.observed or any_observed([embedding])
+    observed = runner.resolved.observed or any_observed([embedding])
     replay, snapshot = rows.replay, rows.snapshot_due(time, wanted.kept)
     cuts = {replay} if observed or wanted.weights is not None else set()
     if snapshot is not None:
@@ -71,8 +77,8 @@ def read(
         embeddings, rows.interrupted = _embedded(embed, part), True
         if start == snapshot:
             rows.snapshot(rows.positions - replay + start)
-        outputs = runner.forward(
-            pool, rows.sequences, embeddings, part.real, starts, wanted if end > replay else Wanted(1)
+        outputs = _read_chunk(
+            runner, pool, rows.sequences, embeddings, part.real, starts, wanted if end > replay else Wanted(1)
         )
         if end > replay:
             parts.append(outputs)
@@ -81,10 +87,66 @@ def read(
 
     shown, outputs = min(wanted.kept or time, time), parts[0]
     if len(parts) > 1:
-        outputs = [torch.cat(pieces, dim=1) for pieces in zip(*parts)]
-        if call.real is not None:  # only the final hidden states are carried from piece to piece
+        outputs = [torch.cat(chunks, dim=1) for chunks in zip(*parts)]
+        if call.real is not None:  # only the final hidden states are carried from chunk to chunk
             outputs[1:] = [fill_padding(output[:, -time:], call.real) for output in outputs[1:]]
     return [output if output.shape[1] == shown else output[:, -shown:] for output in outputs]
+
+
+def _read_chunk(
+    runner: ModelRunner,
+    pool: StatePool | None,
+    sequences: list[Sequence],
+    embeddings: Tensor,
+    real: Tensor | None,
+    starts: Tensor | None,
+    wanted: Wanted,
+) -> list[Tensor]:
+    """Row i of `embeddings` continues sequences[i]. Without a pool, the rows have no past and leave no state.
+
+    real, starts: (rows, time) bool, the real tokens and those that begin another document.
+    A padded position repeats the final hidden state of the last real token before it, or holds zeros.
+    """
+    (rows, time, _), model = embeddings.shape, runner.model
+    counts, earlier = last_documents(rows, time, real, starts)[0], [sequence.progress.output for sequence in sequences]
+    decoding = time == 1 and any(sequence.length for sequence in sequences)
+    flat = starts is None and not wanted.router_logits and wanted.weights is None and any(counts)
+    if flat and runner.works_in_place(embeddings, decoding) and (real is None or not runner.resolved.observed):
+        if pool is None:
+            pool = StatePool(runner.resolved.specs, recurrent=False)
+            sequences = pool.add(rows)
+        kept = min(wanted.kept or time, time)
+        batch = ForwardBatch(pool, sequences, counts, rows * decoding, kept, hidden_layers=wanted.hidden_layers)
+        outputs = _read_flat(runner, batch, embeddings, real)
+    else:
+        with runner.resolved.lending_sides():
+            if pool is None:
+                return padded_pass(model, embeddings, real, starts, wanted, None)
+            outputs = read_padded(model, pool, sequences, embeddings, real, starts, wanted)
+    if real is not None and any(earlier):
+        hidden, zeros = outputs[0], outputs[0].new_zeros(outputs[0].shape[-1])
+        waiting = real.cumsum(dim=1)[:, -hidden.shape[1] :] == 0  # the positions before a row's first new token
+        if waiting.any():
+            cached = torch.stack([zeros if last is None else last[0][last[1]].to(hidden) for last in earlier])
+            outputs[0] = torch.where(arrived(waiting[..., None], hidden.device), cached[:, None], hidden)
+    return outputs
+
+
+def _read_flat(runner: ModelRunner, batch: ForwardBatch, embeddings: Tensor, real: Tensor | None) -> list[Tensor]:
+    tokens, ends = embeddings.flatten(0, 1), np.minimum(batch.counts, batch.kept).cumsum()
+    if real is not None:
+        tokens = tokens.index_select(0, upload(np.flatnonzero(real.numpy()), tokens.device))
+    output = runner.execute(batch, tokens)
+    outputs = [output.hidden, *output.inner]
+    if batch.kept > 1:  # the sequences keep their last outputs alone
+        last = output.hidden.index_select(0, upload(ends[np.flatnonzero(batch.counts)] - 1, tokens.device))
+        output = output._replace(batch=batch._replace(kept=1), hidden=last)
+    runner.commit(output)
+    if real is None:
+        return [x.view(len(embeddings), batch.kept, -1) for x in outputs]
+    read = real.numpy().cumsum(axis=1)[:, -batch.kept :]  # the real tokens up to each wanted position
+    sources = upload(np.where(read > 0, ends[:, None] - (read[:, -1:] - read), 0), tokens.device)
+    return [F.pad(x, (0, 0, 1, 0))[sources] for x in outputs]
 
 
 def _embedded(embed: Callable[[Tensor], Tensor], call: Call) -> Tensor:

@@ -1,278 +1,284 @@
-"""Runs passes: it prepares the pool, chooses the form of the pass, and moves the sequences on."""
+"""Runs a model on a batch, in a CUDA graph where it can, and then commits what the sequences have read."""
 
-import functools
-import weakref
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..compat.torch_modules import tensors
-from ..ops.access import LOG_PERIOD
-from ..ops.backends import forced, has_kernels, has_step_kernels, say_once
-from ..ops.copy.entry import row_copier
+from ..ops.access import LOG_PERIOD, START
+from ..ops.backends import forced, has_step_kernels, say_once
 from ..ops.numerics import without_autocast
-from ..ops.rehearsal import rehearsing
-from ..ops.transfer import arrived, staged, upload
-from ..ops.weights import Weight
-from ..state.flat_batch import BatchShape, Gatherer, write_metadata
-from ..state.pool import StatePool
-from ..state.row_store import RowStore
-from ..state.sequence import Progress, Sequence
-from .buckets import Pad, exact, padded
-from .padded_pass import Wanted, last_documents, padded_pass
-from .resolved import Decoder, ResolvedModel, roots
-from .watch import DecoderWatch, walk
+from ..ops.transfer import Readback, arrived, staged, upload
+from ..state.batch import Tail
+from ..state.flat_batch import BatchShape, FlatBatch, ForwardBatch, Gatherer, sequence_records, write_metadata
+from ..state.pending import QueuedCommit, commit_pending, layers_by_kind
+from ..state.row_store import DeferredStore
+from ..state.sequence import Progress
+from ..state.specs import Integers
+from .buckets import Pad, padded
+from .ends import Ends
+from .layer_loop import Decoder, run_layers
+from .padded_pass import Wanted, padded_pass, read_padded
+from .precompile import precompile
+from .resolved import resolve_model
 
-# Passes of these counts and steps launch every variant of every kernel. The last runs as if too large for a graph.
-_REHEARSED = (([1], 1), ([1] * 2, 2), ([1] * 12, 12), ([16], 0), ([1, 600], 1))
-_COMPILED: set[Hashable] = set()
+_MAX_GRAPH_LOGITS = 2**22  # a graph keeps at most this many; a larger pass leaves the host time to launch the head
+
+
+class ForwardOutput(NamedTuple):
+    """hidden: the final hidden states of the kept tokens, end to end. inner: likewise, the wanted layers' inputs.
+
+    logits: (decodes, width or 1, vocabulary), if the runner has a head.
+    bucket: the shape of the graph's pass, if one may hold it.
+    in_place: the kernels ran. Otherwise the lengths have moved already, or `store` holds what a commit of drafts needs.
+    """
+
+    batch: ForwardBatch
+    hidden: Tensor
+    inner: list[Tensor]
+    logits: Tensor | None = None
+    bucket: BatchShape | None = None
+    in_place: bool = False
+    store: DeferredStore | None = None
 
 
 class ModelRunner:
-    """It is made anew for each call, around the model's stage."""
+    """It is valid for as long as the model stays as it is. With `ends` it reads token ids, and returns logits."""
 
-    def __init__(self, model: Decoder, postpone: bool = False) -> None:
-        self.model, self.stage = model, resolve_model(model, postpone)
+    def __init__(self, model: Decoder, ends: Ends | None = None, postpone: bool = False) -> None:
+        self.model, self.ends, self.resolved = model, ends, resolve_model(model, postpone)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether one graph of one process holds all layers."""
+        return not self.resolved.stages and self.model.peers is None
 
     def works_in_place(self, like: Tensor, decoding: bool) -> bool:
         """Whether the in-place kernels serve a pass on embeddings such as `like`."""
         if not has_step_kernels(like):
             return False
-        if self.stage.obstacle and decoding:
-            say_once(
-                f"decoding runs without the step kernels and CUDA graphs, which is much slower: {self.stage.obstacle}."
-            )
-        return not self.stage.obstacle and (decoding or (forced() != "package" and self.stage.reads_prompts))
+        if (reason := self.resolved.fallback_reason) and decoding:
+            say_once(f"decoding runs without the step kernels and CUDA graphs, which is much slower: {reason}.")
+        return not reason and (decoding or (forced() != "package" and self.resolved.prefills_in_place))
 
-    def forward(
-        self,
-        pool: StatePool | None,
-        sequences: list[Sequence],
-        embeddings: Tensor,
-        real: Tensor | None,
-        starts: Tensor | None,
-        wanted: Wanted,
-    ) -> list[Tensor]:
-        """Row i of `embeddings` continues sequences[i]; without a pool, the rows have no past and leave no state.
+    def runs_ahead(self, decoding: bool) -> bool:
+        """Whether a pass may start before the host knows its tokens. A hook must not see one after a text's end."""
+        assert self.ends is not None
+        if self.resolved.observed or self.ends.observed:
+            return False
+        return decoding or self.works_in_place(self.ends.like, decoding) or not has_step_kernels(self.ends.like)
 
-        real, starts: (rows, time) bool, the real tokens and those that begin another document.
-        A padded position repeats the final hidden state of the last real token before it, or holds zeros.
+    def execute(
+        self, batch: ForwardBatch, inputs: Tensor, pad: Pad = padded, last: Tensor | None = None
+    ) -> ForwardOutput:
+        """`inputs` are the tokens end to end, as embeddings or as ids. A decode whose id is negative is skipped.
+
+        last: when verifying, the counts that the commit will get. Only the output at each last kept token is returned.
         """
-        rows, time, _ = embeddings.shape
-        counts, firsts = last_documents(rows, time, real, starts)
-        decoding = time == 1 and pool is not None and any(sequence.length for sequence in sequences)
-        in_place = starts is None and not wanted.inner and any(counts) and self.works_in_place(embeddings, decoding)
-        if in_place:
-            outputs = [self._in_place_rows(pool, sequences, counts, embeddings, real, decoding, wanted)]
+        ends = self.ends if inputs.ndim == 1 else None
+        like, rows = inputs if ends is None else ends.like, len(batch.counts)
+        in_place = self.works_in_place(like, batch.decodes == rows)
+        if not (in_place and batch.verifies):
+            batch.pool.pending.synchronize()
+        if in_place and (batch.is_rectangular or not self.resolved.observed):
+            with without_autocast(like):
+                output = self._in_place(batch, inputs, like, pad, last if self.is_whole else None)
         else:
-            if pool is not None:
-                pool.reserve(sequences, counts)
-            store = None if pool is None else RowStore(pool, sequences, counts, firsts)
-            with self.stage.lending_sides():
-                outputs = padded_pass(self.model, embeddings, real, starts, wanted, store)
-        if pool is not None:
-            if real is not None:
-                outputs[0] = _with_earlier_outputs(outputs[0], real, sequences)
-            last = outputs[0][:, -1] if time == 1 else outputs[0][:, -1].clone()
-            self.commit(sequences, counts, rows * decoding if in_place else None, last)
-        return outputs
+            output = self._padded(batch, inputs) if batch.is_rectangular else self._in_parts(batch, inputs, pad)
+        hidden, logits = output.hidden, output.logits
+        if last is not None and len(hidden) > rows:
+            places = arrived(last, hidden.device).clamp(min=1)[:, None, None] - 1
+            hidden = hidden.unflatten(0, (rows, -1)).take_along_dim(places, dim=1)[:, 0]
+        if ends is not None and logits is None and batch.decodes:
+            logits = ends.logits(hidden[: batch.decodes * batch.counts[0]].unflatten(0, (batch.decodes, -1)))
+        return output._replace(hidden=hidden, logits=logits)
 
-    def read_flat(
-        self,
-        pool: StatePool,
-        sequences: list[Sequence],
-        counts: list[int],
-        steps: int,
-        embeddings: Tensor,
-        kept: int,
-        pad: Pad,
-    ) -> Tensor:
-        """`run_in_place` and `commit`, or the same by passes on rows. The result is (tokens, hidden)."""
-        if self.works_in_place(embeddings, decoding=steps == len(counts)):
-            hidden = self.run_in_place(pool, sequences, counts, steps, embeddings, kept, pad)
-            self.commit(sequences, counts, steps)
-            return hidden[0]
-        first, *prompts = embeddings[0].split([steps, *counts[steps:]])
-        outputs = [  # prompts are read one by one, since rows would be padded to the longest
-            self.forward(pool, [sequence], prompt[None], None, None, Wanted(kept))[0][0]
-            for sequence, prompt in zip(sequences[steps:], prompts)
-        ]
-        if steps:
-            outputs.insert(0, self.forward(pool, sequences[:steps], first[:, None], None, None, Wanted())[0][:, 0])
-        return torch.cat(outputs)
+    @staticmethod
+    def commit(output: ForwardOutput, skipped: set[int] | None = None) -> None:
+        """Moves the sequences on after a pass without drafts, except the `skipped` rows, whose ids were negative."""
+        batch = output.batch
+        one_each = batch.kept == 1 or batch.decodes == len(batch.counts)  # or a snapshot would hold a whole chunk's
+        place = -1
+        for row, (sequence, count) in enumerate(zip(batch.sequences, batch.counts) if output.in_place else ()):
+            place += count > 0
+            if count and not (skipped and row in skipped):
+                length, logged, _ = sequence.progress
+                logged = (logged + 1) % LOG_PERIOD if row < batch.decodes else 0
+                sequence.progress = Progress(length + count, logged, (output.hidden, place) if one_each else None)
 
-    def run_in_place(
-        self,
-        pool: StatePool,
-        sequences: list[Sequence],
-        counts: list[int],
-        steps: int,
-        embeddings: Tensor,
-        kept: int = 0,
-        pad: Pad = padded,
-    ) -> Tensor:
-        """A pass over the sequences' new tokens, (1, sum(counts), hidden). The first `steps` sequences decode.
+    def commit_drafts(self, output: ForwardOutput, counts: Tensor, skipped: set[int] | None = None) -> None:
+        """Lets each sequence of a verifying pass keep its first counts[i] tokens. The `skipped` rows have a count of 0.
 
-        Returns the final hidden states of each sequence's last `kept` tokens, or of all, end to end. `commit` follows.
+        It does not wait for the device, so the lengths follow at `pool.pending.synchronize()`.
         """
-        stage, device, size = self.stage, embeddings.device, exact(counts, steps, kept)
-        with without_autocast(embeddings):
-            shape, in_bucket, plan = self.plan(pool, sequences, counts, steps, embeddings, kept, pad)
-            if not in_bucket:
-                gather = Gatherer(pool, sequences[steps:], counts[steps:], device) if shape.prompts else None
-                return stage.run(self.model, shape, gather, embeddings, arrived(plan, device))
-            if shape.tokens > size.tokens:
-                embeddings = F.pad(embeddings, (0, 0, 0, shape.tokens - size.tokens))
-            run = functools.partial(stage.run, self.model, shape, None)
-            return stage.graphs.run((shape, embeddings.dtype), run, embeddings, plan)[:, : size.outputs or size.tokens]
+        batch, like, resolved = output.batch, output.hidden, self.resolved
+        pool, counts = batch.pool, counts.to(like.device)
+        pool.pending.synchronize()
+        readback = Readback.of(counts)
+        if output.store is not None:
+            output.store.commit(readback.result().tolist())
+        else:
+            pool.reserve(batch.sequences, [n * (row not in (skipped or ())) for row, n in enumerate(batch.counts)])
+            shape = output.bucket or batch.shape
+            tables, records = self._addresses(batch, shape, like), sequence_records(*batch[1:4], shape)
+            counts = _with_rows(counts, shape.decodes)
+            for home, kinds in layers_by_kind(resolved.specs, resolved.devices).items():
+                layers, device = [layer for layers in kinds.values() for layer in layers], home or like.device
+                metadata = staged(np.concatenate([tables[:, layers].ravel(), records.ravel()]), device)
+                key = output.bucket and ("commit", shape.decodes, like.dtype, home)
+                resolved.graphs.run(key, partial(commit_pending, kinds, like.dtype), arrived(counts, device), metadata)
+        pool.pending.commit = QueuedCommit(
+            batch.sequences, like.unflatten(0, (len(batch.counts), -1)), counts, readback
+        )
+        if output.store is not None:
+            pool.pending.synchronize()
 
-    def plan(
-        self,
-        pool: StatePool,
-        sequences: list[Sequence],
-        counts: list[int],
-        steps: int,
-        like: Tensor,
-        kept: int,
-        pad: Pad,
-    ) -> tuple[BatchShape, bool, Tensor]:
-        """Readies the kernels and the pool. Returns the pass's shape, whether that is a bucket, and the staged plan."""
-        self._compile_kernels(like)
-        pool.reserve(sequences, counts)
-        size, addresses = exact(counts, steps, kept), pool.addresses(like.dtype, like.device, self.stage.devices)
+    def prepare(self, batch: ForwardBatch, shape: BatchShape, like: Tensor) -> Integers:
+        """Readies the kernels and the pool for a pass of this shape, and returns its metadata."""
+        precompile(self.model, self.resolved, like, partial(self.launch, like))
+        if not batch.verifies:
+            batch.pool.reserve(batch.sequences, batch.counts)
+        return write_metadata(shape, self._addresses(batch, shape, like), batch)
+
+    def launch(self, like: Tensor, batch: ForwardBatch, large: bool) -> None:
+        """Launches a pass's kernels on zeros and outside any graph, those of a `large` pass or those of a graph's."""
+        metadata, embeddings = (
+            self.prepare(batch, batch.shape, like),
+            like.new_zeros(1, sum(batch.counts), like.shape[-1]),
+        )
+        self.run(batch, batch.shape, large, embeddings, upload(metadata, like.device), capture=False)
+
+    def unseen_counts(self, batch: ForwardBatch, size: int, device: torch.device) -> Tensor:
+        """Returns for each of `size` rows the tokens that a queued commit adds to the length that the host knows."""
+        if (commit := batch.pool.pending.commit) is None:
+            return torch.zeros(size, dtype=torch.long, device=device)
+        if commit.sequences == batch.sequences and len(commit.counts) == size:
+            return commit.counts
+        rows = {sequence: row + 1 for row, sequence in enumerate(commit.sequences)}
+        places = [rows.get(sequence, 0) for sequence in batch.sequences] + [0] * (size - len(batch.sequences))
+        return F.pad(commit.counts, (1, 0)).index_select(0, upload(places, commit.counts.device))
+
+    def run(
+        self, batch: ForwardBatch, shape: BatchShape, large: bool, embeddings: Tensor, metadata: Tensor,
+        unseen: Tensor | None = None, last: Tensor | None = None, *, capture: bool = True,
+    ) -> list[Tensor]:  # fmt: skip
+        """Runs the layers on (1, tokens, hidden). Returns the final hidden states, then the wanted layers' inputs."""
+        model, resolved, dtype = self.model, self.resolved, embeddings.dtype
+        gather = Gatherer(batch, embeddings.device) if shape.prefills and large else None
+
+        def read(metadata: Tensor, rows: int = 0) -> FlatBatch:
+            return FlatBatch(metadata, shape, resolved.layers, dtype, gather, rows)
+
+        flat = read(metadata)
+        if unseen is not None:
+            flat.advance(unseen)
+        with resolved.lending_sides():
+            if resolved.stages:
+                return self._run_stages(
+                    batch, (shape, dtype) if capture and not large else None, read, embeddings, metadata
+                )
+            tail = flat.tail()
+            if last is not None and shape.width > 1:
+                wanted = flat.records[:: shape.width, START] + last.clamp(min=1) - 1
+                stateless = model.positionwise_from is not None and model.positionwise_from >= resolved.layers
+                tail = Tail(lambda x: x.index_select(1, wanted), flat if stateless else None, lambda x: x)
+            return run_layers(model, embeddings, flat, tail, True, batch.hidden_layers)
+
+    def _run_stages(
+        self, batch: ForwardBatch, key: Hashable, read: Callable[..., FlatBatch], embeddings: Tensor, metadata: Tensor
+    ) -> list[Tensor]:
+        """Each stage reads its own copy of the metadata. The outputs come back to the embeddings' device."""
+        passed, inner, unformed, wanted = [self.model.begin(embeddings)], list[Tensor](), False, batch.hidden_layers
+        for stage in self.resolved.stages:
+            run = partial(stage.run, self.model, read, len(batch.counts), wanted, unformed)
+            moved = (arrived(tensor, stage.device) for tensor in (metadata, *passed))
+            outputs = self.resolved.graphs.run(None if stage.is_called else key and (key, wanted, stage), run, *moved)
+            found = sum(layer in stage.layers for layer in wanted)
+            inner, passed, unformed = inner + outputs[:found], outputs[found:], not stage.is_called
+        return [arrived(tensor, embeddings.device) for tensor in (passed[0], *inner)]
+
+    def _in_place(
+        self, batch: ForwardBatch, inputs: Tensor, like: Tensor, pad: Pad, last: Tensor | None
+    ) -> ForwardOutput:
+        resolved, ends, rows = self.resolved, self.ends if inputs.ndim == 1 else None, len(batch.counts)
+        if resolved.observed and batch.shape.kept:  # a hook sees every token
+            output = self._in_place(batch._replace(kept=0), inputs, like, pad, last)
+            hidden = output.hidden.unflatten(0, (rows, -1))[:, -batch.kept :].flatten(0, 1).clone()
+            return output._replace(batch=batch, hidden=hidden)
+        size = batch.shape
         # HYBRIDLM_CUDA_GRAPHS=0 does not change the padding, so that a graph and an eager pass round alike.
-        bucket = pad(size) if self.stage.graphs.enabled else None
-        plan = write_metadata(bucket or size, addresses, sequences, counts, steps)
-        return bucket or size, bucket is not None, staged(plan, like.device)
+        bucket = pad(size) if resolved.graphs.enabled else None
+        shape = size if bucket is None or resolved.observed else bucket
+        metadata = staged(self.prepare(batch, shape, like), like.device)
+        if ends is not None and ends.embedding_key is None:
+            metadata = arrived(metadata, like.device)
+            inputs, ends = self._embedded(batch, shape, inputs, metadata).flatten(0, 1), None
+        arguments = [_with_rows(arrived(inputs, like.device), shape.tokens), metadata]
+        if batch.verifies:
+            arguments.append(self.unseen_counts(batch, shape.decodes, like.device))
+            arguments += [] if last is None else [_with_rows(arrived(last, like.device), shape.decodes)]
+        fits = ends is not None and not shape.prefills and shape.tokens * ends.vocabulary <= _MAX_GRAPH_LOGITS
+        head = ends.head_key if ends is not None and fits else None
 
-    @staticmethod
-    def commit(sequences: list[Sequence], counts: list[int], steps: int | None, last: Tensor | None = None) -> None:
-        """Moves the sequences on after a pass. `steps` is as in `run_in_place`, or None after a pass on rows."""
-        for row, (sequence, count) in enumerate(zip(sequences, counts)):
-            length, logged, output = sequence.progress
-            if count:
-                logged = (logged + 1) % LOG_PERIOD if steps is not None and row < steps else 0
-                sequence.progress = Progress(length + count, logged, None if last is None else (last, row))
-            elif steps is None:  # such a pass folds the log of an idle row in too
-                sequence.progress = Progress(length, 0, output)
+        def whole(inputs: Tensor, metadata: Tensor, *counts: Tensor) -> list[Tensor]:
+            embeddings = inputs if ends is None else self._embedded(batch, shape, inputs, metadata)
+            embeddings = embeddings.reshape(1, shape.tokens, -1)
+            outputs = [x[0] for x in self.run(batch, shape, bucket is None, embeddings, metadata, *counts)]
+            return outputs if ends is None or head is None else [*outputs, ends.logits(outputs[0])]
 
-    @staticmethod
-    def retract(sequences: list[Sequence], before: list[Progress]) -> None:
-        """Undoes the `commit` of a step that was skipped."""
-        for sequence, progress in zip(sequences, before):
-            sequence.progress = progress
+        key = (shape, like.dtype, batch.hidden_layers, ends and ends.embedding_key, head, last is None)
+        outputs = resolved.graphs.run(key if bucket and not resolved.stages else None, whole, *arguments)
+        count = rows if last is not None else size.outputs or size.tokens
+        outputs = [x if len(x) == count else x[:count] for x in outputs]
+        logits = None if head is None else outputs.pop().unflatten(0, (rows, -1))
+        return ForwardOutput(batch, outputs[0], outputs[1:], logits, bucket and shape, in_place=True)
 
-    def _in_place_rows(
-        self,
-        pool: StatePool | None,
-        sequences: list[Sequence],
-        counts: list[int],
-        embeddings: Tensor,
-        real: Tensor | None,
-        decoding: bool,
-        wanted: Wanted,
-    ) -> Tensor:
-        rows, time, width = embeddings.shape
-        if pool is None:
-            pool = StatePool(self.stage.specs, recurrent=False)
-            sequences = pool.add(rows)
-        flat, kept = embeddings.reshape(1, rows * time, width), min(wanted.kept or time, time)
-        if real is not None:
-            flat = flat.index_select(1, upload(np.flatnonzero(real.numpy()), flat.device))
-        hidden = self.run_in_place(pool, sequences, counts, rows * decoding, flat, kept)
-        if real is None:
-            return hidden.view(rows, kept, -1)
-        read = real.numpy().cumsum(axis=1)[:, -kept:]  # the real tokens up to each wanted position
-        ends = np.minimum(counts, kept).cumsum()[:, None]
-        sources = np.where(read > 0, ends - (read[:, -1:] - read), 0)
-        return F.pad(hidden[0], (0, 0, 1, 0))[upload(sources, hidden.device)]
+    def _embedded(self, batch: ForwardBatch, shape: BatchShape, ids: Tensor, metadata: Tensor) -> Tensor:
+        """Also turns the skipped decodes of the metadata into padding."""
+        assert self.ends is not None
+        if shape.decodes and not shape.width:
+            FlatBatch(metadata, shape, self.resolved.layers, self.ends.like.dtype, None).skip_ended(ids)
+        as_rows = self.ends.observed and batch.is_rectangular
+        return self.ends.embed(ids.clamp(min=0).view(len(batch.counts) if as_rows else 1, -1))
 
-    def _compile_kernels(self, like: Tensor) -> None:
-        """Before a model's first pass, compiles side by side all that any later shape could need."""
-        stage, device = self.stage, like.device
-        if like.dtype in stage.compiled or not has_kernels(device):
-            return
-        stage.compiled.add(like.dtype)
-        weights = frozenset((weight.shape, weight.dtype) for weight in tensors(walk(roots(self.model))))
-        key = (type(self.model), like.dtype, device, weights, frozenset(stage.specs.values()))
-        if key in _COMPILED:
-            return
-        _COMPILED.add(key)
-        with rehearsing():
-            self.rehearse(like)
+    def _padded(self, batch: ForwardBatch, inputs: Tensor) -> ForwardOutput:
+        embeddings, real, store = inputs.unflatten(0, (len(batch.counts), -1)), None, None
+        if inputs.ndim == 1:
+            assert self.ends is not None
+            if batch.decodes and not batch.verifies and (embeddings < 0).any():
+                real = (embeddings >= 0).cpu()
+            embeddings = self.ends.embed(arrived(embeddings, self.ends.like.device).clamp(min=0))
+        wanted = Wanted(batch.kept, batch.hidden_layers)
+        with self.resolved.lending_sides():
+            if batch.verifies:
+                store = DeferredStore(batch.pool, batch.sequences, batch.counts[0])
+                outputs = padded_pass(self.model, embeddings, None, None, wanted, store)
+            else:
+                outputs = read_padded(self.model, batch.pool, batch.sequences, embeddings, real, None, wanted)
+        hidden, *inner = (x.flatten(0, 1) for x in outputs)
+        return ForwardOutput(batch, hidden, inner, store=store)
 
-    def rehearse(self, like: Tensor) -> None:
-        """Launches every variant of every kernel that inference can need, on no sequence."""
-        for counts, steps in _REHEARSED if self.stage.reads_prompts else _REHEARSED[:3]:
-            self._rehearse(like, counts, steps, large=sum(counts) > 100)
-        row_copier([like.new_zeros(2, 16)])([0], [1])
-        table = getattr(self.model.get_input_embeddings(), "weight", None)  # the head has its shape
-        if type(table) is torch.nn.Parameter and (table.dtype, table.device) == (like.dtype, like.device):
-            from ..ops.linear.step import linear_step
+    def _in_parts(self, batch: ForwardBatch, inputs: Tensor, pad: Pad) -> ForwardOutput:
+        """Runs the decodes together, and the prefills one by one, since rows would be padded to the longest."""
+        edges = [*([0] if batch.decodes else []), *range(batch.decodes, len(batch.counts) + 1)]
+        parts, start = [], 0
+        for first, end in zip(edges, edges[1:]):
+            counts, decodes = batch.counts[first:end], batch.decodes * (first == 0)
+            part = batch._replace(sequences=batch.sequences[first:end], counts=counts, decodes=decodes)
+            parts.append(self.execute(part, inputs[start : (start := start + sum(counts))], pad))
+            self.commit(parts[-1])
+        hidden, *inner = map(torch.cat, zip(*((part.hidden, *part.inner) for part in parts)))
+        return ForwardOutput(batch, hidden, inner, parts[0].logits)
 
-            for rows in (1, 2, 12):
-                linear_step(like.new_zeros(rows, like.shape[-1]), [Weight(table, None)])
-
-    def _rehearse(self, like: Tensor, counts: list[int], steps: int, large: bool) -> None:
-        pool = StatePool(self.stage.specs, recurrent=False)
-        sequences = pool.add(len(counts))
-        pool.reserve(sequences, counts)
-        shape = exact(counts, steps, 0 if large else 1)
-        addresses = pool.addresses(like.dtype, like.device, self.stage.devices)
-        plan = upload(write_metadata(shape, addresses, sequences, counts, steps), like.device)
-        gather = Gatherer(pool, sequences[steps:], counts[steps:], like.device) if large else None
-        self.stage.run(self.model, shape, gather, like.new_zeros(1, shape.tokens, like.shape[-1]), plan)
+    def _addresses(self, batch: ForwardBatch, shape: BatchShape, like: Tensor) -> Integers:
+        pool, homes = batch.pool, self.resolved.devices
+        table = pool.addresses(like.dtype, like.device, homes)
+        return np.stack([table, pool.pending.addresses(shape.tokens, like, homes)]) if shape.width else table
 
 
-# Stages are kept beside the models and not in them, so that a model can be copied and pickled.
-_STAGES: weakref.WeakKeyDictionary[Decoder, tuple[DecoderWatch, ResolvedModel]] = weakref.WeakKeyDictionary()
-_FIXED: ContextVar[tuple[Decoder, ResolvedModel] | None] = ContextVar("fixed", default=None)
-
-
-@contextmanager
-def fixed(model: Decoder, stage: ResolvedModel) -> Iterator[None]:
-    """Within it nothing looks for changes to the model, which saves time. So no code of the caller's may run."""
-    outer = _FIXED.set((model, stage))
-    try:
-        yield
-    finally:
-        _FIXED.reset(outer)
-
-
-def resolve_model(model: Decoder, postpone: bool = False) -> ResolvedModel:
-    """postpone: the stage is for one pass that is too large for a graph.
-
-    Separate experts are then looked at during that pass, while the device works on the layers before them.
-    """
-    if (known := _FIXED.get()) is not None and known[0] is model:
-        return known[1]
-    if (kept := _STAGES.get(model)) is not None:
-        watch, stage = kept
-        postpone = postpone and stage.may_postpone
-        if not watch.changed(roots(model), experts_too=not postpone):
-            return stage.postponing(watch.holds) if postpone else stage
-    kept = _STAGES[model] = DecoderWatch(roots(model)), ResolvedModel(model)
-    return kept[1]
-
-
-def drop_stale_graphs(model: Decoder) -> None:
-    if model in _STAGES and _STAGES[model][0].changed(roots(model)):
-        del _STAGES[model]
-
-
-def _with_earlier_outputs(hidden: Tensor, real: Tensor, sequences: list[Sequence]) -> Tensor:
-    """Fills the positions before a row's first new token with the output of its last cached one."""
-    waiting = real.cumsum(dim=1)[:, -hidden.shape[1] :] == 0
-    outputs = [
-        sequence.progress.output if first else None for sequence, first in zip(sequences, waiting[:, 0].tolist())
-    ]
-    if not any(outputs):
-        return hidden
-    zeros = hidden.new_zeros(hidden.shape[-1])
-    earlier = torch.stack([zeros if output is None else output[0][output[1]].to(hidden) for output in outputs])
-    return torch.where(arrived(waiting[..., None], hidden.device), earlier[:, None], hidden)
+def _with_rows(x: Tensor, size: int) -> Tensor:
+    return F.pad(x, (0, 0) * (x.dim() - 1) + (0, size - len(x))) if size > len(x) else x

@@ -1,8 +1,7 @@
-"""Where a device_map has put a model's layers. A span is a run of layers in one place, and has graphs of its own."""
+"""Divides a model's layers into pipeline stages, where a device_map or a hook keeps one graph from holding them all."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import groupby
 from typing import NamedTuple
 
@@ -12,38 +11,75 @@ from torch import Tensor, nn
 from ..compat.dispatch import Place, place_of, weights_loaded
 from ..layers.layer import Mixer
 from ..ops.backends import has_kernels
-from ..ops.graphs import Result
-from ..ops.transfer import arrived
+from ..state.flat_batch import FlatBatch
 from ..state.specs import KeyValueSpec, Specs
-from .graphs import Graphs
+from .layer_loop import Decoder, Residual, advance, finish
 from .watch import walk
-
-_PASS: ContextVar[Hashable] = ContextVar("pass", default=None)
 
 
 class PipelineStage(NamedTuple):
-    """layers: the number after the last layer stands for the modules that finish a pass.
+    """A run of layers on one device. The number after the last layer stands for the modules that finish a pass.
 
-    offloaded: its weights come to the device for each call, so its layers are called as modules, and in no graph.
+    offloaded: its weights come to the device for each call. observed: the caller's own code sees its layers.
+    In both cases the layers are called as modules, and no graph holds them.
     """
 
     layers: range
     device: torch.device
-    offloaded: bool
+    offloaded: bool = False
+    observed: bool = False
+
+    @property
+    def is_called(self) -> bool:
+        return self.offloaded or self.observed
+
+    def run(
+        self, model: Decoder, read: Callable[[Tensor, int], FlatBatch], rows: int, inputs_of: Container[int],
+        unformed: bool, metadata: Tensor, *tensors: Tensor,
+    ) -> list[Tensor]:  # fmt: skip
+        """Takes a residual's tensors, with a branch if it is `unformed`.
+
+        Returns the inputs of the layers in `inputs_of`, and then the next residual's tensors or the final states.
+        """
+        rows *= self.observed  # a hook sees each sequence as a row
+        batch, last, inner = read(metadata, rows), len(model.blocks), []
+        hidden, *shared = (x[0].unflatten(0, (rows, -1)) for x in tensors) if rows else tensors
+        residual, tail = Residual(hidden, shared.pop(0) if unformed else None, shared), batch.tail()
+        if self.is_called:
+            for index in range(self.layers.start, min(self.layers.stop, last)):
+                with _kernel_weights_loaded(model.blocks[index]) if self.offloaded else nullcontext():
+                    residual = Residual(residual.formed(), None, residual.shared)
+                    residual, found = advance(model, range(index, index + 1), residual, batch, tail, False, inputs_of)
+                    inner += found
+        else:
+            residual, inner = advance(model, self.layers, residual, batch, tail, True, inputs_of)
+        if last in self.layers:
+            outputs = [*inner, finish(model, residual, batch, tail)]
+        else:
+            outputs = [
+                *inner,
+                residual.hidden,
+                *([] if residual.branch is None else [residual.branch]),
+                *residual.shared,
+            ]
+        return [x.contiguous().flatten(0, 1)[None] for x in outputs] if rows else outputs
 
 
-def find_stages(units: Sequence[Sequence[nn.Module]]) -> list[PipelineStage]:
-    """Each unit is a layer or the final modules. There are no spans unless accelerate runs each unit in one place.
+def find_places(units: Sequence[Sequence[nn.Module]]) -> list[Place]:
+    """Each unit is a layer or the final modules. There are no places unless accelerate runs each unit in one.
 
     Two spellings of a device, such as 0 and "cuda:0", are two places, as they are for accelerate.
     """
-    spans: list[PipelineStage] = []
-    for place, run in groupby(_place(walk(unit)) for unit in units):
-        if place is None:
-            return []
-        start = spans[-1].layers.stop if spans else 0
-        spans.append(PipelineStage(range(start, start + len(list(run))), _device(place), place.offloaded))
-    return spans
+    places = [_place(walk(unit)) for unit in units]
+    return [place for place in places if place is not None] if None not in places else []
+
+
+def find_stages(places: list[Place], observed: list[bool]) -> list[PipelineStage]:
+    stages: list[PipelineStage] = []
+    for (place, seen), run in groupby(zip(places, observed)):
+        start = stages[-1].layers.stop if stages else 0
+        stages.append(PipelineStage(range(start, start + len(list(run))), _device(place), place.offloaded, seen))
+    return stages
 
 
 def _device(place: Place) -> torch.device:
@@ -60,9 +96,9 @@ def _place(modules: list[nn.Module]) -> Place | None:
     return place if devices <= {_device(place)} else None
 
 
-def placement_fallback_reason(spans: list[PipelineStage], specs: Specs, embedding: nn.Module) -> str | None:
-    """Why the in-place kernels cannot run these spans, or None."""
-    devices = {index: span.device for span in spans for index in span.layers}
+def placement_fallback_reason(stages: list[PipelineStage], specs: Specs, embedding: nn.Module) -> str | None:
+    """Says why the in-place kernels cannot run these stages, if they cannot."""
+    devices = {index: stage.device for stage in stages for index in stage.layers}
     first = [_device(place)] if (place := place_of(embedding)) else []
     if len({(device.type, has_kernels(device)) for device in (*first, *devices.values())}) > 1:
         return "the layers run on devices of different kinds"
@@ -75,26 +111,10 @@ def placement_fallback_reason(spans: list[PipelineStage], specs: Specs, embeddin
 
 
 @contextmanager
-def kernel_weights_loaded(layer: nn.Module) -> Iterator[None]:
+def _kernel_weights_loaded(layer: nn.Module) -> Iterator[None]:
     """accelerate loads a module's weights for a call, but kernels read a mixer's small parts without calling them."""
     with ExitStack() as stack:
         for part in walk([module for module in layer.modules() if isinstance(module, Mixer)]):
             if not isinstance(part, nn.Linear):
                 stack.enter_context(weights_loaded(part))
         yield
-
-
-class StageGraphs(Graphs):
-    """A graph belongs to one device. So a pass runs without one, and each span within it becomes a graph."""
-
-    def run(self, key: Hashable, function: Callable[..., Result], *arguments: Tensor) -> Result:
-        outer = _PASS.set(key)
-        try:
-            return function(*(arrived(argument, arguments[0].device) for argument in arguments))
-        finally:
-            _PASS.reset(outer)
-
-    def run_span(self, span: PipelineStage, function: Callable[..., Result], *arguments: Tensor) -> Result:
-        """The arguments may lie anywhere. Only a pass that came through `run` has a shape that is worth a graph."""
-        key, moved = _PASS.get(), [arrived(argument, span.device) for argument in arguments]
-        return function(*moved) if key is None or span.offloaded else super().run((key, span), function, *moved)

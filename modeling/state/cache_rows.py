@@ -8,9 +8,10 @@ from collections.abc import Callable
 from itertools import chain, islice
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from .journal import Call, Journal, join
+from .journal import Call, Journal, join, token_keys
 from .pool import StatePool
 from .sequence import Sequence
 from .specs import Specs
@@ -40,12 +41,14 @@ class CacheRows:
         self.positions = self.replay = 0
         self.interrupted = self.packed = self.holds_beams = self.recording = False
         self._journal: Journal | None = None  # it outlives the recording until the replay is read
+        self._text = Journal()  # the keys of all positions
         self._snapshots: list[Snapshot] = []  # the first, and the latest two
 
     def copy(self) -> "CacheRows":
         twin = CacheRows()
         vars(twin).update(vars(self))
         twin._journal = None if self._journal is None else self._journal.copy()
+        twin._text = self._text.copy()
         groups = [self.sequences, *(snapshot.sequences for snapshot in self._snapshots)]
         if self.pool is not None:
             twin.pool, copies = self.pool.copy(list(chain(*groups)))
@@ -62,8 +65,23 @@ class CacheRows:
         select = self.pool.select
         self.sequences = select(self.sequences, rows)
         self._snapshots = [Snapshot(at, group and select(group, rows)) for at, group in self._snapshots]
+        self._text.select(rows)
         if self._journal is not None:
             self._journal.select(rows)
+
+    def differences(self, text: Call, embed: Callable[[Tensor], Tensor]) -> Tensor:
+        """Marks the positions (rows, time) at which `text` has another token than the rows read, or other padding."""
+        text = text.part(None, slice(self.positions))
+        read = join(self._text.last(self.positions), embed).part(None, slice(text.tokens.shape[1]))
+        keys, known = token_keys(text.tokens), read.tokens.to(text.tokens.device)
+        if text.tokens.ndim == 3 and (known >= 0).any():
+            known = torch.where(known < 0, known, token_keys(embed(known.clamp(min=0))).to(known.device))
+        elif text.tokens.ndim == 2 and (known < 0).any():
+            keys = torch.where(known < 0, token_keys(embed(keys)).to(keys.device), keys)
+        real, was_real = (
+            torch.ones_like(keys, dtype=torch.bool, device="cpu") if x is None else x for _, x in (text, read)
+        )
+        return (real != was_real) | (real & (keys != known).cpu())
 
     def contradicts(self, counted: list[int]) -> bool:
         """Whether a mask counts other numbers of real tokens than the rows have read. `open` refuses other rows."""
@@ -92,6 +110,7 @@ class CacheRows:
     def roll_back(self, count: int) -> None:
         assert self._journal is not None and self.pool is not None
         self._journal.drop(count)
+        self._text.drop(count)
         self.positions -= count
         while self._snapshots[-1].positions > self.positions:
             self.pool.free(self._snapshots.pop().sequences)
@@ -99,12 +118,6 @@ class CacheRows:
         self.pool.free(self.sequences)
         self.sequences = self.pool.fork(group) if group else self.pool.add(len(self.sequences))
         self.replay = self.positions - at
-
-    def retract(self) -> None:
-        """Forgets the last position, whose pass changed no state."""
-        self.positions -= 1
-        if self._journal is not None:
-            self._journal.drop(1)
 
     def snapshot(self, positions: int) -> None:
         """Forks the sequences, which have read this many positions."""
@@ -147,6 +160,7 @@ class CacheRows:
     def advance(self, call: Call) -> None:
         """Notes that the sequences have read `with_replay(call)`."""
         self.positions, self.replay, self.interrupted = self.positions + call.tokens.shape[1], 0, False
+        self._text.append(Call(token_keys(call.tokens), call.real))
         if self._journal is not None and self.recording:
             self._journal.append(Call(call.tokens.clone(), call.real))
         elif self._journal is not None and self.pool is not None:

@@ -1,92 +1,125 @@
-"""A pass for the in-place kernels: the new tokens of all sequences in one row, described by one integer tensor.
+"""Describes a pass of the in-place kernels, in which the new tokens of all sequences lie end to end in one row.
 
-That tensor, the plan, is all that changes between two passes of one `BatchShape`. So one graph serves them all.
+One integer tensor, the metadata, is all that changes between two passes of one `BatchShape`, so one graph serves both.
 """
 
+import copy
 import functools
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from ..ops.access import ADDRESSES, COLUMNS, COUNT, EARLIER, ENTRIES, LOGGED, PAST, SLOT, START, Slots
+from ..ops.access import ADDRESSES, COLUMNS, COUNT, EARLIER, ENTRIES, LOGGED, PAST, SLOT, START, Drafts, Slots
 from ..ops.transfer import upload
 from .batch import Tail
 from .pool import StatePool
 from .sequence import Sequence
-from .specs import KeyValueSpec, RecurrentSpec
-
-Integers = NDArray[np.int64]
+from .specs import Integers, KeyValueSpec, RecurrentSpec
 
 
 class BatchShape(NamedTuple):
     """The sizes of a pass, padding included.
 
-    steps, prompts: the records of sequences that decode one token, and of those that read any number.
+    decodes, prefills: the numbers of sequences that decode, and that read a chunk of any length.
     kept: the most outputs that a sequence has, or 0 for all. `outputs` is then their number in all.
+    width: the tokens of each sequence in a pass that verifies drafts, and 0 in any other.
     """
 
-    steps: int
-    prompts: int
+    decodes: int
+    prefills: int
     tokens: int
     kept: int = 0
     outputs: int = 0
+    width: int = 0
+
+    @property
+    def records(self) -> int:
+        """A sequence has one record, but one for each token when its drafts are verified."""
+        return self.tokens if self.width else self.decodes + self.prefills
 
 
-def write_metadata(
-    shape: BatchShape, addresses: Integers, sequences: list[Sequence], counts: list[int], steps: int
-) -> Integers:
-    """The address table, the records and the tokens' positions; with `kept`, the outputs' records and tokens too.
+class ForwardBatch(NamedTuple):
+    """Says that sequences[i] reads counts[i] tokens. The first `decodes` sequences decode, and the others prefill.
 
-    The first `steps` sequences decode. Tokens and outputs lie end to end, in the order of the sequences.
+    kept: how many final outputs of each sequence are wanted, or 0 for all.
+    verifies: every sequence decodes its last token and some drafts, and no state changes before the commit.
+    hidden_layers: the layers whose inputs are wanted too.
     """
+
+    pool: StatePool
+    sequences: list[Sequence]
+    counts: list[int]
+    decodes: int
+    kept: int = 0
+    verifies: bool = False
+    hidden_layers: tuple[int, ...] = ()
+
+    @property
+    def shape(self) -> BatchShape:
+        rows, decodes, tokens = len(self.counts), self.decodes, sum(self.counts)
+        if rows == decodes:
+            return BatchShape(rows, 0, tokens, width=self.counts[0] * self.verifies)
+        outputs = sum(min(count, self.kept) for count in self.counts)
+        tail = (self.kept, outputs) if self.kept and outputs < tokens else (0, 0)
+        return BatchShape(decodes, rows - decodes, tokens, *tail)
+
+    @property
+    def is_rectangular(self) -> bool:
+        """Whether the tokens can be laid out as (sequences, time)."""
+        return self.decodes == len(self.counts) or (not self.decodes and len(set(self.counts)) == 1)
+
+
+def sequence_records(sequences: list[Sequence], counts: list[int], decodes: int, shape: BatchShape) -> Integers:
+    """Returns a record for each sequence of the shape. Those of the padding have a count of 0."""
     known = np.array([(s.slot, count, *s.progress[:2]) for s, count in zip(sequences, counts)], dtype=np.int64)
-    records = np.zeros((shape.steps + shape.prompts, COLUMNS), dtype=np.int64)
+    records = np.zeros((shape.decodes + shape.prefills, COLUMNS), dtype=np.int64)
     places = (
         slice(len(known))
-        if steps in (shape.steps, len(known))
-        else np.r_[:steps, shape.steps : shape.steps + len(known) - steps]
+        if decodes in (shape.decodes, len(known))
+        else np.r_[:decodes, shape.decodes : shape.decodes + len(known) - decodes]
     )
     records[places, SLOT], records[places, COUNT], records[places, PAST], records[places, LOGGED] = known.T
+    records[:, START] = records[:, COUNT].cumsum() - records[:, COUNT]
+    return records
+
+
+def write_metadata(shape: BatchShape, addresses: Integers, batch: ForwardBatch) -> Integers:
+    """Joins the address tables, the records, with `kept` the outputs' records and tokens, and the tokens' positions."""
+    records = sequence_records(batch.sequences, batch.counts, batch.decodes, shape)
     count, past = records[:, COUNT], records[:, PAST]
-    records[:, START] = count.cumsum() - count
-    if shape.prompts:
-        total = (past + count)[shape.steps :]
-        records[shape.steps :, EARLIER] = total.cumsum() - total
+    positions = _runs(past, count, shape.tokens)
+    if shape.width:
+        records = records.repeat(shape.width, axis=0)
+        records[:, START], records[:, COUNT] = np.arange(shape.tokens), records[:, COUNT] > 0
+    if shape.prefills:
+        total = (past + count)[shape.decodes :]
+        records[shape.decodes :, EARLIER] = total.cumsum() - total
     parts = [addresses.ravel(), records.ravel()]
     if shape.kept:
         tail = records.copy()
         kept = tail[:, COUNT] = np.minimum(count, shape.kept)
         tail[:, START], tail[:, PAST] = kept.cumsum() - kept, past + count - kept
         parts += [tail.ravel(), _runs(records[:, START] + count - kept, kept, shape.outputs)]
-    return np.concatenate([*parts, _runs(past, count, shape.tokens)])
+    return np.concatenate([*parts, positions])
 
 
 def _runs(firsts: Integers, counts: Integers, size: int = 0) -> Integers:
-    """range(first, first + count) for each pair, end to end, and then zeros up to `size`."""
+    """Returns range(first, first + count) for each pair, end to end, and then zeros up to `size`."""
     values = (firsts - counts.cumsum() + counts).repeat(counts)
     runs = np.zeros(max(size, len(values)), dtype=np.int64)
     runs[: len(values)] = values + np.arange(len(values))
     return runs
 
 
-def skip_if(plan: Tensor, shape: BatchShape, layers: int, condition: Tensor) -> None:
-    """Turns a step's records into padding if `condition`, which lies on the device, is true."""
-    first = layers * ADDRESSES + COUNT
-    plan[first : first + shape.steps * COLUMNS : COLUMNS].masked_fill_(condition, 0)
-
-
 class Gatherer:
-    """Reads all entries of some sequences out of their pages, for a pass that no graph captures."""
+    """Reads all entries of a batch's prefills out of their pages, for a pass that no graph captures."""
 
-    def __init__(self, pool: StatePool, sequences: list[Sequence], counts: list[int], device: torch.device) -> None:
-        self._pool, self._device = pool, device
-        self._slots = np.array([sequence.slot for sequence in sequences], dtype=np.int64)
-        self._lengths = np.array(
-            [sequence.length + count for sequence, count in zip(sequences, counts)], dtype=np.int64
-        )
+    def __init__(self, batch: ForwardBatch, device: torch.device) -> None:
+        self._pool, self._device = batch.pool, device
+        ends = [(sequence.slot, sequence.length + count) for sequence, count in zip(batch.sequences, batch.counts)]
+        self._slots, self._lengths = np.array(ends[batch.decodes :], dtype=np.int64).T
 
     @functools.cached_property
     def _cells(self) -> Tensor:
@@ -100,34 +133,57 @@ class Gatherer:
 
 
 class FlatBatch:
+    """The metadata on the device, as the layers see it.
+
+    rows: if it is not 0, the hidden states are (rows, time), as a hook expects, and each operation flattens them.
+    """
+
     real = None
     router_logits: list[Tensor] | None = None
 
     def __init__(
-        self, table: Tensor, records: Tensor, steps: int, positions: Tensor, dtype: torch.dtype, gather: Gatherer | None
-    ) -> None:
-        self.dtype, self.positions, self._table, self._gather = dtype, positions[None], table, gather
-        self._records = (records[:steps] if steps else None, records[steps:] if steps < len(records) else None)
+        self, metadata: Tensor, shape: BatchShape, layers: int, dtype: torch.dtype, gather: Gatherer | None,
+        rows: int = 0,
+    ) -> None:  # fmt: skip
+        size, tables = shape.records * COLUMNS, 2 if shape.width else 1
+        parts = metadata.split(
+            [tables * layers * ADDRESSES, size, size * bool(shape.kept), shape.outputs, shape.tokens]
+        )
+        self.dtype, self._shape, self._gather, self._rows = dtype, shape, gather, rows
+        self._tables, self._tail = parts[0].view(tables, layers, ADDRESSES).unbind(), parts[2:4]
+        self._read(parts[1], parts[4], shape.records - shape.prefills)
+
+    def _read(self, records: Tensor, positions: Tensor, decodes: int) -> None:
+        self.records, self.positions = records.view(-1, COLUMNS), positions.view(self._rows or 1, -1)
+        self._split = [part if len(part) else None for part in self.records.tensor_split([decodes])]
 
     def recurrent(self, layer: int, spec: RecurrentSpec) -> Slots:
-        return Slots(self._table[layer], *self._records)
+        drafts = Drafts(self._tables[1][layer], self._shape.width) if self._shape.width else None
+        return Slots(self._tables[0][layer], self._split[0], self._split[1], drafts=drafts, rows=self._rows)
 
     def key_value(self, layer: int, spec: KeyValueSpec) -> Slots:
         gather = None if self._gather is None else functools.partial(self._gather, layer)
-        return Slots(self._table[layer], *self._records, spec.window, spec.source is None, gather)
+        slots = self.recurrent(layer, spec)  # type: ignore[arg-type]
+        return slots._replace(window=spec.window, writes=spec.source is None, gather=gather)
 
+    def tail(self) -> Tail | None:
+        """Returns the tokens whose outputs are kept, unless that is all of them."""
+        if not self._shape.kept:
+            return None
+        (records, tokens), narrowed = self._tail, copy.copy(self)
+        narrowed._gather = None
+        narrowed._read(records, self.positions[0, tokens], self._shape.records * (self._shape.kept == 1))
+        return Tail(lambda x: x.index_select(1, tokens), narrowed, lambda x: x)
 
-def read_metadata(
-    plan: Tensor, shape: BatchShape, layers: int, dtype: torch.dtype, gather: Gatherer | None
-) -> tuple[FlatBatch, Tail | None]:
-    """Undoes `write_metadata`."""
-    size = (shape.steps + shape.prompts) * COLUMNS
-    sizes = [layers * ADDRESSES, size, size if shape.kept else 0, shape.outputs, shape.tokens]
-    table, records, tail_records, tail_tokens, positions = plan.split(sizes)
-    table = table.view(-1, ADDRESSES)
-    batch = FlatBatch(table, records.view(-1, COLUMNS), shape.steps, positions, dtype, gather)
-    if not shape.kept:
-        return batch, None
-    steps = size // COLUMNS if shape.kept == 1 else 0
-    narrowed = FlatBatch(table, tail_records.view(-1, COLUMNS), steps, positions[tail_tokens], dtype, None)
-    return batch, Tail(lambda x: x.index_select(1, tail_tokens), narrowed, lambda x: x)
+    # The next two change the records on the device. Another kernel has to follow, before one that reads them early.
+    def skip_ended(self, tokens: Tensor) -> None:
+        """Turns the decodes whose token is negative into padding."""
+        decodes = min(self._shape.decodes, len(tokens))
+        self.records[:decodes, COUNT].masked_fill_(tokens[:decodes] < 0, 0)
+
+    def advance(self, counts: Tensor) -> None:
+        """Adds to each sequence of a verifying pass the tokens of a commit that the host has not seen yet."""
+        by_sequence = self.records.view(len(counts), -1, COLUMNS)
+        by_sequence[..., PAST] += counts[:, None]
+        by_sequence[..., LOGGED].masked_fill_(counts[:, None] > 0, 0)
+        self.positions.view(len(counts), -1).add_(counts[:, None])

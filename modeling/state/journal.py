@@ -1,4 +1,4 @@
-"""The inputs that a recording cache has read, so that it can read some of them again after a rollback."""
+"""The inputs that a cache has read, so that it can notice a changed text, or read them again after a rollback."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -67,10 +67,18 @@ def _composed(later: list[int] | None, earlier: list[int] | None) -> list[int] |
 
 def join(calls: list[Call], embed: Callable[[Tensor], Tensor]) -> Call:
     """Several calls as one. Ids become embeddings only if another call brought embeddings."""
-    mixed = len({call.tokens.ndim for call in calls}) > 1
-    parts = [embed(call.tokens) if mixed else call.tokens for call in calls]
-    tokens = torch.cat([part.to(parts[-1].device) for part in parts], dim=1)
+    mixed, device = len({call.tokens.ndim for call in calls}) > 1, calls[-1].tokens.device
+    parts = [embed(call.tokens.to(device)) if mixed else call.tokens for call in calls]
+    tokens = torch.cat([part.to(device) for part in parts], dim=1)
     if all(call.real is None for call in calls):
         return Call(tokens, None)
     reals = [torch.ones(t.shape[:2], dtype=torch.bool, device="cpu") if real is None else real for t, real in calls]
     return Call(tokens, torch.cat(reals, dim=1))
+
+
+def token_keys(tokens: Tensor) -> Tensor:
+    """Returns a copy of ids, or for embeddings a negative checksum of each: (rows, time) int64."""
+    if tokens.ndim == 2:
+        return tokens.to(torch.int64, copy=True)
+    raw = tokens.detach().contiguous().view(torch.uint8)
+    return raw.view(torch.int64 if raw.shape[2] % 8 == 0 else torch.uint8).sum(dim=2) | -(2**63)

@@ -1,19 +1,27 @@
 """What a pass over drafts leaves for its commit, in place of changing the pool. No state is stored for a draft."""
 
 import math
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..ops.access import ADDRESSES, CONV, ENTRIES, LOG, STATE, Drafts, Scan, Slots
-from ..ops.segments import Segments
-from .flat_batch import FlatBatch, Integers
-from .pool import Homes, StatePool
-from .row_store import RowStore
-from .sequence import Sequence
-from .specs import KeyValueSpec, RecurrentSpec, Specs, StateSpec
+from ..ops.access import ADDRESSES, COLUMNS, CONV, ENTRIES, LOG, STATE
+from ..ops.transfer import Readback
+from .sequence import Progress, Sequence
+from .specs import Homes, Integers, KeyValueSpec, RecurrentSpec, Specs, StateSpec
+
+Kinds = dict[StateSpec, list[int]]  # the layers that keep each kind of state
+
+
+class QueuedCommit(NamedTuple):
+    """A commit of drafts whose counts have not reached the host. hidden: (sequences, width or 1, hidden)."""
+
+    sequences: list[Sequence]
+    hidden: Tensor
+    counts: Tensor
+    readback: Readback
 
 
 def update_shape(spec: RecurrentSpec) -> tuple[int, int, int]:
@@ -36,14 +44,28 @@ def _part_bytes(spec: StateSpec, tokens: int, itemsize: int) -> dict[int, int]:
 
 
 class Pending:
-    """For the kernels: each token's update (STATE), convolution inputs (CONV) or entry, and Mamba-1's rates (LOG)."""
+    """Holds each token's update (STATE), convolution inputs (CONV) or entry, and Mamba-1's rates (LOG).
+
+    commit: the last commit, by whose counts the sequences' lengths lag behind until `synchronize`.
+    """
 
     def __init__(self, specs: Specs) -> None:
         self._specs, self._tokens, self._memory = specs, 0, list[Tensor]()
         self._table = np.zeros((max(specs, default=0) + 1, ADDRESSES), dtype=np.int64)
+        self.commit: QueuedCommit | None = None
+
+    def synchronize(self) -> None:
+        """Moves the sequences on by the last commit, and waits for its counts if they are not here yet."""
+        commit, self.commit = self.commit, None
+        if commit is not None:
+            outputs, width = commit.hidden.flatten(0, 1), commit.hidden.shape[1]
+            for row, (sequence, count) in enumerate(zip(commit.sequences, commit.readback.result().tolist())):
+                if count:
+                    output = (outputs, row * width + min(count, width) - 1)
+                    sequence.progress = Progress(sequence.length + count, 0, output)
 
     def addresses(self, tokens: int, like: Tensor, homes: Homes) -> Integers:
-        """An address table with room for this many tokens. Making more room discards what is pending."""
+        """Returns an address table with room for this many tokens. Making more room discards what is pending."""
         if tokens > self._tokens:
             self._tokens, self._memory = tokens, []
             for layer, spec in self._specs.items():
@@ -53,41 +75,29 @@ class Pending:
         return self._table
 
 
-class DraftBatch(FlatBatch):
-    def __init__(
-        self, table: Tensor, pending: Tensor, records: Tensor, width: int, positions: Tensor, dtype: torch.dtype
-    ) -> None:
-        super().__init__(table, records, len(records), positions, dtype, None)
-        self._pending, self._width = pending, width
+def commit_pending(kinds: Kinds, dtype: torch.dtype, counts: Tensor, metadata: Tensor) -> Tensor:
+    """Applies each sequence's first counts[i] updates. It returns the counts only because a graph has an output.
 
-    def recurrent(self, layer: int, spec: RecurrentSpec) -> Slots:
-        return super().recurrent(layer, spec)._replace(drafts=Drafts(self._pending[layer], self._width))
+    metadata: the rows of the pool's table for the layers of `kinds`, those of the pending table, and the records.
+    """
+    from ..ops.drafts.commit import commit_entries, commit_histories, commit_states
 
-    def key_value(self, layer: int, spec: KeyValueSpec) -> Slots:
-        return super().key_value(layer, spec)._replace(drafts=Drafts(self._pending[layer], self._width))
+    like, sizes = counts.new_empty(1, dtype=dtype), [len(layers) for layers in kinds.values()]
+    tables, records = metadata.tensor_split([2 * sum(sizes) * ADDRESSES])
+    for spec, (table, pending) in zip(kinds, tables.view(2, -1, ADDRESSES).split(sizes, dim=1)):
+        layers = (table, pending, records.view(-1, COLUMNS), counts)
+        if isinstance(spec, KeyValueSpec):
+            commit_entries(like, *layers, spec.width, spec.window)
+        else:
+            commit_states(*layers, *update_shape(spec), spec.state[1] if spec.groups else 0, has_rates(spec))
+            commit_histories(like, *layers, spec.convs, spec.conv_channels, spec.conv_width)
+    return counts
 
 
-class DeferredStore(RowStore):
-    """For a pass on rows. It keeps each scan's inputs, and the commit scans the accepted tokens again."""
-
-    def __init__(self, pool: StatePool, sequences: list[Sequence], width: int) -> None:
-        super().__init__(pool, sequences, [width] * len(sequences), [0] * len(sequences))
-        self._sequences, self._width = sequences, width
-        self._writes: list[Callable[[RowStore, Segments], object]] = []
-
-    def advance(self, layer: int, spec: RecurrentSpec, column: int, scan: Scan, segments: Segments) -> Tensor:
-        outputs = scan(segments, self.read(layer, spec, column))[0]
-        device = outputs.device
-        self._writes.append(lambda store, accepted: store.advance(layer, spec, column, scan, accepted.to(device)))
-        return outputs
-
-    def extend(self, layer: int, spec: KeyValueSpec, new: Tensor) -> Tensor:
-        self._writes.append(lambda store, _: store.put(layer, spec, new))
-        return self.visible(layer, spec, new, will_store=False)
-
-    def commit(self, counts: list[int]) -> None:
-        self._pool.reserve(self._sequences, counts)
-        store = RowStore(self._pool, self._sequences, counts, [0] * len(counts))
-        accepted = Segments(len(counts), self._width, torch.tensor(counts, dtype=torch.int32, device="cpu"))
-        for write in self._writes:
-            write(store, accepted)
+def layers_by_kind(specs: Specs, homes: Homes) -> dict[torch.device | None, Kinds]:
+    """Groups the layers that keep something by their device under a device_map, and then by what they keep."""
+    groups: dict[torch.device | None, Kinds] = {}
+    for layer, spec in specs.items():
+        if not isinstance(spec, KeyValueSpec) or spec.source is None:
+            groups.setdefault(homes.get(layer), {}).setdefault(spec, []).append(layer)
+    return groups

@@ -1,7 +1,7 @@
 """The memory of a set of sequences: a slot of recurrent states for each, and pages of keys and values."""
 
 import heapq
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -13,11 +13,11 @@ from ..ops.access import ADDRESSES, ENTRIES, PAGE_COLUMNS, PAGE_TABLE
 from ..ops.copy.entry import Copier, row_copier
 from ..ops.transfer import upload
 from .pages import PageTable
+from .pending import Pending
 from .sequence import Sequence
-from .specs import KeyValueSpec, Specs, adopted, part_dtype
+from .specs import Homes, KeyValueSpec, Specs, adopted, part_dtype
 
 Part = tuple[int, int]  # a layer, and a column of its row in the address table
-Homes = Mapping[int, torch.device]  # under a device_map, where each layer runs
 
 
 class StatePool:
@@ -38,9 +38,10 @@ class StatePool:
         self._uploaded: dict[tuple[int | None, torch.device], tuple[int, Tensor]] = {}  # page tables and versions
         self._copiers: dict[PageTable | None, Copier] = {}  # of each table's pages, and of the slots
         self._has_gradients = False
+        self.pending = Pending(self.specs)
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_addresses": None, "_uploaded": {}, "_copiers": {}}
+        return {**vars(self), "_addresses": None, "_uploaded": {}, "_copiers": {}, "pending": Pending(self.specs)}
 
     @property
     def nbytes(self) -> int:
@@ -114,7 +115,7 @@ class StatePool:
     def release_memory(self) -> int:
         """Frees the tensors, once no sequence is left. Returns their bytes."""
         assert not self.used
-        released, self._tensors = self.nbytes, {}
+        released, self._tensors, self.pending = self.nbytes, {}, Pending(self.specs)
         self._forget_addresses()
         return released
 

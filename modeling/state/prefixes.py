@@ -12,12 +12,12 @@ from .pool import StatePool
 from .sequence import Sequence
 
 Value = TypeVar("Value")
-_BYTES = 4
+_BYTES = 8
 
 
 def key_of(tokens: list[int]) -> bytes:
     """Tokens in a form that sorts and compares quickly."""
-    return array("I", tokens).tobytes()
+    return array("Q", tokens).tobytes()
 
 
 def prefix(key: bytes, length: int) -> bytes:
@@ -26,7 +26,7 @@ def prefix(key: bytes, length: int) -> bytes:
 
 def shared_length(a: bytes, b: bytes) -> int:
     length = min(len(a), len(b)) // _BYTES
-    differ = (np.frombuffer(a, np.uint32, length) != np.frombuffer(b, np.uint32, length)).nonzero()[0]
+    differ = (np.frombuffer(a, np.uint64, length) != np.frombuffer(b, np.uint64, length)).nonzero()[0]
     return int(differ[0]) if len(differ) else length
 
 

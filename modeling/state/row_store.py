@@ -117,3 +117,29 @@ class RowStore:
         tokens, cells = self.on_device(("written", window), written, new.device)
         entries = self._pool.writable(layer, ENTRIES, new.dtype, new.device).flatten(0, 1)
         entries.index_copy_(0, cells, new.flatten(0, 1).index_select(0, tokens))
+
+
+class DeferredStore(RowStore):
+    """Verifies drafts in a padded pass. It keeps each scan's inputs, and the commit scans the accepted tokens again."""
+
+    def __init__(self, pool: StatePool, sequences: list[Sequence], width: int) -> None:
+        super().__init__(pool, sequences, [width] * len(sequences), [0] * len(sequences))
+        self._sequences, self._width = sequences, width
+        self._writes: list[Callable[[RowStore, Segments], object]] = []
+
+    def advance(self, layer: int, spec: RecurrentSpec, column: int, scan: Scan, segments: Segments) -> Tensor:
+        outputs = scan(segments, self.read(layer, spec, column))[0]
+        device = outputs.device
+        self._writes.append(lambda store, accepted: store.advance(layer, spec, column, scan, accepted.to(device)))
+        return outputs
+
+    def extend(self, layer: int, spec: KeyValueSpec, new: Tensor) -> Tensor:
+        self._writes.append(lambda store, _: store.put(layer, spec, new))
+        return self.visible(layer, spec, new, will_store=False)
+
+    def commit(self, counts: list[int]) -> None:
+        self._pool.reserve(self._sequences, counts)
+        store = RowStore(self._pool, self._sequences, counts, [0] * len(counts))
+        accepted = Segments(len(counts), self._width, torch.tensor(counts, dtype=torch.int32, device="cpu"))
+        for write in self._writes:
+            write(store, accepted)

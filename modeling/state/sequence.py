@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Progress(NamedTuple):
-    """How far a sequence has come. Only the runner and the verifier of drafts move it on.
+    """How far a sequence has come. Only a commit moves it on.
 
     length: the real tokens read.
     logged: how many of them a Mamba-2 state still holds in its log.

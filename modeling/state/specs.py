@@ -1,9 +1,12 @@
 """What a mixer keeps for each sequence. They are tuples, so that specs from two copies of this code compare equal."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ..ops.access import CONV, LOG, LOG_PERIOD, STATE
 from ..ops.numerics import ceil_div
@@ -52,6 +55,8 @@ class KeyValueSpec(NamedTuple):
 
 StateSpec = RecurrentSpec | KeyValueSpec
 Specs = dict[int, StateSpec]  # by layer
+Homes = Mapping[int, torch.device]  # under a device_map, where each layer runs
+Integers = NDArray[np.int64]
 
 
 def adopted(specs: Specs) -> Specs:

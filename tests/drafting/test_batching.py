@@ -7,20 +7,23 @@ import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from modeling.core.drafting import batching_method
-from modeling.runtime.batching import drafting
-from modeling.runtime.batching.engine import Engine
-from modeling.runtime.batching.request import Request, SamplingParams
+from modeling.runtime.batching.online import OnlineEngine
+from modeling.runtime.batching.outbox import Report
+from modeling.runtime.drafting import speculator
 from modeling.runtime.drafting.policy import DraftPolicy
+from modeling.runtime.request import Request, SamplingParams
 
 from ..ops.compare import DEVICE
-from ..runtime.test_batching import assert_nothing_held, prompt
+from ..runtime.test_batching import assert_nothing_held, ended_into, prompt
 from ..tiny import tiny_model
 from .helpers import CONSTANT, perturbed, with_head
 
 SAMPLINGS = [
-    SamplingParams(),
-    SamplingParams(do_sample=True, temperature=0.3, top_p=0.9),
-    SamplingParams(repetition_penalty=1.3, frequency_penalty=0.4, min_new_tokens=5),
+    SamplingParams(logprobs=0),
+    SamplingParams(temperature=0.3, top_p=0.9, logprobs=2),
+    SamplingParams(
+        repetition_penalty=1.3, frequency_penalty=0.4, min_tokens=5, banned_early=frozenset(range(48)), logprobs=0
+    ),
 ]
 
 
@@ -31,25 +34,23 @@ def play(model, method, seed, count=6, longest=58, most=12):
     config = ContinuousBatchingConfig(
         num_blocks=1, max_batch_tokens=40, max_requests_per_batch=3, use_async_batching=True, return_logprobs=True
     )
-    engine, unsent = Engine(model, config, None, ended.append, method), []
+    engine, unsent = OnlineEngine(model, config, None, ended_into(ended), method), []
     for index in range(count):
         ids = prompt(longest, index % 2)[: rng.choice([1, longest // 2, longest, longest])]
         ends = frozenset(rng.sample(range(96), 4))
-        unsent.append(
-            Request(str(index), ids, rng.randint(most // 2, most), ends, SAMPLINGS[index % 3], random.Random(index))
-        )
+        unsent.append(Request(str(index), ids, rng.randint(most // 2, most), ends, SAMPLINGS[index % 3], index))
     victim = unsent[-1]
     while unsent or engine.busy:
         if unsent and rng.random() < 0.6:
-            engine.scheduler.waiting_requests.append(unsent.pop(0))
-        if victim.generated > 2 and not victim.ended:
-            engine.end(victim, "cancelled", report=False)
+            engine.scheduler.add(unsent.pop(0))
+        if len(victim.generated) > 2 and not victim.ended:
+            engine.end(victim, "cancelled")
         if rng.random() < 0.05:
             engine.expect_changes()
             engine.scheduler.release_memory()
-        engine.turn()
+        engine.step()
     assert_nothing_held(engine)
-    return {request.id: request.output() for request in ended if request is not victim}
+    return {request.id: Report.of(request).output() for request in ended if request is not victim}
 
 
 def assert_same(got, want):
@@ -76,7 +77,7 @@ def test_random_traffic(name, drafter, monkeypatch, rounds):
     config = GenerationConfig(prompt_lookup_num_tokens=3 if drafter == "lookup" else None, use_mtp=drafter == "head")
     method = batching_method(model, config, perturbed(model, 0.02) if drafter == "assistant" else None)
     monkeypatch.setattr(DraftPolicy, "drafts", lambda *_: counts.choice([0, 1, 3, 3]))
-    monkeypatch.setattr(drafting, "_MOST_UNREAD", 50)
+    monkeypatch.setattr(speculator, "_MAX_UNREAD", 50)
     assert_same(play(model, method, len(drafter)), play(model, None, len(drafter)))
     accepted = [count for _, counts in rounds for count in counts]
     assert len(rounds) > 4 and (drafter != "assistant" or {0, 1, 3} <= set(accepted))

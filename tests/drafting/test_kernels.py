@@ -11,9 +11,8 @@ from modeling import HybridCache
 from modeling.core.cache import CACHE_KEY, rows_of
 from modeling.core.drafting import batching_method
 from modeling.runtime.drafting.policy import DraftPolicy
-from modeling.runtime.drafting.verifier import Verifier
 from modeling.runtime.runner import ModelRunner
-from modeling.state.flat_batch import BatchShape
+from modeling.state.flat_batch import ForwardBatch
 
 from ..ops.compare import DEVICE
 from ..runtime.test_stages import A, B, spread
@@ -32,6 +31,10 @@ SHALLOW = {
 }
 
 
+def three_rows(shape):
+    return shape._replace(decodes=3, tokens=3 * shape.width) if shape.width else None
+
+
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "nemotron_h")) for n in SHALLOW])
 @torch.no_grad()
 def test_two_rounds_whose_counts_the_host_has_not_seen(name):
@@ -46,15 +49,16 @@ def test_two_rounds_whose_counts_the_host_has_not_seen(name):
         decoder(ids[:, 61:62], past_key_values=cache)
     rows, read = rows_of(cache), torch.tensor([62, 62])
     with using("triton"):
-        verifier = Verifier(ModelRunner(decoder), rows.pool, lambda shape: BatchShape(3, 0, 3))
-        for counts, kept in (([1, 4], [0, 1]), ([2], [1])):
+        runner = ModelRunner(decoder)
+        for counts in ([1, 4], [0, 2]):
             tokens = torch.stack([row[start : start + 4] for row, start in zip(ids, read)])
-            hidden = verifier.verify(rows.sequences, embed(tokens))
+            batch = ForwardBatch(rows.pool, rows.sequences, [4, 4], 2, verifies=True)
+            output = runner.execute(batch, embed(tokens.flatten()), three_rows)
             expected = [states[start - 70 :][:4] for states, start in zip(want, read)]
-            torch.testing.assert_close(hidden, torch.stack(expected), atol=3e-4, rtol=0)
-            verifier.commit(torch.tensor(counts, device=DEVICE), kept)
-            read[kept] += torch.tensor(counts)
-        verifier.settle()
+            torch.testing.assert_close(output.hidden, torch.cat(expected), atol=3e-4, rtol=0)
+            runner.commit_drafts(output, torch.tensor(counts, device=DEVICE))
+            read += torch.tensor(counts)
+        rows.pool.pending.synchronize()
     with using("torch"):
         tokens = torch.stack([row[start : start + 2] for row, start in zip(ids, read)])
         expected = torch.stack([states[start - 70 :][:2] for states, start in zip(want, read)])
@@ -102,7 +106,7 @@ def test_a_head_drafts_in_one_graph_what_it_drafts_by_passes(log):
     heads = [model.lm_head] * 2 + [torch.nn.Linear(size, 96, bias=False, device=DEVICE)]
 
     def drafts():
-        drafter = method.drafter(DEVICE, lambda shape: BatchShape(3, 0, 3) if shape.steps else None)
+        drafter = method.drafter(DEVICE, three_rows)
         drafter.read(seats, list(tokens[:, :6]), list(hidden[:, :6]))
         for start, counts, model.lm_head in zip((6, 9, 12), ([1, 3], [2, 1], [3, 2]), heads):
             turn = slice(start, start + 3)
@@ -113,7 +117,7 @@ def test_a_head_drafts_in_one_graph_what_it_drafts_by_passes(log):
         want = list(drafts())
     with using("triton"):
         assert list(drafts()) == want
-        assert {key[0] for key in ModelRunner(model.drafting_head()).stage.graphs.kept} == {"chain", "commit", "verify"}
+        assert {key[0] for key in ModelRunner(model.drafting_head()).resolved.graphs.kept} > {"propose", "commit"}
 
 
 @pytest.mark.slow

@@ -2,22 +2,15 @@
 
 import itertools
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers import (
-    GenerationConfig,
     LogitsProcessorList,
-    MaxLengthCriteria,
     RepetitionPenaltyLogitsProcessor,
-    StoppingCriteriaList,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
 )
-
-from modeling.runtime.decoding import Loop
-from modeling.runtime.drafting import judges
 
 from ..ops.compare import DEVICE
 from ..tiny import tiny_model
@@ -30,7 +23,7 @@ VOCABULARY, LENGTH, PROMPT = 4, 3, [1, 3]
 @pytest.fixture(params=["sound", "broken"])
 def broken(request, monkeypatch):
     if request.param == "broken":
-        monkeypatch.setattr(judges, "agreeing", lambda tokens, drafts: torch.ones_like(drafts, dtype=torch.bool))
+        monkeypatch.setattr(sampler, "agreeing", lambda tokens, drafts: torch.ones_like(drafts, dtype=torch.bool))
     return request.param == "broken"
 
 
@@ -61,17 +54,11 @@ def test_rows_that_go_at_their_own_speed(broken, rounds):
     assert broken or set(rounds[0][1]) == {0, 1, 2}
 
 
-def test_a_processor_that_reads_the_text(broken):
-    """Such rows go together, so each sample needs a call of its own. A table of bigrams stands in for the model."""
-    table, samples = torch.randn(VOCABULARY, VOCABULARY).to(DEVICE), []
+@torch.no_grad()
+def test_requests_whose_penalty_reads_the_text(broken, rounds):
+    model = tiny_model("nemotron_h", hybrid_override_pattern="M*", vocab_size=VOCABULARY).to(DEVICE)
+    settings = {"max_new_tokens": LENGTH, "temperature": 0.8, "repetition_penalty": 2.0, "n": 1000}
+    outputs = model.generate_batch([PROMPT], prompt_lookup_num_tokens=2, **settings, **CONSTANT)
     processors = LogitsProcessorList([RepetitionPenaltyLogitsProcessor(2.0), TemperatureLogitsWarper(0.8)])
-    criteria = StoppingCriteriaList([MaxLengthCriteria(len(PROMPT) + LENGTH)])
-    loop = Loop(SimpleNamespace(private=True), processors, criteria, GenerationConfig(do_sample=True), None, None)
-    prompt, drafts = torch.tensor([PROMPT], device=DEVICE), torch.tensor([[2, 0]], device=DEVICE)
-    for _ in range(600):
-        judge, last = judges.judge_for(loop, prompt, VOCABULARY, stateful=False), prompt[:, -1:]
-        while judge.room:
-            last = judge.choose(table[torch.cat([last, drafts], dim=1)], drafts).last
-            judge.collect()
-        samples.append(judge.result().sequences[0, len(PROMPT) :].tolist())
-    assert fits(samples, lambda ids: table[ids], processors) != broken
+    texts = [output.generated_tokens for output in outputs.values()]
+    assert rounds and fits(texts, lambda ids: model(ids).logits, processors) != broken

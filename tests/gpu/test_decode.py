@@ -145,7 +145,7 @@ def test_threads_share_a_model_while_one_samples_and_others_capture():
         assert list(pool.map(lambda ids: greedy(model, ids, 40), prompts)) == want
         assert list(pool.map(on_a_stream_of_its_own, prompts)) == want
         assert sampled.result() == 1506
-    assert sum(not shape.prompts for shape, _ in graphs(model)) == 3
+    assert sum(not shape.prefills for shape, _ in graphs(model)) == 3
 
 
 def test_sampling_by_graph_draws_the_tokens_of_the_stock_loop():

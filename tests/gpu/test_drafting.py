@@ -4,12 +4,12 @@ import copy
 
 import pytest
 import torch
+from modeling.runtime.drafting.rounds import Rounds
+from modeling.runtime.drafting.verifier import Verifier
 from transformers import ContinuousBatchingConfig
 
 from benchmarks.models import build
 from modeling.core.cache import CACHE_KEY, rows_of
-from modeling.runtime.drafting.rounds import Rounds
-from modeling.runtime.drafting.verifier import Verifier
 from modeling.runtime.runner import ModelRunner
 
 from ..drafting.conftest import rounds  # noqa: F401

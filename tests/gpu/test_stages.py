@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 
 from benchmarks.models import build
 from benchmarks.stages import in_a_group_of_one, in_two_stages
-from modeling.runtime.runner import resolve_model
+from modeling.runtime.resolved import resolve_model
 
 from ..loading.checkpoints import generated, load, mapped
 from ..tiny import TINY, tiny_model

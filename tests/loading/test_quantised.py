@@ -247,5 +247,5 @@ def test_the_step_kernels(published, name, passes):
             cache = model(ids[:, :4].to(DEVICE))[CACHE_KEY]
         with using("triton"):
             logits = model(ids[:, 4:].to(DEVICE), cache=cache).logits
-    assert [(shape.steps, shape.prompts) for shape in passes] == [(1, 0)]
+    assert [(shape.decodes, shape.prefills) for shape in passes] == [(1, 0)]
     torch.testing.assert_close(logits.cpu(), plain(ids).logits[:, 4:], atol=1e-4, rtol=0)

@@ -57,5 +57,5 @@ def test_the_step_kernels_call_every_quantised_projection(name, tmp_path, passes
             cache = model(ids[:, :4].to(DEVICE)).past_key_values
         with using("triton"):
             logits = model(ids[:, 4:].to(DEVICE), cache=cache).logits
-    assert [(shape.steps, shape.prompts) for shape in passes] == [(1, 0)]
+    assert [(shape.decodes, shape.prefills) for shape in passes] == [(1, 0)]
     torch.testing.assert_close(logits.cpu(), twin(ids).logits[:, 4:], atol=1e-3, rtol=0)

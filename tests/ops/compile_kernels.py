@@ -21,12 +21,15 @@ import modeling
 from benchmarks.models import config_keys
 from modeling.loading.quantised import unstack_experts
 from modeling.ops import backends, launch
+from modeling.ops.checksum.kernels import checksums_in_triton
 from modeling.ops.linear import product, split
 from modeling.ops.linear.entry import project
 from modeling.ops.linear.matrix import Matrix, Projection
 from modeling.ops.rehearsal import REHEARSAL
-from modeling.runtime.drafting.verifier import Verifier
+from modeling.ops.transfer import Readback
+from modeling.runtime.precompile import launch_every_kernel
 from modeling.runtime.runner import ModelRunner
+from modeling.state.flat_batch import ForwardBatch
 from modeling.state.pool import StatePool
 
 from .test_compile import SHARED_MEMORY
@@ -104,6 +107,7 @@ def pretend(architecture, launcher):
     backends.PREFERENCE["kda"] = ("triton",)
     launch.can_overlap = lambda device: architecture >= 90
     product.longest_run = lambda device: 64 if architecture == 90 else 8
+    Readback.request = lambda readback, value: None  # the meta device has nothing to read
     launch.processors = lambda device: 132
     launch.shared_memory = lambda device: SHARED_MEMORY[architecture]
 
@@ -134,13 +138,14 @@ def every_format():
 
 
 def draft(model):
-    """A round on two sequences. The meta device has no counts to read back, so the commit is called directly."""
+    """A round on two sequences."""
     runner = ModelRunner(model.model)
-    pool = StatePool(runner.stage.specs)
-    hidden = torch.empty(2, 5, model.config.hidden_size, dtype=model.dtype, device="meta")
-    verifier, sequences = Verifier(runner, pool), pool.add(2)
-    verifier.verify(sequences, hidden)
-    verifier._commit_in_place(verifier._read, sequences, [0, 1], hidden.new_ones(2, dtype=torch.long))
+    pool, hidden = (
+        StatePool(runner.resolved.specs),
+        torch.empty(10, model.config.hidden_size, dtype=model.dtype, device="meta"),
+    )
+    output = runner.execute(ForwardBatch(pool, pool.add(2), [5, 5], 2, verifies=True), hidden)
+    runner.commit_drafts(output, hidden.new_ones(2, dtype=torch.long))
 
 
 def exercise(name, changes, launcher, change=lambda model: model):
@@ -154,7 +159,8 @@ def exercise(name, changes, launcher, change=lambda model: model):
 
     with torch.no_grad():
         outer = REHEARSAL.set(launcher)
-        ModelRunner(model.model).rehearse(torch.empty(1, 1, config.hidden_size, dtype=model.dtype, device="meta"))
+        runner, like = ModelRunner(model.model), torch.empty(1, 1, config.hidden_size, dtype=model.dtype, device="meta")
+        launch_every_kernel(model.model, runner.resolved, like, functools.partial(runner.launch, like))
         REHEARSAL.reset(outer)
         rehearsed, rng = set(launcher.variants), random.Random(0)
         for rows, time in [(1, 1), (3, 1), (4, 17), (7, 900), (33, 64), (70, 3), (600, 2)] + [
@@ -169,8 +175,9 @@ def exercise(name, changes, launcher, change=lambda model: model):
             model(ids(rows, time), use_cache=False)
         for kernel, _ in launcher.variants - rehearsed:
             print("late", kernel)
-        model(ids(1, 8), use_cache=False, output_hidden_states=True)
+        model(ids(1, 8), use_cache=False, position_ids=torch.arange(8)[None] % 4)
         draft(model)
+        checksums_in_triton([like])
     model.train()(ids(1, TOKENS), labels=ids(1, TOKENS)).loss.backward()
 
 

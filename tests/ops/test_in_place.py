@@ -17,9 +17,9 @@ from modeling.ops.selection import Selection
 from modeling.ops.ssd.entry import ssd
 from modeling.ops.transfer import upload
 from modeling.phi4flash.modeling_phi4flash import Difference
-from modeling.runtime.buckets import exact, padded
-from modeling.runtime.runner import ModelRunner
-from modeling.state.flat_batch import Gatherer, read_metadata, write_metadata
+from modeling.runtime.buckets import padded
+from modeling.runtime.runner import ForwardOutput, ModelRunner
+from modeling.state.flat_batch import FlatBatch, ForwardBatch, Gatherer, write_metadata
 from modeling.state.padded_batch import PaddedBatch
 from modeling.state.pool import StatePool
 from modeling.state.specs import KeyValueSpec, RecurrentSpec
@@ -65,16 +65,17 @@ def check(spec, shapes, call, dtype, weights=None, passes=PASSES):
     for steps, prompts, bucket in passes:
         order, counts = [*steps, *prompts], [1] * len(steps) + list(prompts.values())
         chosen, device = [sequences[i] for i in order], inputs[0][0].device
-        shape = padded(exact(counts, len(steps), 0), 3) if bucket else exact(counts, len(steps), 0)
+        forward = ForwardBatch(pool, chosen, counts, len(steps))
+        shape = padded(forward.shape, 3) if bucket else forward.shape
         pieces = [[x[:, sequences[i].length :][:, :count] for x in inputs[i]] for i, count in zip(order, counts)]
         spare = [x.new_full((1, shape.tokens - sum(counts), *x.shape[2:]), torch.nan) for x in inputs[0]]
         pool.reserve(chosen, counts)
-        plan = upload(write_metadata(shape, pool.addresses(dtype, device, {}), chosen, counts, len(steps)), device)
-        gather = None if bucket else Gatherer(pool, chosen[len(steps) :], counts[len(steps) :], device)
-        batch, _ = read_metadata(plan, shape, 1, dtype, gather)
+        plan = upload(write_metadata(shape, pool.addresses(dtype, device, {}), forward), device)
+        gather = None if bucket or not prompts else Gatherer(forward, device)
+        batch = FlatBatch(plan, shape, 1, dtype, gather)
         with using("triton"):
             y = call(weights, state(batch), *(torch.cat(parts, 1) for parts in zip(*pieces, spare)))
-        ModelRunner.commit(chosen, counts, len(steps))
+        ModelRunner.commit(ForwardOutput(forward, y[0], [], in_place=True))
         for i, part in zip(order, y[:, : sum(counts)].split(counts, 1)):
             got[i].append(part)
     weights.double()

@@ -18,7 +18,7 @@ from transformers.distributed import DistributedConfig
 from modeling.core.cache import CACHE_KEY
 from modeling.layers.experts import ExpertList
 from modeling.parallel import tensor
-from modeling.runtime.resolved import ResolvedModel
+from modeling.runtime.runner import ModelRunner
 from tests import conftest
 from tests.loading.checkpoints import QUANTISED, load
 from tests.tiny import TINY, WITH_EXPERTS, random_ids, tiny_model, using
@@ -103,7 +103,7 @@ def steps_in_place(model):
             weight.data.mul_(0.9)
         with (
             using(backend),
-            mock.patch.object(ResolvedModel, "run", autospec=True, side_effect=ResolvedModel.run) as passes,
+            mock.patch.object(ModelRunner, "run", autospec=True, side_effect=ModelRunner.run) as passes,
         ):
             text = model.generate(ids, **options)
     assert twins.call_count == made

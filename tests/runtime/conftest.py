@@ -1,11 +1,16 @@
 import pytest
 
-from modeling.runtime.batching.engine import Engine
+from modeling.runtime.batching.scheduler import Scheduler
 
 
 @pytest.fixture
 def read(monkeypatch):
-    """The number of tokens of each pass."""
-    counts, launch = [], Engine._launch
-    monkeypatch.setattr(Engine, "_launch", lambda *args: counts.append(sum(args[1].counts)) or launch(*args))
+    """The number of tokens of each pass of continuous batching."""
+    counts, update = [], Scheduler.update
+
+    def spy(scheduler, output):
+        counts.extend([sum(output.counts)] if output.counts else [])
+        update(scheduler, output)
+
+    monkeypatch.setattr(Scheduler, "update", spy)
     return counts

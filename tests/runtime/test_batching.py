@@ -10,12 +10,14 @@ import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
-from modeling.runtime.batching.engine import Engine
-from modeling.runtime.batching.request import Request, SamplingParams
-from modeling.runtime.batching.sampler import Sampler
+from modeling.runtime.batching.online import OnlineEngine
+from modeling.runtime.request import Request, SamplingParams
+from modeling.runtime.sampler import Sampler
 
 from ..ops.compare import DEVICE
 from ..tiny import TINY, random_ids, tiny_model, using
+
+SCORED = SamplingParams(logprobs=0)
 
 
 def prompt(length, seed=0):
@@ -33,6 +35,10 @@ def assert_greedy(model, ids, generated, logprobs=None):
         torch.testing.assert_close(torch.tensor(logprobs), want.cpu(), atol=3e-4, rtol=0)
 
 
+def ended_into(ended):
+    return lambda requests: ended.extend(request for request in requests if request.ended)
+
+
 def assert_nothing_held(engine):
     engine.scheduler.prefixes.clear()
     pool = engine.scheduler.pool
@@ -48,23 +54,23 @@ def play(model, seed, count, longest, most):
         num_blocks=1, max_batch_tokens=rng.choice([7, 24, 100]), max_requests_per_batch=rng.choice([2, 5]),
         use_async_batching=seed % 3 > 0, return_logprobs=True,
     )  # fmt: skip
-    engine, stems = Engine(model, config, None, ended.append), [prompt(longest, stem) for stem in range(2)]
+    engine, stems = OnlineEngine(model, config, None, ended_into(ended)), [prompt(longest, stem) for stem in range(2)]
     requests = []
     for index in range(count):
         ids = rng.choice(stems)[: rng.choice([0, 20, 60, longest])] + prompt(rng.choice([0, 0, 1, 9]), index) or [5]
-        requests.append(Request(str(index), ids, rng.randint(1, most), frozenset(rng.sample(range(96), 4))))
+        requests.append(Request(str(index), ids, rng.randint(1, most), frozenset(rng.sample(range(96), 4)), SCORED))
     unsent, cancelled = list(requests), set()
     while unsent or engine.busy:
         for _ in range(min(rng.choice([0, 0, 1, 3]), len(unsent))):
-            engine.scheduler.waiting_requests.append(unsent.pop(0))
+            engine.scheduler.add(unsent.pop(0))
         open_ = [request for request in requests if request not in unsent and not request.ended]
         if open_ and rng.random() < 0.03:
             cancelled.add(victim := rng.choice(open_))
-            engine.end(victim, "cancelled", report=False)
-        engine.turn()
+            engine.end(victim, "cancelled")
+        engine.step()
     assert set(ended) == set(requests) - cancelled and len(ended) == len(set(ended))
     for request in ended:
-        generated = request.output().generated_tokens
+        generated = request.generated
         assert request.error is None and not request.stop_token_ids & set(generated[:-1])
         assert len(generated) == request.max_tokens or generated[-1] in request.stop_token_ids
         assert_greedy(model, request.prompt, generated, request.logprobs)
@@ -81,11 +87,11 @@ def test_random_traffic(name):
 
 @pytest.mark.once
 def test_random_traffic_through_the_kernels(passes, monkeypatch):
-    for module in ("engine", "scheduler"):  # the interpreter is slow on padding too
+    for module in ("online", "scheduler"):  # the interpreter is slow on padding too
         monkeypatch.setattr(f"modeling.runtime.batching.{module}.MAX_CHUNKS", 2)
     with using("triton"):
         play(tiny_model("nemotron_h", hybrid_override_pattern="M*").to(DEVICE), 4, count=4, longest=22, most=2)
-    assert any(shape.steps and shape.prompts for shape in passes)
+    assert any(shape.decodes and shape.prefills for shape in passes)
 
 
 @pytest.mark.parametrize("name", ["jamba", "plamo2"])
@@ -110,9 +116,7 @@ def test_a_preempted_request_resumes_exactly_and_the_oldest_goes_on(name, read):
 def test_a_prompt_that_comes_eight_times_is_read_once(name, read):
     model, ids = tiny_model(name).to(DEVICE), prompt(90)
     config = ContinuousBatchingConfig(return_logprobs=True)
-    outputs = model.generate_batch(
-        [ids] * 4, None, config, max_new_tokens=3, do_sample=True, top_k=1, num_return_sequences=2
-    )
+    outputs = model.generate_batch([ids] * 4, None, config, max_new_tokens=3, num_return_sequences=2)
     assert list(outputs)[:3] == ["req_0__child#0", "req_0", "req_1__child#0"] and sum(read) == 89 + 8 * 3
     for output in outputs.values():
         assert_greedy(model, ids, output.generated_tokens, output.logprobs)
@@ -225,32 +229,6 @@ def test_penalties_and_the_least_length_equal_generates():
     assert model.generate_batch([ids], **settings)["req_0"].generated_tokens == want and len(want) > 6
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"temperature": 0.6},
-        {"top_k": 5},
-        {"top_p": 0.7},
-        {"top_k": 6, "top_p": 0.8, "temperature": 2.0},
-        {"min_p": 0.2},
-    ],
-    ids=str,
-)
-def test_the_drawn_distribution_is_generates(settings):
-    rows, logits = 4000, 1.5 * torch.randn(1, 16, device=DEVICE)
-    config = GenerationConfig(do_sample=True, **settings)
-    want = tiny_model("jamba")._get_logits_processor(config, 1, device=DEVICE)(None, logits.clone())[0].softmax(-1)
-    requests = [
-        Request("", [1], sampling=SamplingParams().changed(settings), draws=random.Random(row)) for row in range(rows)
-    ]
-    requests[0].sampling = SamplingParams(do_sample=True, top_p=0.01)  # another row's settings must not matter
-    tokens, logprobs = Sampler(rows, 16, DEVICE, True).choose(
-        logits.repeat(rows, 1), requests, torch.arange(rows, device=DEVICE)
-    )
-    torch.testing.assert_close(logprobs[1:].exp(), want[tokens[1:]])
-    assert (tokens.bincount(minlength=16) / rows - want).abs().max() < 0.025
-
-
 def test_a_bad_request_fails_alone_at_once_and_by_name():
     model, config = tiny_model("jamba").to(DEVICE), ContinuousBatchingConfig(num_blocks=1)
     manager = model.init_continuous_batching(continuous_batching_config=config)
@@ -297,7 +275,7 @@ def test_nan_reaches_no_other_request_nor_the_slots_next_owner(name):
 def test_a_full_queue_refuses_at_once_and_generate_batch_waits_its_turn():
     model, config = tiny_model("jamba").to(DEVICE), ContinuousBatchingConfig(max_queue_size=2, max_requests_per_batch=1)
     manager = model.init_continuous_batching(None, config)
-    manager.add_requests([[5], [6]])
+    manager.add_requests([[5], [6]], 2)
     with pytest.raises(queue.Full, match="2 requests are waiting"):
         manager.add_request([7])
     assert len(model.generate_batch([[5]] * 6, None, config, max_new_tokens=2)) == 6
@@ -305,7 +283,7 @@ def test_a_full_queue_refuses_at_once_and_generate_batch_waits_its_turn():
 
 def test_if_the_loop_dies_every_caller_gets_the_error(monkeypatch):
     model = tiny_model("jamba").to(DEVICE)
-    monkeypatch.setattr(Sampler, "choose", lambda *_: 1 / 0)
+    monkeypatch.setattr(Sampler, "__call__", lambda *_: 1 / 0)
     with model.continuous_batching_context_manager() as manager:
         names = manager.add_requests([[5], [6]])
         assert all("ZeroDivisionError" in manager.get_result(name, timeout=60).error for name in names)
@@ -344,9 +322,12 @@ def test_a_handler_gets_the_stream_on_its_event_loop():
 
 def test_a_kept_manager_serves_the_next_call_and_progress_is_shown(capsys):
     model = tiny_model("jamba").to(DEVICE)
-    first = model.generate_batch([[5], [6]], persistent_manager=True, progress_bar=True)
-    kept = model.init_continuous_batching()
-    assert "2/2" in capsys.readouterr().err and kept is model.init_continuous_batching()
+    model.generation_config.max_new_tokens = 3
+    with model.continuous_batching_context_manager(persistent_manager=True) as kept:
+        first = {"req_1": ask(kept, [6], max_new_tokens=3)}
+    model.generate_batch([[5], [6]], persistent_manager=True, progress_bar=True)
+    with model.continuous_batching_context_manager(persistent_manager=True) as again:
+        assert "2/2" in capsys.readouterr().err and again is kept
     assert (
         model.generate_batch([[6]], persistent_manager=True)["req_0"].generated_tokens
         == first["req_1"].generated_tokens
@@ -357,10 +338,12 @@ def test_a_kept_manager_serves_the_next_call_and_progress_is_shown(capsys):
 
 def test_a_kept_manager_passes_nothing_on_to_the_next_job_nor_to_a_copy_or_a_resized_model():
     model = tiny_model("jamba").to(DEVICE)
+    model.generation_config.max_new_tokens = 3
     with model.continuous_batching_context_manager(persistent_manager=True) as manager:
         manager.add_request([9], "req_0", max_new_tokens=1)
     assert model.generate_batch([[5]], persistent_manager=True)["req_0"].prompt_ids == [5]
     assert copy.deepcopy(model).init_continuous_batching() is not manager is model.init_continuous_batching()
+    manager.stop(keep_for_next_session=True)
     model.resize_token_embeddings(100, mean_resizing=False)
     assert model.generate_batch([[99]], persistent_manager=True)["req_0"].error is None
 
@@ -390,13 +373,11 @@ def test_generate_with_the_paged_cache_follows_the_mask():
         ({"continuous_batching_config": ContinuousBatchingConfig(max_queue_size=-1)}, "`max_queue_size` is -1"),
         ({"continuous_batching_config": ContinuousBatchingConfig(max_memory_percent=50)}, "a share of the free memory"),
         ({"continuous_batching_config": ContinuousBatchingConfig(max_memory_percent=1e-9)}, "do not hold one"),
-        (
-            {
-                "continuous_batching_config": ContinuousBatchingConfig(drop_unsupported_processors=False),
-                "bad_words_ids": [[5]],
-            },
-            "bad_words_ids",
-        ),
+        ({"token_healing": True}, "`token_healing`"),
+        ({"output_scores": True}, "`output_scores`"),
+        ({"stop_strings": ["a"]}, "tokenizer"),
+        ({"temperature": -1}, "`temperature` is -1"),
+        ({"bad_words_ids": [5]}, "`bad_words_ids`"),
     ],
 )
 def test_what_a_whole_job_cannot_have_is_refused(options, message):

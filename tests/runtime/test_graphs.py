@@ -5,8 +5,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from modeling.runtime import graphs
-from modeling.runtime.buckets import MAX_DECODES, MAX_GRAPH_TOKENS, exact, padded
-from modeling.runtime.runner import resolve_model
+from modeling.runtime.buckets import MAX_DECODES, MAX_GRAPH_TOKENS, padded
+from modeling.runtime.resolved import resolve_model
+from modeling.state.flat_batch import BatchShape
 
 from ..tiny import random_ids, tiny_model, using
 
@@ -36,11 +37,11 @@ def test_a_failed_capture_turns_graphs_off_and_the_call_still_runs(log):
 
 
 def test_buckets_are_few_and_waste_little():
-    prompts = {padded(exact([tokens], 0, 0)): tokens for tokens in range(MAX_GRAPH_TOKENS, 0, -1)}
-    steps = {padded(exact([1] * rows, rows, 0)): rows for rows in range(MAX_DECODES, 0, -1)}
+    prompts = {padded(BatchShape(0, 1, tokens)): tokens for tokens in range(MAX_GRAPH_TOKENS, 0, -1)}
+    steps = {padded(BatchShape(rows, 0, rows)): rows for rows in range(MAX_DECODES, 0, -1)}
     assert len(prompts) <= 20 and len(steps) <= 30
     assert all(least <= shape.tokens <= max(16, 1.5 * least + 8) for shape, least in (prompts | steps).items())
-    assert padded(exact([MAX_GRAPH_TOKENS + 1], 0, 0)) is None
+    assert padded(BatchShape(0, 1, MAX_GRAPH_TOKENS + 1)) is None
 
 
 @pytest.mark.once

@@ -9,7 +9,9 @@ from peft import LoraConfig, get_peft_model
 
 from modeling import HybridCache
 from modeling.runtime.padded_pass import Wanted
+from modeling.runtime.prefill import _read_chunk
 from modeling.runtime.runner import ModelRunner
+from modeling.state.flat_batch import ForwardBatch
 from modeling.state.pool import StatePool
 
 from ..loading.checkpoints import QUANTISED, load
@@ -32,7 +34,7 @@ SHORT = {
 def play(name, seed, turns, backends, longest):
     """Random arrivals, forks, drops and mixed passes on one pool. Returns the kinds of turn that it played."""
     model, rng = tiny_model(name, **SHORT[name]).to(DEVICE).get_decoder(), random.Random(f"{name}{seed}")
-    pool, texts, played = StatePool(ModelRunner(model).stage.specs), {}, set()
+    pool, texts, played = StatePool(ModelRunner(model).resolved.specs), {}, set()
     for turn in range(turns):
         if len(texts) > 3:
             pool.free([dropped := rng.choice(list(texts))])
@@ -49,14 +51,14 @@ def play(name, seed, turns, backends, longest):
         with using(backend):
             runner, kept = ModelRunner(model), rng.choice([0, 1, 2])
             if backend == "triton":
-                embeddings = model.get_input_embeddings()(torch.tensor([sum(new, [])], device=DEVICE))
-                hidden = runner.run_in_place(pool, sequences, counts, steps, embeddings, kept)[0]
-                runner.commit(sequences, counts, steps)
-                got = hidden.split([min(count, kept or count) for count in counts])
+                embeddings = model.get_input_embeddings()(torch.tensor(sum(new, []), device=DEVICE))
+                output = runner.execute(ForwardBatch(pool, sequences, counts, steps, kept), embeddings)
+                runner.commit(output)
+                got = output.hidden.split([min(count, kept or count) for count in counts])
             else:
                 ids = torch.tensor([[0] * (max(counts) - len(row)) + row for row in new], device=DEVICE)
-                hidden = runner.forward(
-                    pool, sequences, model.get_input_embeddings()(ids), ids.cpu() > 0, None, Wanted(kept)
+                hidden = _read_chunk(
+                    runner, pool, sequences, model.get_input_embeddings()(ids), ids.cpu() > 0, None, Wanted(kept)
                 )[0]
                 got = [row[-min(count, kept or count) :] for row, count in zip(hidden, counts)]
         played.add((backend, steps > 0, steps < len(sequences)))
@@ -127,7 +129,7 @@ def test_quantised_experts_under_lora_keep_the_graphs(name, targets, passes, tmp
     config = LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
     model = get_peft_model(load(tmp_path), config).eval().to(DEVICE)
     assert_steps_match(model, rows=2, prompt=5, steps=1)
-    assert len(passes) == 1 and ModelRunner(model.get_decoder()).stage.graphs.enabled
+    assert len(passes) == 1 and ModelRunner(model.get_decoder()).resolved.graphs.enabled
 
 
 @pytest.mark.once
@@ -152,7 +154,9 @@ def test_a_hook_is_never_bypassed(passes):
     assert_steps_match(model, rows=1, prompt=5, steps=1)
     model.backbone.layers[1].register_forward_hook(lambda module, inputs, output: 2 * output)
     assert_steps_match(model, rows=1, prompt=5, steps=1)
-    assert len(passes) == 1
+    model.backbone.layers[0].mixer.conv1d.register_forward_hook(lambda module, inputs, output: 2 * output)
+    assert_steps_match(model, rows=1, prompt=5, steps=1)
+    assert len(passes) == 2
 
 
 class Streamer(list):
@@ -177,7 +181,7 @@ def test_our_loop_equals_transformers_and_leaves_the_cache_exact(backend, passes
     with using("torch"):
         free = sample()[1].tolist()
         ends = [free[0][3], free[1][5]]  # row 0 ends at once, and row 1 before the limit
-        want, stock = sample(eos_token_id=ends, output_hidden_states=True, **detailed)  # hidden states take its loop
+        want, stock = sample(eos_token_id=ends, output_attentions=True, **detailed)  # attentions take its loop
     assert want[0][0][4:] == [0, 0]
     with using(backend):
         assert sample(eos_token_id=ends)[0] == want
@@ -190,10 +194,10 @@ def test_our_loop_equals_transformers_and_leaves_the_cache_exact(backend, passes
 
 
 def test_rows_that_have_ended_are_no_longer_computed(monkeypatch):
-    model, ids, rows, forward = tiny_model("jamba"), random_ids(3, 4), [], ModelRunner.forward
+    model, ids, rows, forward = tiny_model("jamba"), random_ids(3, 4), [], ModelRunner.execute
     free = model.generate(ids, max_new_tokens=6)
     ends = [free[0, 4].item(), free[2, 6].item()]
     want = model.generate(ids, max_new_tokens=6, eos_token_id=ends, use_cache=False)
-    monkeypatch.setattr(ModelRunner, "forward", lambda *args: rows.append(len(args[3])) or forward(*args))
+    monkeypatch.setattr(ModelRunner, "execute", lambda *args: rows.append(len(args[1].counts)) or forward(*args))
     assert torch.equal(model.generate(ids, max_new_tokens=6, eos_token_id=ends), want)
-    assert rows == [3, 2, 2, 1, 1, 1]
+    assert rows == [2, 2, 1, 1, 1]

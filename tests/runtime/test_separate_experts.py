@@ -13,8 +13,7 @@ from benchmarks.quantised import quantise
 from modeling.layers.experts import ExpertList
 from modeling.parallel.divided import run_by
 from modeling.runtime import buckets, prefill
-from modeling.runtime.resolved import ResolvedModel
-from modeling.runtime.runner import resolve_model
+from modeling.runtime.runner import ModelRunner, resolve_model
 from modeling.runtime.watch import DecoderWatch
 
 from ..tiny import random_ids, tiny_model, using
@@ -69,7 +68,7 @@ def model(monkeypatch):
 @pytest.fixture
 def events(spy):
     """The beginning of each pass, and each look at one layer's experts or search for their sides."""
-    return spy((ResolvedModel, "run"), (DecoderWatch, "holds"), (ExpertList, "stacks"))
+    return spy((ModelRunner, "run"), (DecoderWatch, "holds"), (ExpertList, "stacks"))
 
 
 def last_experts(model):

@@ -8,7 +8,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 from modeling.ops.access import ENTRIES, PAGE_TABLE, STATE
 from modeling.ops.weights import resolve
 from modeling.runtime.batching import budget
-from modeling.runtime.runner import resolve_model
+from modeling.runtime.resolved import resolve_model
 from modeling.runtime.stages import PipelineStage, placement_fallback_reason
 from modeling.state.pool import StatePool
 from modeling.state.specs import KeyValueSpec, RecurrentSpec
@@ -47,7 +47,7 @@ def test_each_resident_span_is_a_graph_and_the_tokens_are_the_whole_models(name,
     model = spread(tiny_model(name), places, tmp_path)
     torch.testing.assert_close(decoded(model, "triton"), want, atol=3e-4, rtol=0)
     with using("triton"):
-        spans = resolve_model(model.base_model).spans
+        spans = resolve_model(model.base_model).stages
     assert [span.layers for span in spans] == layers and [shape.tokens for shape in passes] == [16, 1, 1]
     assert log == ["capture", "replay"] * sum(places[span.layers.start] != "disk" for span in spans)
     assert all(
@@ -67,7 +67,7 @@ def test_a_quantised_model_batches_through_spans(log, passes, tmp_path):
     config = GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=None)
     with using("triton"):
         outputs = model.generate_batch(prompts, config, ContinuousBatchingConfig(num_blocks=8), warmup=False)
-        assert len(resolve_model(model.base_model).spans) == 2 and passes
+        assert len(resolve_model(model.base_model).stages) == 2 and passes
     for prompt, output in zip(prompts, outputs.values()):
         assert prompt + output.generated_tokens == whole.generate(torch.tensor([prompt]).to(DEVICE), config)[0].tolist()
 
@@ -80,7 +80,7 @@ def test_only_a_layer_that_lies_in_one_place_loses_its_parts_hooks():
     device_map.update({f"{layer}.norm": A, f"{layer}.mixer.up_proj": A, f"{layer}.mixer.down_proj": B})
     first, second = dispatch_model(model, device_map, main_device=A).base_model.blocks
     assert resolve(first.mixer.up_proj) and not resolve(second.mixer.up_proj)
-    assert "device_map divides a layer" in resolve_model(model.base_model).obstacle
+    assert "device_map divides a layer" in resolve_model(model.base_model).fallback_reason
 
 
 @pytest.mark.parametrize("before", [True, False])
@@ -88,7 +88,9 @@ def test_a_forward_that_the_caller_replaced_keeps_the_kernels_out(before):
     model = tiny_model("nemotron_h", hybrid_override_pattern="--")
     part = model.base_model.blocks[1].mixer.up_proj if before else spread(model, [A, B]).base_model.blocks[1]
     part.forward = lambda *inputs, forward=part.forward: 2 * forward(*inputs)
-    assert "forward was replaced" in resolve_model((spread(model, [A, B]) if before else model).base_model).obstacle
+    assert (
+        "forward was replaced" in resolve_model((spread(model, [A, B]) if before else model).base_model).fallback_reason
+    )
 
 
 def test_placements_that_the_kernels_cannot_run_are_named(monkeypatch):

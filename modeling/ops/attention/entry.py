@@ -1,6 +1,7 @@
 """Causal softmax attention on a layer's cache: grouped, differential and latent."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
@@ -52,6 +53,8 @@ def visible(k: Tensor, v: Tensor, state: KeyValue) -> tuple[Tensor, Tensor]:
 
 def attention(q: Tensor, k: Tensor, v: Tensor, state: KeyValue, settings: Settings) -> Tensor:
     """q (rows, time, heads, size) on the keys and values that `visible` returned."""
+    if isinstance(state, Slots) and state.rows:
+        return state.flattened(partial(attention, settings=settings), q, k, v)
     if isinstance(state, Slots):
         from .step import attention_in_place
 
@@ -66,6 +69,8 @@ def differential_attention(
 
     Padding their queries to [q, 0] and [0, q] makes that ordinary attention, which reads the cache once.
     """
+    if isinstance(state, Slots) and state.rows:
+        return state.flattened(partial(differential_attention, settings=settings), q, k, v, difference)
     if isinstance(state, Slots):
         from .step import differential_in_place
 
@@ -83,6 +88,8 @@ def latent_attention(
     The cache holds the latent and `rope`. For few queries, kv_b_proj is absorbed into the queries and the output, so
     that attention reads the latents alone. For many, projecting all keys and values takes less arithmetic.
     """
+    if isinstance(state, Slots) and state.rows:
+        return state.flattened(partial(latent_attention, settings=settings), q, latent, rope, kv_b_proj)
     (_, time, heads, size), rank = q.shape, latent.shape[-1]
     nope = size - rope.shape[-1]
 

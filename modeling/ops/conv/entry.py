@@ -14,6 +14,8 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, state: Recurrent
     x has that shape too, or is (rows, time, heads, size) with gaps between the heads. weight: (channels, K).
     """
     if isinstance(state, Slots):
+        if state.rows:
+            return state.flattened(lambda x, flat: causal_conv(x, weight, bias, flat, index, silu), x)
         if state.drafts is not None:
             from ..drafts.conv import conv_drafts
 

@@ -33,6 +33,13 @@ def kda(
 
     q, k, v, decay, gate and the result are (rows, time, heads * size). beta is (rows, time, heads).
     """
+    if isinstance(state, Slots) and state.rows:
+        return state.flattened(
+            lambda q, k, v, decay, beta, gate, flat: kda(
+                (q, k, v), convs, decay, beta, gate, A_log, dt_bias, norm, flat, lower_bound
+            ),
+            *qkv, decay, beta, gate,
+        )  # fmt: skip
     by_head = (beta.shape[-1], -1)
 
     def convolved(state: Recurrent) -> list[Tensor]:

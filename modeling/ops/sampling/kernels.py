@@ -104,10 +104,10 @@ def _maxima(
     tl.store(tokens + part, tl.where(tl.max((x != x).to(tl.int32), 0) > 0, _NO_TOKEN, where))
 
 
-@triton.jit(do_not_specialize=["digit"])
+@triton.jit(do_not_specialize=["digit", "settings_stride"])
 def _search_pass(
     scores: tl.tensor, stride: int, settings: tl.tensor, settings_stride: int, highest: tl.tensor, searches: tl.tensor,
-    digit: int, BY_MASS: tl.constexpr, DIGITS: tl.constexpr, V: tl.constexpr, BLOCK: tl.constexpr,
+    digit: tl.int32, BY_MASS: tl.constexpr, DIGITS: tl.constexpr, V: tl.constexpr, BLOCK: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Counts this block's tokens, or with BY_MASS weighs them, by the next digit of their keys."""
@@ -141,7 +141,7 @@ def _search_pass(
 
 
 @triton.jit
-def _mixed(x: tl.tensor) -> tl.tensor:
+def mixed(x: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> 16)) * tl.full((), _FIRST_MIXER, tl.uint32)
     x = (x ^ (x >> 15)) * tl.full((), _SECOND_MIXER, tl.uint32)
     return x ^ (x >> 16)
@@ -151,14 +151,14 @@ def _mixed(x: tl.tensor) -> tl.tensor:
 def _seeded_noise(settings: tl.tensor, token: tl.tensor) -> tl.tensor:
     """An unlikely token wins by a tiny noise, so a series gives those their digits."""
     position = _setting(settings, _POSITION).to(tl.uint32, bitcast=True)
-    first = _mixed(_setting(settings, _SEED_LOW).to(tl.uint32, bitcast=True) + _mixed(position))
-    second = _mixed(_setting(settings, _SEED_HIGH).to(tl.uint32, bitcast=True) ^ first)
-    bits = _mixed(_mixed(token.to(tl.uint32) ^ first) + second)
+    first = mixed(_setting(settings, _SEED_LOW).to(tl.uint32, bitcast=True) + mixed(position))
+    second = mixed(_setting(settings, _SEED_HIGH).to(tl.uint32, bitcast=True) ^ first)
+    bits = mixed(mixed(token.to(tl.uint32) ^ first) + second)
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
     return tl.where(u < 2.0**-5, u * (1 + u * (0.5 + u * (1 / 3 + u * 0.25))), -tl.log(1 - u))
 
 
-@triton.jit(do_not_specialize=["top"])
+@triton.jit(do_not_specialize=["top", "settings_stride"])
 def _draw(
     scores: tl.tensor, stride: int, settings: tl.tensor, settings_stride: int, highest: tl.tensor, searches: tl.tensor,
     noise: tl.tensor, bids: tl.tensor, bidders: tl.tensor, masses: tl.tensor, top_values: tl.tensor,
@@ -196,7 +196,7 @@ def _draw(
         scaled = tl.where(token == where, _NEVER, scaled)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["settings_stride"])
 def _finish(
     scores: tl.tensor, stride: int, settings: tl.tensor, settings_stride: int, highest: tl.tensor, tokens: tl.tensor,
     bids: tl.tensor, bidders: tl.tensor, masses: tl.tensor, targets: tl.tensor, chosen: tl.tensor, logs: tl.tensor,
@@ -205,7 +205,10 @@ def _finish(
     """`logs` gets the token's log-probability, and the log of the mass by which the likeliest are to be divided."""
     blocks: tl.constexpr = (V + BLOCK - 1) // BLOCK
     row = tl.program_id(0).to(tl.int64)
-    temperature, firsts = _setting(settings + row * settings_stride, _TEMPERATURE), _of_blocks(tokens, 0, SPLITS, blocks)
+    temperature, firsts = (
+        _setting(settings + row * settings_stride, _TEMPERATURE),
+        _of_blocks(tokens, 0, SPLITS, blocks),
+    )
     best, token = _first_highest(_of_blocks(highest, _NEVER, SPLITS, blocks), firsts)
     failed = (tl.min(firsts, 0) < 0) | (best == _NEVER) | ((temperature > 0) & (best == -_NEVER))
     if temperature > 0:

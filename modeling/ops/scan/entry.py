@@ -13,6 +13,11 @@ def selective_scan(
     x: Tensor, selection: Selection, A_log: Tensor, D: Tensor, state: Recurrent, z: Tensor | None
 ) -> Tensor:
     """`scan_dense` on a layer's state."""
+    if isinstance(state, Slots) and state.rows:
+        return state.flattened(
+            lambda x, projected, z, flat: selective_scan(x, selection._replace(projected=projected), A_log, D, flat, z),
+            x, selection.projected, z,
+        )  # fmt: skip
     if isinstance(state, Slots) and state.drafts is None:
         from .step import scan_in_place
 

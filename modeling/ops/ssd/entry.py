@@ -22,6 +22,11 @@ def ssd(
     z: Tensor | None = None,
 ) -> Tensor:
     """`ssd_dense` on a layer's state. `selection` is dt, B and C, or says how to derive them for one group."""
+    if isinstance(state, Slots) and state.rows:
+        return state.flattened(
+            lambda x, dt, B, C, z, flat: ssd(x, (dt, B, C), A_log, D, dt_bias, flat, dt_limit=dt_limit, z=z),
+            x, *ssd_inputs(selection), z,
+        )  # fmt: skip
     if isinstance(state, Slots) and state.drafts is None:
         from .step import ssd_in_place
 

@@ -19,12 +19,12 @@ _FEWEST_SNAPSHOTS = 32
 
 
 class Budget(NamedTuple):
-    """seats: the requests that run at once. slots: theirs and the snapshots'. pages: the most in each page table.
+    """requests: the requests that run at once. slots: theirs and the snapshots'. pages: the most in each page table.
 
     longest: the tokens that one request can have when it runs alone. tokens: the most in one pass.
     """
 
-    seats: int
+    requests: int
     slots: int
     pages: int
     longest: float
@@ -60,10 +60,10 @@ def plan_budget(
     specs: Specs,
     dtype: torch.dtype,
     device: torch.device,
-    requests: int | None,
+    expected: int | None,
     homes: Mapping[int, torch.device],
 ) -> Budget:
-    """`requests` is how many will come in all, if that is known. A layer's state lies on its home, or on `device`."""
+    """`expected` is how many will come in all, if that is known. A layer's state lies on its home, or on `device`."""
     share = DEFAULT_SHARE if config.max_memory_percent is None else config.max_memory_percent
     if not 0 < share <= 1:
         raise ValueError(
@@ -75,15 +75,15 @@ def plan_budget(
         if size is not None and (type(size) is not int or size < 1):
             raise ValueError(f"`{name}` is {size!r}. It must be a whole number above 0.")
     tokens = config.max_batch_tokens or MAX_GRAPH_TOKENS
-    seats = min(config.max_requests_per_batch or DEFAULT_REQUESTS, requests or tokens, tokens)
-    snapshots = max(seats, _FEWEST_SNAPSHOTS) if config.allow_block_sharing else 0
+    requests = min(config.max_requests_per_batch or DEFAULT_REQUESTS, expected or tokens, tokens)
+    snapshots = max(requests, _FEWEST_SNAPSHOTS) if config.allow_block_sharing else 0
     rooms = [
         _Room.of(
             share * free_bytes(home), {i: spec for i, spec in specs.items() if homes.get(i, device) == home}, dtype
         )
         for home in {homes.get(layer, device) for layer in specs} or {device}
     ]
-    slots = min(seats + snapshots, *(room.slots for room in rooms))
+    slots = min(requests + snapshots, *(room.slots for room in rooms))
     pages = min(room.pages(slots) for room in rooms)
     if slots < 1 or pages < 1:
         memory, each, _ = min(rooms, key=lambda room: (min(room.slots, 1), room.pages(slots)))
@@ -97,4 +97,4 @@ def plan_budget(
         pages = ceil_div(int(longest), PAGE_TOKENS)
     if all((spec.window or math.inf) <= longest for spec in _paged(specs)):
         longest = math.inf
-    return Budget(min(seats, slots), slots, pages, longest, tokens)
+    return Budget(min(requests, slots), slots, pages, longest, tokens)

@@ -1,38 +1,40 @@
-"""The interface of transformers' ContinuousBatchingManager, around a thread that turns our engine."""
+"""The interface of transformers' ContinuousBatchingManager, around a thread that steps our engine."""
 
 import logging
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import count
 
 import torch
-from transformers import ContinuousBatchingConfig, GenerationConfig
-from transformers.generation.continuous_batching.requests import GenerationOutput
+from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
 
 from ...compat.serving import ServerView
 from ..drafting.method import Method
-from ..stepper import LanguageModel
-from .defaults import Defaults
-from .engine import Engine, too_long
-from .outbox import Handler, Outbox
-from .request import Request
+from ..request import Request
+from .evaluating import evaluating
+from .online import OnlineEngine
+from .outbox import Handler, Outbox, Report, RequestOutput
 from .scheduler import Scheduler
+from .settings import RequestFactory
 
 DEFAULT_QUEUE = 65536
 _WORTH_CAPTURING = 32  # requests from which a job wins back the capture of all graphs at its start
 
 
 class Manager(ServerView):
-    """Every method may be called from any thread."""
+    """Every method may be called from any thread.
+
+    watches_model: set it to False before `start` if nothing can change the model, which saves looking for changes.
+    compares_values: the weights are read before a new request uses an earlier one's prefix.
+    """
 
     def __init__(
         self,
-        model: LanguageModel,
+        model: PreTrainedModel,
         generation_config: GenerationConfig,
         config: ContinuousBatchingConfig,
-        defaults: Defaults,
         requests: int | None,
         keep: Callable[["Manager"], None],
         method: Method | None,
@@ -40,53 +42,76 @@ class Manager(ServerView):
         """`requests` is how many will come, if that is known. `keep` offers this manager to the model's next call."""
         self.model, self.generation_config, self.continuous_batching_config = model, generation_config, config
         self.queue_limit, self.warmed_up = config.max_queue_size or DEFAULT_QUEUE, False
+        self.watches_model = self.compares_values = True
         self.fatal_error: BaseException | None = None
-        self._defaults, self._requests, self._keep, self._numbers = defaults, requests, keep, count()
-        self._outbox, self._reports = Outbox(), list[GenerationOutput]()
-        self._method = method
-        self._engine: Engine | None = None
+        self._factory, self._requests, self._keep = RequestFactory(model, generation_config, config), requests, keep
+        self.context_length, self._method, self._numbers = self._factory.context_length, method, count()
+        self._outbox, self._reports = Outbox(), list[Report]()
+        self._engine: OnlineEngine | None = None
         self._thread: threading.Thread | None = None
-        self._turning = threading.RLock()  # held by whoever drives the engine
+        self._stepping = threading.RLock()  # held by whoever drives the engine
         self._changed = threading.Condition()  # it guards all the attributes below
         self._open: dict[str, Request] = {}
-        self._marks: dict[str, int] = {}  # a number for each adapter
+        self._children: dict[str, int] = {}  # the number of further copies of each request that has some
         self._arrived: list[Request] = []
         self._cancelled: list[Request] = []
-        self._stopping, self._hard, self._pauses = False, False, 0
+        self._stopping, self._hard, self._pauses, self._arrival, self._together = False, False, 0, 0, 0
         self._new_engine()  # a budget that cannot work is refused here
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> OnlineEngine:
         return self._engine or self._new_engine()
 
     @property
     def scheduler(self) -> Scheduler:
         return self.engine.scheduler
 
-    def _new_engine(self) -> Engine:
-        reports = self._reports
-        with torch.inference_mode(False):  # the loop's thread could not write to an inference tensor
-            self._engine = Engine(
-                self.model,
-                self.continuous_batching_config,
-                self._requests,
-                lambda r: reports.append(r.output()),
-                self._method,
+    @property
+    def running(self) -> int:
+        return 0 if self._engine is None else len(self._engine.scheduler.running)
+
+    @property
+    def waiting(self) -> int:
+        return max(0, len(self._open) - self.running)
+
+    @property
+    def cache_usage(self) -> float:
+        return 0.0 if self._engine is None else self._engine.scheduler.usage
+
+    @property
+    def max_request_tokens(self) -> float:
+        """The longest text that the cache holds for one request. Its last token is never read."""
+        return self.engine.budget.longest + 1
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._open or self.is_running())
+
+    def _new_engine(self) -> OnlineEngine:
+        reports = self._reports  # the engine must not hold the manager, or a dropped one would keep its pool
+
+        def report(requests: list[Request]) -> None:
+            reports.extend(Report.of(request) for request in requests if request.streaming or request.ended)
+
+        with torch.inference_mode(False), evaluating(self.model):  # the thread could not write to an inference tensor
+            self._engine = OnlineEngine(
+                self.model, self.continuous_batching_config, self._requests, report, self._method
             )
         return self._engine
 
     def warmup(self) -> None:
-        with self._turning, torch.inference_mode(False), torch.no_grad():
+        with self._stepping, torch.inference_mode(False), torch.no_grad(), evaluating(self.model):
             self.engine.warm_up(capture=self._requests is None or self._requests >= _WORTH_CAPTURING)
         self.warmed_up = True
 
     def start(self) -> None:
+        """The model is in evaluation mode from here until the thread has ended."""
         if not self.is_running():
-            self.engine.scheduler.forget_prefixes()
-            self._stopping = self._hard = False
-            self.fatal_error = None
-            self._thread = threading.Thread(target=self._run, name="hybridlm-batching", daemon=True)
+            self._stopping, self._hard, self.fatal_error = False, False, None
             self._outbox.set_open(True)
+            modes = ExitStack()
+            self._thread = threading.Thread(target=self._run, args=(modes,), name="hybridlm-batching", daemon=True)
+            modes.enter_context(evaluating(self.model))
             self._thread.start()
 
     def is_running(self) -> bool:
@@ -99,25 +124,36 @@ class Manager(ServerView):
         keep_for_next_session: bool = False,
         hard_stop: bool = False,
     ) -> None:
-        """The open requests are finished first, or with `hard_stop` failed."""
+        """The open requests are finished first. With `hard_stop`, or if the wait is interrupted, they fail."""
         with self._changed:
             if self._pauses and block:
                 raise RuntimeError("A paused manager cannot finish its requests. Leave pause() before calling stop().")
             self._stopping, self._hard = True, self._hard or hard_stop
             self._changed.notify_all()
         if block:
-            self.join(timeout=timeout)
+            try:
+                self.join(timeout=timeout)
+            except BaseException:
+                self._hard = True
+                self.join(timeout=timeout)
+                raise
         if keep_for_next_session:
             self._keep(self)
 
     def join(self, stop_trigger_time: float | None = None, timeout: float | None = None) -> None:
-        if self._thread is not None:
+        """It waits on the outbox first, because Python takes a thread for ended once a join was interrupted."""
+        if self._thread is not None and self._thread.ident is not None and self._outbox.wait_closed(timeout):
             self._thread.join(timeout)
 
     def destroy(self) -> None:
         """Stops, and frees the pool."""
         self.stop()
         self._engine = None
+
+    def reset(self) -> None:
+        """Readies an idle manager for another caller, who gets none of the outputs that the last one left."""
+        self._outbox, self._children, self._stopping, self.fatal_error = Outbox(), {}, False, None
+        self.watches_model = self.compares_values = True
 
     @contextmanager
     def pause(self, release_memory: bool = False) -> Iterator[int | None]:
@@ -128,8 +164,9 @@ class Manager(ServerView):
         with self._changed:
             self._pauses += 1
         try:
-            with self._turning:
-                self.engine.expect_changes()
+            with self._stepping:
+                with torch.inference_mode(False), torch.no_grad():
+                    self.engine.expect_changes()
                 self._deliver()
                 yield self.engine.scheduler.release_memory() if release_memory else None
         finally:
@@ -145,34 +182,43 @@ class Manager(ServerView):
         streaming: bool = False,
         record_timestamps: bool = False,
         eos_token_id: int | list[int] | None = None,
-        **sampling: object,
+        **settings: object,
     ) -> str | None:
         """Returns the request's id, or None once the manager is stopping. An invalid request fails at once."""
         input_ids = list(input_ids) if isinstance(input_ids, Iterator) else input_ids  # each copy reads it
-        with self._changed:
+        request_id = f"req_{next(self._numbers)}" if request_id is None else request_id
+        names = [request_id]
+        try:
+            names = self.names(request_id, settings)
+            requests = [
+                self._request(*pair, input_ids, max_new_tokens, eos_token_id, settings) for pair in enumerate(names)
+            ]
+        except ValueError as error:
+            requests = [Request(name) for name in names]
+            for request in requests:
+                request.end(str(error))
+        with self.together():
             if self._stopping and self.fatal_error is None:
                 return None
-            request_id = f"req_{next(self._numbers)}" if request_id is None else request_id
-            if request_id in self._open:
-                raise ValueError(f"The request {request_id!r} is still open. Give each request an id of its own.")
-            if len(self._open) - self.running >= self.queue_limit:
+            if taken := [name for name in names if name in self._open]:
+                raise ValueError(f"The request {taken[0]!r} is still open. Give each request an id of its own.")
+            if self.waiting >= self.queue_limit:
                 raise queue.Full(
                     f"{self.queue_limit} requests are waiting, which is the limit. Try again later, or raise "
                     "`max_queue_size`."
                 )
-            for copy, name in enumerate(self.names(request_id)):
-                try:
-                    request = self._defaults.request(name, copy, input_ids, max_new_tokens, eos_token_id, sampling)
-                    self._check(request)
-                except ValueError as error:
-                    failed = Request(name)
-                    failed.end(str(error))
-                    self._outbox.put([failed.output()])
-                    continue
+            for request in requests:
                 request.streaming, request.timestamps = streaming, [] if record_timestamps else None
-                self._open[name] = request
-                self._arrived.append(request)
-            self._changed.notify_all()
+                request.arrival = self._arrival
+                if self.fatal_error is not None:
+                    request.end(_died(self.fatal_error))
+                if request.ended:
+                    self._outbox.put([Report.of(request)])
+                else:
+                    self._open[request.id] = request
+                    self._arrived.append(request)
+            if len(names) > 1 and request_id in self._open:
+                self._children[request_id] = len(names) - 1
         return request_id
 
     def add_requests(
@@ -181,49 +227,52 @@ class Manager(ServerView):
         max_new_tokens: int | None = None,
         streaming: bool = False,
         record_timestamps: bool = False,
-        **sampling: object,
+        **settings: object,
     ) -> list[str | None]:
         with self.together():
             options = {"max_new_tokens": max_new_tokens, "streaming": streaming, "record_timestamps": record_timestamps}
-            return [self.add_request(ids, **options, **sampling) for ids in inputs]  # type: ignore[arg-type]
+            return [self.add_request(ids, **options, **settings) for ids in inputs]  # type: ignore[arg-type]
 
     def validate(
-        self, input_ids: Iterable[int], max_new_tokens: object = None, eos_token_id: object = None, **sampling: object
+        self, input_ids: Iterable[int], max_new_tokens: object = None, eos_token_id: object = None, **settings: object
     ) -> None:
         """Raises the ValueError that this request would fail with."""
-        self._check(self._defaults.request("", 0, input_ids, max_new_tokens, eos_token_id, sampling))
+        self._request(0, "", input_ids, max_new_tokens, eos_token_id, {"seed": 0, **settings})
 
-    def together(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def together(self) -> Iterator[None]:
         """Requests that are added within it arrive in one pass, and so can wait for each other's prefixes."""
-        return self._changed
+        with self._changed:
+            self._arrival, self._together = self._arrival + (not self._together), self._together + 1
+            try:
+                yield
+            finally:
+                self._together -= 1
+                self._changed.notify_all()
 
-    def names(self, request_id: str) -> list[str]:
-        """The ids of a request's outputs, one for each of `num_return_sequences`."""
-        return [*(f"{request_id}__child#{copy}" for copy in range(self._defaults.copies - 1)), request_id]
-
-    @property
-    def running(self) -> int:
-        return 0 if self._engine is None else len(self._engine.scheduler.active_requests)
+    def names(self, request_id: str, settings: dict[str, object]) -> list[str]:
+        """Returns the ids of a request's outputs, one for each of its `n` copies."""
+        return _names(request_id, self._factory.copies(settings) - 1)
 
     def cancel_request(self, request_id: str) -> None:
         """No last output is sent, and those that nobody has taken yet are dropped."""
         with self._changed:
-            for name in self.names(request_id):
+            for name in _names(request_id, self._children.pop(request_id, 0)):
                 self._outbox.forget(name)
                 if name in self._open:
                     self._cancelled.append(self._open.pop(name))
             self._changed.notify_all()
 
-    def get_result(self, request_id: str | None = None, timeout: float | None = None) -> GenerationOutput | None:
+    def get_result(self, request_id: str | None = None, timeout: float | None = None) -> RequestOutput | None:
         return self._outbox.take(request_id, timeout)
 
-    def __iter__(self) -> Iterator[GenerationOutput]:
-        """Every output, until the manager has stopped."""
+    def __iter__(self) -> Iterator[RequestOutput]:
+        """Yields every output, until the manager has stopped."""
         while (output := self.get_result()) is not None:
             yield output
 
-    def request_id_iter(self, request_id: str) -> Iterator[GenerationOutput]:
-        """A request's outputs, until it has ended or was cancelled."""
+    def request_id_iter(self, request_id: str) -> Iterator[RequestOutput]:
+        """Yields a request's outputs, until it has ended or was cancelled."""
         while True:
             with self._changed:
                 more = request_id in self._open and self.is_running()
@@ -235,70 +284,92 @@ class Manager(ServerView):
     def register_result_handler(self, request_id: str, callback: Handler) -> None:
         self._outbox.register(request_id, callback)
 
-    def _check(self, request: Request) -> None:
+    def _request(
+        self, copy: int, name: str, ids: object, most: object, ends: object, settings: dict[str, object]
+    ) -> Request:
         if self.fatal_error is not None:
             raise ValueError(_died(self.fatal_error))
+        request, longest = self._factory.request(name, copy, ids, most, ends, settings), self.max_request_tokens
         if request.adapter is not None:
             self.engine.check_adapter(request.adapter)
-            request.mark = self._marks.setdefault(request.adapter, len(self._marks) + 1) * self.model.config.vocab_size
-        # A request with end tokens may end in time, so it fails only when it reaches the limit.
-        needed = len(request.prompt) + (0 if request.stop_token_ids else request.max_tokens - 1)
-        if needed > (longest := self.engine.budget.longest):
-            raise ValueError(too_long(needed, longest))
+        if (length := len(request.prompt) + request.max_tokens) > longest:
+            may_end = (
+                request.stop_token_ids or request.callbacks or not request.has_length
+            )  # it fails only at the limit
+            needed = max(len(request.prompt), longest) if may_end else length - 1
+            request.overflow = (
+                f"This request needs room for {needed:.0f} tokens, "
+                f"but the cache holds at most {longest - 1:.0f} for one request. Shorten it, or raise `num_blocks` or "
+                "`max_memory_percent`."
+            )
+            request.max_tokens = longest - len(request.prompt)
+            if request.max_tokens < 1 or not may_end:
+                raise ValueError(request.overflow)
+        return request
 
-    def _run(self) -> None:
+    def _run(self, modes: ExitStack) -> None:
         error = "The manager was stopped before this request had finished."
         try:
             with torch.no_grad():
-                while self._turn():
+                with self._stepping:
+                    engine = self.engine
+                    engine.watches_model = self.watches_model
+                    engine.compares_values = (
+                        self.compares_values and self.continuous_batching_config.allow_block_sharing
+                    )
+                    engine.release_model()
+                while self._step(engine):
                     pass
         except BaseException as fatal:
             logging.getLogger("hybridlm").exception("hybridlm: the batching loop has died.")
             self.fatal_error, error = fatal, _died(fatal)
-        with self._turning, self._changed:
-            for request in self._open.values():
-                request.end(error)
-                self._reports.append(request.output())
-            if self._open or self.fatal_error is not None:
+        with modes, self._stepping, self._changed:
+            self._deliver()
+            if self._open or self._cancelled or self.fatal_error is not None or (self._engine and self._engine.busy):
                 self._engine = None
             elif self._engine is not None:
-                self._engine.scheduler.forget_prefixes()
+                self._engine.release_model()
+            for request in self._open.values():
+                request.end(error)
+                self._reports.append(Report.of(request))
             self._stopping, self._arrived, self._cancelled = True, [], []
             self._deliver()
         self._outbox.set_open(False)
 
-    def _turn(self) -> bool:
+    def _step(self, engine: OnlineEngine) -> bool:
         """Returns whether to go on."""
-        engine = self.engine
         with self._changed:
             self._changed.wait_for(
                 lambda: not self._pauses and (self._arrived or self._cancelled or self._stopping or engine.busy)
             )
             arrived, cancelled, self._arrived, self._cancelled = self._arrived, self._cancelled, [], []
             go_on = not self._hard and (not self._stopping or bool(arrived) or engine.busy)
-        with self._turning:
-            engine.scheduler.waiting_requests.extend(arrived)
+        with self._stepping:
+            for request in arrived:
+                engine.scheduler.add(request)
             for request in cancelled:
-                engine.end(request, "The request was cancelled.", report=False)
+                if not request.ended:
+                    engine.end(request, "The request was cancelled.")
             if go_on and engine.busy:
-                engine.turn()
+                engine.step()
             self._deliver()
         return go_on
 
     def _deliver(self) -> None:
         if self._reports:
-            with self._changed:
-                # A request that was cancelled meanwhile sends no output.
-                outputs = [
-                    o
-                    for o in self._reports
-                    if o.request_id in self._open and self._open[o.request_id].created == o.created_time
-                ]
-                self._outbox.put(outputs)
-                for output in outputs:
-                    if output.is_finished():
-                        del self._open[output.request_id]
+            with self._changed:  # a request that was cancelled meanwhile sends no output
+                reports = [report for report in self._reports if self._open.get(report.request.id) is report.request]
+                self._outbox.put(reports)
+                for name in {report.request.id for report in reports if report.request.ended}:
+                    del self._open[name]
+                    parent = name.rpartition("__child#")[0] or name
+                    if not any(map(self._open.__contains__, _names(parent, self._children.get(parent, 0)))):
+                        self._children.pop(parent, None)
             self._reports.clear()
+
+
+def _names(request_id: str, children: int) -> list[str]:
+    return [*(f"{request_id}__child#{copy}" for copy in range(children)), request_id]
 
 
 def _died(error: BaseException) -> str:

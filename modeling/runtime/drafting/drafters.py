@@ -3,68 +3,69 @@
 All draft greedily. A draft is accepted where the target chooses that very token, so no drafter can change the output.
 """
 
-from collections.abc import Callable, Hashable
-from functools import partial
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ...ops.numerics import power_of_two
-from ...ops.transfer import upload
+from ...ops.numerics import power_of_two, without_autocast
+from ...ops.transfer import staged, upload
+from ...state.flat_batch import ForwardBatch
 from ...state.pool import StatePool
 from ...state.sequence import Sequence
 from ..buckets import Pad
+from ..ends import Ends, LanguageModel
+from ..layer_loop import Decoder
 from ..prefill import CHUNK_TOKENS
-from ..resolved import Decoder
-from ..runner import ModelRunner
-from .verifier import Last, Verifier
+from ..runner import ForwardOutput, ModelRunner
 
 LONGEST_MATCH = 32
 _SHORTEST_TEXT, _LONGEST_TEXT = 256, 32768  # the latest tokens that prompt lookup keeps of each text
 
 
 class Drafter(Protocol):
-    """It keeps a text for each seat, which begins empty. With the in-place kernels no method waits for new work.
+    """It keeps a text for each request index, empty at first. With the in-place kernels no method waits for new work.
 
     reads_hidden: whether it wants, with each token, the target's final hidden state from which that was chosen.
     """
 
     reads_hidden: bool
 
-    def read(self, seats: list[int], tokens: list[Tensor], hidden: list[Tensor] | None) -> None:
-        """Appends any number of tokens to each seat's text."""
+    def read(self, indices: list[int], tokens: list[Tensor], hidden: list[Tensor] | None) -> None:
+        """Appends any number of tokens to each request index's text."""
 
-    def follow(self, seats: list[int], tokens: Tensor, hidden: Tensor | None, counts: Tensor) -> None:
+    def follow(self, indices: list[int], tokens: Tensor, hidden: Tensor | None, counts: Tensor) -> None:
         """Appends a round's tokens: the first counts[i] of tokens[i], where the counts are still on the device."""
 
-    def propose(self, seats: list[int], count: int) -> Tensor:
-        """(seats, count) tokens that may come next."""
+    def propose(self, indices: list[int], count: int) -> Tensor:
+        """(indices, count) tokens that may come next."""
 
-    def forget(self, seat: int) -> None: ...
+    def forget(self, index: int) -> None: ...
 
 
 class _Table:
-    """A row for each seat, on the device. A new row holds `fill`."""
+    """A row for each request index, on the device. A new row holds `fill`."""
 
     def __init__(self, fill: int) -> None:
         self.rows: Tensor | None = None
-        self._fill, self._seats, self._index = fill, list[int](), torch.empty(0)
+        self._fill, self._indices, self._rows_at = fill, list[int](), torch.empty(0)
 
-    def at(self, seats: list[int], like: Tensor, width: int) -> tuple[Tensor, Tensor]:
-        """The table, grown on the left to `width`, and the seats as an index into it."""
+    def at(self, indices: list[int], like: Tensor, width: int) -> tuple[Tensor, Tensor]:
+        """The table, grown on the left to `width`, and the indices on its device."""
         rows = like.new_empty(0, width) if self.rows is None else self.rows
-        missing = (max(0, width - rows.shape[1]), 0, 0, max(0, max(seats) + 1 - len(rows)))
+        missing = (max(0, width - rows.shape[1]), 0, 0, max(0, max(indices) + 1 - len(rows)))
         self.rows = F.pad(rows, missing, value=self._fill) if any(missing) else rows
-        if seats != self._seats:
-            self._seats, self._index = list(seats), upload(seats, rows.device)
-        return self.rows, self._index
+        if indices != self._indices:
+            self._indices, self._rows_at = list(indices), upload(indices, rows.device)
+        return self.rows, self._rows_at
 
-    def clear(self, seat: int) -> None:
-        if self.rows is not None and seat < len(self.rows):
-            self.rows[seat].fill_(self._fill)
+    def clear(self, index: int) -> None:
+        if self.rows is not None and index < len(self.rows):
+            self.rows[index].fill_(self._fill)
 
 
 class Lookup:
@@ -76,103 +77,145 @@ class Lookup:
         self._longest, self._texts, self._bounds = longest, _Table(-1), dict[int, int]()  # on each text's length
         self._steps = torch.arange(_LONGEST_TEXT, device=device)
 
-    def read(self, seats: list[int], tokens: list[Tensor], hidden: list[Tensor] | None) -> None:
+    def read(self, indices: list[int], tokens: list[Tensor], hidden: list[Tensor] | None) -> None:
         tokens = [text[-_LONGEST_TEXT:] for text in tokens]
         counts = upload([len(text) for text in tokens], self._steps.device)
-        self.follow(seats, pad_sequence(tokens, batch_first=True), None, counts)
+        self.follow(indices, pad_sequence(tokens, batch_first=True), None, counts)
 
-    def follow(self, seats: list[int], tokens: Tensor, hidden: Tensor | None, counts: Tensor) -> None:
-        self._bounds.update({seat: self._bounds.get(seat, 0) + tokens.shape[1] for seat in seats})
-        table, index = self._table(seats)
+    def follow(self, indices: list[int], tokens: Tensor, hidden: Tensor | None, counts: Tensor) -> None:
+        self._bounds.update({index: self._bounds.get(index, 0) + tokens.shape[1] for index in indices})
+        table, rows = self._table(indices)
         places = self._steps[: table.shape[1]] + counts[:, None]
-        table.index_copy_(0, index, torch.cat([table.index_select(0, index), tokens], dim=1).gather(1, places))
+        table.index_copy_(0, rows, torch.cat([table.index_select(0, rows), tokens], dim=1).gather(1, places))
 
-    def propose(self, seats: list[int], count: int) -> Tensor:
-        table, index = self._table(seats)
-        texts, length, longest, steps = table.index_select(0, index), table.shape[1], self._longest, self._steps
-        endings = F.pad(texts, (longest - 1, 0), value=-1).unfold(1, longest, 1)  # (seats, length, longest)
+    def propose(self, indices: list[int], count: int) -> Tensor:
+        table, rows = self._table(indices)
+        texts, length, longest, steps = table.index_select(0, rows), table.shape[1], self._longest, self._steps
+        endings = F.pad(texts, (longest - 1, 0), value=-1).unfold(1, longest, 1)  # (indices, length, longest)
         # A later token of an ending outweighs all before it together, and a later place breaks ties.
         likeness = ((endings[:, :-1] == endings[:, -1:]) * (length << steps[:longest])).sum(dim=2)
         first = (likeness + steps[: length - 1]).argmax(dim=1, keepdim=True) + 1
         return texts.gather(1, first + steps[:count] % (length - first)).clamp(min=0)  # a match near the end repeats
 
-    def forget(self, seat: int) -> None:
-        self._bounds.pop(seat, None)
-        self._texts.clear(seat)
+    def forget(self, index: int) -> None:
+        self._bounds.pop(index, None)
+        self._texts.clear(index)
 
-    def _table(self, seats: list[int]) -> tuple[Tensor, Tensor]:
-        bound = max(_SHORTEST_TEXT, *(self._bounds.get(seat, 0) for seat in seats))
-        return self._texts.at(seats, self._steps, min(power_of_two(bound), _LONGEST_TEXT))
+    def _table(self, indices: list[int]) -> tuple[Tensor, Tensor]:
+        bound = max(_SHORTEST_TEXT, *(self._bounds.get(index, 0) for index in indices))
+        return self._texts.at(indices, self._steps, min(power_of_two(bound), _LONGEST_TEXT))
 
 
 class DraftModel(NamedTuple):
-    """embed: from tokens, and with `reads_hidden` the hidden states before them, to the decoder's input.
+    """A decoder that drafts through the embedding and head of `ends`, which is itself or the target.
 
-    output: the module that `logits` reads. like: an empty tensor with the dtype, device and width of a hidden state.
-    key: returns all that `embed` and `logits` depend on, or None if no graph can stand in for them.
+    reads_hidden: its input is a token's embedding joined to the hidden state from which that token was chosen.
     """
 
     decoder: Decoder
-    embed: Callable[[Tensor, Tensor | None], Tensor]
-    logits: Callable[[Tensor], Tensor]
-    output: nn.Module
-    like: Tensor
+    ends: LanguageModel
     reads_hidden: bool
-    key: Callable[[], Hashable | None]
 
 
 class ModelDrafter:
     """Its sequences hold accepted tokens only. Each further draft comes from a pass over the drafts before it."""
 
     def __init__(self, model: DraftModel, pad: Pad) -> None:
-        self._model, self.reads_hidden, runner = model, model.reads_hidden, ModelRunner(model.decoder)
-        self._pool, self._sequences = StatePool(runner.stage.specs), dict[int, Sequence]()
-        self._verifier, self._pad = Verifier(runner, self._pool, pad), pad
+        self._model, self.reads_hidden, self._pad = model, model.reads_hidden, pad
+        self._runner, self._ends = ModelRunner(model.decoder), Ends.of(model.ends)
+        self._pool, self._sequences = StatePool(self._runner.resolved.specs), dict[int, Sequence]()
         self._outputs = _Table(0)  # the final hidden state at each text's last token
 
-    def read(self, seats: list[int], tokens: list[Tensor], hidden: list[Tensor] | None) -> None:
-        self._verifier.settle()
-        runner = self._verifier.runner = ModelRunner(self._model.decoder)
-        length = max(1, CHUNK_TOKENS // len(seats))
+    def read(self, indices: list[int], tokens: list[Tensor], hidden: list[Tensor] | None) -> None:
+        self._runner, self._ends = ModelRunner(self._model.decoder), Ends.of(self._model.ends)
+        length = max(1, CHUNK_TOKENS // len(indices))
         for start in range(0, max(map(len, tokens)), length):
-            rows, piece = [row for row, text in enumerate(tokens) if len(text) > start], slice(start, start + length)
-            ids = [tokens[row][piece] for row in rows]
-            states = None if hidden is None else torch.cat([hidden[row][piece] for row in rows])[None]
-            inputs = self._model.embed(torch.cat(ids)[None], states)
-            taken, counts = [seats[row] for row in rows], [len(text) for text in ids]
-            self._keep(taken, runner.read_flat(self._pool, self._seated(taken), counts, 0, inputs, 1, self._pad))
+            rows, chunk = [row for row, text in enumerate(tokens) if len(text) > start], slice(start, start + length)
+            ids, taken = [tokens[row][chunk] for row in rows], [indices[row] for row in rows]
+            states = None if hidden is None else torch.cat([hidden[row][chunk] for row in rows])[None]
+            batch = ForwardBatch(self._pool, self._sequences_at(taken), [len(text) for text in ids], 0, kept=1)
+            output = self._runner.execute(batch, self._embed(torch.cat(ids)[None], states)[0], self._pad)
+            self._runner.commit(output)
+            self._keep(taken, output.hidden)
 
-    def follow(self, seats: list[int], tokens: Tensor, hidden: Tensor | None, counts: Tensor) -> None:
-        outputs = self._verifier.verify(self._seated(seats), self._model.embed(tokens, hidden), counts)
-        self._verifier.commit(counts)
-        self._keep(seats, outputs[:, 0])
+    def follow(self, indices: list[int], tokens: Tensor, hidden: Tensor | None, counts: Tensor) -> None:
+        output = self._verify(indices, self._embed(tokens, hidden), counts)
+        self._runner.commit_drafts(output, counts)
+        self._keep(indices, output.hidden)
 
-    def propose(self, seats: list[int], count: int) -> Tensor:
-        model, sequences = self._model, self._seated(seats)
-        table, index = self._outputs.at(seats, model.like, model.like.shape[-1])
+    def propose(self, indices: list[int], count: int) -> Tensor:
+        """Where it can, one graph holds all `count - 1` passes and the heads between them."""
+        runner, ends, rows = self._runner, self._ends, len(indices)
+        table, index = self._outputs.at(indices, ends.like, ends.like.shape[-1])
         hidden = table.index_select(0, index)[:, None]
-        return self._verifier.chain(sequences, partial(self._draft, count), hidden, count - 1, model.key())
+        batches = [self._batch(indices, width) for width in range(count - 1, 0, -1)]  # the widest needs most room
+        shapes = [self._pad(batch.shape) for batch in batches] if runner.resolved.graphs.enabled else []
+        fuses = runner.is_whole and None not in (*shapes, ends.embedding_key, ends.head_key)
+        if not (shapes and fuses and runner.works_in_place(hidden, decoding=True)):
+            return self._draft(
+                count, lambda x: self._verify(indices, x).hidden.unflatten(0, (rows, -1))[:, -1:], hidden
+            )
+        passes = [
+            (batch, shape, runner.prepare(batch, shape, hidden)) for batch, shape in zip(batches, shapes) if shape
+        ]
+        size = passes[0][1].decodes
 
-    def _draft(self, count: int, read: Last, hidden: Tensor) -> Tensor:
-        model = self._model
-        drafts = model.logits(hidden).argmax(dim=-1)
+        def whole(hidden: Tensor, metadata: Tensor, unseen: Tensor) -> Tensor:
+            parts = metadata.split([len(own) for _, _, own in passes])
+
+            def read(embeddings: Tensor) -> Tensor:
+                width = embeddings.shape[1]
+                batch, shape, _ = passes[-width]
+                inputs = embeddings.flatten(0, 1)[None], parts[-width], unseen, torch.full_like(unseen, width)
+                return runner.run(batch, shape, False, *inputs)[0].transpose(0, 1)
+
+            return self._draft(count, read, hidden)
+
+        key = ("propose", size, count, hidden.dtype, ends.embedding_key, ends.head_key)
+        metadata = staged(np.concatenate([own for _, _, own in passes]), hidden.device)
+        with without_autocast(hidden):
+            unseen = runner.unseen_counts(batches[0], size, hidden.device)
+            return runner.resolved.graphs.run(
+                key, whole, F.pad(hidden, (0, 0, 0, 0, 0, size - rows)), metadata, unseen
+            )[:rows]
+
+    def _draft(self, count: int, read: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        """`read` maps embeddings to the final hidden state (rows, 1, hidden) after them, and changes no state."""
+        drafts = self._ends.logits(hidden).argmax(dim=-1)
         while drafts.shape[1] < count:
-            last = read(model.embed(drafts, hidden))
-            drafts = torch.cat([drafts, model.logits(last).argmax(dim=-1)], dim=1)
+            last = read(self._embed(drafts, hidden))
+            drafts = torch.cat([drafts, self._ends.logits(last).argmax(dim=-1)], dim=1)
             hidden = torch.cat([hidden, last.to(hidden)], dim=1) if self.reads_hidden else hidden
         return drafts
 
-    def forget(self, seat: int) -> None:
-        if seat in self._sequences:
-            self._verifier.settle()
-            self._pool.free([self._sequences.pop(seat)])
-            self._outputs.clear(seat)
+    def forget(self, index: int) -> None:
+        if index in self._sequences:
+            self._pool.free([self._sequences.pop(index)])
+            self._outputs.clear(index)
 
-    def _seated(self, seats: list[int]) -> list[Sequence]:
-        new = [seat for seat in seats if seat not in self._sequences]
+    def _embed(self, tokens: Tensor, hidden: Tensor | None) -> Tensor:
+        embeddings = self._ends.embed(tokens.to(self._ends.like.device))
+        return (
+            torch.cat([embeddings, hidden.to(embeddings)], dim=-1)
+            if self.reads_hidden and hidden is not None
+            else embeddings
+        )
+
+    def _batch(self, indices: list[int], width: int) -> ForwardBatch:
+        return ForwardBatch(
+            self._pool, self._sequences_at(indices), [width] * len(indices), len(indices), verifies=True
+        )
+
+    def _verify(self, indices: list[int], embeddings: Tensor, last: Tensor | None = None) -> ForwardOutput:
+        return self._runner.execute(
+            self._batch(indices, embeddings.shape[1]), embeddings.flatten(0, 1), self._pad, last
+        )
+
+    def _sequences_at(self, indices: list[int]) -> list[Sequence]:
+        new = [index for index in indices if index not in self._sequences]
         self._sequences.update(zip(new, self._pool.add(len(new))))
-        return [self._sequences[seat] for seat in seats]
+        return [self._sequences[index] for index in indices]
 
-    def _keep(self, seats: list[int], outputs: Tensor) -> None:
-        table, index = self._outputs.at(seats, self._model.like, outputs.shape[-1])
-        table.index_copy_(0, index, outputs.to(table))
+    def _keep(self, indices: list[int], outputs: Tensor) -> None:
+        table, rows = self._outputs.at(indices, self._ends.like, outputs.shape[-1])
+        table.index_copy_(0, rows, outputs.to(table))

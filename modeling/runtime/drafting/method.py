@@ -6,8 +6,8 @@ import torch
 
 from ...state.specs import Specs
 from ..buckets import Pad, padded
+from ..ends import LanguageModel
 from ..runner import ModelRunner
-from ..stepper import LanguageModel
 from .drafters import Drafter, DraftModel, Lookup, ModelDrafter
 from .policy import Cost, DraftPolicy, machine_for
 
@@ -25,14 +25,22 @@ class Method(NamedTuple):
     @property
     def specs(self) -> Specs:
         """What the drafter keeps for each sequence."""
-        return {} if isinstance(self.source, int) else ModelRunner(self.source.decoder).stage.specs
+        return {} if isinstance(self.source, int) else ModelRunner(self.source.decoder).resolved.specs
+
+    @property
+    def reads_hidden(self) -> bool:
+        return not isinstance(self.source, int) and self.source.reads_hidden
 
     def drafter(self, device: torch.device, pad: Pad = padded) -> Drafter:
         """`device` holds the token ids."""
         return Lookup(self.source, device) if isinstance(self.source, int) else ModelDrafter(self.source, pad)
 
-    def pace(self, target: LanguageModel) -> DraftPolicy:
+    def policy(self, target: LanguageModel) -> DraftPolicy:
         runner, source = ModelRunner(target.get_decoder()), self.source
-        drafter = None if isinstance(source, int) else Cost.of(ModelRunner(source.decoder), source.output)
+        drafter = (
+            None
+            if isinstance(source, int)
+            else Cost.of(ModelRunner(source.decoder), source.ends.get_output_embeddings())
+        )
         cost, machine = Cost.of(runner, target.get_output_embeddings()), machine_for(runner, target.device)
         return DraftPolicy(self.most, self.constant, cost, drafter, machine)

@@ -15,7 +15,8 @@ from ...layers.router import Router
 from ...ops.access import MOST_VERIFIED
 from ...ops.backends import has_kernels
 from ...state.specs import slot_bytes
-from ..resolved import ResolvedModel, roots
+from ..layer_loop import roots
+from ..resolved import ResolvedModel
 from ..runner import ModelRunner
 from ..watch import walk
 
@@ -45,7 +46,11 @@ _GRAPHS, _EAGER_GPU, _CPU = Machine(250, 6e7, 1.3), Machine(250, 1e9, 2.0), Mach
 def machine_for(runner: ModelRunner, device: torch.device) -> Machine:
     if device.type in ("cpu", "meta"):
         return _CPU
-    return _GRAPHS if has_kernels(device) and runner.stage.graphs.enabled and not runner.stage.obstacle else _EAGER_GPU
+    return (
+        _GRAPHS
+        if has_kernels(device) and runner.resolved.graphs.enabled and not runner.resolved.fallback_reason
+        else _EAGER_GPU
+    )
 
 
 class Cost(NamedTuple):
@@ -62,16 +67,18 @@ class Cost(NamedTuple):
 
     @classmethod
     def of(cls, runner: ModelRunner, output: nn.Module) -> "Cost":
-        stage, model = runner.stage, runner.model
+        resolved, model = runner.resolved, runner.model
         if model.peers is not None:  # the processes hold different shares of the bytes, but have to decide alike
             return cls(0, 0, 1.0, 0, len(model.blocks))
-        if stage not in _COSTS:
+        if resolved not in _COSTS:
             modules = walk(roots(model))
             experts = _bytes(part for module in modules for name, part in module.named_children() if name == "experts")
             shares = (module.routing.top_k / len(module.weight) for module in modules if isinstance(module, Router))
-            states = slot_bytes(stage.specs, torch.bfloat16)
-            _COSTS[stage] = cls(_bytes(roots(model)) - experts, experts, next(shares, 1.0), states, len(model.blocks))
-        return _COSTS[stage]._replace(dense=_COSTS[stage].dense + _bytes([output]))
+            states = slot_bytes(resolved.specs, torch.bfloat16)
+            _COSTS[resolved] = cls(
+                _bytes(roots(model)) - experts, experts, next(shares, 1.0), states, len(model.blocks)
+            )
+        return _COSTS[resolved]._replace(dense=_COSTS[resolved].dense + _bytes([output]))
 
     def of_pass(self, rows: int, width: float, machine: Machine) -> float:
         tokens = rows * width

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from modeling.runtime.stepper import Stepper
+from modeling.runtime.runner import ModelRunner
 
 from ..ops.compare import DEVICE
 from ..tiny import random_ids, tiny_model, using
@@ -13,9 +13,14 @@ pytestmark = pytest.mark.once
 
 @pytest.fixture
 def stepped(monkeypatch):
-    """The rows of each step that a stepper made."""
-    rows, call = [], Stepper.__call__
-    monkeypatch.setattr(Stepper, "__call__", lambda *a, **k: rows.append(len(a[2])) or call(*a, **k))
+    """The rows of each step that the runner made from token ids."""
+    rows, execute = [], ModelRunner.execute
+
+    def spy(runner, batch, inputs, *others):
+        rows.extend([len(inputs)] if inputs.ndim == 1 else [])
+        return execute(runner, batch, inputs, *others)
+
+    monkeypatch.setattr(ModelRunner, "execute", spy)
     return rows
 
 
@@ -46,14 +51,23 @@ def wrap(model):
 
 
 def hook(model):
-    model.lm_head.register_forward_hook(lambda module, inputs, logits: -logits)
+    model.register_forward_hook(lambda module, inputs, output: negated(output))
 
 
 @pytest.mark.parametrize("change", [subclass, wrap, hook])
 def test_the_callers_forward_sees_every_step(change, stepped):
     plain = on_both_back_ends(lambda model: None)
-    assert stepped == [1] * 3
-    assert on_both_back_ends(change) != plain and stepped == [1] * 3
+    assert stepped == [1] * 6
+    assert on_both_back_ends(change) != plain and stepped == [1] * 6
+
+
+def test_a_hook_on_the_head_sees_every_step_as_rows():
+    shapes = []
+
+    def prepare(model):
+        model.lm_head.register_forward_hook(lambda _, __, logits: shapes.append(logits.shape) or -logits)
+
+    assert on_both_back_ends(prepare) != on_both_back_ends(lambda model: None) and shapes == [(1, 1, 96)] * 8
 
 
 @pytest.mark.parametrize("part", ["lm_head", "backbone.layers.1.mixer.down_proj"])
@@ -70,6 +84,6 @@ def test_a_processor_may_change_the_model_between_steps(part):
     assert on_both_back_ends(prepare) != on_both_back_ends(lambda model: None)
 
 
-def test_beams_go_through_the_stepper(stepped):
+def test_beams_go_around_the_forward(stepped):
     on_both_back_ends(lambda model: None, num_beams=2)
-    assert stepped == [2] * 3
+    assert stepped == [2] * 6

@@ -1,0 +1,1 @@
+"""A checksum of whole tensors, by which changed weights are noticed."""

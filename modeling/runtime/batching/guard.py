@@ -1,0 +1,50 @@
+"""Notices the changes to a model that make the states of running requests, and the snapshots, stale."""
+
+import time
+
+import torch
+from torch import Tensor, nn
+
+from ...compat.torch_modules import any_observed, tensors, version
+from ...layers.experts import ExpertList
+from ...ops.checksum.entry import checksums
+from ..watch import Watch, walk
+
+
+class Guard:
+    """It holds the model as it was when the guard was made.
+
+    observed: the model has a hook, whose effect can change without a trace.
+    compared: when the weights' values were last read.
+    """
+
+    def __init__(self, model: nn.Module, compares_values: bool) -> None:
+        outer = walk([model], into_experts=False)
+        # Separate experts are too many to read at every pass, so there each layer's first stands for them all.
+        self._roots = [model, *(next(module.children()) for module in outer if isinstance(module, ExpertList))]
+        self._watch, self._watched = Watch(self._roots, into_experts=False), tensors(walk(self._roots, False))
+        self._versions, self._model = list(map(version, self._watched)), model
+        self.observed, self.compared = any_observed(walk([model])), time.perf_counter()
+        self._values = self._read_values() if compares_values else None
+
+    def change(self) -> str | None:
+        """Names what has changed, as far as the host can tell quickly."""
+        changed = self._watch.changed(self._roots)
+        return changed or ("a weight" if list(map(version, self._watched)) != self._versions else None)
+
+    def values_changed(self) -> bool:
+        """A change through `.data` leaves no trace, so this reads every weight, which takes about as long as a step."""
+        self.compared = time.perf_counter()
+        return self._values is not None and self._read_values() != self._values
+
+    def _read_values(self) -> list[int]:
+        unique = {id(tensor): tensor for tensor in tensors(walk([self._model]))}
+        return checksums([part for tensor in unique.values() for part in _storage(tensor)])
+
+
+def _storage(tensor: Tensor) -> list[Tensor]:
+    """Returns the plain tensors that hold a weight. One that is offloaded has none."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [inner for part in parts if isinstance(part, Tensor) for inner in _storage(part)]
+    return [] if tensor.is_meta or not tensor.numel() else [torch.Tensor.as_subclass(tensor, Tensor)]

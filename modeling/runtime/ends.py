@@ -1,0 +1,76 @@
+"""A language model's embedding and head. A graph holds them too, because Python overhead dominates a small step."""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from ..compat.torch_modules import any_observed
+from ..ops.linear.matrix import resolve_projection
+from ..ops.weights import plain, resolve
+from .layer_loop import Decoder
+from .watch import walk
+
+
+class LanguageModel(Protocol):
+    config: PreTrainedConfig
+    dtype: torch.dtype
+    device: torch.device
+
+    def get_decoder(self) -> Decoder: ...
+
+    def get_input_embeddings(self) -> nn.Module: ...
+
+    def get_output_embeddings(self) -> nn.Linear: ...
+
+    def logits(self, hidden: Tensor) -> Tensor: ...
+
+
+def home_device(model: LanguageModel) -> torch.device:
+    """Returns the model's device, or the CPU if its first weights are offloaded."""
+    return torch.device("cpu") if model.device.type == "meta" else model.device
+
+
+class Ends(NamedTuple):
+    """like: an empty tensor with the dtype, device and width of an embedding.
+
+    embedding_key, head_key: all that each depends on, or None if a graph cannot stand in for it.
+    observed: one of them has a hook.
+    """
+
+    embed: Callable[[Tensor], Tensor]
+    logits: Callable[[Tensor], Tensor]
+    like: Tensor
+    vocabulary: int
+    embedding_key: Hashable | None
+    head_key: Hashable | None
+    observed: bool
+
+    @classmethod
+    def of(cls, model: LanguageModel) -> "Ends":
+        """The result is valid for as long as the model stays as it is."""
+        embedding, key = model.get_input_embeddings(), None
+        if isinstance(embedding, nn.Embedding) and plain(embedding, nn.Embedding):
+            like, key = embedding.weight.detach()[:0], _places(embedding.weight)
+        else:
+            like = torch.empty(0, model.config.hidden_size, dtype=model.dtype, device=home_device(model))
+        observed = any_observed(walk([embedding, model.get_output_embeddings()]))
+        return cls(embedding, model.logits, like, model.config.vocab_size, key, _head_key(model, like.device), observed)
+
+
+def _places(*tensors: Tensor | None) -> Hashable:
+    return tuple(None if t is None else (t.data_ptr(), t.dtype, t.shape, t.stride()) for t in tensors)
+
+
+def _head_key(model: LanguageModel, device: torch.device) -> Hashable | None:
+    head, config = model.get_output_embeddings(), model.config
+    sizes = config.vocab_size, getattr(config, "logit_scale", 1)
+    if weight := resolve(head):
+        return (_places(*weight), sizes) if weight.data.device == device else None
+    if (found := resolve_projection(head)) is None or found.matrix.tensors[0].device != device:
+        return None
+    matrix, bias, lora = found
+    factors, scale, dropout = (lora[:2], lora.scale, lora.dropout) if lora else ((), 0.0, 0.0)
+    return None if dropout else (_places(*matrix.tensors, bias, *factors), matrix.layout, scale, sizes)

@@ -1,0 +1,53 @@
+"""Compiles side by side, before a model's first pass, every kernel that a later shape could need."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+
+from ..compat.torch_modules import tensors
+from ..ops.backends import has_kernels
+from ..ops.copy.entry import row_copier
+from ..ops.rehearsal import rehearsing
+from ..ops.sampling.entry import sample
+from ..ops.sampling.settings import Needs
+from ..ops.weights import Weight
+from ..state.flat_batch import ForwardBatch
+from ..state.pool import StatePool
+from .layer_loop import Decoder, roots
+from .resolved import ResolvedModel
+from .watch import walk
+
+Launch = Callable[[ForwardBatch, bool], None]  # launches a pass, as one that is too large for a graph or not
+# Passes with these counts and numbers of decodes launch every variant. The last runs as if too large for a graph.
+_PASSES = (([1], 1), ([1] * 2, 2), ([1] * 12, 12), ([16], 0), ([1, 600], 1))
+_COMPILED: set[Hashable] = set()
+
+
+def precompile(model: Decoder, resolved: ResolvedModel, like: Tensor, launch: Launch) -> None:
+    """It passes over a model with hooks, which would take these passes for real ones."""
+    if like.dtype in resolved.compiled or resolved.observed or not has_kernels(like.device):
+        return
+    resolved.compiled.add(like.dtype)
+    weights = frozenset((weight.shape, weight.dtype) for weight in tensors(walk(roots(model))))
+    key = (type(model), like.dtype, like.device, weights, frozenset(resolved.specs.values()))
+    if key not in _COMPILED:
+        _COMPILED.add(key)
+        with rehearsing():
+            launch_every_kernel(model, resolved, like, launch)
+
+
+def launch_every_kernel(model: Decoder, resolved: ResolvedModel, like: Tensor, launch: Launch) -> None:
+    for counts, decodes in _PASSES if resolved.prefills_in_place else _PASSES[:3]:
+        pool, large = StatePool(resolved.specs, recurrent=False), sum(counts) > 100
+        launch(ForwardBatch(pool, pool.add(len(counts)), counts, decodes, kept=int(not large)), large)
+    row_copier([like.new_zeros(2, 16)])([0], [1])
+    table = getattr(model.get_input_embeddings(), "weight", None)  # the head has its shape
+    if type(table) is torch.nn.Parameter and (table.dtype, table.device) == (like.dtype, like.device):
+        from ..ops.linear.step import linear_step
+
+        for rows in (1, 2, 12):
+            linear_step(like.new_zeros(rows, like.shape[-1]), [Weight(table, None)])
+        scores, settings = like.new_zeros(1, len(table)), like.new_zeros(1, 16, dtype=torch.int32)
+        for noise in (None, scores.float()):
+            sample(scores, settings, Needs(True, True, True), noise)

@@ -1,0 +1,196 @@
+"""Turns logits into tokens for many requests at once, each by its own settings, without waiting for the device.
+
+A draft is accepted where the model chooses that very token, so every token has the model's own distribution.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..ops.numerics import ceil_div
+from ..ops.sampling.entry import sample
+from ..ops.sampling.settings import COLUMNS, NO_TOKEN, Choice, Needs, pack_settings
+from ..ops.transfer import Readback, arrived, staged, upload
+from .callbacks import Callbacks
+from .edits import Edits, OnError
+from .graphs import Graphs
+from .request import Request
+
+_ROOM, _STOPS = COLUMNS, COLUMNS + 1  # the columns that follow the sampling operation's own
+_GREEDY = (*pack_settings(0.0, 0, 1.0, 0.0, 0), 0)
+_GRAPHS = Graphs(most=64)  # for all models together
+_MAX_GRAPH_ROWS = 16  # with more, a step takes long enough for the host to launch each kernel
+
+
+class PendingOutput(NamedTuple):
+    """The tokens of a pass that has been queued. Row i emits the first counts[i] of tokens[i], or without drafts one.
+
+    following: each row's last token, or NO_TOKEN if that ends its text.
+    results: `tokens`, `following` and any `counts` side by side, on their way to the host.
+    logprobs: likewise, the log-probabilities and top tokens of each position.
+    """
+
+    requests: list[Request]
+    tokens: Tensor
+    following: Tensor
+    counts: Tensor | None
+    results: Readback
+    logprobs: tuple[Readback, Readback] | None
+
+
+class Sampler:
+    """on_error: gets an exception from a request's own code. It has to end the request, or to raise.
+
+    torch_noise: the noise comes from torch's generator, for all request indices, just as in transformers' own loop.
+    """
+
+    def __init__(
+        self, requests: int, vocabulary: int, device: torch.device, on_error: OnError, torch_noise: bool = False
+    ) -> None:
+        self._requests, self.device, self._on_error, self._torch_noise = requests, device, on_error, torch_noise
+        self._edits, self._settings = Edits(requests, vocabulary, device, on_error), dict[int, tuple[int, ...]]()
+
+    def add(self, request: Request) -> None:
+        """Call it whenever a request gets an index."""
+        params = request.params
+        self._settings[request.index] = pack_settings(
+            params.temperature, params.top_k, params.top_p, params.min_p, request.seed
+        )
+        self._edits.add(request)
+
+    def __call__(
+        self, requests: list[Request], logits: Tensor, drafts: Tensor | None = None, host_drafts: Readback | None = None
+    ) -> PendingOutput:
+        """Samples from logits (requests, drafts + 1, vocabulary). The host has all of each request's earlier tokens.
+
+        A request that has ended emits nothing, and one with callbacks accepts no draft.
+        """
+        logits, (rows, width, _) = arrived(logits, self.device), logits.shape
+        live = {row: request for row, request in enumerate(requests) if not request.ended}
+        scores = self._edits.apply(
+            logits, live, drafts, cache(lambda: host_drafts.result().tolist() if host_drafts else [])
+        )
+        groups: dict[Callbacks, list[int]] = {}
+        for row, request in live.items():
+            if request.callbacks is not None:
+                groups.setdefault(request.callbacks, []).append(row)
+        if groups:
+            scores = scores.to(torch.float32, copy=scores is logits)
+            self._call(groups, requests, partial(_process, scores[:, 0], requests))
+        needs, arguments = (
+            _needs(live),
+            [scores.flatten(0, 1), staged(self._table(requests, width), self.device, np.int32)],
+        )
+        arguments += [] if drafts is None else [drafts]
+        arguments += [self._noise(requests, scores)] if needs.draws and self._torch_noise else []
+        key = (needs, width, scores.dtype, self.device, *(tensor.shape for tensor in arguments))
+        results, *logprobs = _GRAPHS.run(
+            key if scores.is_cuda and rows * width <= _MAX_GRAPH_ROWS else None,
+            partial(_choose, needs, width),
+            *arguments,
+        )
+        if groups:
+            self._call(groups, requests, partial(_accept, results, width))
+        tokens, counts = results[:, :width], None if drafts is None else results[:, -1].contiguous()
+        raw = [request.params.raw_logprobs for request in requests]
+        if logprobs and any(raw) and (needs.draws or scores is not logits):
+            own = self.logprobs(logits.flatten(0, 1), tokens.flatten().clamp(min=0), needs.logprobs or 0)
+            rows_raw = upload(np.repeat(raw, width), self.device, np.bool_)[:, None]
+            logprobs = [torch.where(rows_raw, new, old) for new, old in zip(own, logprobs)]
+        self._edits.count(live, tokens, counts)
+        readbacks = (Readback.of(logprobs[0]), Readback.of(logprobs[1])) if logprobs else None
+        return PendingOutput(requests, tokens, results[:, width], counts, Readback.of(results), readbacks)
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> list[Tensor]:
+        """Returns the model's own log-probabilities of the tokens and of the `top` likeliest, and those tokens."""
+        settings = upload([_GREEDY], logits.device, np.int32).expand(len(logits), -1)
+        return _reported(sample(logits, settings, Needs(logprobs=top), targets=arrived(tokens, logits.device)))
+
+    def _table(self, requests: list[Request], width: int) -> np.ndarray:
+        """Makes a row of settings for each position. Stop tokens are padded with NO_TOKEN, which also ends a text."""
+        stops = 4 * ceil_div(max(len(request.stop_token_ids) for request in requests) + 1, 4)
+        table = np.full((len(requests), _STOPS + stops), NO_TOKEN, dtype=np.int32)
+        table[:, :_STOPS] = [
+            (*self._settings[r.index], len(r.generated), 0 if r.ended else min(r.room, 1 if r.callbacks else width))
+            for r in requests
+        ]
+        for row, request in enumerate(requests):
+            if request.stop_token_ids:
+                table[row, _STOPS : _STOPS + len(request.stop_token_ids)] = list(request.stop_token_ids)
+        if width > 1:
+            table = table.repeat(width, axis=0)
+            table[:, COLUMNS - 1] += np.tile(np.arange(width, dtype=np.int32), len(requests))
+        return table
+
+    def _noise(self, requests: list[Request], scores: Tensor) -> Tensor:
+        noise = torch.empty(self._requests, *scores.shape[1:], dtype=torch.float32, device=self.device).exponential_()
+        if len(requests) < self._requests:
+            noise = noise[upload([request.index for request in requests], self.device)]
+        return noise.flatten(0, 1)
+
+    def _call(
+        self, groups: dict[Callbacks, list[int]], requests: list[Request], call: Callable[[Callbacks, list[int]], None]
+    ) -> None:
+        for callbacks, rows in groups.items():
+            try:
+                if not requests[rows[0]].ended:
+                    call(callbacks, rows)
+            except Exception as error:
+                self._on_error(requests[rows[0]], error)
+
+
+def _index(rows: list[int], device: torch.device) -> slice | Tensor:
+    return slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] < len(rows) else upload(rows, device)
+
+
+def _process(scores: Tensor, requests: list[Request], callbacks: Callbacks, rows: list[int]) -> None:
+    index, texts = _index(rows, scores.device), [requests[row].index for row in rows] if len(callbacks.ids) > 1 else [0]
+    scores[index] = callbacks.process(scores[index], texts)
+
+
+def _accept(results: Tensor, width: int, callbacks: Callbacks, rows: list[int]) -> None:
+    index = _index(rows, results.device)
+    tokens, following = callbacks.accept(results[index, 0])
+    if callbacks.fill is None:  # a request's stop tokens are the sampler's, but those of filled rows are criteria
+        following = following.masked_fill(results[index, width] < 0, NO_TOKEN)
+    results[index, 0], results[index, width] = tokens, following
+
+
+def _needs(live: dict[int, Request]) -> Needs:
+    params = [request.params for request in live.values()]
+    drawing, tops = (
+        [one for one in params if one.temperature],
+        [one.logprobs for one in params if one.logprobs is not None],
+    )
+    cuts = any(one.top_k for one in drawing), any(one.top_p < 1 for one in drawing)
+    return Needs(bool(drawing), *cuts, max(tops, default=None))
+
+
+def _choose(needs: Needs, width: int, scores: Tensor, settings: Tensor, *others: Tensor) -> list[Tensor]:
+    """`others` are the drafts if the width is above 1, and then any noise. Returns `results` and `logprobs`."""
+    choice = sample(scores, settings, needs, *others[width > 1 :])
+    stops = (choice.tokens[:, None] == settings[:, _STOPS:]).any(dim=1)
+    columns = [x.view(-1, width) for x in (choice.tokens, torch.where(stops, NO_TOKEN, choice.tokens))]
+    if width > 1:
+        accepted = agreeing(columns[1], others[0]).cumprod(dim=1).sum(dim=1, keepdim=True)
+        counts = torch.minimum(accepted + 1, settings[::width, _ROOM, None])
+        columns[1:] = columns[1].gather(1, counts.clamp(min=1) - 1), counts
+    return [torch.cat(columns, dim=1), *_reported(choice)]
+
+
+def agreeing(tokens: Tensor, drafts: Tensor) -> Tensor:
+    """Marks the drafts (rows, drafts) that are the token which the model chose in their place."""
+    return tokens[:, :-1] == drafts
+
+
+def _reported(choice: Choice) -> list[Tensor]:
+    return [part for part in choice[1:] if part is not None]
+
+
+def top_logprobs(values: list[float], tokens: list[int], count: int) -> dict[int, float]:
+    """Maps the likeliest tokens of one position to their log-probabilities, without those that cannot be chosen."""
+    return {token: value for token, value in zip(tokens[:count], values[1:]) if value > -np.inf}
