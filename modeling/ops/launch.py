@@ -45,7 +45,7 @@ def launch(kernel: triton.JITFunction, grid: tuple[int, ...], *args: object, **o
     """Runs `kernel` on the device of its first argument.
 
     With the option `overlap`, the kernel gets the constant OVERLAP, true from Hopper on, and may then start while the
-    kernel before it still runs. It calls `let_next_start` first, may load weights, and calls `await_inputs` before it
+    kernel before it still runs. It calls `pdl_launch` first, may load weights, and calls `pdl_wait` before it
     reads an activation or writes anything.
     """
     assert isinstance(args[0], Tensor)
@@ -89,12 +89,12 @@ def _run(kernel: triton.JITFunction, grid: tuple[int, ...], args: Sequence[objec
 
 
 @triton.jit
-def let_next_start(OVERLAP: tl.constexpr) -> None:
+def pdl_launch(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         gdc_launch_dependents()
 
 
 @triton.jit
-def await_inputs(OVERLAP: tl.constexpr) -> None:
+def pdl_wait(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         gdc_wait()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .launch import await_inputs, launch
+from .launch import launch, pdl_wait
 from .numerics import ceil_div
 
 try:
@@ -22,7 +22,7 @@ def _sum_shares(
     SHARES: tl.tensor, OUT: tl.tensor, rows: int, width: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_inputs(OVERLAP)
+    pdl_wait(OVERLAP)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in tl.range(0, rows, ROWS, num_stages=4):

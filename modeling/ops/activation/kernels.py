@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..launch import await_inputs, launch, let_next_start
+from ..launch import launch, pdl_launch, pdl_wait
 from ..numerics import ceil_div, with_row_stride
 
 try:
@@ -66,12 +66,12 @@ def _activate_forward(
     X: tl.tensor, UP: tl.tensor, OUT: tl.tensor, x_stride: int, up_stride: int, width: int, beta: float,
     linear_beta: float, NAME: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(OVERLAP)
+    pdl_launch(OVERLAP)
     blocks = tl.cdiv(width, BLOCK)
     row = (tl.program_id(0) // blocks).to(tl.int64)
     column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     inside = column < width
-    await_inputs(OVERLAP)
+    pdl_wait(OVERLAP)
     x = tl.load(X + row * x_stride + column, inside, 0.0).to(tl.float32)
     up = x
     if UP is not None:

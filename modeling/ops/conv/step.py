@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ..access import Slots
 from ..access_triton import CONV_AT, address, find_chunk, is_kept, load_float, record
-from ..launch import await_inputs, launch, let_next_start
+from ..launch import launch, pdl_launch, pdl_wait
 from ..numerics import ceil_div, most_chunks
 from .kernels import conv_parameters
 
@@ -25,7 +25,7 @@ def _conv_in_place(
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program walks SPAN tokens. Only a sequence's first span touches the slot, so SPAN is 1 or at least PAST."""
-    let_next_start(OVERLAP)
+    pdl_launch(OVERLAP)
     c = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     if SPAN == 1:
         sequence, first = tl.program_id(0), 0
@@ -41,7 +41,7 @@ def _conv_in_place(
         stored += (load_float(history + k * CHANNELS, opens & (past > 0)),)
     kept = is_kept(table)
     x += start * x_token + (c if RUN == CHANNELS else c // RUN * RUN_STRIDE + c % RUN)
-    await_inputs(OVERLAP)
+    pdl_wait(OVERLAP)
 
     window = stored
     if SPAN == 1:

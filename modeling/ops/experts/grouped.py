@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..activation.entry import NO_ACTIVATION, Activation
-from ..launch import await_inputs, launch, let_next_start
+from ..launch import launch, pdl_launch, pdl_wait
 from ..linear.step import store_activated
 from ..numerics import ceil_div, power_of_two
 from ..rehearsal import REHEARSAL
@@ -64,8 +64,8 @@ def _grouped_product(
     depth: int, beta: float, linear_beta: float, NAME: tl.constexpr, GATED: tl.constexpr, TRANSPOSED: tl.constexpr,
     EXPERTS: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(OVERLAP)
-    await_inputs(OVERLAP)
+    pdl_launch(OVERLAP)
+    pdl_wait(OVERLAP)
     expert, start, end, block = find_tile(ENDS, experts, columns, EXPERTS, M, N)
     if expert < experts:
         row, column = start + tl.arange(0, M)[:, None], block * N + tl.arange(0, N)[None, :]

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..activation.entry import KERNEL_ACTIVATIONS, Activation, activate, activate_gradients, halves
 from ..activation.kernels import activated_with_slopes
 from ..autograd import Context, once_differentiable
-from ..launch import await_inputs, launch, let_next_start
+from ..launch import launch, pdl_launch, pdl_wait
 from ..numerics import ceil_div, needs_grad, without_autocast
 from .grouped import grouped_activated, grouped_outer, grouped_product
 
@@ -28,8 +28,8 @@ def _sort_slots(
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A stable counting sort with one program an expert. TOKENS: each sorted row's token. PLACES: each slot's row."""
-    let_next_start(OVERLAP)
-    await_inputs(OVERLAP)
+    pdl_launch(OVERLAP)
+    pdl_wait(OVERLAP)
     expert = tl.program_id(0)
     earlier = tl.zeros((BLOCK,), tl.int32)
     for first in range(0, slots, BLOCK):
@@ -51,8 +51,8 @@ def _combine(
     ROWS: tl.tensor, PLACES: tl.tensor, WEIGHTS: tl.tensor, OUT: tl.tensor, width: int, K: tl.constexpr,
     BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(OVERLAP)
-    await_inputs(OVERLAP)
+    pdl_launch(OVERLAP)
+    pdl_wait(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)

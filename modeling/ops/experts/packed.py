@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..activation.entry import NO_ACTIVATION, Activation
 from ..activation.kernels import activated
-from ..launch import await_inputs, launch, let_next_start
+from ..launch import launch, pdl_launch, pdl_wait
 from ..linear.product import multiply, reordered
 from ..linear.stream import MOST_ROWS, ROWS, Stream, aligned, can_stream, stream_product, streamed_layout
 from ..linear.whole import stacked_matrix
@@ -34,8 +34,8 @@ def _stack_product(
     RUN: tl.constexpr, EXPERTS: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(OVERLAP)
-    await_inputs(OVERLAP)
+    pdl_launch(OVERLAP)
+    pdl_wait(OVERLAP)
     expert, start, end, block = find_tile(ENDS, experts, outputs, EXPERTS, M, N)
     if expert < experts:
         row, first = start + tl.arange(0, M), block * N
@@ -60,8 +60,8 @@ def _stack_streamed(
     EXPERTS: tl.constexpr, OUTPUTS: tl.constexpr, WARPS: tl.constexpr, PIECES: tl.constexpr, AHEAD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(OVERLAP)
-    await_inputs(OVERLAP)
+    pdl_launch(OVERLAP)
+    pdl_wait(OVERLAP)
     COLUMNS: tl.constexpr = OUTPUTS // len(TABLES)
     expert, start, end, block = find_tile(ENDS, experts, outputs, EXPERTS, ROWS, COLUMNS)
     if expert < experts:

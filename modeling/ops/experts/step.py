@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ..activation.entry import Activation
-from ..launch import await_inputs, launch, let_next_start
+from ..launch import launch, pdl_launch, pdl_wait
 from ..linear.step import paired_rows, row_products, store_activated, sum_by_eight, tile_for
 from ..numerics import as_rows, ceil_div, power_of_two
 
@@ -22,8 +22,8 @@ def _experts_up(
     linear_beta: float, NAME: tl.constexpr, GATED: tl.constexpr, TOP_K: tl.constexpr, OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(OVERLAP)
-    await_inputs(OVERLAP)
+    pdl_launch(OVERLAP)
+    pdl_wait(OVERLAP)
     pick = tl.program_id(1)
     gate = UP + tl.load(CHOSEN + pick) * width * depth * (2 if GATED else 1)
     weight_rows = paired_rows(gate, gate + width * depth, tl.program_id(0), width, depth, GATED, OUTPUTS)
@@ -37,8 +37,8 @@ def _experts_down(
     TOP_K: tl.constexpr, SLOTS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Sums over a token's experts as well. A tile has a row for each output and slot."""
-    let_next_start(OVERLAP)
-    await_inputs(OVERLAP)
+    pdl_launch(OVERLAP)
+    pdl_wait(OVERLAP)
     row, first = tl.program_id(1), tl.program_id(0) * OUTPUTS
     index, lane = tl.arange(0, OUTPUTS * SLOTS)[:, None], tl.arange(0, DEPTH)[None, :]
     pick = row * TOP_K + tl.minimum(index % SLOTS, TOP_K - 1)

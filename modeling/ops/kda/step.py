@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ..access_triton import CONV_AT, STATE_AT, address, load_float, record, rms
-from ..launch import await_inputs, launch, let_next_start
+from ..launch import launch, pdl_launch, pdl_wait
 from ..numerics import power_of_two
 from ..recurrence_triton import softplus
 from ..weights import NormModule
@@ -51,10 +51,10 @@ def _kda_step(
     strides: tl.tuple, lower_bound: float, eps: float, heads: tl.constexpr, size: tl.constexpr, BOUNDED: tl.constexpr,
     WIDTH: tl.constexpr, TAPS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(OVERLAP)
+    pdl_launch(OVERLAP)
     slot, token, count, past = record(records, tl.program_id(1))
     if count == 0:
-        await_inputs(OVERLAP)
+        pdl_wait(OVERLAP)
         return
     head, d = tl.program_id(0), tl.arange(0, SIZE)
     inner: tl.constexpr = heads * size
@@ -71,7 +71,7 @@ def _kda_step(
     v_earlier, v_taps = _window(v_history, inner, TAPS_OF[2] + channel * WIDTH, inside, past, WIDTH, TAPS)
     A, dt_bias = tl.exp(tl.load(A_LOG + head).to(tl.float32)), load_float(DT_BIAS + channel, inside)
     scale = load_float(NORM + d, inside)
-    await_inputs(OVERLAP)
+    pdl_wait(OVERLAP)
     q, k = load_float(Q + token * strides[0] + channel, inside), load_float(K + token * strides[1] + channel, inside)
     v = load_float(V + token * strides[2] + channel, inside)
     a = load_float(DECAY + token * strides[3] + channel, inside) + dt_bias

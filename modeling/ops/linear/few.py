@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..activation.entry import NO_ACTIVATION, Activation
 from ..activation.kernels import activated
-from ..launch import launch, let_next_start
+from ..launch import launch, pdl_launch
 from ..numerics import as_rows, ceil_div
 from .matrix import Matrix, Projection
 from .product import chosen, locate
@@ -39,7 +39,7 @@ def _streamed(
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each bias is a tuple of one. Triton would take `chosen` of plain tensors for `chosen` of dense matrices."""
-    let_next_start(OVERLAP)
+    pdl_launch(OVERLAP)
     COLUMNS: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
     merged: tl.constexpr = width if GATED and len(SIZES) == 1 else 0  # up is the second half of the only projection
     index, first, column, size = locate(tl.program_id(0), SIZES, COLUMNS)

@@ -9,7 +9,7 @@ import functools
 import torch
 from torch import Tensor
 
-from ..launch import await_inputs, launch, let_next_start
+from ..launch import launch, pdl_launch, pdl_wait
 from ..numerics import ceil_div
 from .matrix import Matrix
 from .unpack import columns_from, load_columns, read_tile, row_scales, transposed
@@ -63,8 +63,8 @@ def _reorder(
     X: tl.tensor, OUT: tl.tensor, x_stride: int, depth: tl.constexpr, width: tl.constexpr, SHUFFLED: tl.constexpr,
     RUN: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(OVERLAP)
-    await_inputs(OVERLAP)
+    pdl_launch(OVERLAP)
+    pdl_wait(OVERLAP)
     row, column = tl.program_id(0).to(tl.int64), columns_from(tl.program_id(1) * COLUMNS, COLUMNS, 1)
     x = transposed(load_columns(X + row * x_stride + column, column, depth), 2, SHUFFLED // 2, 1)
     tl.store(OUT + row * width + column, _by_thread(x, RUN), column < width)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..activation.entry import NO_ACTIVATION, Activation
 from ..activation.kernels import activated
-from ..launch import await_inputs, launch, let_next_start, processors
+from ..launch import launch, pdl_launch, pdl_wait, processors
 from ..numerics import as_rows, ceil_div, power_of_two
 from ..rehearsal import REHEARSAL
 from .few import WIDE, streamed_products
@@ -56,7 +56,7 @@ def _store_part(
             OVERLAP,
         )  # fmt: skip
     else:
-        await_inputs(OVERLAP)
+        pdl_wait(OVERLAP)
         total = multiply(X + row * x_stride, row < rows, T, first, outputs, begin, end, LAYOUT, RUN, OUTPUTS, DEPTH)
     tl.store(OUT + row[None, :] * width + output[:, None], total, (row < rows)[None, :] & (output < outputs)[:, None])
 
@@ -70,7 +70,7 @@ def _parts(
     WARPS: tl.constexpr = None, PIECES: tl.constexpr = None, AHEAD: tl.constexpr = None,
 ) -> None:  # fmt: skip
     """A row of a part holds `width` sums: each projection's outputs, then each adapter's."""
-    let_next_start(OVERLAP)
+    pdl_launch(OVERLAP)
     groups = tl.cdiv(rows, ROWS)
     block, row = tl.program_id(0) // groups, tl.program_id(0) % groups * ROWS + tl.arange(0, ROWS)
     PARTS += tl.program_id(1) * rows * width
@@ -109,7 +109,7 @@ def _whole(
     r = tl.arange(0, RANK)
     if BS is not None:
         B = tl.load(chosen(BS, index) + output * rank + r[:, None], inside & (r < rank)[:, None], 0.0).to(tl.float32)
-    await_inputs(OVERLAP)
+    pdl_wait(OVERLAP)
     PARTS += row * width
     y = _summed(PARTS + column + output, inside & (row < rows), rows * width, COUNT)
     if BIASES is not None:
@@ -128,7 +128,7 @@ def _finish(
     RANK: tl.constexpr, COUNT: tl.constexpr, NAME: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(OVERLAP)
+    pdl_launch(OVERLAP)
     PRECISION: tl.constexpr = "ieee" if Y.dtype.element_ty == tl.float32 else "tf32"
     index, first, column, size = locate(tl.program_id(0), SIZES, COLUMNS)
     row, output = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None], first + tl.arange(0, COLUMNS)[None, :]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..activation.entry import Activation, activate
 from ..activation.kernels import activated
-from ..launch import await_inputs, launch, let_next_start, processors
+from ..launch import launch, pdl_launch, pdl_wait, processors
 from ..numerics import as_rows, ceil_div, power_of_two
 from ..weights import Weight
 from .few import WIDE, streamed_products
@@ -72,7 +72,7 @@ def row_products(
     lane = tl.arange(0, DEPTH)[None, :]
     weights = weight_rows[:, None] + lane
     tile = tl.load(weights, lane < depth, 0.0, eviction_policy="evict_first")
-    await_inputs(OVERLAP)
+    pdl_wait(OVERLAP)
     total = tl.zeros((weight_rows.shape[0], DEPTH // 8), tl.float32)
     for start in range(0, depth, DEPTH):
         x = tl.load(X + start + lane, lane < depth - start, 0.0)
@@ -91,7 +91,7 @@ def _products(
     if ROWS == 1:
         total = row_products(X, weight_rows, depth, DEPTH, OVERLAP)[None, :]
     else:
-        await_inputs(OVERLAP)
+        pdl_wait(OVERLAP)
         row, lane = tl.arange(0, ROWS), tl.arange(0, DEPTH)
         turned = tl.zeros((weight_rows.shape[0], ROWS), tl.float32)
         for start in range(0, depth, DEPTH):
@@ -119,7 +119,7 @@ def _linear_step(
     ROW_BY_ROW: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """ROW_BY_ROW is a constant, since its registers would push one row's programs into a second wave."""
-    let_next_start(OVERLAP)
+    pdl_launch(OVERLAP)
     block, first = _place(rows, ROWS)
     if ROW_BY_ROW:
         first += tl.program_id(1)
@@ -182,7 +182,7 @@ def _activated_step(
     beta: float, linear_beta: float, NAME: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(OVERLAP)
+    pdl_launch(OVERLAP)
     block, first = _place(rows, ROWS)
     weight_rows = paired_rows(GATE, UP, block, width, depth, GATED, OUTPUTS)
     y = _products(X + first * x_stride, weight_rows, x_stride, rows - first, depth, ROWS, DEPTH, OVERLAP)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..launch import await_inputs
+from ..launch import pdl_wait
 from .matrix import Matrix
 from .unpack import halves_of, load_stored, row_scales, transposed, unpacked
 
@@ -128,7 +128,7 @@ def stream_product(
         row += tl.where(is_up, up_first, first) + block % (BLOCKS // 2) * 8
     row, column = tl.minimum(row, outputs - 1), begin + place * PIECE
     stored = load_stored(T, row, outputs, column, LAYOUT, PIECE, column < end)
-    await_inputs(OVERLAP)
+    pdl_wait(OVERLAP)
     eighth, x_row, x_place = _pieces(PIECE // 8, WARPS, PIECES)
     x_row, x_column = tl.minimum(top + x_row, bottom - 1), begin + x_place * PIECE
     x_start = (x_row if TOKENS is None else tl.load(TOKENS + x_row)).to(tl.int64) * (x_stride // 8) * 4

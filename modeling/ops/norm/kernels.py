@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..autograd import Context, once_differentiable
-from ..launch import await_inputs, launch, let_next_start, processors
+from ..launch import launch, pdl_launch, pdl_wait, processors
 from ..numerics import ceil_div, needs_grad, power_of_two, with_row_stride
 from ..pieces import empty_gradient
 from ..shares import summed_shares
@@ -61,14 +61,14 @@ def _norm_forward(
     eps: float, offset: float, CENTER: tl.constexpr, GATE_FIRST: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(OVERLAP)
+    pdl_launch(OVERLAP)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     lane, column = _columns(X, group, BLOCK)
     inside = (row < rows) & (lane < group)
     weight = tl.load(WEIGHT + column, lane < group, 0.0)
     if BIAS is not None:
         bias = tl.load(BIAS + column, lane < group, 0.0)
-    await_inputs(OVERLAP)
+    pdl_wait(OVERLAP)
     x = tl.load(X + row * x_stride + column, inside, 0.0).to(tl.float32)
     if BRANCH is not None:
         total = (x + tl.load(BRANCH + row * branch_stride + column, inside, 0.0).to(tl.float32)).to(X.dtype.element_ty)

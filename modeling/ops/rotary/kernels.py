@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ..access_triton import load_float
-from ..launch import await_inputs, launch, let_next_start
+from ..launch import launch, pdl_launch, pdl_wait
 from ..numerics import as_rows, ceil_div, power_of_two
 
 try:
@@ -21,7 +21,7 @@ def _normed_rotary(
     OUT: tl.tensor, stride: int, eps: float, q_heads: tl.constexpr, heads: tl.constexpr, half: tl.constexpr,
     HALF: tl.constexpr, HEADS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(OVERLAP)
+    pdl_launch(OVERLAP)
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     d = tl.arange(0, HALF)[None, :]
     at, inside = head * 2 * half + d, (head < heads) & (d < half)
@@ -29,7 +29,7 @@ def _normed_rotary(
     low_weight, high_weight = load_float(weight, inside), load_float(weight + half, inside)
     angle = tl.load(POSITIONS + token).to(tl.float32) * tl.load(FREQUENCIES + d, d < half, 0.0)
     cos, sin = tl.cos(angle), tl.sin(angle)
-    await_inputs(OVERLAP)
+    pdl_wait(OVERLAP)
     low, high = load_float(QK + token * stride + at, inside), load_float(QK + token * stride + at + half, inside)
     scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * half) + eps)[:, None]
     low, high = low * scale * low_weight, high * scale * high_weight

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from ...compat.peft_layers import Lora, plain_lora
 from ..access import Slots
 from ..access_triton import STATE_AT, address, load_float, record, rms
-from ..launch import await_inputs, launch, let_next_start
+from ..launch import launch, pdl_launch, pdl_wait
 from ..numerics import ceil_div, power_of_two
 from ..recurrence_triton import softplus
 from ..selection import Selection
@@ -35,10 +35,10 @@ def _scan_step(
 
     LORA: the two factors of dt_proj's adapter.
     """
-    let_next_start(OVERLAP)
+    pdl_launch(OVERLAP)
     slot, token, count, past = record(records, tl.program_id(1))
     if count == 0:
-        await_inputs(OVERLAP)
+        pdl_wait(OVERLAP)
         return
     channel, n, r = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, SIZE), tl.arange(0, RANK)
     inside = channel < channels
@@ -58,7 +58,7 @@ def _scan_step(
     if NORMS is not None:
         r_scale = load_float(NORMS[0] + r, r < rank)
         B_scale, C_scale = load_float(NORMS[1] + n, n < size), load_float(NORMS[2] + n, n < size)
-    await_inputs(OVERLAP)
+    pdl_wait(OVERLAP)
     B, C = load_float(B_IN + token * B_stride + n, n < size), load_float(C_IN + token * C_stride + n, n < size)
     x = load_float(X + token * channels + channel, inside)
     if Z is not None:
