@@ -11,7 +11,7 @@ from torch import Tensor
 from ..access import Slots
 from ..access_triton import load_float, record
 from ..drafts.attention import attend_drafts
-from ..launch import await_inputs, launch, let_next_start, processors
+from ..launch import launch, pdl_launch, pdl_wait, processors
 from ..numerics import ceil_div, power_of_two
 from .entry import DifferenceModule
 from .pages import (
@@ -53,7 +53,7 @@ def _attend_parts(
     PAGE: tl.constexpr, WRITES: tl.constexpr, GROUP: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """The part that holds the new token's cell first stores its entry there."""
-    let_next_start(OVERLAP)
+    pdl_launch(OVERLAP)
     blocks: tl.constexpr = (group + GROUP - 1) // GROUP
     kv_head, part, sequence = tl.program_id(0) // blocks, tl.program_id(1), tl.program_id(2)
     member = tl.program_id(0) % blocks * GROUP + tl.arange(0, GROUP)
@@ -62,7 +62,7 @@ def _attend_parts(
     seen, span = key_parts(count, past, parts, WINDOW)
     entries, pages = sequence_pages(table, slot, Q.dtype.element_ty)
     own = entry_parts(entries, cells(pages, past, count > 0, WINDOW, PAGE), kv_head, kv_heads, size, rope)
-    await_inputs(OVERLAP)
+    pdl_wait(OVERLAP)
     if part * span < seen:
         queries = load_queries(Q, Q_ROPE, strides, token, head, asking, size, rope, SIZE, ROPE, PAIRED)
         if WRITES:
@@ -112,11 +112,11 @@ def _merge_parts(
     PARTS: tl.tensor, LOG_SUMS: tl.tensor, records: tl.tensor, Y: tl.tensor, parts: int, size: tl.constexpr,
     WINDOW: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(OVERLAP)
+    pdl_launch(OVERLAP)
     head, heads, d = tl.program_id(1), tl.num_programs(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     _, token, count, past = record(records, tl.program_id(2))
     seen, span = key_parts(count, past, parts, WINDOW)
-    await_inputs(OVERLAP)
+    pdl_wait(OVERLAP)
     o = _merged(PARTS, LOG_SUMS, tl.program_id(2).to(tl.int64) * heads + head, d, tl.cdiv(seen, span), parts, size)
     tl.store(Y + (token * heads + head) * size + d, o, (d < size) & (count > 0))
 
@@ -127,7 +127,7 @@ def _merge_pairs(
     parts: int, lambda_init: float, eps: float, size: tl.constexpr, WINDOW: tl.constexpr, SIZE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(OVERLAP)
+    pdl_launch(OVERLAP)
     pair, pairs, d = tl.program_id(0), tl.num_programs(0), tl.arange(0, SIZE)
     _, token, count, past = record(records, tl.program_id(1))
     seen, span = key_parts(count, past, parts, WINDOW)
@@ -135,7 +135,7 @@ def _merge_pairs(
     second = load_float(LAMBDAS[2] + d, d < size // 2) * load_float(LAMBDAS[3] + d, d < size // 2)
     weight = tl.exp(tl.sum(first, 0)) - tl.exp(tl.sum(second, 0)) + lambda_init
     scale = load_float(NORM + d, d < size) * (1 - lambda_init)
-    await_inputs(OVERLAP)
+    pdl_wait(OVERLAP)
     head = 2 * (tl.program_id(1).to(tl.int64) * pairs + pair)
     o = _merged(PARTS, LOG_SUMS, head, d, tl.cdiv(seen, span), parts, size)
     o -= weight * _merged(PARTS, LOG_SUMS, head + 1, d, tl.cdiv(seen, span), parts, size)

@@ -17,7 +17,7 @@ from ..attention.pages import (
     sequence_pages,
     tile_scores,
 )
-from ..launch import await_inputs, let_next_start
+from ..launch import pdl_launch, pdl_wait
 
 try:
     import triton
@@ -44,7 +44,7 @@ def attend_drafts(
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A tile's queries are pairs of a token and a head of the group. Part 0 also takes the pass's own keys."""
-    let_next_start(OVERLAP)
+    pdl_launch(OVERLAP)
     kv_head, block, part = tl.program_id(0) % kv_heads, tl.program_id(0) // kv_heads, tl.program_id(1)
     pair = block * GROUP + tl.arange(0, GROUP)
     t, head, asking = pair // group, kv_head * group + pair % group, pair < width * group
@@ -52,7 +52,7 @@ def attend_drafts(
     seen, span = key_parts(count, past, parts, WINDOW)
     stored = tl.minimum(past, WINDOW) if WINDOW else past
     entries, pages = sequence_pages(table, slot, Q.dtype.element_ty)
-    await_inputs(OVERLAP)
+    pdl_wait(OVERLAP)
     if part * span < seen:
         queries = load_queries(Q, Q_ROPE, strides, first + t, head, asking, size, rope, SIZE, ROPE, PAIRED)
         top, total = tl.full((GROUP,), LOWEST, tl.float32), tl.zeros((GROUP,), tl.float32)

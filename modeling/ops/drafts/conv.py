@@ -6,7 +6,7 @@ from ..access import Slots
 from ..access_triton import CONV_AT, address, load_float, record
 from ..conv.kernels import conv_parameters
 from ..conv.step import STEP_BLOCK, convolved
-from ..launch import await_inputs, launch, let_next_start
+from ..launch import launch, pdl_launch, pdl_wait
 from ..numerics import ceil_div
 
 try:
@@ -23,7 +23,7 @@ def _conv_drafts(
     RUN_STRIDE: tl.constexpr, PAST: tl.constexpr, SILU: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one token, the t-th of its sequence in this pass."""
-    let_next_start(OVERLAP)
+    pdl_launch(OVERLAP)
     t, c = tl.program_id(0) % width, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     slot, token, count, past = record(records, tl.program_id(0))
     live = (c < CHANNELS) & (count > 0)
@@ -34,7 +34,7 @@ def _conv_drafts(
         stored += (load_float(history + (t + k) * CHANNELS, live & (past > 0) & (t + k < PAST)),)
     kept = address(pending, CONV_AT + index, x.dtype.element_ty) + token * CHANNELS + c
     x += token * x_token + (c if RUN == CHANNELS else c // RUN * RUN_STRIDE + c % RUN)
-    await_inputs(OVERLAP)
+    pdl_wait(OVERLAP)
     window: tl.tuple = ()
     for k in tl.static_range(PAST):
         window += (stored[k] + load_float(x + (k - PAST) * x_token, live & (t + k >= PAST)),)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ..access import Slots
 from ..access_triton import load_float, record, rms
-from ..launch import await_inputs, launch, let_next_start
+from ..launch import launch, pdl_launch, pdl_wait
 from ..numerics import ceil_div, power_of_two
 from ..recurrence_triton import softplus
 from .updates import load_state, update_parts
@@ -25,18 +25,18 @@ def _kda_drafts(
     width: int, lower_bound: float, heads: tl.constexpr, size: tl.constexpr, BOUNDED: tl.constexpr, SIZE: tl.constexpr,
     BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(OVERLAP)
+    pdl_launch(OVERLAP)
     head, index = tl.program_id(1), tl.program_id(2) * width
     _, first, count, _ = record(records, index)
     if count == 0:
-        await_inputs(OVERLAP)
+        pdl_wait(OVERLAP)
         return
     inner: tl.constexpr = heads * size
     d, n = tl.arange(0, SIZE), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     row, inside = head * size + d, d < size
     _, state = load_state(table, records, index, head, row, inside, n, inner, heads, size, 0)
     A, dt_bias = tl.exp(tl.load(A_LOG + head).to(tl.float32)), load_float(DT_BIAS + row, inside)
-    await_inputs(OVERLAP)
+    pdl_wait(OVERLAP)
     for t in range(width):
         token = first + t
         q, k = load_float(Q + token * inner + row, inside), load_float(K + token * inner + row, inside)

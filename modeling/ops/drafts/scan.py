@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..access import Slots
 from ..access_triton import LOG_AT, address, load_float, record
-from ..launch import await_inputs, launch, let_next_start
+from ..launch import launch, pdl_launch, pdl_wait
 from ..numerics import ceil_div, power_of_two
 from ..recurrence_triton import softplus
 from .updates import TILE, load_state, tile_rows, update_parts
@@ -28,11 +28,11 @@ def _scan_drafts(
     P: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """P is the number of rows in a head of Mamba-2, and 0 in Mamba-1."""
-    let_next_start(OVERLAP)
+    pdl_launch(OVERLAP)
     index = tl.program_id(1) * width
     _, first, count, _ = record(records, index)
     if count == 0:
-        await_inputs(OVERLAP)
+        pdl_wait(OVERLAP)
         return
     group, row, inside, opens = tile_rows(R, G, BLOCK)
     n = tl.arange(0, SIZE)
@@ -47,7 +47,7 @@ def _scan_drafts(
     skip, bias = load_float(D + head, inside), tl.zeros((BLOCK,), tl.float32)
     if DT_BIAS is not None:
         bias = load_float(DT_BIAS + head, inside)
-    await_inputs(OVERLAP)
+    pdl_wait(OVERLAP)
     if not P:
         tl.store(address(pending, LOG_AT, tl.float32) + at, rates, within & (index == 0))
     for t in range(width):

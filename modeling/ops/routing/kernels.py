@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..autograd import Context, once_differentiable, weight_gradient
-from ..launch import await_inputs, launch, let_next_start
+from ..launch import launch, pdl_launch, pdl_wait
 from ..linear.step import goes_row_by_row, linear_step
 from ..numerics import as_rows, cast, ceil_div, needs_grad, power_of_two, without_autocast
 from ..weights import Weight
@@ -29,8 +29,8 @@ def _wide_logits(
     N: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """float32 products of 16-bit inputs. Three TF32 products keep 22 bits of a float32 weight."""
-    let_next_start(OVERLAP)
-    await_inputs(OVERLAP)
+    pdl_launch(OVERLAP)
+    pdl_wait(OVERLAP)
     row = tl.program_id(0).to(tl.int64) * M + tl.arange(0, M)[:, None]
     expert, term = tl.program_id(1) * N + tl.arange(0, N)[None, :], tl.arange(0, K)
     total = tl.zeros((M, N), tl.float32)
@@ -59,12 +59,12 @@ def _route(
     TOP_K: tl.constexpr, SIGMOID: tl.constexpr, RENORMALISE: tl.constexpr, SLOTS: tl.constexpr,
     EXPERTS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(OVERLAP)
+    pdl_launch(OVERLAP)
     row, expert, slot = tl.program_id(0), tl.arange(0, EXPERTS), tl.arange(0, SLOTS)
     bias = tl.zeros((EXPERTS,), tl.float32)
     if BIAS is not None:
         bias = tl.load(BIAS + expert, expert < experts, 0.0).to(tl.float32)
-    await_inputs(OVERLAP)
+    pdl_wait(OVERLAP)
     scores = _scores(LOGITS + row * experts + expert, expert < experts, SIGMOID)
     merit = tl.where(expert < experts, scores + bias, -float("inf"))
     chosen, weights = tl.zeros((SLOTS,), tl.int32), tl.zeros((SLOTS,), tl.float32)

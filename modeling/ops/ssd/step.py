@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ..access import LOG_PERIOD, Slots
 from ..access_triton import STATE_AT, address, load_float, logged_tokens, record, rms
-from ..launch import await_inputs, launch, let_next_start
+from ..launch import launch, pdl_launch, pdl_wait
 from ..numerics import ceil_div, power_of_two
 from ..recurrence_triton import softplus
 from ..selection import Selection
@@ -33,10 +33,10 @@ def _ssd_step(
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """With DT_WEIGHT, DT is dt_proj's input, and NORMS are still to be applied to it, B and C."""
-    let_next_start(OVERLAP)
+    pdl_launch(OVERLAP)
     slot, token, count, past = record(records, tl.program_id(2))
     if count == 0:
-        await_inputs(OVERLAP)
+        pdl_wait(OVERLAP)
         return
     logged, head, first = logged_tokens(records, tl.program_id(2)), tl.program_id(1), tl.program_id(0) * BLOCK
     # Scalar bases and constant offsets keep the registers few, and so the programs on a multiprocessor many.
@@ -54,7 +54,7 @@ def _ssd_step(
     if DT_WEIGHT is not None:
         dt_weight = load_float(DT_WEIGHT + head * rank + r, r < rank) * load_float(NORMS[0] + r, r < rank)
         B_scale, C_scale = load_float(NORMS[1] + n, n < N), load_float(NORMS[2] + n, n < N)
-    await_inputs(OVERLAP)
+    pdl_wait(OVERLAP)
     B = load_float(B_IN + token * B_stride + shared + n, n < N)
     C = load_float(C_IN + token * C_stride + shared + n, n < N)
     x = load_float(X + token * x_stride + channel + p, inside)
