@@ -17,21 +17,21 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from modeling.ops.experts import grouped, packed
+from modeling.ops.experts import grouped, pointer_table
 from modeling.ops.experts.kernels import sort_slots
-from modeling.ops.experts.packed import stack_product
+from modeling.ops.experts.pointer_table import table_gemm
 from modeling.ops.experts.sides import stacked_sides
-from modeling.ops.linear import few, split
+from modeling.ops.linear import skinny, split_k
 from modeling.ops.linear.entry import project
-from modeling.ops.linear.step import Tile
-from modeling.ops.linear.stream import MOST_ROWS, Stream
+from modeling.ops.linear.skinny_dot import MAX_SKINNY_ROWS, SkinnyConfig
+from modeling.ops.linear.step import GemmConfig
 from modeling.ops.rehearsal import rehearsing
 
 from .quantised import CONVERTERS
 
 # Outputs, depth, warps and stages.
-CANDIDATES = [(n, depth, n // 16, stages) for n, depth, stages in itertools.product((64, 128), (128, 256), (3, 5))]
-STREAMS = [Stream(*sizes, 1, ahead) for sizes in ((16, 8), (32, 2), (32, 4)) for ahead in (False, True)]
+CANDIDATES = [(n, K, n // 16, stages) for n, K, stages in itertools.product((64, 128), (128, 256), (3, 5))]
+SKINNY_CONFIGS = [SkinnyConfig(*sizes, 1, ahead) for sizes in ((16, 8), (32, 2), (32, 4)) for ahead in (False, True)]
 UNCACHED_WEIGHTS = 400_000_000  # in the copies of a projection that are timed in turn, to overflow the L2 cache
 TOLERANCE = 1e-2
 
@@ -48,58 +48,58 @@ class Case(NamedTuple):
     settings: dict[str, Setting]
 
 
-def _matrix(format: str, outputs: int, depth: int) -> tuple[nn.Module, Tensor]:
+def _matrix(format: str, N: int, K: int) -> tuple[nn.Module, Tensor]:
     """A random projection, and its weights in float32."""
-    module = CONVERTERS[format](nn.Linear(depth, outputs, bias=False, dtype=torch.bfloat16))
+    module = CONVERTERS[format](nn.Linear(K, N, bias=False, dtype=torch.bfloat16))
     if format == "nf4":
-        return module, module(torch.eye(depth, dtype=torch.bfloat16)).T.float()
+        return module, module(torch.eye(K, dtype=torch.bfloat16)).T.float()
     return module, module.unpacked(torch.float32).weight
 
 
 @contextmanager
-def _streaming(stream: Stream, divided_from: float) -> Iterator[None]:
-    whole = patch.object(few, "stream_for", return_value=stream)
-    with whole, patch.multiple(split, STREAM=stream, DIVIDED_FROM=divided_from):
+def _with_skinny(config: SkinnyConfig, split_from: float) -> Iterator[None]:
+    whole = patch.object(skinny, "skinny_config", return_value=config)
+    with whole, patch.multiple(split_k, SKINNY_CONFIG=config, SPLIT_FROM=split_from):
         yield
 
 
-def projection_case(format: str, outputs: int, depth: int, rows: int) -> Case:
-    (module, weights), x = _matrix(format, outputs, depth), torch.randn(rows, depth, dtype=torch.bfloat16)
+def projection_case(format: str, N: int, K: int, rows: int) -> Case:
+    (module, weights), x = _matrix(format, N, K), torch.randn(rows, K, dtype=torch.bfloat16)
     copies = [copy.deepcopy(module) for _ in range(math.ceil(UNCACHED_WEIGHTS / weights.numel()))]
-    block = split.block_for(rows)
+    block = split_k.block_m_for(rows)
     settings: dict[str, Setting] = {"shipped": nullcontext}
-    if rows <= MOST_ROWS:
-        for stream in STREAMS:
-            settings[f"{stream}, whole"] = partial(_streaming, stream, math.inf)
-            settings[f"{stream}, divided if narrow"] = partial(_streaming, stream, 0)
+    if rows <= MAX_SKINNY_ROWS:
+        for config in SKINNY_CONFIGS:
+            settings[f"{config}, whole"] = partial(_with_skinny, config, math.inf)
+            settings[f"{config}, divided if narrow"] = partial(_with_skinny, config, 0)
     else:
-        for sizes, warps in itertools.product(CANDIDATES, (split.WARPS[block] // 2, split.WARPS[block])):
-            changes = {"TILES": {block: Tile(*sizes)}, "WARPS": {block: warps}}
-            settings[f"{Tile(*sizes)}, WARPS {warps}"] = partial(patch.multiple, split, **changes)
+        for sizes, warps in itertools.product(CANDIDATES, (split_k.WARPS[block] // 2, split_k.WARPS[block])):
+            changes = {"CONFIGS": {block: GemmConfig(*sizes)}, "WARPS": {block: warps}}
+            settings[f"{GemmConfig(*sizes)}, WARPS {warps}"] = partial(patch.multiple, split_k, **changes)
 
     def run() -> Tensor:
         return [project(x, each) for each in copies][-1]
 
-    name = f"{format} {outputs}x{depth}, {rows} rows"
+    name = f"{format} {N}x{K}, {rows} rows"
     return Case(name, run, x.float() @ weights.T, len(copies) * weights.numel(), settings)
 
 
-def experts_case(format: str, outputs: int, depth: int, rows: int, experts: int) -> Case:
+def experts_case(format: str, N: int, K: int, rows: int, experts: int) -> Case:
     """Each row goes to a random expert. All hold the same values, each in memory of its own."""
-    (module, weights), x = _matrix(format, outputs, depth), torch.randn(rows, depth, dtype=torch.bfloat16)
+    (module, weights), x = _matrix(format, N, K), torch.randn(rows, K, dtype=torch.bfloat16)
     copies, chosen = nn.ModuleList(copy.deepcopy(module) for _ in range(experts)), torch.randint(experts, (rows, 1))
     tokens, _, ends = sort_slots(chosen, experts)
-    ((shipped, _),) = grouped.launches(x, rows, experts, outputs, packed.TILES)
+    ((shipped, _),) = grouped.launches(x, rows, experts, N, pointer_table.CONFIGS)
     settings: dict[str, Setting] = {"shipped": nullcontext}
-    for tile in (grouped.Tile(shipped.M, *sizes) for sizes in CANDIDATES):
-        settings[str(tile)] = partial(patch.multiple, packed, TILES={math.inf: tile}, STREAMS={})
-    for stream in STREAMS if rows <= MOST_ROWS * experts else ():
-        settings[str(stream)] = partial(patch.object, packed, "STREAMS", {math.inf: stream})
+    for tile in (grouped.GroupedConfig(shipped.BLOCK_M, *sizes) for sizes in CANDIDATES):
+        settings[str(tile)] = partial(patch.multiple, pointer_table, CONFIGS={math.inf: tile}, SKINNY_CONFIGS={})
+    for config in SKINNY_CONFIGS if rows <= MAX_SKINNY_ROWS * experts else ():
+        settings[str(config)] = partial(patch.object, pointer_table, "SKINNY_CONFIGS", {math.inf: config})
 
     def run() -> Tensor:
-        return stack_product(x, [stacked_sides(copies, [copies])[0].weights], ends, tokens)
+        return table_gemm(x, [stacked_sides(copies, [copies])[0].weights], ends, tokens)
 
-    name = f"{format} {experts} experts of {outputs}x{depth}, {rows} rows"
+    name = f"{format} {experts} experts of {N}x{K}, {rows} rows"
     return Case(name, run, x[tokens].float() @ weights.T, len(chosen.unique()) * weights.numel(), settings)
 
 

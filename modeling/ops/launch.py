@@ -17,7 +17,7 @@ except ImportError as error:  # transformers refuses remote code with an unguard
     raise ImportError("The triton back end needs Triton.") from error
 
 _SCALARS = frozenset((int, float, bool, str, type(None)))
-_MOST_REMEMBERED = 4096
+_MAX_CACHED = 4096
 # By `_traits` of a launch: the compiled kernel, and the names of the arguments that follow the positional ones.
 _compiled: dict[Hashable, tuple[CompiledKernel, list[str]]] = {}
 
@@ -83,7 +83,7 @@ def _run(kernel: triton.JITFunction, grid: tuple[int, ...], args: Sequence[objec
         return
     compiled, named = kernel[grid](*args, **options), kernel.arg_names[len(args) :]
     if isinstance(compiled, CompiledKernel) and options.keys() >= set(named):
-        if len(_compiled) >= _MOST_REMEMBERED:
+        if len(_compiled) >= _MAX_CACHED:
             _compiled.clear()
         _compiled[key] = compiled, named
 

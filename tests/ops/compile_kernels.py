@@ -22,7 +22,7 @@ from benchmarks.models import config_keys
 from modeling.loading.quantised import unstack_experts
 from modeling.ops import backends, launch
 from modeling.ops.checksum.kernels import checksums_in_triton
-from modeling.ops.linear import product, split
+from modeling.ops.linear import split_k, tiled
 from modeling.ops.linear.entry import project
 from modeling.ops.linear.matrix import Matrix, Projection
 from modeling.ops.rehearsal import REHEARSAL
@@ -34,7 +34,7 @@ from modeling.state.pool import StatePool
 
 from .test_compile import SHARED_MEMORY
 from .test_dequantise import BY_NAME
-from .test_packed_kernels import quantised
+from .test_quantised_kernels import quantised
 
 # Latent attention needs the most shared memory, so it comes first.
 MODELS = {
@@ -49,11 +49,11 @@ TOKENS = 2048
 KINDS = {
     "_scan_walk": ("MODE",),
     "_attend_prompts": ("QUERIES", "KEYS"),
-    "_linear_step": ("ROWS",),
-    "_grouped_product": ("M",),
-    "_parts": ("ROWS",),
-    "_streamed": ("WARPS", "AHEAD"),
-    "_stack_product": ("M",),
+    "_linear_step": ("BLOCK_M",),
+    "_grouped_gemm": ("BLOCK_M",),
+    "_split_k": ("BLOCK_M",),
+    "_skinny_gemm": ("WARPS", "PREFETCH"),
+    "_table_gemm": ("BLOCK_M",),
     "_wide_logits": ("M",),
 }
 
@@ -106,20 +106,20 @@ def pretend(architecture, launcher):
     backends.has_kernels = lambda device: True
     backends.PREFERENCE["kda"] = ("triton",)
     launch.can_overlap = lambda device: architecture >= 90
-    product.longest_run = lambda device: 64 if architecture == 90 else 8
+    tiled.longest_run = lambda device: 64 if architecture == 90 else 8
     Readback.request = lambda readback, value: None  # the meta device has nothing to read
     launch.processors = lambda device: 132
     launch.shared_memory = lambda device: SHARED_MEMORY[architecture]
 
 
-def packed(name, outputs, depth):
+def on_meta(name, outputs, depth):
     return quantised(nn.Linear(depth, outputs, bias=False, dtype=torch.bfloat16), name).to("meta")
 
 
 def quantised_with_lora(model):
     """The experts share one matrix for each shape, since encoding takes long."""
     unstack_experts(model)
-    matrices = functools.cache(packed)
+    matrices = functools.cache(on_meta)
     for path, module in list(model.named_modules()):
         if ".experts." in path and type(module) is nn.Linear:
             model.set_submodule(path, copy.copy(matrices("NVFP4", *module.weight.shape)))
@@ -133,8 +133,8 @@ def every_format():
     for rows in (2, 12):  # streamed, and by tiles
         x = torch.empty(rows, 384, dtype=torch.bfloat16, device="meta")
         for name in BY_NAME:
-            project(x, packed(name, 64, 384))
-        split.split_products(x, [table])
+            project(x, on_meta(name, 64, 384))
+        split_k.split_k_gemm(x, [table])
 
 
 def draft(model):

@@ -70,7 +70,7 @@ def test_whatever_could_need_another_kernel_goes_to_triton(change):
 
 
 def test_ever_new_lengths_take_bounded_memory(monkeypatch):
-    monkeypatch.setattr(launching, "_MOST_REMEMBERED", 3)
+    monkeypatch.setattr(launching, "_MAX_CACHED", 3)
     kernel = Kernel()
     for size in range(10):
         call(kernel, size=size)

@@ -16,7 +16,7 @@ from modeling.ops.linear.entry import project_all
 
 from ..tiny import using
 from .compare import DEVICE, TOLERANCE, assert_close
-from .test_packed_kernels import quantised
+from .test_quantised_kernels import quantised
 
 DEPTH, OUTPUTS = 64, {"q": 48, "k": 16, "v": 24}
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64

@@ -15,8 +15,8 @@ from modeling.ops.linear.matrix import resolve_projection
 
 from ..tiny import using
 from .compare import DEVICE, assert_close
-from .test_packed_kernels import HIDDEN, INNER, RELU2, adapted, check_experts, random
-from .test_packed_kernels import calls as calls
+from .test_quantised_kernels import HIDDEN, INNER, RELU2, adapted, check_experts, random
+from .test_quantised_kernels import calls as calls
 
 FORMATS = [None, "nvfp4", "nf4"]
 

@@ -11,7 +11,7 @@ from modeling.ops.copy.entry import row_copier
 from modeling.ops.experts import grouped
 from modeling.ops.experts import step as experts_step
 from modeling.ops.experts.entry import FEW_TOKENS, experts
-from modeling.ops.linear import few
+from modeling.ops.linear import skinny
 from modeling.ops.linear import step as linear_step
 from modeling.ops.rotary import kernels as rotary_kernels
 from modeling.ops.rotary.entry import frequencies, normed_rotary
@@ -41,7 +41,7 @@ def kernels_run(monkeypatch):
         launched.append(kernel)
         launch(kernel, *args, **options)
 
-    for module in (linear_step, few, experts_step, grouped, routing_kernels, rotary_kernels, copy_kernels):
+    for module in (linear_step, skinny, experts_step, grouped, routing_kernels, rotary_kernels, copy_kernels):
         monkeypatch.setattr(module, "launch", spy)
     monkeypatch.setattr(linear_step, "WIDE", 0)
     monkeypatch.setattr(linear_step, "NARROW", 100)
@@ -78,7 +78,7 @@ def test_linear(sizes, depth, bias, rows, dtype):
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 def test_a_few_rows_stream(dtype, monkeypatch, spy):
     monkeypatch.setattr(linear_step, "NARROW", 0)
-    x, called = among_nan(5, 1, 296, dtype=dtype), spy((linear_step, "streamed_products"))
+    x, called = among_nan(5, 1, 296, dtype=dtype), spy((linear_step, "skinny_gemm"))
     weights = [Weight(matrix(40, 296, dtype), random(40, dtype=dtype)) for _ in range(2)]
     for got, weight in zip(linear_step.linear_step(x, weights), weights, strict=True):
         assert_close("product", got, F.linear(x.double(), *(part.double() for part in weight)), TOLERANCE[dtype])

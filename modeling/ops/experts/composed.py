@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..activation.entry import KERNEL_ACTIVATIONS, Activation, activate, halves
 from ..autograd import Context, once_differentiable
-from ..linear.whole import unpack_matrix
+from ..linear.dequantise_triton import dequantise_triton
 from ..numerics import needs_grad, without_autocast
-from .grouped import grouped_outer, grouped_product
+from .grouped import grouped_gemm, grouped_outer
 from .kernels import combined, combined_gradients, sort_slots
-from .packed import stack_product
+from .pointer_table import table_gemm
 from .sides import Side, Stack
 
 
@@ -22,12 +22,12 @@ def composed_experts(
 ) -> Tensor:
     *ups, down = sides
     stack = down.weights
-    count, inner = (stack.size, stack.first.depth) if isinstance(stack, Stack) else stack.shape[::2]
+    count, inner = (stack.size, stack.first.K) if isinstance(stack, Stack) else stack.shape[::2]
     tokens, places, ends = sort_slots(chosen, count)
     bare = [up.weights for up in ups if isinstance(up.weights, Stack) and up.factors is None]
     alike = len(bare) == len(ups) and len({stack.first.kind for stack in bare}) == 1
     if alike and activation.name in KERNEL_ACTIVATIONS and not needs_grad(x):
-        middle = stack_product(x, bare, ends, tokens, activation)
+        middle = table_gemm(x, bare, ends, tokens, activation)
     else:
         rows = _Spread.apply(x, tokens, places)
         wide = [_side_product(rows, up, ends) for up in ups]
@@ -61,28 +61,28 @@ class _StackProduct(torch.autograd.Function):
     def forward(ctx: _StackContext, x: Tensor, stack: Stack, ends: Tensor) -> Tensor:
         ctx.stack = stack
         ctx.save_for_backward(ends)
-        return stack_product(x, [stack], ends)
+        return table_gemm(x, [stack], ends)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: _StackContext, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weights = unpack_matrix(ctx.stack.first, grad.dtype, ctx.stack.table())
+        weights = dequantise_triton(ctx.stack.first, grad.dtype, ctx.stack.table())
         with without_autocast(grad):
-            return grouped_product(grad.contiguous(), weights, ctx.saved_tensors[0]), None, None
+            return grouped_gemm(grad.contiguous(), weights, ctx.saved_tensors[0]), None, None
 
 
 class _TensorProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weights, ends)
-        return grouped_product(x, weights.mT, ends)
+        return grouped_gemm(x, weights.mT, ends)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weights, ends), grad = ctx.saved_tensors, grad.contiguous()
         with without_autocast(grad):
-            dx = grouped_product(grad, weights, ends) if ctx.needs_input_grad[0] else None
+            dx = grouped_gemm(grad, weights, ends) if ctx.needs_input_grad[0] else None
             return dx, grouped_outer(grad, x, ends) if ctx.needs_input_grad[1] else None, None
 
 

@@ -10,7 +10,7 @@ from ..activation.kernels import activated_with_slopes
 from ..autograd import Context, once_differentiable
 from ..launch import launch, pdl_launch, pdl_wait
 from ..numerics import ceil_div, needs_grad, without_autocast
-from .grouped import grouped_activated, grouped_outer, grouped_product
+from .grouped import grouped_activated, grouped_gemm, grouped_outer
 
 try:
     import triton
@@ -24,8 +24,8 @@ BLOCK, WARPS = 1024, 4
 
 @triton.jit(do_not_specialize=["slots"])
 def _sort_slots(
-    CHOSEN: tl.tensor, TOKENS: tl.tensor, PLACES: tl.tensor, ENDS: tl.tensor, slots: int, k: int, BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    CHOSEN: tl.tensor, TOKENS: tl.tensor, PLACES: tl.tensor, ENDS: tl.tensor, slots: int, top_k: int,
+    BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A stable counting sort with one program an expert. TOKENS: each sorted row's token. PLACES: each slot's row."""
     pdl_launch(OVERLAP)
@@ -40,7 +40,7 @@ def _sort_slots(
         slot = first + tl.arange(0, BLOCK)
         mine = tl.load(CHOSEN + slot, slot < slots, -1) == expert
         row = end + tl.cumsum(mine.to(tl.int32), 0) - 1
-        tl.store(TOKENS + row, slot // k, mine)
+        tl.store(TOKENS + row, slot // top_k, mine)
         tl.store(PLACES + slot, row, mine)
         end += tl.sum(mine.to(tl.int32))
     tl.store(ENDS + expert, end)
@@ -48,7 +48,7 @@ def _sort_slots(
 
 @triton.jit
 def _combine(
-    ROWS: tl.tensor, PLACES: tl.tensor, WEIGHTS: tl.tensor, OUT: tl.tensor, width: int, K: tl.constexpr,
+    ROWS: tl.tensor, PLACES: tl.tensor, WEIGHTS: tl.tensor, OUT: tl.tensor, width: int, TOP_K: tl.constexpr,
     BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_launch(OVERLAP)
@@ -56,11 +56,11 @@ def _combine(
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
-    for j in tl.static_range(K):
-        row = tl.load(PLACES + token * K + j).to(tl.int64)
+    for j in tl.static_range(TOP_K):
+        row = tl.load(PLACES + token * TOP_K + j).to(tl.int64)
         values = tl.load(ROWS + row * width + column, column < width, 0.0).to(tl.float32)
         if WEIGHTS is not None:
-            values *= tl.load(WEIGHTS + token * K + j)
+            values *= tl.load(WEIGHTS + token * TOP_K + j)
         total += values
     tl.store(OUT + token * width + column, total, column < width)
 
@@ -68,14 +68,14 @@ def _combine(
 @triton.jit
 def _combine_backward(
     GRAD: tl.tensor, ROWS: tl.tensor, PLACES: tl.tensor, WEIGHTS: tl.tensor, DROWS: tl.tensor, DWEIGHTS: tl.tensor,
-    width: int, K: tl.constexpr, BLOCK: tl.constexpr,
+    width: int, TOP_K: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     slot = tl.program_id(0).to(tl.int64)
     row, weight = tl.load(PLACES + slot).to(tl.int64), tl.load(WEIGHTS + slot)
     dweight = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, width, BLOCK):
         column = first + tl.arange(0, BLOCK)
-        grad = tl.load(GRAD + slot // K * width + column, column < width, 0.0).to(tl.float32)
+        grad = tl.load(GRAD + slot // TOP_K * width + column, column < width, 0.0).to(tl.float32)
         dweight += grad * tl.load(ROWS + row * width + column, column < width, 0.0).to(tl.float32)
         tl.store(DROWS + row * width + column, grad * weight, column < width)
     tl.store(DWEIGHTS + slot, tl.sum(dweight))
@@ -131,24 +131,24 @@ def experts_triton(
     if activation.name not in KERNEL_ACTIVATIONS:
         return _forward(activation, gated, dtype, *tensors)[0]
     middle = grouped_activated(x.contiguous(), tokens, up.mT, ends, activation, gated)
-    return combined(grouped_product(middle, down.mT, ends), places, weights, dtype)
+    return combined(grouped_gemm(middle, down.mT, ends), places, weights, dtype)
 
 
 def _forward(activation: Activation, gated: bool, dtype: torch.dtype, *tensors: Tensor) -> tuple[Tensor, Tensor]:
     """The result, and the sorted rows before their activation."""
     x, weights, up, down, tokens, places, ends = tensors
-    pre = grouped_product(x.index_select(0, tokens), up.mT, ends)
-    rows = grouped_product(activate(*halves(pre, gated), activation).contiguous(), down.mT, ends)
+    pre = grouped_gemm(x.index_select(0, tokens), up.mT, ends)
+    rows = grouped_gemm(activate(*halves(pre, gated), activation).contiguous(), down.mT, ends)
     return combined(rows, places, weights, dtype), pre
 
 
 def combined(rows: Tensor, places: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
     """The sum of each token's rows, with their weights if there are any."""
-    (count, k), width = places.shape, rows.shape[1]
+    (count, top_k), width = places.shape, rows.shape[1]
     out = rows.new_empty(count, width, dtype=dtype)
     launch(
-        _combine, (count, ceil_div(width, BLOCK)), rows, places, weights, out, width, K=k, BLOCK=BLOCK, num_warps=WARPS,
-        overlap=True,
+        _combine, (count, ceil_div(width, BLOCK)), rows, places, weights, out, width, TOP_K=top_k, BLOCK=BLOCK,
+        num_warps=WARPS, overlap=True,
     )  # fmt: skip
     return out
 
@@ -158,7 +158,7 @@ def combined_gradients(grad: Tensor, rows: Tensor, places: Tensor, weights: Tens
     drows, dweights = torch.empty_like(rows), torch.empty_like(weights)
     launch(
         _combine_backward, (places.numel(),), grad.contiguous(), rows, places, weights, drows, dweights, rows.shape[1],
-        K=places.shape[1], BLOCK=BLOCK, num_warps=WARPS,
+        TOP_K=places.shape[1], BLOCK=BLOCK, num_warps=WARPS,
     )  # fmt: skip
     return drows, dweights
 
@@ -205,10 +205,10 @@ class _Experts(torch.autograd.Function):
         with without_autocast(x):
             grad = grad.to(x.dtype).index_select(0, tokens)
             dpre, dweights, weighted = _middle_gradients(
-                pre, grouped_product(grad, down, ends), places, weights, ctx.activation, ctx.gated, train_down
+                pre, grouped_gemm(grad, down, ends), places, weights, ctx.activation, ctx.gated, train_down
             )
             ddown = None if weighted is None else grouped_outer(grad, weighted, ends)
             del grad, weighted
-            dx = combined(grouped_product(dpre, up, ends), places, None, x.dtype) if train_x else None
+            dx = combined(grouped_gemm(dpre, up, ends), places, None, x.dtype) if train_x else None
             dup = grouped_outer(dpre, x.index_select(0, tokens), ends) if train_up else None
         return None, None, None, dx, dweights, dup, ddown, None, None, None

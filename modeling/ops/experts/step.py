@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ..activation.entry import Activation
 from ..launch import launch, pdl_launch, pdl_wait
-from ..linear.step import paired_rows, row_products, store_activated, sum_by_eight, tile_for
+from ..linear.step import paired_rows, row_products, step_config, store_activated, sum_by_eight
 from ..numerics import as_rows, ceil_div, power_of_two
 
 try:
@@ -18,39 +18,39 @@ DOWN_TILE = 4096  # weights that a program of the down projection loads at a tim
 
 @triton.jit
 def _experts_up(
-    X: tl.tensor, CHOSEN: tl.tensor, UP: tl.tensor, Y: tl.tensor, x_stride: int, depth: int, width: int, beta: float,
-    linear_beta: float, NAME: tl.constexpr, GATED: tl.constexpr, TOP_K: tl.constexpr, OUTPUTS: tl.constexpr,
-    DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+    X: tl.tensor, CHOSEN: tl.tensor, UP: tl.tensor, Y: tl.tensor, x_stride: int, K: int, width: int, beta: float,
+    linear_beta: float, NAME: tl.constexpr, GATED: tl.constexpr, TOP_K: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_launch(OVERLAP)
     pdl_wait(OVERLAP)
     pick = tl.program_id(1)
-    gate = UP + tl.load(CHOSEN + pick) * width * depth * (2 if GATED else 1)
-    weight_rows = paired_rows(gate, gate + width * depth, tl.program_id(0), width, depth, GATED, OUTPUTS)
-    y = row_products(X + pick // TOP_K * x_stride, weight_rows, depth, DEPTH, False)
+    gate = UP + tl.load(CHOSEN + pick) * width * K * (2 if GATED else 1)
+    weight_rows = paired_rows(gate, gate + width * K, tl.program_id(0), width, K, GATED, BLOCK_N)
+    y = row_products(X + pick // TOP_K * x_stride, weight_rows, K, BLOCK_K, False)
     store_activated(Y + pick * width, y[None, :], tl.program_id(0), 1, width, beta, linear_beta, NAME, GATED)
 
 
 @triton.jit
 def _experts_down(
-    X: tl.tensor, CHOSEN: tl.tensor, WEIGHTS: tl.tensor, DOWN: tl.tensor, Y: tl.tensor, depth: int, width: int,
-    TOP_K: tl.constexpr, SLOTS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+    X: tl.tensor, CHOSEN: tl.tensor, WEIGHTS: tl.tensor, DOWN: tl.tensor, Y: tl.tensor, K: int, width: int,
+    TOP_K: tl.constexpr, SLOTS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Sums over a token's experts as well. A tile has a row for each output and slot."""
     pdl_launch(OVERLAP)
     pdl_wait(OVERLAP)
-    row, first = tl.program_id(1), tl.program_id(0) * OUTPUTS
-    index, lane = tl.arange(0, OUTPUTS * SLOTS)[:, None], tl.arange(0, DEPTH)[None, :]
+    row, first = tl.program_id(1), tl.program_id(0) * BLOCK_N
+    index, lane = tl.arange(0, BLOCK_N * SLOTS)[:, None], tl.arange(0, BLOCK_K)[None, :]
     pick = row * TOP_K + tl.minimum(index % SLOTS, TOP_K - 1)
-    weights = DOWN + (tl.load(CHOSEN + pick) * width + tl.minimum(first + index // SLOTS, width - 1)) * depth + lane
+    weights = DOWN + (tl.load(CHOSEN + pick) * width + tl.minimum(first + index // SLOTS, width - 1)) * K + lane
     share = tl.load(WEIGHTS + pick)
-    total = tl.zeros((OUTPUTS * SLOTS, DEPTH // 8), tl.float32)
-    for start in range(0, depth, DEPTH):
-        inside = (index % SLOTS < TOP_K) & (lane < depth - start)
+    total = tl.zeros((BLOCK_N * SLOTS, BLOCK_K // 8), tl.float32)
+    for start in range(0, K, BLOCK_K):
+        inside = (index % SLOTS < TOP_K) & (lane < K - start)
         tile = tl.load(weights + start, inside, 0.0, eviction_policy="evict_first")
-        x = tl.load(X + pick * depth + start + lane, inside, 0.0)
+        x = tl.load(X + pick * K + start + lane, inside, 0.0)
         total += sum_by_eight(tile.to(tl.float32) * x.to(tl.float32))
-    y, output = tl.reshape(tl.sum(total, 1)[:, None] * share, (OUTPUTS, SLOTS)), first + tl.arange(0, OUTPUTS)
+    y, output = tl.reshape(tl.sum(total, 1)[:, None] * share, (BLOCK_N, SLOTS)), first + tl.arange(0, BLOCK_N)
     tl.store(Y + row * width + output, tl.sum(y, 1), output < width)
 
 
@@ -61,16 +61,16 @@ def experts_step(
     (rows, top_k), (_, hidden, inner) = chosen.shape, down.shape
     chosen, weights, up, down = (tensor.contiguous() for tensor in (chosen, weights, up, down))
     middle, y, x = x.new_empty(rows, top_k, inner), x.new_empty(x.shape), as_rows(x)
-    tile = tile_for(1, top_k * up.shape[1], hidden, x, least=2)
-    assert tile is not None
+    config = step_config(1, top_k * up.shape[1], hidden, x, min_block_n=2)
+    assert config is not None
     launch(
-        _experts_up, (ceil_div(up.shape[1], tile.outputs), rows * top_k), x, chosen, up, middle, x.stride(0), hidden,
-        inner, **activation.kernel_arguments, GATED=gated, TOP_K=top_k, OUTPUTS=tile.outputs, DEPTH=max(8, tile.depth),
-        num_warps=tile.warps, num_stages=1, overlap=True,
+        _experts_up, (ceil_div(up.shape[1], config.BLOCK_N), rows * top_k), x, chosen, up, middle, x.stride(0), hidden,
+        inner, **activation.kernel_arguments, GATED=gated, TOP_K=top_k, BLOCK_N=config.BLOCK_N,
+        BLOCK_K=max(8, config.BLOCK_K), num_warps=config.warps, num_stages=1, overlap=True,
     )  # fmt: skip
-    slots, outputs = power_of_two(top_k), 64 if x.is_cpu else 1  # the interpreter runs programs one by one
+    slots, block_n = power_of_two(top_k), 64 if x.is_cpu else 1  # the interpreter runs programs one by one
     launch(
-        _experts_down, (ceil_div(hidden, outputs), rows), middle, chosen, weights, down, y, inner, hidden, TOP_K=top_k,
-        SLOTS=slots, OUTPUTS=outputs, DEPTH=max(8, DOWN_TILE // outputs // slots), num_stages=1, overlap=True,
+        _experts_down, (ceil_div(hidden, block_n), rows), middle, chosen, weights, down, y, inner, hidden, TOP_K=top_k,
+        SLOTS=slots, BLOCK_N=block_n, BLOCK_K=max(8, DOWN_TILE // block_n // slots), num_stages=1, overlap=True,
     )  # fmt: skip
     return y

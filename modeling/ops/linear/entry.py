@@ -9,27 +9,27 @@ from ..weights import Weight, resolve
 from .lora import call_projections
 from .matrix import Projection, resolve_projection
 
-MOST_STEP_TOKENS = 64  # beyond this the products are no longer bound by memory, and cuBLAS takes them
-MOST_PACKED_TOKENS = 256  # beyond this it is faster to dequantise a matrix once than for every block of rows
+MAX_DENSE_ROWS = 64  # beyond this the products are no longer bound by memory, and cuBLAS takes them
+MAX_QUANTISED_ROWS = 256  # beyond this it is faster to dequantise a matrix once than for every block of rows
 
 
 def _step_weights(x: Tensor, linears: tuple[nn.Linear, ...]) -> list[Weight] | None:
     """The weights, if the step kernels can take x and all of them."""
-    if not (type(x) is Tensor and has_step_kernels(x) and 0 < x.numel() <= MOST_STEP_TOKENS * x.shape[-1]):
+    if not (type(x) is Tensor and has_step_kernels(x) and 0 < x.numel() <= MAX_DENSE_ROWS * x.shape[-1]):
         return None
     weights = [w for w in map(resolve, linears) if w is not None and w.data.dtype == x.dtype and w.data.is_contiguous()]
     return weights if len(weights) == len(linears) and len({w.bias is None for w in weights}) == 1 else None
 
 
 def _split_projection(x: Tensor, linear: nn.Linear) -> Projection | None:
-    """The projection, if it is quantised or adapted and the kernels of split.py can take it and x."""
+    """The projection, if it is quantised or adapted and the kernels of split_k.py can take it and x."""
     if type(linear) is nn.Linear or not (type(x) is Tensor and has_step_kernels(x)):
         return None
-    found = resolve_projection(linear) if 0 < x.numel() <= MOST_PACKED_TOKENS * x.shape[-1] else None
-    if found is None or (found.lora and found.lora.dropout) or found.matrix.depth != x.shape[-1]:
+    found = resolve_projection(linear) if 0 < x.numel() <= MAX_QUANTISED_ROWS * x.shape[-1] else None
+    if found is None or (found.lora and found.lora.dropout) or x.shape[-1] != found.matrix.K:
         return None
     matrix = found.matrix
-    if matrix.format == "dense" and (x.numel() > MOST_STEP_TOKENS * x.shape[-1] or matrix.tensors[0].dtype != x.dtype):
+    if matrix.format == "dense" and (x.numel() > MAX_DENSE_ROWS * x.shape[-1] or matrix.tensors[0].dtype != x.dtype):
         return None
     return found if matrix.tensors[0].device == x.device else None
 
@@ -53,9 +53,9 @@ def project_all(x: Tensor, *linears: nn.Linear) -> tuple[Tensor, ...]:
     if not any(projections):
         return call_projections(x, linears)
     if alike := _of_one_kind(projections):
-        from .split import split_products
+        from .split_k import split_k_gemm
 
-        return split_products(x, alike).split([projection.matrix.outputs for projection in alike], dim=-1)
+        return split_k_gemm(x, alike).split([projection.matrix.N for projection in alike], dim=-1)
     return tuple(project(x, linear) for linear in linears)
 
 
@@ -68,9 +68,9 @@ def feed_forward(x: Tensor, ups: tuple[nn.Linear, ...], activation: Activation, 
         matrices = weights[0].data.chunk(2) if gated and len(ups) == 1 else [weight.data for weight in weights]
         return project(activated_step(x, matrices, activation), down)
     if activation.name in KERNEL_ACTIVATIONS and (alike := _of_one_kind([_split_projection(x, up) for up in ups])):
-        from .split import split_products
+        from .split_k import split_k_gemm
 
-        return project(split_products(x, alike, activation, gated), down)
+        return project(split_k_gemm(x, alike, activation, gated), down)
     wide = project_all(x, *ups)
     gate, up = halves(wide[0], gated) if len(wide) == 1 else wide
     return project_activated(gate, up, activation, down)

@@ -15,7 +15,7 @@ from .formats import FLOAT8, Quantised, shape_of
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _ORDINARY = (Tensor, nn.Parameter)
 _TRAITS = attrgetter("__class__", "dtype", "shape", "device")
-_MOST_WEIGHTS = 2**31  # the kernels index a matrix in 32 bits
+_MAX_WEIGHTS = 2**31  # the kernels index a matrix in 32 bits
 
 
 class Matrix(NamedTuple):
@@ -23,8 +23,8 @@ class Matrix(NamedTuple):
 
     format: str
     tensors: tuple[Tensor, ...]
-    outputs: int
-    depth: int
+    N: int
+    K: int
     group: int
 
     @property
@@ -34,7 +34,7 @@ class Matrix(NamedTuple):
 
     @property
     def layout(self) -> tuple[str, int, int, int]:
-        return self.format, self.depth, self.group, self.shuffled
+        return self.format, self.K, self.group, self.shuffled
 
     @property
     def kind(self) -> tuple[object, ...]:
@@ -67,17 +67,17 @@ class Projections(NamedTuple):
 
 
 def dense_matrix(weight: Tensor) -> Matrix:
-    outputs, depth = weight.shape
-    return Matrix("dense", (weight,), outputs, depth, depth)
+    N, K = weight.shape
+    return Matrix("dense", (weight,), N, K, K)
 
 
-def packed_matrix(weight: Quantised) -> Matrix | None:
+def quantised_matrix(weight: Quantised) -> Matrix | None:
     """None where the kernels cannot read it."""
     form, blocks = weight.form, weight.blocks
-    outputs, depth = shape_of(weight)
-    group = depth if blocks is None else form.block[0 if form.transposed else 1] or depth * outputs // blocks.numel()
+    N, K = shape_of(weight)
+    group = K if blocks is None else form.block[0 if form.transposed else 1] or K * N // blocks.numel()
     tensors = tuple(tensor for tensor in weight[1:] if tensor is not None)
-    return _if_readable(Matrix(form.kernel, tensors, outputs, depth, group))
+    return _if_readable(Matrix(form.kernel, tensors, N, K, group))
 
 
 def resolve_projection(module: nn.Module) -> Projection | None:
@@ -98,7 +98,7 @@ def _matrix_of(module: nn.Module) -> Matrix | None:
         ordinary = type(weight) is nn.Parameter and weight.dtype in _FLOATS
         return _if_readable(dense_matrix(weight)) if ordinary else None
     if stored := getattr(type(module), "stored", None):  # our quantised layer
-        return packed_matrix(stored(module))
+        return quantised_matrix(stored(module))
     if isinstance(module, nn.Linear) and (found := four_bit_tensors([module])) is not None:
         tensors = tuple(each[0] for each in found[0])
         return _if_readable(Matrix("table", tensors, module.out_features, module.in_features, found[1]))
@@ -144,5 +144,5 @@ def _are_alike(tensors: list[Tensor]) -> bool:
 def _if_readable(matrix: Matrix) -> Matrix | None:
     """The codes that kernels take at a time must lie in one row, and share their scale."""
     together = {"dense": 1, "awq": 2, "table": 8}.get(matrix.format, matrix.shuffled)
-    fits = matrix.outputs * matrix.depth < _MOST_WEIGHTS and matrix.depth % together == matrix.group % together == 0
+    fits = matrix.N * matrix.K < _MAX_WEIGHTS and matrix.K % together == matrix.group % together == 0
     return matrix if fits and all(type(t) in _ORDINARY and t.is_contiguous() for t in matrix.tensors) else None

@@ -11,14 +11,14 @@ from ..backends import choose
 from ..numerics import matmul_dtype
 from .dequantise import dequantise
 from .formats import Format, Quantised
-from .matrix import packed_matrix
+from .matrix import quantised_matrix
 
 
 def _matrix(weight: Quantised, like: Tensor) -> Tensor:
-    if choose("unpack", like) == "triton" and (matrix := packed_matrix(weight)):
-        from .whole import unpack_matrix
+    if choose("unpack", like) == "triton" and (matrix := quantised_matrix(weight)):
+        from .dequantise_triton import dequantise_triton
 
-        return unpack_matrix(matrix, like.dtype)
+        return dequantise_triton(matrix, like.dtype)
     return dequantise(weight, like.dtype)
 
 

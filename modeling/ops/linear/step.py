@@ -16,9 +16,9 @@ from ..activation.kernels import activated
 from ..launch import launch, pdl_launch, pdl_wait, processors
 from ..numerics import as_rows, ceil_div, power_of_two
 from ..weights import Weight
-from .few import WIDE, streamed_products
 from .matrix import Projection, dense_matrix
-from .stream import MOST_ROWS, can_stream
+from .skinny import WIDE, skinny_gemm
+from .skinny_dot import MAX_SKINNY_ROWS, fits_skinny
 
 try:
     import triton
@@ -26,33 +26,33 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-ROWS_A_PROGRAM = 32  # of several rows; one size for all, so that no batch size compiles another kernel
+ROWS_PER_PROGRAM = 32  # of several rows; one size for all, so that no batch size compiles another kernel
 NARROW, REREAD_BYTES = 1024, 2**21  # the most outputs and bytes that each of a few rows reads by itself
 
 
-class Tile(NamedTuple):
-    """The weights that a program loads at a time: `outputs` rows of `depth` values."""
+class GemmConfig(NamedTuple):
+    """The weights that a program loads at a time: BLOCK_N rows of BLOCK_K values."""
 
-    outputs: int
-    depth: int
+    BLOCK_N: int
+    BLOCK_K: int
     warps: int
     stages: int = 1
 
 
-def tile_for(rows: int, outputs: int, depth: int, like: Tensor, least: int = 1) -> Tile | None:
-    """By measurements on an H200, with at least `least` outputs. None leaves the product to cuBLAS."""
+def step_config(rows: int, N: int, K: int, like: Tensor, min_block_n: int = 1) -> GemmConfig | None:
+    """By measurements on an H200, with at least `min_block_n` outputs. None leaves the product to cuBLAS."""
     if like.is_cpu:
-        return Tile(64, 32, 4)  # the interpreter runs programs one by one
+        return GemmConfig(64, 32, 4)  # the interpreter runs programs one by one
     if rows > 1:
-        return Tile(64, 128, 4, 4) if like.itemsize == 2 and outputs >= WIDE else None
-    span = power_of_two(depth)
-    if outputs <= NARROW:  # too few rows to hide latency, so a program loads its row at once
-        return Tile(least, min(span, 8192), 4)
-    if outputs <= 2816 and depth >= 4096:
-        return Tile(least, 2048, 2)
-    if 1 < outputs / (32 * processors(like.device)) < 2 and depth >= 8192:  # 4 rows would leave a thin second wave
-        return Tile(2, 2048, 4)
-    return Tile(4096 // min(span, 1024), min(span, 1024), 4)
+        return GemmConfig(64, 128, 4, 4) if like.itemsize == 2 and N >= WIDE else None
+    span = power_of_two(K)
+    if N <= NARROW:  # too few rows to hide latency, so a program loads its row at once
+        return GemmConfig(min_block_n, min(span, 8192), 4)
+    if N <= 2816 and K >= 4096:
+        return GemmConfig(min_block_n, 2048, 2)
+    if 1 < N / (32 * processors(like.device)) < 2 and K >= 8192:  # 4 rows would leave a thin second wave
+        return GemmConfig(2, 2048, 4)
+    return GemmConfig(4096 // min(span, 1024), min(span, 1024), 4)
 
 
 @triton.jit
@@ -63,20 +63,20 @@ def sum_by_eight(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def row_products(
-    X: tl.tensor, weight_rows: tl.tensor, depth: int, DEPTH: tl.constexpr, OVERLAP: tl.constexpr
+    X: tl.tensor, weight_rows: tl.tensor, K: int, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr
 ) -> tl.tensor:
     """The float32 products of one vector with the rows that begin at `weight_rows`. Awaits the inputs.
 
     The first tile is requested before that, and each further one before the last is used.
     """
-    lane = tl.arange(0, DEPTH)[None, :]
+    lane = tl.arange(0, BLOCK_K)[None, :]
     weights = weight_rows[:, None] + lane
-    tile = tl.load(weights, lane < depth, 0.0, eviction_policy="evict_first")
+    tile = tl.load(weights, lane < K, 0.0, eviction_policy="evict_first")
     pdl_wait(OVERLAP)
-    total = tl.zeros((weight_rows.shape[0], DEPTH // 8), tl.float32)
-    for start in range(0, depth, DEPTH):
-        x = tl.load(X + start + lane, lane < depth - start, 0.0)
-        ahead = tl.load(weights + start + DEPTH, lane < depth - start - DEPTH, 0.0, eviction_policy="evict_first")
+    total = tl.zeros((weight_rows.shape[0], BLOCK_K // 8), tl.float32)
+    for start in range(0, K, BLOCK_K):
+        x = tl.load(X + start + lane, lane < K - start, 0.0)
+        ahead = tl.load(weights + start + BLOCK_K, lane < K - start - BLOCK_K, 0.0, eviction_policy="evict_first")
         total += sum_by_eight(tile.to(tl.float32) * x.to(tl.float32))
         tile = ahead
     return tl.sum(total, 1)
@@ -84,18 +84,18 @@ def row_products(
 
 @triton.jit
 def _products(
-    X: tl.tensor, weight_rows: tl.tensor, x_stride: int, rows: int, depth: int, ROWS: tl.constexpr,
-    DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+    X: tl.tensor, weight_rows: tl.tensor, x_stride: int, rows: int, K: int, BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """(ROWS, outputs) float32."""
-    if ROWS == 1:
-        total = row_products(X, weight_rows, depth, DEPTH, OVERLAP)[None, :]
+    """(BLOCK_M, outputs) float32."""
+    if BLOCK_M == 1:
+        total = row_products(X, weight_rows, K, BLOCK_K, OVERLAP)[None, :]
     else:
         pdl_wait(OVERLAP)
-        row, lane = tl.arange(0, ROWS), tl.arange(0, DEPTH)
-        turned = tl.zeros((weight_rows.shape[0], ROWS), tl.float32)
-        for start in range(0, depth, DEPTH):
-            inside = lane < depth - start
+        row, lane = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_K)
+        turned = tl.zeros((weight_rows.shape[0], BLOCK_M), tl.float32)
+        for start in range(0, K, BLOCK_K):
+            inside = lane < K - start
             tile = tl.load(weight_rows[:, None] + start + lane[None, :], inside[None, :], 0.0)
             x = tl.load(
                 X + row[None, :] * x_stride + start + lane[:, None], inside[:, None] & (row < rows)[None, :], 0.0
@@ -106,21 +106,21 @@ def _products(
 
 
 @triton.jit
-def _place(rows: int, ROWS: tl.constexpr) -> tuple:
+def _place(rows: int, BLOCK_M: tl.constexpr) -> tuple:
     """This program's block of weights and first row. Neighbours share their weights, which so leave memory once."""
-    groups = 1 if ROWS == 1 else tl.cdiv(rows, ROWS)
-    return tl.program_id(0) // groups, tl.program_id(0) % groups * ROWS
+    groups = 1 if BLOCK_M == 1 else tl.cdiv(rows, BLOCK_M)
+    return tl.program_id(0) // groups, tl.program_id(0) % groups * BLOCK_M
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _linear_step(
-    X: tl.tensor, WEIGHTS: tl.tuple, BIASES: tl.tuple, Y: tl.tensor, sizes: tl.tuple, x_stride: int, rows: int,
-    depth: int, width: int, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
-    ROW_BY_ROW: tl.constexpr, OVERLAP: tl.constexpr,
+    X: tl.tensor, WEIGHTS: tl.tuple, BIASES: tl.tuple, Y: tl.tensor, sizes: tl.tuple, x_stride: int, rows: int, K: int,
+    width: int, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, ROW_BY_ROW: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """ROW_BY_ROW is a constant, since its registers would push one row's programs into a second wave."""
     pdl_launch(OVERLAP)
-    block, first = _place(rows, ROWS)
+    block, first = _place(rows, BLOCK_M)
     if ROW_BY_ROW:
         first += tl.program_id(1)
     X, Y, rows = X + first * x_stride, Y + first * width, rows - first
@@ -129,35 +129,35 @@ def _linear_step(
     if BIASES is not None:
         bias = BIASES[0]
     for i in tl.static_range(1, len(WEIGHTS)):  # find this program's projection
-        if block >= tl.cdiv(size, OUTPUTS):
+        if block >= tl.cdiv(size, BLOCK_N):
             block, column, size, weight = (
-                block - tl.cdiv(size, OUTPUTS),
+                block - tl.cdiv(size, BLOCK_N),
                 column + size,
                 sizes[i] + 0 * width,
                 WEIGHTS[i],
             )
             if BIASES is not None:
                 bias = BIASES[i]
-    output, row = block * OUTPUTS + tl.arange(0, OUTPUTS), tl.arange(0, ROWS)[:, None]
+    output, row = block * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_M)[:, None]
     safe = tl.minimum(output, size - 1)
-    shift = tl.zeros((OUTPUTS,), tl.float32)
+    shift = tl.zeros((BLOCK_N,), tl.float32)
     if BIASES is not None:
         shift = tl.load(bias + safe).to(tl.float32)
-    y = _products(X, weight + safe.to(tl.int64) * depth, x_stride, rows, depth, ROWS, DEPTH, OVERLAP)
+    y = _products(X, weight + safe.to(tl.int64) * K, x_stride, rows, K, BLOCK_M, BLOCK_K, OVERLAP)
     tl.store(Y + row * width + column + output[None, :], y + shift[None, :], (row < rows) & (output < size)[None, :])
 
 
 @triton.jit
 def paired_rows(
-    GATE: tl.tensor, UP: tl.tensor, block: int, width: int, depth: int, GATED: tl.constexpr, OUTPUTS: tl.constexpr
+    GATE: tl.tensor, UP: tl.tensor, block: int, width: int, K: int, GATED: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tensor:
     """Where this program's weight rows begin. With a gate, each gate row is followed by its up row."""
-    index = block * OUTPUTS + tl.arange(0, OUTPUTS)
+    index = block * BLOCK_N + tl.arange(0, BLOCK_N)
     if GATED:
-        offset = tl.minimum(index // 2, width - 1).to(tl.int64) * depth
+        offset = tl.minimum(index // 2, width - 1).to(tl.int64) * K
         starts = tl.where(index % 2 == 0, GATE + offset, UP + offset)
     else:
-        starts = GATE + tl.minimum(index, width - 1).to(tl.int64) * depth
+        starts = GATE + tl.minimum(index, width - 1).to(tl.int64) * K
     return starts
 
 
@@ -178,77 +178,77 @@ def store_activated(
 
 @triton.jit(do_not_specialize=["rows"])
 def _activated_step(
-    X: tl.tensor, GATE: tl.tensor, UP: tl.tensor, Y: tl.tensor, x_stride: int, rows: int, depth: int, width: int,
-    beta: float, linear_beta: float, NAME: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr,
-    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+    X: tl.tensor, GATE: tl.tensor, UP: tl.tensor, Y: tl.tensor, x_stride: int, rows: int, K: int, width: int,
+    beta: float, linear_beta: float, NAME: tl.constexpr, GATED: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_launch(OVERLAP)
-    block, first = _place(rows, ROWS)
-    weight_rows = paired_rows(GATE, UP, block, width, depth, GATED, OUTPUTS)
-    y = _products(X + first * x_stride, weight_rows, x_stride, rows - first, depth, ROWS, DEPTH, OVERLAP)
+    block, first = _place(rows, BLOCK_M)
+    weight_rows = paired_rows(GATE, UP, block, width, K, GATED, BLOCK_N)
+    y = _products(X + first * x_stride, weight_rows, x_stride, rows - first, K, BLOCK_M, BLOCK_K, OVERLAP)
     store_activated(Y + first * width, y, block, rows - first, width, beta, linear_beta, NAME, GATED)
 
 
-def _options(tile: Tile, rows: int) -> dict[str, int]:
+def _options(config: GemmConfig, rows: int) -> dict[str, int]:
     return {
-        "ROWS": 1 if rows == 1 else ROWS_A_PROGRAM,
-        "OUTPUTS": tile.outputs,
-        "DEPTH": max(16, tile.depth),
-        "num_warps": tile.warps,
-        "num_stages": tile.stages,
+        "BLOCK_M": 1 if rows == 1 else ROWS_PER_PROGRAM,
+        "BLOCK_N": config.BLOCK_N,
+        "BLOCK_K": max(16, config.BLOCK_K),
+        "num_warps": config.warps,
+        "num_stages": config.stages,
     }
 
 
 def goes_row_by_row(x: Tensor, weights: Sequence[Tensor]) -> bool:
     """Whether each row has programs of its own. A narrow matrix has too few programs otherwise, and stays in cache."""
     rows = x.numel() // x.shape[-1]
-    if not 1 < rows <= MOST_ROWS:
+    if not 1 < rows <= MAX_SKINNY_ROWS:
         return rows == 1
     return sum(map(len, weights)) <= NARROW and sum(weight.nbytes for weight in weights) <= REREAD_BYTES
 
 
-def _to_stream(x: Tensor, weights: Sequence[Weight]) -> list[Projection] | None:
+def _for_skinny(x: Tensor, weights: Sequence[Weight]) -> list[Projection] | None:
     """One row is faster without tensor cores."""
-    if not 1 < x.numel() // x.shape[-1] <= MOST_ROWS:
+    if not 1 < x.numel() // x.shape[-1] <= MAX_SKINNY_ROWS:
         return None
     projections = [Projection(dense_matrix(weight.data), weight.bias, None) for weight in weights]
-    return projections if all(can_stream(x, projection.matrix) for projection in projections) else None
+    return projections if all(fits_skinny(x, projection.matrix) for projection in projections) else None
 
 
 def linear_step(x: Tensor, weights: Sequence[Weight], dtype: torch.dtype | None = None) -> tuple[Tensor, ...]:
     """x times each contiguous weight. There is a bias for all of them or for none."""
     matrices, biases = zip(*weights)
-    sizes, depth = tuple(len(matrix) for matrix in matrices), x.shape[-1]
-    rows, width = x.numel() // depth, sum(sizes)
-    together = 1 if goes_row_by_row(x, matrices) else ROWS_A_PROGRAM
-    if together > 1 and (projections := _to_stream(x, weights)):
-        return streamed_products(x, projections).split(sizes, dim=-1)
-    tile = tile_for(together, width, depth, x)
-    if tile is None:
+    sizes, K = tuple(len(matrix) for matrix in matrices), x.shape[-1]
+    rows, width = x.numel() // K, sum(sizes)
+    together = 1 if goes_row_by_row(x, matrices) else ROWS_PER_PROGRAM
+    if together > 1 and (projections := _for_skinny(x, weights)):
+        return skinny_gemm(x, projections).split(sizes, dim=-1)
+    config = step_config(together, width, K, x)
+    if config is None:
         return tuple(F.linear(x, *weight) for weight in weights)
     y, x = x.new_empty(*x.shape[:-1], width, dtype=dtype), as_rows(x)
-    blocks = sum(ceil_div(size, tile.outputs) for size in sizes)
+    blocks = sum(ceil_div(size, config.BLOCK_N) for size in sizes)
     grid = (blocks, rows) if together == 1 else (blocks * ceil_div(rows, together),)
     launch(
-        _linear_step, grid, x, matrices, None if biases[0] is None else biases, y, sizes, x.stride(0), rows, depth,
-        width, **_options(tile, together), ROW_BY_ROW=rows > 1 and together == 1, overlap=True,
+        _linear_step, grid, x, matrices, None if biases[0] is None else biases, y, sizes, x.stride(0), rows, K, width,
+        **_options(config, together), ROW_BY_ROW=rows > 1 and together == 1, overlap=True,
     )  # fmt: skip
     return y.split(sizes, dim=-1) if len(sizes) > 1 else (y,)
 
 
 def activated_step(x: Tensor, weights: Sequence[Tensor], activation: Activation) -> Tensor:
     """activation(x gate^T) * (x up^T) for the weights (gate, up), or the activation of one product."""
-    (width, depth), gated = weights[0].shape, len(weights) == 2
-    if projections := _to_stream(x, [Weight(weight, None) for weight in weights]):
-        return streamed_products(x, projections, activation, gated)
-    rows = x.numel() // depth
-    tile = tile_for(rows, len(weights) * width, depth, x, least=2)
-    if tile is None:
+    (width, K), gated = weights[0].shape, len(weights) == 2
+    if projections := _for_skinny(x, [Weight(weight, None) for weight in weights]):
+        return skinny_gemm(x, projections, activation, gated)
+    rows = x.numel() // K
+    config = step_config(rows, len(weights) * width, K, x, min_block_n=2)
+    if config is None:
         return activate(F.linear(x, weights[0]), F.linear(x, weights[1]) if gated else None, activation)
     y, x = x.new_empty(*x.shape[:-1], width), as_rows(x)
-    blocks = ceil_div(len(weights) * width, tile.outputs) * ceil_div(rows, ROWS_A_PROGRAM)
+    blocks = ceil_div(len(weights) * width, config.BLOCK_N) * ceil_div(rows, ROWS_PER_PROGRAM)
     launch(
-        _activated_step, (blocks,), x, weights[0], weights[-1], y, x.stride(0), rows, depth, width,
-        **activation.kernel_arguments, GATED=gated, **_options(tile, rows), overlap=True,
+        _activated_step, (blocks,), x, weights[0], weights[-1], y, x.stride(0), rows, K, width,
+        **activation.kernel_arguments, GATED=gated, **_options(config, rows), overlap=True,
     )  # fmt: skip
     return y

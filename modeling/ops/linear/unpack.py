@@ -20,9 +20,9 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter h
 
 
 @triton.jit
-def columns_from(start: int, DEPTH: tl.constexpr, EACH: tl.constexpr) -> tl.tensor:
+def columns_from(start: int, BLOCK_K: tl.constexpr, EACH: tl.constexpr) -> tl.tensor:
     """The tile's columns in units of EACH."""
-    return start // EACH + tl.arange(0, DEPTH // EACH)[None, :]
+    return start // EACH + tl.arange(0, BLOCK_K // EACH)[None, :]
 
 
 @triton.jit
@@ -129,20 +129,20 @@ def _less(values: tl.tensor, zeros: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _awq(
-    T: tl.tuple, first: int, outputs: int, start: int, depth: tl.constexpr, group: tl.constexpr,
-    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, dtype: tl.constexpr,
+    T: tl.tuple, first: int, N: int, start: int, K: tl.constexpr, group: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, dtype: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """It is stored transposed, with eight outputs in a word, in the order that `_int4`'s shuffle undoes."""
-    CHUNK: tl.constexpr = min(DEPTH, group & -group, depth & -depth)
+    CHUNK: tl.constexpr = min(BLOCK_K, group & -group, K & -K)
     HALF: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float16
-    column, chunk = start + tl.arange(0, DEPTH)[:, None], tl.trans(columns_from(start, DEPTH, CHUNK))
-    row, eighth, block = columns_from(first, OUTPUTS, 1), columns_from(first, OUTPUTS, 8), chunk // (group // CHUNK)
-    words = tl.load(T[0] + column * (outputs // 8) + eighth, (column < depth) & (eighth < outputs // 8), 0)
-    zeros = tl.load(T[2] + block * (outputs // 8) + eighth, (chunk < depth // CHUNK) & (eighth < outputs // 8), 0)
-    factors = tl.load(T[1] + block * outputs + row, (chunk < depth // CHUNK) & (row < outputs), 0.0)
-    values = tl.reshape(_int4(words, HALF), (DEPTH // CHUNK, CHUNK, OUTPUTS))
+    column, chunk = start + tl.arange(0, BLOCK_K)[:, None], tl.trans(columns_from(start, BLOCK_K, CHUNK))
+    row, eighth, block = columns_from(first, BLOCK_N, 1), columns_from(first, BLOCK_N, 8), chunk // (group // CHUNK)
+    words = tl.load(T[0] + column * (N // 8) + eighth, (column < K) & (eighth < N // 8), 0)
+    zeros = tl.load(T[2] + block * (N // 8) + eighth, (chunk < K // CHUNK) & (eighth < N // 8), 0)
+    factors = tl.load(T[1] + block * N + row, (chunk < K // CHUNK) & (row < N), 0.0)
+    values = tl.reshape(_int4(words, HALF), (BLOCK_K // CHUNK, CHUNK, BLOCK_N))
     values = (values - _int4(zeros, HALF)[:, None, :]).to(tl.float32) * factors.to(tl.float32)[:, None, :]
-    return tl.trans(tl.reshape(values, (DEPTH, OUTPUTS)).to(dtype))
+    return tl.trans(tl.reshape(values, (BLOCK_K, BLOCK_N)).to(dtype))
 
 
 @triton.jit
@@ -169,30 +169,30 @@ def _nibbles(words: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_stored(
-    T: tl.tuple, row: tl.tensor, outputs: int, start: int, LAYOUT: tl.constexpr, DEPTH: tl.constexpr, inside: tl.tensor
+    T: tl.tuple, row: tl.tensor, N: int, start: int, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr, inside: tl.tensor
 ) -> tl.tuple:
-    """What is stored for DEPTH columns of each row: the codes, then what each chunk has, such as a scale.
+    """What is stored for BLOCK_K columns of each row: the codes, then what each chunk has, such as a scale.
 
     A chunk is some columns that share their scale. With `inside`, each row has its own `start`, and is read whole or
     not at all.
     """
     FORMAT: tl.constexpr = LAYOUT[0]
-    depth: tl.constexpr = LAYOUT[1]
+    K: tl.constexpr = LAYOUT[1]
     group: tl.constexpr = LAYOUT[2]
-    CHUNK: tl.constexpr = min(DEPTH, group & -group, depth & -depth)
+    CHUNK: tl.constexpr = min(BLOCK_K, group & -group, K & -K)
     EACH: tl.constexpr = 1 if FORMAT == "dense" else 2 if FORMAT == "pairs" else 4 if LAYOUT[3] == 4 else 8
-    blocks: tl.constexpr = (depth + group - 1) // group
-    chunks: tl.constexpr = depth // CHUNK
-    column, chunk = columns_from(start, DEPTH, EACH), columns_from(start, DEPTH, CHUNK)
+    blocks: tl.constexpr = (K + group - 1) // group
+    chunks: tl.constexpr = K // CHUNK
+    column, chunk = columns_from(start, BLOCK_K, EACH), columns_from(start, BLOCK_K, CHUNK)
     block, CODES = chunk // (group // CHUNK), T[0] if FORMAT == "dense" else T[0].to(tl.pointer_type(tl.uint32))
     if FORMAT == "gptq" or FORMAT == "gptq_v2":
         stored: tl.tuple = (
-            load_columns(CODES + column * outputs + row, column, depth // 8, inside),
-            load_columns(T[1] + block * outputs + row, chunk, chunks, inside),
-            load_columns(T[2] + block * (outputs // 8) + row // 8, chunk, chunks, inside),
+            load_columns(CODES + column * N + row, column, K // 8, inside),
+            load_columns(T[1] + block * N + row, chunk, chunks, inside),
+            load_columns(T[2] + block * (N // 8) + row // 8, chunk, chunks, inside),
         )
     else:
-        stored = (load_columns(CODES + row * (depth // EACH) + column, column, depth // EACH, inside),)
+        stored = (load_columns(CODES + row * (K // EACH) + column, column, K // EACH, inside),)
         if FORMAT == "table":
             place = (row * chunks + chunk) // (group // CHUNK)  # a block runs on into the next row
             stored += (load_columns(T[1] + place, chunk, chunks, inside),)
@@ -201,7 +201,7 @@ def load_stored(
         elif FORMAT == "e4m3_blocks":
             stored += (load_columns(T[1] + row // group * blocks + block, chunk, chunks, inside),)
         elif (FORMAT == "nvfp4" or FORMAT == "nvfp4_divided") and inside is not None:  # a piece's two scales as one
-            stored += (tl.load(T[1].to(tl.pointer_type(tl.uint16)) + row * (depth // 32) + start // 32, inside, 0),)
+            stored += (tl.load(T[1].to(tl.pointer_type(tl.uint16)) + row * (K // 32) + start // 32, inside, 0),)
         elif EACH == 8 or (FORMAT == "e4m3_rows" and blocks > 1):
             stored += (load_columns(T[1] + row * blocks + block, chunk, chunks, inside),)
             if FORMAT == "int4" and len(T) == 3:
@@ -257,30 +257,30 @@ def unpacked(stored: tl.tuple, T: tl.tuple, row: tl.tensor, LAYOUT: tl.constexpr
 
 @triton.jit
 def read_tile(
-    T: tl.tuple, first: int, outputs: int, start: int, LAYOUT: tl.constexpr, OUTPUTS: tl.constexpr,
-    DEPTH: tl.constexpr, dtype: tl.constexpr,
+    T: tl.tuple, first: int, N: int, start: int, LAYOUT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    dtype: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The weights (OUTPUTS, DEPTH) from row `first` and column `start` on, without `row_scales`.
+    """The weights (BLOCK_N, BLOCK_K) from row `first` and column `start` on, without `row_scales`.
 
     Their columns are shuffled where the Matrix says so. Those beyond it are finite and mean nothing. T and LAYOUT are
     its `arguments` and `layout`.
     """
     if LAYOUT[0] == "awq":
-        tile = _awq(T, first, outputs, start, LAYOUT[1], LAYOUT[2], OUTPUTS, DEPTH, dtype)
+        tile = _awq(T, first, N, start, LAYOUT[1], LAYOUT[2], BLOCK_N, BLOCK_K, dtype)
     else:
-        row = tl.minimum(first + tl.arange(0, OUTPUTS)[:, None], outputs - 1)
-        tile = unpacked(load_stored(T, row, outputs, start, LAYOUT, DEPTH, None), T, row, LAYOUT, dtype)
+        row = tl.minimum(first + tl.arange(0, BLOCK_N)[:, None], N - 1)
+        tile = unpacked(load_stored(T, row, N, start, LAYOUT, BLOCK_K, None), T, row, LAYOUT, dtype)
     return tile
 
 
 @triton.jit
-def row_scales(T: tl.tuple, first: int, outputs: int, LAYOUT: tl.constexpr, OUTPUTS: tl.constexpr) -> tl.tensor:
-    """The float32 factors (OUTPUTS, 1) that hold for a whole row, and so can wait for the row's sum."""
-    row, scales = first + tl.arange(0, OUTPUTS)[:, None], tl.full((OUTPUTS, 1), 1.0, tl.float32)
+def row_scales(T: tl.tuple, first: int, N: int, LAYOUT: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
+    """The float32 factors (BLOCK_N, 1) that hold for a whole row, and so can wait for the row's sum."""
+    row, scales = first + tl.arange(0, BLOCK_N)[:, None], tl.full((BLOCK_N, 1), 1.0, tl.float32)
     if LAYOUT[0] == "e4m3":
         scales *= tl.load(T[1]).to(tl.float32)
     elif LAYOUT[0] == "e4m3_rows" and LAYOUT[1] <= LAYOUT[2]:
-        scales *= tl.load(T[1] + row, row < outputs, 0.0).to(tl.float32)
+        scales *= tl.load(T[1] + row, row < N, 0.0).to(tl.float32)
     elif LAYOUT[0] == "nvfp4":
         scales *= _NVFP4_HEADROOM * tl.load(T[2]).to(tl.float32)
     elif LAYOUT[0] == "nvfp4_divided":

@@ -15,12 +15,12 @@ from modeling.layers.mlp import GATED, MLP, UNGATED
 from modeling.layers.quantised import QuantisedLinear
 from modeling.ops.activation.entry import Activation
 from modeling.ops.experts import composed
-from modeling.ops.linear import product, split
+from modeling.ops.linear import split_k, tiled
 from modeling.ops.linear.dequantise import dequantise
+from modeling.ops.linear.dequantise_triton import dequantise_triton
 from modeling.ops.linear.entry import project, project_all
 from modeling.ops.linear.formats import FLOAT8, Quantised
-from modeling.ops.linear.matrix import Projection, packed_matrix
-from modeling.ops.linear.whole import unpack_matrix
+from modeling.ops.linear.matrix import Projection, quantised_matrix
 
 from ..tiny import using
 from .compare import DEVICE, TOLERANCE, assert_close
@@ -43,7 +43,7 @@ def by_kernels():
 @pytest.fixture
 def calls(spy):
     """The names of the entries that were taken, since each operation can fall back on calling its modules."""
-    return spy((split, "split_products"), (composed, "composed_experts"))
+    return spy((split_k, "split_k_gemm"), (composed, "composed_experts"))
 
 
 def quantised(linear, name):
@@ -94,7 +94,7 @@ def with_every_code(weight):
 def test_every_code_of_every_format(name):
     weight = with_every_code(quantised(nn.Linear(DEPTH, OUTPUTS, bias=False), name).stored())
     want = dequantise(weight, torch.float32)
-    torch.testing.assert_close(unpack_matrix(packed_matrix(weight), torch.float32), want, rtol=1e-6, atol=0)
+    torch.testing.assert_close(dequantise_triton(quantised_matrix(weight), torch.float32), want, rtol=1e-6, atol=0)
     for dtype in DTYPES[1:]:
         check_columns(weight, torch.arange(16), dtype)
         check_columns(weight, torch.randperm(DEPTH)[:8], dtype)
@@ -102,9 +102,9 @@ def test_every_code_of_every_format(name):
 
 def check_columns(weight, columns, dtype):
     """Each row has a single one, so that the product is that column of the weights."""
-    matrix = packed_matrix(weight)
-    rows = F.one_hot(columns, matrix.depth).to(DEVICE, dtype)
-    got, want = split.split_products(rows, [Projection(matrix, None, None)]), dequantise(weight, torch.float32).T
+    matrix = quantised_matrix(weight)
+    rows = F.one_hot(columns, matrix.K).to(DEVICE, dtype)
+    got, want = split_k.split_k_gemm(rows, [Projection(matrix, None, None)]), dequantise(weight, torch.float32).T
     torch.testing.assert_close(got.float(), want[columns], rtol=2 * torch.finfo(dtype).eps, atol=1e-7)
 
 
@@ -112,7 +112,7 @@ def check_columns(weight, columns, dtype):
 @pytest.mark.parametrize("name, depth", [("NVFP4", 304), ("GPTQ", 160), ("FP8", 140)])
 def test_every_tile_pairs_each_column_with_its_weights(name, depth, run, monkeypatch):
     """The depths end inside a tile and inside a run."""
-    monkeypatch.setattr(product, "longest_run", lambda device: run)
+    monkeypatch.setattr(tiled, "longest_run", lambda device: run)
     weight, columns = quantised(nn.Linear(depth, 8, bias=False), name).stored(), torch.randperm(depth)
     for some in columns.tensor_split([13, 13 + 30, 13 + 30 + 64]):
         check_columns(weight, some, HALF)
@@ -122,8 +122,8 @@ def test_every_tile_pairs_each_column_with_its_weights(name, depth, run, monkeyp
 @pytest.mark.parametrize("name, depth", [("NVFP4", 1312), ("GPTQ", 1056), ("FP8", 528)])
 def test_a_stream_pairs_each_column_with_its_weights(name, depth, divided, monkeypatch, spy):
     """The depths take several turns, and end inside one."""
-    monkeypatch.setattr(split, "DIVIDED_FROM", 0 if divided else math.inf)
-    linear, called = quantised(nn.Linear(depth, 40, bias=False), name), spy((split, "streamed_products"))
+    monkeypatch.setattr(split_k, "SPLIT_FROM", 0 if divided else math.inf)
+    linear, called = quantised(nn.Linear(depth, 40, bias=False), name), spy((split_k, "skinny_gemm"))
     x = random(7, depth, dtype=torch.float16)
     with torch.no_grad():
         assert_close("product", project(x, linear), x.float() @ dequantise(linear.stored(), torch.float32).T, 1e-3)
@@ -132,14 +132,14 @@ def test_a_stream_pairs_each_column_with_its_weights(name, depth, divided, monke
 
 def test_a_width_that_splits_a_word_is_left_to_torch():
     linear, x = quantised(nn.Linear(6, 8, bias=False), "FP8"), random(2, 6)
-    assert packed_matrix(linear.stored()) is None
+    assert quantised_matrix(linear.stored()) is None
     assert_close("product", project(x, linear), x @ dequantise(linear.stored(), torch.float32).T, 1e-5)
 
 
 @pytest.mark.parametrize("tiles, programs", [(18, 2.7), (62, 0.53), (35, 0.01), (1, 9.0)])
 def test_the_parts_fill_the_multiprocessors_where_they_can(tiles, programs):
-    count = -(-tiles // split._span(tiles, programs, 3.5))
-    assert count <= split.MOST_PARTS and (count * programs >= 3.5 or count > split.MOST_PARTS // 2)
+    count = -(-tiles // split_k._tiles_per_split(tiles, programs, 3.5))
+    assert count <= split_k.MAX_SPLITS and (count * programs >= 3.5 or count > split_k.MAX_SPLITS // 2)
 
 
 @pytest.mark.parametrize("name", BY_NAME)
@@ -151,7 +151,7 @@ def test_projections_of_one_format_share_a_launch(name, calls):
     for got, linear in zip(project_all(x, *linears), linears):
         want = F.linear(x.float(), dequantise(linear.stored(), torch.float32), linear.bias)
         assert_close("product", got, want, TOLERANCE[dtype])
-    assert calls == ["split_products"]
+    assert calls == ["split_k_gemm"]
 
 
 @pytest.mark.parametrize("name", ["INT4 with zero points", "GPTQ"])
@@ -160,7 +160,7 @@ def test_a_last_group_that_is_short(name):
     parts, values = ENCODERS[name](torch.randn(16, 160), group=128)
     form = replace(form, block=(128, 1) if form.transposed else (1, 128))
     weight = Quantised(form, *(part and parts[part].to(DEVICE) for part in form.parts))
-    torch.testing.assert_close(unpack_matrix(packed_matrix(weight), torch.float32).cpu(), values)
+    torch.testing.assert_close(dequantise_triton(quantised_matrix(weight), torch.float32).cpu(), values)
 
 
 @pytest.mark.parametrize("kind, nested, depth", [("nf4", True, DEPTH), ("nf4", False, 128), ("fp4", False, 24)])
@@ -173,7 +173,7 @@ def test_bitsandbytes(kind, nested, depth, calls):
     weight, x = bnb.functional.dequantize_4bit(linear.weight.data, state).view(OUTPUTS, depth), random(3, depth)
     assert_close("product", project(x, linear), x @ weight.T, 1e-5)
     assert_close("product", project(x.to(HALF), linear), x @ weight.T, TOLERANCE[HALF])
-    assert calls == ["split_products"] * 2
+    assert calls == ["split_k_gemm"] * 2
 
 
 @pytest.mark.parametrize(
@@ -194,7 +194,7 @@ def test_an_adapted_mlp_is_two_products(name, rows, dtype, names, merged, calls)
         random(rows, HIDDEN, dtype=dtype),
     )
     assert_close("output", mlp(x), by_modules(mlp, x).float(), 2 * TOLERANCE[dtype])
-    assert calls == ["split_products"] * 2
+    assert calls == ["split_k_gemm"] * 2
 
 
 @pytest.mark.parametrize(
@@ -203,7 +203,7 @@ def test_an_adapted_mlp_is_two_products(name, rows, dtype, names, merged, calls)
 @torch.no_grad()
 def test_a_quantised_mlp_streams_a_few_rows(name, names, merged, spy):
     mlp = quantise_all(MLP(HIDDEN, INNER + 64, SILU, names, merged=merged, bias=True).to(HALF), name)
-    x, called = random(3, HIDDEN + 3, dtype=HALF)[:, 1:-2], spy((split, "streamed_products"))
+    x, called = random(3, HIDDEN + 3, dtype=HALF)[:, 1:-2], spy((split_k, "skinny_gemm"))
     assert_close("output", mlp(x), by_modules(mlp, x).float(), 2 * TOLERANCE[HALF])
     assert len(called) == 2
 

@@ -30,7 +30,7 @@ def longest_run(device: torch.device) -> int:
 
 
 @triton.jit
-def chosen(items: tl.tuple, index: int) -> tl.tensor:
+def item_at(items: tl.tuple, index: int) -> tl.tensor:
     item = items[0]
     for i in tl.static_range(1, len(items)):
         if index == i:
@@ -60,46 +60,46 @@ def _by_thread(tile: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _reorder(
-    X: tl.tensor, OUT: tl.tensor, x_stride: int, depth: tl.constexpr, width: tl.constexpr, SHUFFLED: tl.constexpr,
+    X: tl.tensor, OUT: tl.tensor, x_stride: int, K: tl.constexpr, width: tl.constexpr, SHUFFLED: tl.constexpr,
     RUN: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_launch(OVERLAP)
     pdl_wait(OVERLAP)
     row, column = tl.program_id(0).to(tl.int64), columns_from(tl.program_id(1) * COLUMNS, COLUMNS, 1)
-    x = transposed(load_columns(X + row * x_stride + column, column, depth), 2, SHUFFLED // 2, 1)
+    x = transposed(load_columns(X + row * x_stride + column, column, K), 2, SHUFFLED // 2, 1)
     tl.store(OUT + row * width + column, _by_thread(x, RUN), column < width)
 
 
-def reordered(x: Tensor, matrix: Matrix, tile_depth: int) -> tuple[Tensor, int]:
-    """The rows as `multiply` takes them, and its RUN: the columns that change places. Zeros fill the last run."""
+def reordered(x: Tensor, matrix: Matrix, block_k: int) -> tuple[Tensor, int]:
+    """The rows as `tiled_dot` takes them, and its RUN: the columns that change places. Zeros fill the last run."""
     if matrix.shuffled == 1:
         return x, 1
-    run = min(longest_run(x.device), tile_depth)
-    out = x.new_empty(len(x), ceil_div(matrix.depth, run) * run)
+    run = min(longest_run(x.device), block_k)
+    out = x.new_empty(len(x), ceil_div(matrix.K, run) * run)
     launch(
-        _reorder, (len(x), ceil_div(out.shape[1], _REORDERED)), x, out, x.stride(0), depth=matrix.depth,
-        width=out.shape[1], SHUFFLED=matrix.shuffled, RUN=run, COLUMNS=_REORDERED, overlap=True,
+        _reorder, (len(x), ceil_div(out.shape[1], _REORDERED)), x, out, x.stride(0), K=matrix.K, width=out.shape[1],
+        SHUFFLED=matrix.shuffled, RUN=run, COLUMNS=_REORDERED, overlap=True,
     )  # fmt: skip
     return out, run
 
 
 @triton.jit
-def multiply(
-    x_rows: tl.tensor, real: tl.tensor, T: tl.tuple, first: int, outputs: int, begin: int, end: int,
-    LAYOUT: tl.constexpr, RUN: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
+def tiled_dot(
+    x_rows: tl.tensor, real: tl.tensor, T: tl.tuple, first: int, N: int, begin: int, end: int, LAYOUT: tl.constexpr,
+    RUN: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The float32 products (OUTPUTS, rows) over the columns from `begin` to `end`, of which there must be some.
+    """The float32 products (BLOCK_N, rows) over the columns from `begin` to `end`, of which there must be some.
 
     The `reordered` rows begin at x_rows, and only the `real` ones are read. The weights are the left operand, since
     Hopper's instruction needs 64 rows there.
     """
     width: tl.constexpr = (LAYOUT[1] + RUN - 1) // RUN * RUN
     tl.assume(begin < end)  # in a loop that may be skipped, ptxas makes each product wait for the last
-    total = tl.zeros((OUTPUTS, x_rows.shape[0]), tl.float32)
-    for start in range(begin, end, DEPTH):
-        start = tl.multiple_of(start, DEPTH)
-        column = start + tl.arange(0, DEPTH)[:, None]
-        x = tl.load(x_rows[None, :] + column, real[None, :] & (column < width if width % DEPTH else True), 0.0)
-        tile = read_tile(T, first, outputs, start, LAYOUT, OUTPUTS, DEPTH, x.dtype)
+    total = tl.zeros((BLOCK_N, x_rows.shape[0]), tl.float32)
+    for start in range(begin, end, BLOCK_K):
+        start = tl.multiple_of(start, BLOCK_K)
+        column = start + tl.arange(0, BLOCK_K)[:, None]
+        x = tl.load(x_rows[None, :] + column, real[None, :] & (column < width if width % BLOCK_K else True), 0.0)
+        tile = read_tile(T, first, N, start, LAYOUT, BLOCK_N, BLOCK_K, x.dtype)
         total = tl.dot(_by_thread(tile, RUN), x, total, input_precision="ieee")
-    return total * row_scales(T, first, outputs, LAYOUT, OUTPUTS)
+    return total * row_scales(T, first, N, LAYOUT, BLOCK_N)

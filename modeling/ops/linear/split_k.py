@@ -1,0 +1,227 @@
+"""A few rows times projections that are quantised or have a LoRA adapter, in two kernels.
+
+The first cuts the depth into parts, so that even a narrow matrix occupies the GPU, and takes each adapter's A as some
+more outputs. The second sums the parts, and applies the bias, the adapter's B and the activation. Where
+the parts gain nothing, skinny.py does the work in one kernel.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..activation.entry import NO_ACTIVATION, Activation
+from ..activation.kernels import activated
+from ..launch import launch, pdl_launch, pdl_wait, processors
+from ..numerics import as_rows, ceil_div, power_of_two
+from ..rehearsal import REHEARSAL
+from .matrix import Projection, dense_matrix
+from .skinny import WIDE, skinny_gemm
+from .skinny_dot import MAX_SKINNY_ROWS, SkinnyConfig, aligned, fits_skinny, skinny_dot, skinny_layout
+from .step import GemmConfig, row_products, step_config
+from .tiled import item_at, locate, reordered, tiled_dot
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError as error:
+    raise ImportError("The triton back end needs Triton.") from error
+
+# By the rows that a program takes.
+CONFIGS = {16: GemmConfig(64, 128, 4, 4), 32: GemmConfig(64, 128, 4, 4), 64: GemmConfig(64, 128, 4, 3)}
+FLOAT32_CONFIG = GemmConfig(64, 32, 4, 2)
+SKINNY_CONFIG = SkinnyConfig(32, 2, 1, True)  # for quantised weights and up to MAX_SKINNY_ROWS
+# That the parts should bring to each multiprocessor at least. Dense weights are bound by memory, and need few.
+WARPS, DENSE_WARPS = {MAX_SKINNY_ROWS: 12, 16: 14, 32: 14, 64: 8}, 4
+SPLIT_FROM = 24_000_000  # 4-bit weights of a narrow matrix, from which its parts save more than their sum costs
+ONE_WAVE_REGISTERS = 48  # with more, the programs of one row and 2,560 outputs are not all resident at once
+MAX_SPLITS, REDUCE_ROWS, REDUCE_COLUMNS = 16, 16, 64
+
+
+@triton.jit
+def _store_partial(
+    OUT: tl.tensor, X: tl.tensor, T: tl.tuple, first: int, N: int, row: tl.tensor, rows: int, x_stride: int,
+    width: tl.constexpr, LAYOUT: tl.constexpr, RUN: tl.constexpr, SPLIT_SIZE: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, WARPS: tl.constexpr, VECTORS: tl.constexpr, PREFETCH: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    output, begin = first + tl.arange(0, BLOCK_N), tl.program_id(1) * SPLIT_SIZE
+    end = tl.minimum(begin + SPLIT_SIZE, LAYOUT[1])
+    if row.shape[0] == 1:  # dense weights, whole
+        total = row_products(X, T[0] + tl.minimum(output, N - 1) * LAYOUT[1], LAYOUT[1], BLOCK_K, OVERLAP)[:, None]
+    elif VECTORS is not None:
+        total, _ = skinny_dot(
+            X, None, x_stride, 0, rows, T, None, first, 0, N, begin, end, LAYOUT, BLOCK_N, WARPS, VECTORS, PREFETCH,
+            OVERLAP,
+        )  # fmt: skip
+    else:
+        pdl_wait(OVERLAP)
+        total = tiled_dot(X + row * x_stride, row < rows, T, first, N, begin, end, LAYOUT, RUN, BLOCK_N, BLOCK_K)
+    tl.store(OUT + row[None, :] * width + output[:, None], total, (row < rows)[None, :] & (output < N)[:, None])
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _split_k(
+    X: tl.tensor, REORDERED: tl.tensor, MATRICES: tl.tuple, AS: tl.tuple, PARTIALS: tl.tensor, x_stride: int,
+    reordered_stride: int, rows: int, width: tl.constexpr, SIZES: tl.constexpr, rank: tl.constexpr,
+    LAYOUT: tl.constexpr, A_LAYOUT: tl.constexpr, RUN: tl.constexpr, SPLIT_SIZE: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, A_BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
+    WARPS: tl.constexpr = None, VECTORS: tl.constexpr = None, PREFETCH: tl.constexpr = None,
+) -> None:  # fmt: skip
+    """A row of a part holds `width` sums: each projection's outputs, then each adapter's."""
+    pdl_launch(OVERLAP)
+    groups = tl.cdiv(rows, BLOCK_M)
+    block, row = tl.program_id(0) // groups, tl.program_id(0) % groups * BLOCK_M + tl.arange(0, BLOCK_M)
+    PARTIALS += tl.program_id(1) * rows * width
+    if AS is not None:
+        each: tl.constexpr = (rank + A_BLOCK_N - 1) // A_BLOCK_N
+        if block < len(AS) * each:
+            _store_partial(
+                PARTIALS + width - (len(AS) - block // each) * rank, X, item_at(AS, block // each),
+                block % each * A_BLOCK_N, rank, row, rows, x_stride, width, A_LAYOUT, 1, SPLIT_SIZE, A_BLOCK_N, BLOCK_K,
+                None, None, None, OVERLAP,
+            )  # fmt: skip
+            return
+        block -= len(AS) * each
+    index, first, column, size = locate(block, SIZES, BLOCK_N)
+    _store_partial(
+        PARTIALS + column, REORDERED, item_at(MATRICES, index), first, size, row, rows, reordered_stride, width, LAYOUT,
+        RUN, SPLIT_SIZE, BLOCK_N, BLOCK_K, WARPS, VECTORS, PREFETCH, OVERLAP,
+    )  # fmt: skip
+
+
+@triton.jit
+def _summed(at: tl.tensor, inside: tl.tensor, stride: int, SPLITS: tl.constexpr) -> tl.tensor:
+    total = tl.load(at, inside, 0.0)
+    for split in tl.static_range(1, SPLITS):
+        total += tl.load(at + split * stride, inside, 0.0)
+    return total
+
+
+@triton.jit
+def _reduced(
+    PARTIALS: tl.tensor, BIASES: tl.tuple, BS: tl.tuple, scales: tl.tuple, index: int, column: int, output: tl.tensor,
+    inside: tl.tensor, row: tl.tensor, rows: int, width: tl.constexpr, rank: tl.constexpr, RANK: tl.constexpr,
+    SPLITS: tl.constexpr, PRECISION: tl.constexpr, OVERLAP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """These outputs of projection `index`, whose sums begin at `column`."""
+    r = tl.arange(0, RANK)
+    if BS is not None:
+        B = tl.load(item_at(BS, index) + output * rank + r[:, None], inside & (r < rank)[:, None], 0.0).to(tl.float32)
+    pdl_wait(OVERLAP)
+    PARTIALS += row * width
+    y = _summed(PARTIALS + column + output, inside & (row < rows), rows * width, SPLITS)
+    if BIASES is not None:
+        y += tl.load(item_at(BIASES, index) + output, inside, 0.0).to(tl.float32)
+    if BS is not None:
+        low = PARTIALS + width - (len(BS) - index) * rank + r[None, :]
+        low = _summed(low, (r < rank)[None, :] & (row < rows), rows * width, SPLITS)
+        y = tl.dot(low * item_at(scales, index), B, y, input_precision=PRECISION)
+    return y
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _reduce_splits(
+    PARTIALS: tl.tensor, BIASES: tl.tuple, BS: tl.tuple, scales: tl.tuple, Y: tl.tensor, rows: int, beta: float,
+    linear_beta: float, width: tl.constexpr, out_width: tl.constexpr, SIZES: tl.constexpr, rank: tl.constexpr,
+    RANK: tl.constexpr, SPLITS: tl.constexpr, NAME: tl.constexpr, GATED: tl.constexpr, BLOCK_M: tl.constexpr,
+    COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    pdl_launch(OVERLAP)
+    PRECISION: tl.constexpr = "ieee" if Y.dtype.element_ty == tl.float32 else "tf32"
+    index, first, column, size = locate(tl.program_id(0), SIZES, COLUMNS)
+    row, output = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None], first + tl.arange(0, COLUMNS)[None, :]
+    inside = output < tl.minimum(size, out_width)
+    y = _reduced(
+        PARTIALS, BIASES, BS, scales, index, column, output, inside, row, rows, width, rank, RANK, SPLITS, PRECISION,
+        OVERLAP,
+    )  # fmt: skip
+    up = y
+    if GATED:  # the up projection is the second one, or the second half of the only one
+        merged: tl.constexpr = out_width if len(SIZES) == 1 else 0
+        up = _reduced(
+            PARTIALS, BIASES, BS, scales, len(SIZES) - 1, out_width - merged, output + merged, inside, row, rows, width,
+            rank, RANK, SPLITS, PRECISION, False,
+        )  # fmt: skip
+    if NAME is not None:
+        y = activated(y, up, NAME, GATED, beta, linear_beta)
+    tl.store(Y + row * out_width + column + output, y, inside & (row < rows))
+
+
+def split_k_gemm(
+    x: Tensor, projections: Sequence[Projection], activation: Activation | None = None, gated: bool = False
+) -> Tensor:
+    """The outputs of projections of one kind, side by side, or their activation as `feed_forward` takes it."""
+    (matrix, _, lora), N = projections[0], sum(projection.matrix.N for projection in projections)
+    rows, dense = x.numel() // x.shape[-1], matrix.format == "dense"
+    if rows <= MAX_SKINNY_ROWS and not dense and fits_skinny(x, matrix):
+        if lora is None and (matrix.shuffled == 4 or N >= WIDE or N * matrix.K < SPLIT_FROM):
+            return skinny_gemm(x, projections, activation, gated)
+        blocks = [MAX_SKINNY_ROWS]
+    else:
+        blocks = [1] if rows == 1 and dense else list(CONFIGS) if REHEARSAL.get() else [block_m_for(rows)]
+    y, x = x.new_empty(*x.shape[:-1], N // (1 + gated)), as_rows(x)
+    for block in blocks:
+        _launch(x, y, projections, block, activation, gated)
+    return y
+
+
+def block_m_for(rows: int) -> int:
+    """The rows that a program takes."""
+    return next((block for block in CONFIGS if rows <= block), max(CONFIGS))
+
+
+@functools.cache
+def _tiles_per_split(tiles: int, programs: float, at_least: float) -> int:
+    """The tiles of a part's depth with which the busiest multiprocessor finishes first.
+
+    Each part brings `programs` to a multiprocessor, which is no faster with fewer than `at_least`. Starting a program
+    costs about as much as a tile.
+    """
+    spans = (ceil_div(tiles, count) for count in range(1, MAX_SPLITS + 1))
+    return min(spans, key=lambda span: max(math.ceil(programs * ceil_div(tiles, span)), at_least) * (span + 1))
+
+
+def _launch(
+    x: Tensor, y: Tensor, projections: Sequence[Projection], block: int, activation: Activation | None, gated: bool
+) -> None:
+    matrices, biases, found = zip(*projections)
+    loras, sizes, (rows, K) = tuple(filter(None, found)), tuple(matrix.N for matrix in matrices), x.shape
+    rank = len(loras[0].A) if loras else 0
+    width = sum(sizes) + rank * len(loras)
+    matrix, options = matrices[0], {}
+    config: GemmConfig | None
+    if block == MAX_SKINNY_ROWS:  # the tile is for the adapters' programs
+        config, step = GemmConfig(SKINNY_CONFIG.BLOCK_N, 128, SKINNY_CONFIG.WARPS, 3), SKINNY_CONFIG.block_k(matrix)
+        in_order, run, layout, options = aligned(x), 1, skinny_layout(matrix), SKINNY_CONFIG._asdict()
+    else:
+        config = (
+            step_config(1, sum(sizes), K, x) if block == 1 else FLOAT32_CONFIG if x.itemsize == 4 else CONFIGS[block]
+        )
+        assert config is not None
+        (in_order, run), layout, step = reordered(x, matrix, config.BLOCK_K), matrix.layout, config.BLOCK_K
+    if block == 1 and config.warps == 2 and all(lora.A.itemsize == 2 for lora in loras):
+        options["maxnreg"] = ONE_WAVE_REGISTERS
+    a_block_n, steps = min(config.BLOCK_N, 16), ceil_div(K, step)
+    programs = sum(ceil_div(size, config.BLOCK_N) for size in sizes) + len(loras) * ceil_div(rank, a_block_n)
+    if block > 1:
+        at_least = (DENSE_WARPS if matrix.format == "dense" else WARPS[block]) / config.warps
+        steps = _tiles_per_split(steps, programs / processors(x.device), at_least)
+    partials = x.new_empty(ceil_div(K, step * steps), rows, width, dtype=torch.float32)
+    launch(
+        _split_k, (programs * ceil_div(rows, block), len(partials)), x, in_order,
+        tuple(matrix.arguments for matrix in matrices), tuple((lora.A,) for lora in loras) or None, partials,
+        x.stride(0), in_order.stride(0), rows, width=width, SIZES=sizes, rank=rank, LAYOUT=layout,
+        A_LAYOUT=dense_matrix(x).layout, RUN=run, SPLIT_SIZE=step * steps, BLOCK_M=block,
+        **{**options, "BLOCK_N": config.BLOCK_N}, A_BLOCK_N=a_block_n, BLOCK_K=max(16, config.BLOCK_K),
+        num_warps=config.warps, num_stages=config.stages, overlap=True,
+    )  # fmt: skip
+    columns = sum(ceil_div(size, REDUCE_COLUMNS) for size in (sizes if activation is None else y.shape[-1:]))
+    launch(
+        _reduce_splits, (columns, ceil_div(rows, REDUCE_ROWS)), partials, None if biases[0] is None else biases,
+        tuple(lora.B for lora in loras) or None, tuple(lora.scale for lora in loras) or None, y, rows,
+        **(NO_ACTIVATION if activation is None else activation.kernel_arguments), width=width, out_width=y.shape[-1],
+        SIZES=sizes, rank=rank, RANK=max(16, power_of_two(rank)), SPLITS=len(partials), GATED=gated,
+        BLOCK_M=REDUCE_ROWS, COLUMNS=REDUCE_COLUMNS, overlap=True,
+    )  # fmt: skip
