@@ -129,7 +129,7 @@ def test_the_tile_sweep_times_only_what_is_right(name, experts, rows, monkeypatc
     from benchmarks import tiles
 
     monkeypatch.setattr(tiles, "CANDIDATES", [(64, 64, 4, 2), (48, 64, 4, 2)])  # Triton needs powers of two
-    monkeypatch.setattr(tiles, "STREAMS", [tiles.Stream(outputs, 2, 1, True) for outputs in (16, 48)])
+    monkeypatch.setattr(tiles, "SKINNY_CONFIGS", [tiles.SkinnyConfig(n, 2, 1, True) for n in (16, 48)])
     monkeypatch.setattr(tiles, "UNCACHED_WEIGHTS", 1)
     monkeypatch.setattr(tiles, "milliseconds", lambda run: 1e-6)
     with using("triton"), DEVICE:
