@@ -20,11 +20,11 @@ from torch import Tensor, nn
 from modeling.ops.experts import grouped, pointer_table
 from modeling.ops.experts.kernels import sort_slots
 from modeling.ops.experts.pointer_table import table_gemm
-from modeling.ops.experts.sides import stacked_sides
+from modeling.ops.experts.stacks import resolve_separate
 from modeling.ops.linear import skinny, split_k
 from modeling.ops.linear.entry import project
-from modeling.ops.linear.skinny_dot import MAX_SKINNY_ROWS, SkinnyConfig
-from modeling.ops.linear.step import GemmConfig
+from modeling.ops.linear.grid import GemmConfig
+from modeling.ops.linear.skinny import MAX_SKINNY_ROWS, SkinnyConfig
 from modeling.ops.rehearsal import rehearsing
 
 from .quantised import CONVERTERS
@@ -66,7 +66,7 @@ def _with_skinny(config: SkinnyConfig, split_from: float) -> Iterator[None]:
 def projection_case(format: str, N: int, K: int, rows: int) -> Case:
     (module, weights), x = _matrix(format, N, K), torch.randn(rows, K, dtype=torch.bfloat16)
     copies = [copy.deepcopy(module) for _ in range(math.ceil(UNCACHED_WEIGHTS / weights.numel()))]
-    block = split_k.block_m_for(rows)
+    block = split_k.tiled_config(rows).BLOCK_M
     settings: dict[str, Setting] = {"shipped": nullcontext}
     if rows <= MAX_SKINNY_ROWS:
         for config in SKINNY_CONFIGS:
@@ -74,8 +74,8 @@ def projection_case(format: str, N: int, K: int, rows: int) -> Case:
             settings[f"{config}, divided if narrow"] = partial(_with_skinny, config, 0)
     else:
         for sizes, warps in itertools.product(CANDIDATES, (split_k.WARPS[block] // 2, split_k.WARPS[block])):
-            changes = {"CONFIGS": {block: GemmConfig(*sizes)}, "WARPS": {block: warps}}
-            settings[f"{GemmConfig(*sizes)}, WARPS {warps}"] = partial(patch.multiple, split_k, **changes)
+            changes = {"CONFIGS": [GemmConfig(block, *sizes)], "WARPS": {block: warps}}
+            settings[f"{GemmConfig(block, *sizes)}, WARPS {warps}"] = partial(patch.multiple, split_k, **changes)
 
     def run() -> Tensor:
         return [project(x, each) for each in copies][-1]
@@ -91,13 +91,13 @@ def experts_case(format: str, N: int, K: int, rows: int, experts: int) -> Case:
     tokens, _, ends = sort_slots(chosen, experts)
     ((shipped, _),) = grouped.launches(x, rows, experts, N, pointer_table.CONFIGS)
     settings: dict[str, Setting] = {"shipped": nullcontext}
-    for tile in (grouped.GroupedConfig(shipped.BLOCK_M, *sizes) for sizes in CANDIDATES):
+    for tile in (GemmConfig(shipped.BLOCK_M, *sizes) for sizes in CANDIDATES):
         settings[str(tile)] = partial(patch.multiple, pointer_table, CONFIGS={math.inf: tile}, SKINNY_CONFIGS={})
     for config in SKINNY_CONFIGS if rows <= MAX_SKINNY_ROWS * experts else ():
         settings[str(config)] = partial(patch.object, pointer_table, "SKINNY_CONFIGS", {math.inf: config})
 
     def run() -> Tensor:
-        return table_gemm(x, [stacked_sides(copies, [copies])[0].weights], ends, tokens)
+        return table_gemm(x, [resolve_separate(copies, "projection", copies)], ends, tokens)
 
     name = f"{format} {experts} experts of {N}x{K}, {rows} rows"
     return Case(name, run, x[tokens].float() @ weights.T, len(chosen.unique()) * weights.numel(), settings)

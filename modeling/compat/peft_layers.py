@@ -1,43 +1,26 @@
 """Reads from PEFT's adapter layers what they compute, and the private settings that change it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from operator import itemgetter
-from typing import NamedTuple, Protocol, cast
+from typing import Protocol, cast
 
 from torch import Tensor, nn
 
-from .torch_modules import (
-    all_plain,
-    child_of_each,
-    children_by_name,
-    hooked,
-    linear_parameters,
-    parameter_of_each,
-    with_children,
-)
+from .torch_modules import all_plain, child_of_each, children_by_name, hooked, parameter_of_each, with_children
 
 _SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters")
+_read_switches = itemgetter(*_SWITCHES)
 SETTINGS = (*_SWITCHES, "scaling")
 _LORA_PARTS = ("lora_A", "lora_B", "lora_dropout")
+_DROPOUTS = (nn.Identity, nn.Dropout)
 _LINEAR_LAYERS = {("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")}
 _PARAMETER_WRAPPER = ("peft.tuners.lora.layer", "ParamWrapper")
-
-
-class Lora(NamedTuple):
-    """Adds scale * B @ A @ dropout(x). `dropout` is its probability, which is 0 outside training."""
-
-    A: Tensor
-    B: Tensor
-    scale: float
-    dropout: float
+# An adapter that is on: its modules A and B, its scale, and its probability of dropout, which is 0 outside training.
+Adapter = tuple[nn.Module, nn.Module, float, float]
 
 
 class _LoraLayer(Protocol):
-    disable_adapters: bool
-    merged: bool
     active_adapters: list[str]
-    lora_variant: Mapping[str, object]
-    scaling: Mapping[str, float]
 
 
 def is_adapter_layer(module: nn.Module) -> bool:
@@ -66,9 +49,17 @@ def with_adapter(module: nn.Module, name: str | None) -> nn.Module:
     return twin
 
 
-def plain_lora(layer: nn.Module) -> tuple[nn.Module, Lora | None] | None:
-    """The projection below a LoRA layer and what the layer adds to it, or None if it does anything else."""
-    return _unwrapped(layer) if (type(layer).__module__, type(layer).__name__) in _LINEAR_LAYERS else None
+def is_lora_layer(module: nn.Module) -> bool:
+    return (type(module).__module__, type(module).__name__) in _LINEAR_LAYERS
+
+
+def base_of(layer: nn.Module) -> nn.Module:
+    return children_by_name(layer)["base_layer"]
+
+
+def plain_lora(layer: nn.Module) -> tuple[nn.Module, Adapter | None] | None:
+    """Returns a LoRA layer's base and the adapter that it adds, or None if the module does anything else."""
+    return _unwrapped(layer) if is_lora_layer(layer) else None
 
 
 def plain_loras(layers: Sequence[nn.Module]) -> tuple[Sequence[nn.Module], list[list[Tensor]]] | None:
@@ -84,7 +75,7 @@ def plain_loras(layers: Sequence[nn.Module]) -> tuple[Sequence[nn.Module], list[
         return None if any(lora for _, lora in found) else ([base for base, _ in found], [])
     if not all_plain(layers):
         return None
-    states, adapters = list(map(itemgetter(*_SWITCHES), map(vars, layers))), child_of_each(layers, "lora_A")
+    states, adapters = list(map(_read_switches, map(vars, layers))), child_of_each(layers, "lora_A")
     active, tables = cast(_LoraLayer, layers[0]).active_adapters, list(map(children_by_name, adapters))
     if states.count(states[0]) < len(states) or any(len({key in own for own in tables}) > 1 for key in active):
         return None
@@ -98,7 +89,7 @@ def plain_loras(layers: Sequence[nn.Module]) -> tuple[Sequence[nn.Module], list[
     return child_of_each(layers, "base_layer"), [parameter_of_each(As, "weight"), parameter_of_each(Bs, "weight")]
 
 
-def stacked_loras(module: nn.Module) -> tuple[nn.Module, dict[str, Lora]] | None:
+def stacked_loras(module: nn.Module) -> tuple[nn.Module, dict[str, Adapter]] | None:
     """As `plain_lora`, for the wrappers of `target_parameters`, by the name of each stack (experts, outputs, inputs).
 
     A is (experts * rank, inputs), and B is (outputs, rank * experts).
@@ -113,27 +104,19 @@ def stacked_loras(module: nn.Module) -> tuple[nn.Module, dict[str, Lora]] | None
     return module, loras
 
 
-def _unwrapped(module: nn.Module) -> tuple[nn.Module, Lora | None] | None:
-    """It runs for every projection of a training step, so it reads the modules' tables instead of their attributes."""
-    layer, below = cast(_LoraLayer, module), children_by_name(module)
-    disabled, merged = layer.disable_adapters, layer.merged
-    if hooked(module) or (disabled and merged):  # the latter's call would unmerge
+def _unwrapped(layer: nn.Module) -> tuple[nn.Module, Adapter | None] | None:
+    """Reads the modules' dictionaries instead of their attributes, since it runs for every projection of a step."""
+    own = layer.__dict__
+    (active, disabled, merged), below = _read_switches(own), own["_modules"]
+    if hooked(layer) or (disabled and merged):  # the latter's call would unmerge
         return None
-    As = children_by_name(below["lora_A"])
-    names = [] if disabled or merged else [name for name in layer.active_adapters if name in As]
+    As, active = below["lora_A"].__dict__["_modules"], [active] if type(active) is str else active
+    names = [] if disabled or merged else [name for name in active if name in As]
     if not names:
         return below["base_layer"], None
     name = names[0]
-    A, B = _matrix(As[name]), _matrix(children_by_name(below["lora_B"])[name])
-    dropout = children_by_name(below["lora_dropout"])[name]
-    if len(names) > 1 or name in layer.lora_variant or type(dropout) not in (nn.Identity, nn.Dropout):
+    B, dropout = below["lora_B"].__dict__["_modules"][name], below["lora_dropout"].__dict__["_modules"][name]
+    if len(names) > 1 or name in own["lora_variant"] or type(dropout) not in _DROPOUTS or hooked(dropout):
         return None
-    if hooked(dropout) or A is None or B is None:
-        return None
-    chance = dropout.p if isinstance(dropout, nn.Dropout) and dropout.training else 0.0
-    return below["base_layer"], Lora(A, B, float(layer.scaling[name]), chance)
-
-
-def _matrix(linear: nn.Module) -> Tensor | None:
-    found = linear_parameters(linear)
-    return found[0] if found and found[1] is None and found[0].is_contiguous() else None
+    chance = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
+    return below["base_layer"], (As[name], B, float(own["scaling"][name]), chance)

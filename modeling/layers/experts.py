@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from itertools import takewhile
 from typing import cast
 
 import torch
@@ -12,14 +13,15 @@ from ..compat.calibration import calibrates_all_experts
 from ..compat.peft_layers import stacked_loras
 from ..compat.torch_modules import all_plain, child_of_each, hooked
 from ..ops.activation.entry import Activation
-from ..ops.experts.entry import experts
-from ..ops.experts.sides import Side, adapted_side, experts_of_sides, stacked_sides, takes_sides
+from ..ops.experts.entry import experts, experts_of_stacks, takes_stacks
+from ..ops.experts.stacks import resolve_separate, resolve_stacked
+from ..ops.linear.weight import Weight
 from ..ops.recurrence import wide_dtype
 from .division import Division
 from .mlp import MLP
 
-# Finding the sides takes long. So a pass may supply those that it found earlier, or None for experts that have changed.
-KNOWN_SIDES: ContextVar[Callable[["ExpertList"], list[Side] | None]] = ContextVar("known_sides", default=lambda _: None)
+# Resolving separate experts is slow. So a pass may supply their earlier stacks, or None for experts that have changed.
+KNOWN_STACKS: ContextVar[Callable[["ExpertList"], list[Weight] | None]] = ContextVar("stacks", default=lambda _: None)
 
 
 class Experts(nn.Module):
@@ -107,16 +109,18 @@ class ExpertList(nn.ModuleList):
         """An expert's projections."""
         return next(module.names for module in self.modules() if isinstance(module, MLP))
 
-    def stacks(self) -> list[Side] | None:
+    def stacks(self) -> list[Weight] | None:
         """Each projection of all experts, or None if they have to be called."""
         mlps = list(self)
         if calibrates_all_experts() or type(first := mlps[0]) is not MLP or not all_plain(mlps):
             return None
-        return stacked_sides(self, [child_of_each(mlps, name) for name in first.names])
+        found = (resolve_separate(self, name, child_of_each(mlps, name)) for name in first.names)
+        stacks = list(takewhile(bool, found))
+        return cast(list[Weight], stacks) if len(stacks) == len(first.names) else None
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        if takes_sides(x) and (sides := KNOWN_SIDES.get()(self) or self.stacks()):
-            return experts_of_sides(x, chosen, weights, sides, cast(MLP, next(iter(self))).activation)
+        if takes_stacks(x) and (stacks := KNOWN_STACKS.get()(self) or self.stacks()):
+            return experts_of_stacks(x, chosen, weights, stacks, cast(MLP, next(iter(self))).activation)
         tokens, slots, weights = x.flatten(0, -2), chosen.flatten(), weights.flatten()
         total = torch.zeros_like(tokens, dtype=wide_dtype(x))
         counts = slots.bincount(minlength=len(self)).tolist()
@@ -132,11 +136,11 @@ class ExpertList(nn.ModuleList):
 
 def call_experts(module: nn.Module, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
     """Calls a layer's experts. PEFT's LoRA on stacked ones would add itself to a copy of all their weights."""
-    found = None if isinstance(module, (Experts, ExpertList)) or not takes_sides(x) else stacked_loras(module)
+    found = None if isinstance(module, (Experts, ExpertList)) or not takes_stacks(x) else stacked_loras(module)
     if found is not None and type(base := found[0]) is Experts and found[1] and not hooked(base):
-        sides = [adapted_side(getattr(base, name), found[1].get(name)) for name in (base.up_name, "down_proj")]
-        if all(sides):
-            return experts_of_sides(x, chosen, weights, list(filter(None, sides)), base.activation)
+        stacks = [resolve_stacked(getattr(base, name), found[1].get(name)) for name in (base.up_name, "down_proj")]
+        if all(stacks):
+            return experts_of_stacks(x, chosen, weights, list(filter(None, stacks)), base.activation)
     return module(x, chosen, weights)
 
 

@@ -4,11 +4,11 @@ from torch import Tensor, nn
 from transformers import initialization as init
 
 from ..ops.linear.entry import project
+from ..ops.modules import plain
 from ..ops.pieces import split
 from ..ops.scan.dense import LARGEST_TRITON_STATE
 from ..ops.scan.entry import selective_scan
 from ..ops.selection import Selection
-from ..ops.weights import plain
 from ..state.batch import Batch
 from ..state.specs import RecurrentSpec
 from .conv import CausalConv

@@ -6,9 +6,10 @@ from transformers import initialization as init
 
 from ..ops.linear.entry import project
 from ..ops.linear.normed import normed_linear
+from ..ops.linear.resolve import resolve_dense
+from ..ops.modules import plain
 from ..ops.pieces import split
 from ..ops.ssd.entry import ssd
-from ..ops.weights import plain, resolve
 from ..state.batch import Batch
 from ..state.specs import RecurrentSpec
 from .conv import CausalConv
@@ -72,6 +73,6 @@ class Mamba2(RecurrentMixer):
         x, B, C = split(self.conv1d(xBC, state), [(self.heads, self.xBC_sizes[0] // self.heads), by_group, by_group])
         y = ssd(x, (dt, B, C), self.A_log, self.D, self.dt_bias, state, dt_limit=self.dt_limit)
         y, norm, out = y.flatten(-2), self.norm, self.out_proj
-        if torch.is_grad_enabled() and plain(norm, Norm) and (weight := resolve(out)):
-            return normed_linear(y, z, norm.weight, norm.eps, norm.group, *weight)
+        if torch.is_grad_enabled() and plain(norm, Norm) and (weight := resolve_dense(out)):
+            return normed_linear(y, z, norm.weight, norm.eps, norm.group, weight.data, weight.bias)
         return project(norm(y, z), out)

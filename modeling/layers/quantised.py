@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.linear.dequantise import dequantise
-from ..ops.linear.formats import Format, Quantised
+from ..ops.linear.formats import Format
 from ..ops.linear.quantised import quantised_linear
+from ..ops.linear.weight import Lora, Weight, quantised_weight
 
 
 class QuantisedLinear(nn.Linear):
@@ -37,7 +38,7 @@ class QuantisedLinear(nn.Linear):
         """`model.to(dtype)` moves the quantised tensors and leaves their types."""
 
         def keeping_type(tensor: Tensor) -> Tensor:
-            if any(tensor is part for part in (*self.stored(), *self.buffers())):
+            if any(tensor is part for part in (*self._tensors(), *self.buffers())):
                 probe = fn(tensor.new_empty(0))
                 if probe.dtype != tensor.dtype:
                     return tensor.to(probe.device)
@@ -45,12 +46,14 @@ class QuantisedLinear(nn.Linear):
 
         return super()._apply(keeping_type, recurse)
 
-    def stored(self) -> Quantised:
-        return Quantised(self.form, *(name and getattr(self, name) for name in self.form.parts))  # type: ignore[arg-type]
+    def _tensors(self) -> list[Tensor]:
+        return [getattr(self, name) for name in self.form.parts if name]
+
+    def stored(self, lora: Lora | None = None) -> Weight:
+        return quantised_weight(self.form, *self._tensors(), bias=self.bias, lora=lora)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = quantised_linear(x, self.stored())
-        return y if self.bias is None else y + self.bias.to(y.dtype)
+        return quantised_linear(x, self.stored())
 
     def unpacked(self, dtype: torch.dtype) -> nn.Linear:
         linear = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .linear.entry import project
+from .linear.resolve import resolve_dense
 from .norm.parts import norm_parts
-from .weights import resolve
 
 
 class Selection(NamedTuple):
@@ -41,5 +41,5 @@ class Selection(NamedTuple):
         else:
             parts = self.projected.split_with_sizes(self.sizes, -1)
         r, B, C = self.ordered(parts)
-        weight = resolve(self.dt_proj)
+        weight = resolve_dense(self.dt_proj)
         return (F.linear(r, weight.data), weight.bias, B, C) if weight else (project(r, self.dt_proj), None, B, C)

@@ -24,7 +24,8 @@ from modeling.ops import backends, launch
 from modeling.ops.checksum.kernels import checksums_in_triton
 from modeling.ops.linear import split_k, tiled
 from modeling.ops.linear.entry import project
-from modeling.ops.linear.matrix import Matrix, Projection
+from modeling.ops.linear.formats import BITSANDBYTES
+from modeling.ops.linear.weight import Weight
 from modeling.ops.rehearsal import REHEARSAL
 from modeling.ops.transfer import Readback
 from modeling.runtime.precompile import launch_every_kernel
@@ -129,7 +130,7 @@ def quantised_with_lora(model):
 @torch.no_grad()
 def every_format():
     codes, scales = (torch.empty(1, dtype=dtype, device="meta") for dtype in (torch.uint8, torch.float32))
-    table = Projection(Matrix("table", (codes, codes, *[scales] * 4), 64, 384, 64), None, None)
+    table = Weight(BITSANDBYTES, codes, (codes, *[scales] * 4), 64, 384, 64)
     for rows in (2, 12):  # streamed, and by tiles
         x = torch.empty(rows, 384, dtype=torch.bfloat16, device="meta")
         for name in BY_NAME:

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from modeling.ops.linear import dequantise as ops
-from modeling.ops.linear.formats import FORMATS, MXFP4, Quantised, shape_of
+from modeling.ops.linear.formats import FORMATS, MXFP4
 from modeling.ops.linear.quantised import quantised_linear
+from modeling.ops.linear.weight import quantised_weight
 
 from ..loading import checkpoints
 
@@ -28,18 +29,18 @@ ENCODERS = {
 
 def encoded(form):
     parts, values = ENCODERS[form.name](torch.randn(264, 160, generator=torch.Generator().manual_seed(0)))
-    return Quantised(form, *map(parts.get, form.parts)), values
+    return quantised_weight(form, *(parts[name] for name in form.parts if name)), values
 
 
 def test_known_mxfp4_bytes():
     codes, scale = torch.tensor([[0x21, 0xF7, 0x9C, 0x05]], dtype=torch.uint8), torch.tensor([[125]], dtype=torch.uint8)
-    values = ops.dequantise(Quantised(MXFP4, codes, scale), torch.float32)
+    values = ops.dequantise(quantised_weight(MXFP4, codes, scale), torch.float32)
     assert values.tolist() == [[0.125, 0.25, 1.5, -1.5, -0.5, -0.125, 0.75, 0]]
 
 
 def test_a_known_awq_word():
     codes, zeros = (torch.tensor([[word]]).int() for word in (0xF5316420, 0x11111111))
-    values = ops.dequantise(Quantised(BY_NAME["AWQ"], codes, torch.full((1, 8), 2.0), zeros=zeros), torch.float32)
+    values = ops.dequantise(quantised_weight(BY_NAME["AWQ"], codes, torch.full((1, 8), 2.0), zeros), torch.float32)
     assert values.flatten().tolist() == [-2, 0, 2, 4, 6, 8, 10, 28]
 
 
@@ -47,7 +48,7 @@ def test_a_known_awq_word():
 def test_known_gptq_zero_points(name, word):
     """They are 0 to 7. In version 1 the first has borrowed from the second, and that one from the third."""
     codes, zeros = torch.full((1, 8), 0x76543210).int(), torch.tensor([[word]]).int()
-    values = ops.dequantise(Quantised(BY_NAME[name], codes, torch.full((1, 8), 2.0), zeros=zeros), torch.float32)
+    values = ops.dequantise(quantised_weight(BY_NAME[name], codes, torch.full((1, 8), 2.0), zeros), torch.float32)
     assert values.tolist() == [[2 * (code - zero) for code in range(8)] for zero in range(8)]
 
 
@@ -57,7 +58,7 @@ def test_every_format_whole_and_in_parts(name, at_once, monkeypatch):
     monkeypatch.setattr(ops, "_AT_ONCE", at_once)
     weight, values = encoded(BY_NAME[name])
     torch.testing.assert_close(ops.dequantise(weight, torch.float32), values)
-    assert shape_of(weight) == values.shape
+    assert values.shape == (weight.N, weight.K)
 
 
 @pytest.mark.parametrize("name", BY_NAME)

@@ -19,8 +19,8 @@ from modeling.ops.linear import split_k, tiled
 from modeling.ops.linear.dequantise import dequantise
 from modeling.ops.linear.dequantise_triton import dequantise_triton
 from modeling.ops.linear.entry import project, project_all
-from modeling.ops.linear.formats import FLOAT8, Quantised
-from modeling.ops.linear.matrix import Projection, quantised_matrix
+from modeling.ops.linear.formats import FLOAT8
+from modeling.ops.linear.weight import quantised_weight
 
 from ..tiny import using
 from .compare import DEVICE, TOLERANCE, assert_close
@@ -83,18 +83,15 @@ def with_every_code(weight):
             bits[bits & 0x7F == 0x7F] = 0
         return bits.view(tensor.dtype).view(tensor.shape)
 
-    weight = weight._replace(
-        codes=random_bits(weight.codes), zeros=None if weight.zeros is None else random_bits(weight.zeros)
-    )
-    is_e4m3 = weight.blocks is not None and weight.blocks.dtype == FLOAT8
-    return weight._replace(blocks=random_bits(weight.blocks)) if is_e4m3 else weight
+    scales = tuple(random_bits(t) if t.dtype in (FLOAT8, torch.int32) else t for t in weight.scales)
+    return weight._replace(data=random_bits(weight.data), scales=scales)
 
 
 @pytest.mark.parametrize("name", BY_NAME)
 def test_every_code_of_every_format(name):
     weight = with_every_code(quantised(nn.Linear(DEPTH, OUTPUTS, bias=False), name).stored())
     want = dequantise(weight, torch.float32)
-    torch.testing.assert_close(dequantise_triton(quantised_matrix(weight), torch.float32), want, rtol=1e-6, atol=0)
+    torch.testing.assert_close(dequantise_triton(weight, torch.float32), want, rtol=1e-6, atol=0)
     for dtype in DTYPES[1:]:
         check_columns(weight, torch.arange(16), dtype)
         check_columns(weight, torch.randperm(DEPTH)[:8], dtype)
@@ -102,9 +99,8 @@ def test_every_code_of_every_format(name):
 
 def check_columns(weight, columns, dtype):
     """Each row has a single one, so that the product is that column of the weights."""
-    matrix = quantised_matrix(weight)
-    rows = F.one_hot(columns, matrix.K).to(DEVICE, dtype)
-    got, want = split_k.split_k_gemm(rows, [Projection(matrix, None, None)]), dequantise(weight, torch.float32).T
+    rows = F.one_hot(columns, weight.K).to(DEVICE, dtype)
+    got, want = split_k.split_k_gemm(rows, [weight]), dequantise(weight, torch.float32).T
     torch.testing.assert_close(got.float(), want[columns], rtol=2 * torch.finfo(dtype).eps, atol=1e-7)
 
 
@@ -132,7 +128,7 @@ def test_a_stream_pairs_each_column_with_its_weights(name, depth, divided, monke
 
 def test_a_width_that_splits_a_word_is_left_to_torch():
     linear, x = quantised(nn.Linear(6, 8, bias=False), "FP8"), random(2, 6)
-    assert quantised_matrix(linear.stored()) is None
+    assert not linear.stored().readable
     assert_close("product", project(x, linear), x @ dequantise(linear.stored(), torch.float32).T, 1e-5)
 
 
@@ -159,8 +155,8 @@ def test_a_last_group_that_is_short(name):
     form = BY_NAME[name]
     parts, values = ENCODERS[name](torch.randn(16, 160), group=128)
     form = replace(form, block=(128, 1) if form.transposed else (1, 128))
-    weight = Quantised(form, *(part and parts[part].to(DEVICE) for part in form.parts))
-    torch.testing.assert_close(dequantise_triton(quantised_matrix(weight), torch.float32).cpu(), values)
+    weight = quantised_weight(form, *(parts[part].to(DEVICE) for part in form.parts if part))
+    torch.testing.assert_close(dequantise_triton(weight, torch.float32).cpu(), values)
 
 
 @pytest.mark.parametrize("kind, nested, depth", [("nf4", True, DEPTH), ("nf4", False, 128), ("fp4", False, 24)])

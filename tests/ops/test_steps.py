@@ -13,11 +13,11 @@ from modeling.ops.experts import step as experts_step
 from modeling.ops.experts.entry import FEW_TOKENS, experts
 from modeling.ops.linear import skinny
 from modeling.ops.linear import step as linear_step
+from modeling.ops.linear.weight import dense_weight
 from modeling.ops.rotary import kernels as rotary_kernels
 from modeling.ops.rotary.entry import frequencies, normed_rotary
 from modeling.ops.routing import kernels as routing_kernels
 from modeling.ops.routing.entry import Routing, route
-from modeling.ops.weights import Weight
 
 from ..tiny import using
 from .compare import DEVICE, TOLERANCE, assert_close
@@ -68,7 +68,7 @@ def matrix(outputs, depth, dtype):
 @pytest.mark.parametrize("sizes, depth, bias", [((70,), 131, False), ((65, 3, 64), 45, True), ((7, 130), 5, False)])
 def test_linear(sizes, depth, bias, rows, dtype):
     x = among_nan(rows, 1, depth, dtype=dtype)
-    weights = [Weight(matrix(size, depth, dtype), random(size, dtype=dtype) if bias else None) for size in sizes]
+    weights = [dense_weight(matrix(size, depth, dtype), random(size, dtype=dtype) if bias else None) for size in sizes]
     for got, weight in zip(linear_step.linear_step(x, weights), weights, strict=True):
         want = F.linear(x.double(), weight.data.double(), weight.bias.double() if bias else None)
         assert got.dtype == dtype
@@ -79,10 +79,10 @@ def test_linear(sizes, depth, bias, rows, dtype):
 def test_a_few_rows_stream(dtype, monkeypatch, spy):
     monkeypatch.setattr(linear_step, "NARROW", 0)
     x, called = among_nan(5, 1, 296, dtype=dtype), spy((linear_step, "skinny_gemm"))
-    weights = [Weight(matrix(40, 296, dtype), random(40, dtype=dtype)) for _ in range(2)]
+    weights = [dense_weight(matrix(40, 296, dtype), random(40, dtype=dtype)) for _ in range(2)]
     for got, weight in zip(linear_step.linear_step(x, weights), weights, strict=True):
-        assert_close("product", got, F.linear(x.double(), *(part.double() for part in weight)), TOLERANCE[dtype])
-    got = linear_step.activated_step(x, [weight.data for weight in weights], Activation("silu"))
+        assert_close("product", got, F.linear(x.double(), weight.data.double(), weight.bias.double()), TOLERANCE[dtype])
+    got = linear_step.activated_step(x, [dense_weight(weight.data) for weight in weights], Activation("silu"))
     gate, up = (x.double() @ weight.data.double().T for weight in weights)
     assert_close("activation", got, F.silu(gate) * up, TOLERANCE[dtype])
     assert len(called) == 2
@@ -90,7 +90,7 @@ def test_a_few_rows_stream(dtype, monkeypatch, spy):
 
 def test_linear_can_return_its_float32_sums():
     x, weight = random(1, 131, dtype=torch.float16), matrix(70, 131, torch.float16)
-    (got,) = linear_step.linear_step(x, [Weight(weight, None)], torch.float32)
+    (got,) = linear_step.linear_step(x, [dense_weight(weight)], torch.float32)
     assert_close("product", got, x.double() @ weight.double().T, 1e-5)
 
 
@@ -100,7 +100,8 @@ def test_activated(activation, gated, rows, dtype):
     x, weights = among_nan(rows, 1, 45, dtype=dtype), [matrix(67, 45, dtype) for _ in range(1 + gated)]
     products = [x.double() @ weight.double().T for weight in weights]
     want = activate_reference(products[0], products[1] if gated else None, activation)
-    assert_close("activation", linear_step.activated_step(x, weights, activation), want, TOLERANCE[dtype])
+    got = linear_step.activated_step(x, list(map(dense_weight, weights)), activation)
+    assert_close("activation", got, want, TOLERANCE[dtype])
 
 
 @each_dtype

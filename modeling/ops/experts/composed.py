@@ -1,4 +1,4 @@
-"""Experts from their sides, each a grouped product with a backward pass of its own."""
+"""Quantised, separate or adapted experts. Each of their stacks is a grouped product with a backward pass of its own."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -10,63 +10,57 @@ from torch import Tensor
 from ..activation.entry import KERNEL_ACTIVATIONS, Activation, activate, halves
 from ..autograd import Context, once_differentiable
 from ..linear.dequantise_triton import dequantise_triton
+from ..linear.weight import Weight
 from ..numerics import needs_grad, without_autocast
 from .grouped import grouped_gemm, grouped_outer
 from .kernels import combined, combined_gradients, sort_slots
 from .pointer_table import table_gemm
-from .sides import Side, Stack
 
 
 def composed_experts(
-    x: Tensor, chosen: Tensor, weights: Tensor, sides: Sequence[Side], activation: Activation, dtype: torch.dtype
+    x: Tensor, chosen: Tensor, weights: Tensor, stacks: Sequence[Weight], activation: Activation, dtype: torch.dtype
 ) -> Tensor:
-    *ups, down = sides
-    stack = down.weights
-    count, inner = (stack.size, stack.first.K) if isinstance(stack, Stack) else stack.shape[::2]
-    tokens, places, ends = sort_slots(chosen, count)
-    bare = [up.weights for up in ups if isinstance(up.weights, Stack) and up.factors is None]
-    alike = len(bare) == len(ups) and len({stack.first.kind for stack in bare}) == 1
+    *ups, down = stacks
+    tokens, places, ends = sort_slots(chosen, down.experts)
+    alike = all(up.table and not up.lora for up in ups) and len({up.kind for up in ups}) == 1
     if alike and activation.name in KERNEL_ACTIVATIONS and not needs_grad(x):
-        middle = table_gemm(x, bare, ends, tokens, activation)
+        middle = table_gemm(x, ups, ends, tokens, activation)
     else:
         rows = _Spread.apply(x, tokens, places)
-        wide = [_side_product(rows, up, ends) for up in ups]
-        gate, up = halves(wide[0], wide[0].shape[1] > inner) if len(wide) == 1 else wide
+        wide = [_product(rows, up, ends) for up in ups]
+        gate, up = halves(wide[0], ups[0].N > down.K) if len(wide) == 1 else wide
         middle = activate(gate, up, activation).contiguous()
-    return _Combine.apply(_side_product(middle, down, ends), weights, places, dtype)
+    return _Combine.apply(_product(middle, down, ends), weights, places, dtype)
 
 
-def _side_product(x: Tensor, side: Side, ends: Tensor) -> Tensor:
-    y = _product(x, side.weights, ends)
-    if side.factors is None:
+def _product(x: Tensor, stack: Weight, ends: Tensor) -> Tensor:
+    if stack.table:
+        y = _TableProduct.apply(x, stack, ends)
+    else:
+        y = _TensorProduct.apply(x, stack.data.to(x.dtype).contiguous(), ends)
+    if (lora := stack.lora) is None:
         return y
-    low = _product(F.dropout(x, side.dropout) if side.dropout else x, side.factors[0], ends)
-    return y.add_(_product(low, side.factors[1], ends), alpha=side.scale)
+    low = _product(F.dropout(x, lora.dropout) if lora.dropout else x, lora.A, ends)
+    return y.add_(_product(low, lora.B, ends), alpha=lora.scale)
 
 
-def _product(x: Tensor, weights: Stack | Tensor, ends: Tensor) -> Tensor:
-    if isinstance(weights, Stack):
-        return _StackProduct.apply(x, weights, ends)
-    return _TensorProduct.apply(x, weights.to(x.dtype).contiguous(), ends)
+class _TableContext(Context, Protocol):
+    stack: Weight
 
 
-class _StackContext(Context, Protocol):
-    stack: Stack
-
-
-class _StackProduct(torch.autograd.Function):
-    """The backward pass dequantises one side at a time, so that no full-size weight is kept."""
+class _TableProduct(torch.autograd.Function):
+    """The backward pass dequantises one projection at a time, so that no full-size weight is kept."""
 
     @staticmethod
-    def forward(ctx: _StackContext, x: Tensor, stack: Stack, ends: Tensor) -> Tensor:
-        ctx.stack = stack
+    def forward(ctx: _TableContext, x: Tensor, stack: Weight, ends: Tensor) -> Tensor:
+        ctx.stack = stack._replace(lora=None) if stack.lora else stack  # stacked factors are copies, to be freed
         ctx.save_for_backward(ends)
         return table_gemm(x, [stack], ends)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: _StackContext, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weights = dequantise_triton(ctx.stack.first, grad.dtype, ctx.stack.table())
+    def backward(ctx: _TableContext, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weights = dequantise_triton(ctx.stack, grad.dtype)
         with without_autocast(grad):
             return grouped_gemm(grad.contiguous(), weights, ctx.saved_tensors[0]), None, None
 

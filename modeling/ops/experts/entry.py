@@ -1,11 +1,14 @@
 """The routed MLPs of a mixture of experts, and the weighted sum of their outputs."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..activation.entry import KERNEL_ACTIVATIONS, Activation, activate, activate_reference, activated_linear, halves
 from ..backends import choose, has_step_kernels
+from ..linear.weight import Weight
 from ..numerics import at_least_float32, matmul_dtype, needs_grad, without_autocast
 
 FEW_TOKENS = 3  # beyond this, sorting the tokens so that each expert is read once is faster
@@ -44,6 +47,22 @@ def experts(
         else:
             form = _indexed if torch.compiler.is_compiling() and len(x) <= _TRACED_UP_TO else _sorted
         return form(h, chosen, weights, up, down, activation, gated).to(x.dtype)
+
+
+def takes_stacks(x: Tensor) -> bool:
+    return type(x) is Tensor and x.numel() > 0 and choose("experts", x) == "triton"
+
+
+def experts_of_stacks(
+    x: Tensor, chosen: Tensor, weights: Tensor, stacks: Sequence[Weight], activation: Activation
+) -> Tensor:
+    """Computes what `experts` does, with any leading axes. A gate is the first stack, and down is the last."""
+    from .composed import composed_experts
+
+    tokens, chosen, weights = (t.flatten(0, -2) for t in (x.to(matmul_dtype(x)), chosen, weights))
+    with without_autocast(x):
+        y = composed_experts(tokens.contiguous(), chosen, weights.float().contiguous(), stacks, activation, x.dtype)
+    return y.view(x.shape)
 
 
 def _reference(

@@ -1,15 +1,16 @@
 """Matrix products over rows that are sorted by expert, with no host sync. `ends` holds each expert's end, in int32."""
 
 import functools
-import math
 from collections.abc import Mapping
-from typing import NamedTuple, TypeVar
+from math import inf
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from ..activation.entry import NO_ACTIVATION, Activation
 from ..launch import launch, pdl_launch, pdl_wait
+from ..linear.grid import GemmConfig
 from ..linear.step import store_activated
 from ..numerics import ceil_div, power_of_two
 from ..rehearsal import REHEARSAL
@@ -22,24 +23,9 @@ except ImportError as error:
 
 _Choice = TypeVar("_Choice")
 
-
-class GroupedConfig(NamedTuple):
-    """The blocks of rows, columns and summed terms."""
-
-    BLOCK_M: int
-    BLOCK_N: int
-    BLOCK_K: int
-    num_warps: int
-    num_stages: int
-
-
 # By the most rows that an expert has on average. With few rows a product is bound by reading the weights.
-CONFIGS = {
-    12: GroupedConfig(16, 64, 128, 4, 3),
-    56: GroupedConfig(64, 64, 128, 4, 3),
-    math.inf: GroupedConfig(128, 128, 64, 8, 3),
-}
-OUTER_CONFIG, FLOAT32_CONFIG = GroupedConfig(128, 128, 64, 8, 3), GroupedConfig(32, 64, 32, 4, 2)
+CONFIGS = {12: GemmConfig(16, 64, 128, 4, 3), 56: GemmConfig(64, 64, 128, 4, 3), inf: GemmConfig(128, 128, 64, 8, 3)}
+OUTER_CONFIG, FLOAT32_CONFIG = GemmConfig(128, 128, 64, 8, 3), GemmConfig(32, 64, 32, 4, 2)
 TORCH_FROM = 129  # rows an expert from which torch's product is the faster
 
 
@@ -148,14 +134,11 @@ def fitting(choices: Mapping[float, _Choice], rows: int, experts: int) -> list[_
 
 
 def launches(
-    like: Tensor, rows: int, experts: int, columns: int, configs: Mapping[float, GroupedConfig]
-) -> list[tuple[GroupedConfig, tuple[int]]]:
+    like: Tensor, rows: int, experts: int, columns: int, configs: Mapping[float, GemmConfig]
+) -> list[tuple[GemmConfig, tuple[int]]]:
     """The tile for so many rows, with a grid for every way to divide them. A rehearsal gets every tile."""
     chosen = [FLOAT32_CONFIG] if like.dtype == torch.float32 else fitting(configs, rows, experts)
-    return [
-        (config, (min(rows, rows // config.BLOCK_M + experts) * ceil_div(columns, config.BLOCK_N),))
-        for config in chosen
-    ]
+    return [(each, (min(rows, rows // each.BLOCK_M + experts) * ceil_div(columns, each.BLOCK_N),)) for each in chosen]
 
 
 def _product(
@@ -176,10 +159,7 @@ def grouped_outer(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     experts, height, width = len(ends), a.shape[1], b.shape[1]
     if _torch_serves(a, b, experts):
         return torch.nn.functional.grouped_mm(a.T, b, offs=ends)
-    BLOCK_M, BLOCK_N, BLOCK_K, warps, stages = FLOAT32_CONFIG if a.dtype == torch.float32 else OUTER_CONFIG
-    out = a.new_empty(experts, height, width)
-    launch(
-        _grouped_outer, (ceil_div(width, BLOCK_N), ceil_div(height, BLOCK_M), experts), a, b, out, ends, height, width,
-        BLOCK_M=BLOCK_M, BLOCK_N=BLOCK_N, BLOCK_K=BLOCK_K, num_warps=warps, num_stages=stages,
-    )  # fmt: skip
+    config, out = FLOAT32_CONFIG if a.dtype == torch.float32 else OUTER_CONFIG, a.new_empty(experts, height, width)
+    grid = (ceil_div(width, config.BLOCK_N), ceil_div(height, config.BLOCK_M), experts)
+    launch(_grouped_outer, grid, a, b, out, ends, height, width, **config._asdict())
     return out

@@ -1,15 +1,15 @@
 """Products of rows that are sorted by expert with a `Stack`, whose weights are read as they are stored."""
 
-import math
 from collections.abc import Sequence
+from math import inf
 
 from torch import Tensor
 
 from ..activation.entry import NO_ACTIVATION, Activation
 from ..activation.kernels import activated
 from ..launch import launch, pdl_launch, pdl_wait
-from ..linear.dequantise_triton import table_row
-from ..linear.skinny_dot import (
+from ..linear.grid import GemmConfig
+from ..linear.skinny import (
     MAX_SKINNY_ROWS,
     SKINNY_ROWS,
     SkinnyConfig,
@@ -19,10 +19,11 @@ from ..linear.skinny_dot import (
     skinny_layout,
 )
 from ..linear.tiled import reordered, tiled_dot
+from ..linear.unpack import table_row
+from ..linear.weight import Weight
 from ..numerics import ceil_div, power_of_two
 from ..rehearsal import REHEARSAL
-from .grouped import GroupedConfig, find_tile, fitting, launches
-from .sides import Stack
+from .grouped import find_tile, fitting, launches
 
 try:
     import triton
@@ -32,11 +33,7 @@ except ImportError as error:
 
 # By the most rows that an expert has on average.
 SKINNY_CONFIGS = {0.1: SkinnyConfig(32, 4, 1, True), 4: SkinnyConfig(32, 2, 1, True)}
-CONFIGS = {
-    12: GroupedConfig(16, 128, 128, 4, 4),
-    56: GroupedConfig(64, 128, 64, 4, 4),
-    math.inf: GroupedConfig(128, 128, 64, 4, 4),
-}
+CONFIGS = {12: GemmConfig(16, 128, 128, 4, 4), 56: GemmConfig(64, 128, 64, 4, 4), inf: GemmConfig(128, 128, 64, 4, 4)}
 
 
 @triton.jit
@@ -90,29 +87,32 @@ def _table_skinny_gemm(
 
 
 def table_gemm(
-    x: Tensor, stacks: Sequence[Stack], ends: Tensor, tokens: Tensor | None = None, activation: Activation | None = None
+    x: Tensor,
+    stacks: Sequence[Weight],
+    ends: Tensor,
+    tokens: Tensor | None = None,
+    activation: Activation | None = None,
 ) -> Tensor:
     """Each row of a contiguous x, or of x[tokens], times its expert's matrix transposed.
 
     With an activation there may be two stacks of one kind, a gate and an up projection.
     """
-    like, rows, experts = stacks[0].first, len(x if tokens is None else tokens), len(ends)
-    out, tables = x.new_empty(rows, like.N), tuple(stack.table() for stack in stacks)
+    like, rows, experts = stacks[0], len(x if tokens is None else tokens), len(ends)
+    out, tables = x.new_empty(rows, like.N), tuple(stack.table() for stack in stacks if stack.table)
     arguments = NO_ACTIVATION if activation is None else activation.kernel_arguments
     skinny = fitting(SKINNY_CONFIGS, rows, experts) if fits_skinny(x, like) else []
-    for config in skinny:
-        x, blocks = aligned(x), ceil_div(len(stacks) * like.N, config.BLOCK_N)
+    for each in skinny:
+        x, blocks = aligned(x), ceil_div(len(stacks) * like.N, each.BLOCK_N)
         launch(
             _table_skinny_gemm, (min(rows, rows // MAX_SKINNY_ROWS + experts) * blocks,), x, tokens, like.arguments,
             tables, out, ends, experts, **arguments, x_stride=x.stride(0), N=like.N, LAYOUT=skinny_layout(like),
-            EXPERTS=power_of_two(experts), **config._asdict(), num_warps=config.WARPS, overlap=True,
+            EXPERTS=power_of_two(experts), **each._asdict(), num_warps=each.WARPS, overlap=True,
         )  # fmt: skip
     if skinny and not REHEARSAL.get():
         return out
     for config, grid in launches(x, rows, experts, like.N, CONFIGS):
-        warps = config.num_warps * (
-            len(stacks) if config.BLOCK_M > 64 else 1
-        )  # two such sums would not fit the registers
+        # With the usual warps, a gate's and an up projection's accumulators of the largest block would spill.
+        warps = config.num_warps * (len(stacks) if config.BLOCK_M > 64 else 1)
         config = config._replace(BLOCK_K=min(config.BLOCK_K, max(16, power_of_two(like.K))), num_warps=warps)
         in_order, run = reordered(x, like, config.BLOCK_K)
         launch(

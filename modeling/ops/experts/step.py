@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ..activation.entry import Activation
 from ..launch import launch, pdl_launch, pdl_wait
-from ..linear.step import paired_rows, row_products, step_config, store_activated, sum_by_eight
+from ..linear.step import gemv_config, paired_rows, row_products, store_activated, sum_by_eight
 from ..numerics import as_rows, ceil_div, power_of_two
 
 try:
@@ -61,12 +61,11 @@ def experts_step(
     (rows, top_k), (_, hidden, inner) = chosen.shape, down.shape
     chosen, weights, up, down = (tensor.contiguous() for tensor in (chosen, weights, up, down))
     middle, y, x = x.new_empty(rows, top_k, inner), x.new_empty(x.shape), as_rows(x)
-    config = step_config(1, top_k * up.shape[1], hidden, x, min_block_n=2)
-    assert config is not None
+    config = gemv_config(top_k * up.shape[1], hidden, x, min_block_n=2)
     launch(
         _experts_up, (ceil_div(up.shape[1], config.BLOCK_N), rows * top_k), x, chosen, up, middle, x.stride(0), hidden,
-        inner, **activation.kernel_arguments, GATED=gated, TOP_K=top_k, BLOCK_N=config.BLOCK_N,
-        BLOCK_K=max(8, config.BLOCK_K), num_warps=config.warps, num_stages=1, overlap=True,
+        inner, **activation.kernel_arguments, GATED=gated, TOP_K=top_k, BLOCK_N=config.BLOCK_N, BLOCK_K=config.BLOCK_K,
+        num_warps=config.num_warps, num_stages=1, overlap=True,
     )  # fmt: skip
     slots, block_n = power_of_two(top_k), 64 if x.is_cpu else 1  # the interpreter runs programs one by one
     launch(

@@ -7,7 +7,7 @@ from typing import Protocol
 from torch import Tensor, nn
 
 from ..access import STATE, Recurrent, Slots
-from ..weights import NormModule
+from ..modules import NormModule
 from .dense import kda_dense
 
 

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from ..access_triton import CONV_AT, STATE_AT, address, load_float, record, rms
 from ..launch import launch, pdl_launch, pdl_wait
+from ..modules import NormModule
 from ..numerics import power_of_two
 from ..recurrence_triton import softplus
-from ..weights import NormModule
 
 try:
     import triton

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..numerics import ceil_div
-from .formats import Quantised, stored_shape
+from .formats import stored_shape
+from .weight import Weight
 
 _AT_ONCE = 2**25  # float32 values in flight
 
@@ -24,9 +25,10 @@ def scale_values(scales: Tensor) -> Tensor:
     return _powers(scales.device)[scales.int()] if scales.dtype == torch.uint8 else scales.float()
 
 
-def dequantise(weight: Quantised, dtype: torch.dtype) -> Tensor:
+def dequantise(weight: Weight, dtype: torch.dtype) -> Tensor:
     """The matrix (outputs, inputs), worked out in float32."""
-    form, codes, blocks, scale, zeros = weight
+    form, codes, named = weight.format, weight.data, weight.named_tensors()
+    blocks, scale, zeros = [named[name] if name else None for name in form.parts[1:]]
     (rows, columns), height, width = stored_shape(form, codes.shape), 1, 1
     if blocks is not None:
         blocks = blocks.reshape(len(blocks), -1)

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..access_triton import address
 from ..launch import launch
 from ..numerics import ceil_div
-from .matrix import Matrix
-from .unpack import read_tile, row_scales, transposed
+from .unpack import read_tile, row_scales, table_row, transposed
+from .weight import Weight
 
 try:
     import triton
@@ -16,15 +15,6 @@ except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
 BLOCK_N, BLOCK_K = 32, 256
-
-
-@triton.jit
-def table_row(LIKE: tl.tuple, TABLE: tl.tensor, index: int) -> tl.tuple:
-    """The tensors whose addresses stand in a row of the table. They have the types of LIKE's."""
-    tensors: tl.tuple = ()
-    for i in tl.static_range(len(LIKE)):
-        tensors += (address(TABLE + index * len(LIKE), i, LIKE[i].dtype.element_ty),)
-    return tensors
 
 
 @triton.jit
@@ -44,10 +34,10 @@ def _dequantise(
     tl.store(OUT, tile * row_scales(T, first, N, LAYOUT, BLOCK_N), (row < N) & (column < LAYOUT[1]))
 
 
-def dequantise_triton(matrix: Matrix, dtype: torch.dtype, table: Tensor | None = None) -> Tensor:
-    """(outputs, depth), or with a table of matrices like this one (matrices, outputs, depth)."""
-    count = () if table is None else (len(table),)
-    out = matrix.tensors[0].new_empty(*count, matrix.N, matrix.K, dtype=dtype)
-    grid = (ceil_div(matrix.K, BLOCK_K), ceil_div(matrix.N, BLOCK_N), *count)
-    launch(_dequantise, grid, out, matrix.arguments, table, matrix.N, matrix.layout, BLOCK_N=BLOCK_N, BLOCK_K=BLOCK_K)
+def dequantise_triton(weight: Weight, dtype: torch.dtype) -> Tensor:
+    """Returns a readable weight as (N, K), or a stack with a pointer table as (experts, N, K)."""
+    count, table = ((weight.experts,), weight.table()) if weight.table else ((), None)
+    out = weight.data.new_empty(*count, weight.N, weight.K, dtype=dtype)
+    grid = (ceil_div(weight.K, BLOCK_K), ceil_div(weight.N, BLOCK_N), *count)
+    launch(_dequantise, grid, out, weight.arguments, table, weight.N, weight.layout, BLOCK_N=BLOCK_N, BLOCK_K=BLOCK_K)
     return out

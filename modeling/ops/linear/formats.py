@@ -1,9 +1,8 @@
-"""The 8-bit and 4-bit formats in which checkpoints store a weight."""
+"""The formats in which a weight is stored."""
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +25,8 @@ class Format:
     transposed: the stored matrix is (inputs, outputs).
     code_axis: the axis of the stored matrix along which a code holds `per_code` values. `zeros` pack the outputs.
     divides: the matrix is divided by `scale`.
+    together: the columns whose codes unpack.py takes at a time.
+    shuffled: the columns whose codes share a word, if unpack.py yields those out of order, and otherwise 1.
     """
 
     name: str
@@ -43,35 +44,19 @@ class Format:
     zero_values: Callable[[Tensor], Tensor] | None = None
     code_axis: int = 1
     divides: bool = False
+    together: int = 8
+    shuffled: int = 8
 
     @property
     def parts(self) -> tuple[str | None, ...]:
-        """In the order of `Quantised`'s fields."""
+        """The tensors' names. A `Weight` holds those that are not None, in this order."""
         return self.codes, self.blocks, self.scale, self.zeros
-
-
-class Quantised(NamedTuple):
-    form: Format
-    codes: Tensor
-    blocks: Tensor | None = None
-    scale: Tensor | None = None
-    zeros: Tensor | None = None
-
-    def named_tensors(self) -> dict[str, Tensor]:
-        """By their names in a checkpoint."""
-        return {name: tensor for name, tensor in zip(self.form.parts, self[1:]) if name and tensor is not None}
 
 
 def stored_shape(form: Format, codes: tuple[int, ...]) -> tuple[int, int]:
     """The rows and columns that codes of this shape hold, before any transposition."""
     rows, columns = codes
     return (rows, columns * form.per_code) if form.code_axis else (rows * form.per_code, columns)
-
-
-def shape_of(weight: Quantised) -> tuple[int, int]:
-    """The outputs and the inputs."""
-    rows, columns = stored_shape(weight.form, weight.codes.shape)
-    return (columns, rows) if weight.form.transposed else (rows, columns)
 
 
 @functools.cache
@@ -86,7 +71,7 @@ def _shifts(nibbles: tuple[int, ...], device: torch.device) -> Tensor:
     return 4 * torch.tensor(nibbles, dtype=torch.int32, device=device)
 
 
-def _float8(codes: Tensor) -> Tensor:
+def _float(codes: Tensor) -> Tensor:
     return codes.float()
 
 
@@ -122,10 +107,14 @@ def _gptq_zeros(words: Tensor) -> Tensor:
     return _along_rows(words + _ONES)
 
 
-FP8 = Format("FP8", "e4m3", "weight", FLOAT8, 1, _float8, scale="weight_scale")
-FP8_BY_CHANNEL = Format("FP8 by channel", "e4m3_rows", "weight", FLOAT8, 1, _float8, "weight_scale", (1, 0))
+DENSE = Format("dense", "dense", "weight", torch.float32, 1, _float, together=1, shuffled=1)  # in any float type
+# Only kernels read this one. `four_bit_tensors` lists its scales, and bitsandbytes computes everything else.
+BITSANDBYTES = replace(DENSE, name="bitsandbytes", kernel="table", code_type=torch.uint8, per_code=2, together=8)
+_FP8 = Format("FP8", "e4m3", "weight", FLOAT8, 1, _float, together=4, shuffled=4)
+FP8 = replace(_FP8, scale="weight_scale")
+FP8_BY_CHANNEL = replace(_FP8, name="FP8 by channel", kernel="e4m3_rows", blocks="weight_scale", block=(1, 0))
 # `weight_scale_inv` multiplies the codes too, despite its name.
-FP8_IN_BLOCKS = Format("FP8 in blocks", "e4m3_blocks", "weight", FLOAT8, 1, _float8, "weight_scale_inv", FLOAT8_BLOCK)
+FP8_IN_BLOCKS = replace(_FP8, name="FP8 in blocks", kernel="e4m3_blocks", blocks="weight_scale_inv", block=FLOAT8_BLOCK)
 NVFP4 = Format("NVFP4", "nvfp4", "weight", torch.uint8, 2, _float4, "weight_scale", (1, 16), FLOAT8, "weight_scale_2")
 MXFP4 = Format("MXFP4", "mxfp4", "weight_packed", torch.uint8, 2, _float4, "weight_scale", (1, 32), torch.uint8)
 INT4 = Format("INT4", "int4", "weight_packed", torch.int32, 8, _int4, "weight_scale", (1, 0))
@@ -139,10 +128,11 @@ COMPRESSED_NVFP4 = replace(
     scale="weight_global_scale",
     divides=True,
 )
-AWQ = Format(
-    "AWQ", "awq", "qweight", torch.int32, 8, _awq, "scales", (0, 1), zeros="qzeros", transposed=True, zero_values=_awq
-)
-GPTQ = replace(AWQ, name="GPTQ", kernel="gptq", values=_along_columns, zero_values=_gptq_zeros, code_axis=0)
+GPTQ = Format(
+    "GPTQ", "gptq", "qweight", torch.int32, 8, _along_columns, "scales", (0, 1), zeros="qzeros", transposed=True,
+    zero_values=_gptq_zeros, code_axis=0,
+)  # fmt: skip
+AWQ = replace(GPTQ, name="AWQ", kernel="awq", values=_awq, zero_values=_awq, code_axis=1, together=2, shuffled=1)
 GPTQ_V2 = replace(GPTQ, name="GPTQ v2", kernel="gptq_v2", zero_values=_along_rows)
 # A checkpoint's tensors tell these apart. The others need its `quantization_config`.
 SELF_EVIDENT = (FP8, NVFP4, MXFP4, FP8_BY_CHANNEL, FP8_IN_BLOCKS, AWQ)

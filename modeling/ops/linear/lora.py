@@ -1,70 +1,57 @@
 """Plain LoRA layers as one autograd node, whose low-rank products add themselves to the base's output."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Collection, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
-from ...compat.peft_layers import Lora, plain_lora
+from ...compat.peft_layers import base_of, is_lora_layer
 from ..autograd import Context, once_differentiable, weight_gradient
 from ..backends import forced
 from ..numerics import cast, matmul_dtype, without_autocast
-from ..weights import Weight, resolve
-from .matrix import resolve_projection
-
-
-class _Adapted(NamedTuple):
-    """`weight` is the base's, or None if that is quantised."""
-
-    base: nn.Module
-    weight: Weight | None
-    lora: Lora
+from .formats import DENSE
+from .resolve import resolve_weight
+from .weight import Lora, Weight
 
 
 def call_projections(x: Tensor, linears: Sequence[nn.Module]) -> tuple[Tensor, ...]:
-    """Each module of x. The plain LoRA layers among them are computed together, and the others are called.
+    """Returns each module's output for x. The plain LoRA layers are computed together, and the others are called.
 
     This holds without gradients too, so that reentrant checkpointing computes the same values in both of its passes.
     """
-    found = [] if torch.compiler.is_compiling() else list(map(_adapted, linears))
-    layers = list(filter(None, found))
-    if not layers or (dtypes := _dtypes(x, layers)) is None or forced() == "reference":
-        return tuple(linear(x) for linear in linears)
+    layers: dict[int, tuple[Weight, Lora]] = {}
+    for index, linear in enumerate(() if torch.compiler.is_compiling() else linears):
+        if is_lora_layer(linear) and (weight := resolve_weight(linear)) and weight.lora:
+            layers[index] = weight, weight.lora
+    if not layers or (dtypes := _dtypes(x, layers.values())) is None or forced() == "reference":
+        return tuple([linear(x) for linear in linears])
     tensors: list[Tensor | None] = []
-    for base, weight, lora in layers:
-        if weight is None:
-            tensors += None, base(x), lora.A, lora.B
-        else:
+    for index, (weight, lora) in layers.items():
+        if weight.format is DENSE:
             bias = None if weight.bias is None else cast(weight.bias, dtypes[0])
-            tensors += cast(weight.data, dtypes[0]), bias, lora.A, lora.B
-    outputs = _Products.apply(x, *dtypes, [layer.lora.scale for layer in layers], *tensors)
+            tensors += cast(weight.data, dtypes[0]), bias, lora.A.data, lora.B.data
+        else:
+            tensors += None, base_of(linears[index])(x), lora.A.data, lora.B.data
+    outputs = _Products.apply(x, *dtypes, [lora.scale for _, lora in layers.values()], *tensors)
     if len(layers) == len(linears):
         return outputs
     remaining = iter(outputs)
-    return tuple(next(remaining) if layer else linear(x) for layer, linear in zip(found, linears))
+    return tuple(next(remaining) if index in layers else linear(x) for index, linear in enumerate(linears))
 
 
-def _adapted(linear: nn.Module) -> _Adapted | None:
-    base, lora = plain_lora(linear) or (linear, None)
-    if lora is None or lora.dropout:
-        return None
-    weight = resolve(base)
-    return _Adapted(base, weight, lora) if weight or resolve_projection(base) else None
-
-
-def _dtypes(x: Tensor, layers: list[_Adapted]) -> tuple[torch.dtype, torch.dtype] | None:
-    """The dtypes in which PEFT takes the base products and the low-rank ones, or None in an unusual case."""
+def _dtypes(x: Tensor, layers: Collection[tuple[Weight, Lora]]) -> tuple[torch.dtype, torch.dtype] | None:
+    """Returns the dtypes in which PEFT takes the base products and the low-rank ones, or None in an unusual case."""
     if type(x) is not Tensor or not x.numel():
         return None
-    dtype, first = matmul_dtype(x), layers[0].lora.A
-    for _, weight, lora in layers:
-        if not lora.A.dtype == lora.B.dtype == first.dtype:
+    dtype, first = matmul_dtype(x), next(iter(layers))[1].A.data
+    for weight, lora in layers:
+        if not lora.A.data.dtype == lora.B.data.dtype == first.dtype:
             return None
-        if weight and weight.data.dtype != dtype and matmul_dtype(weight.data) != dtype:
+        if weight.format is DENSE and weight.data.dtype != dtype and matmul_dtype(weight.data) != dtype:
             return None
     # Under autocast both products take one dtype. Without it, the adapter's may be the wider one.
-    low = matmul_dtype(first)
+    low = dtype if first.dtype == x.dtype else matmul_dtype(first)
     usual = x.dtype in (dtype, torch.float32) if low == dtype else x.dtype == dtype and low.itemsize > dtype.itemsize
     return (dtype, low) if usual else None
 

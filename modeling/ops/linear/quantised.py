@@ -1,4 +1,4 @@
-"""Products with weights that are stored in 8 or 4 bits. The activations are never quantised."""
+"""The product of many rows with a quantised weight, and its gradient. The activations are never quantised."""
 
 from typing import Protocol
 
@@ -8,39 +8,40 @@ from torch import Tensor
 
 from ..autograd import Context
 from ..backends import choose
-from ..numerics import matmul_dtype
+from ..numerics import cast, matmul_dtype
 from .dequantise import dequantise
-from .formats import Format, Quantised
-from .matrix import quantised_matrix
+from .formats import Format
+from .weight import Weight, quantised_weight
 
 
-def _matrix(weight: Quantised, like: Tensor) -> Tensor:
-    if choose("unpack", like) == "triton" and (matrix := quantised_matrix(weight)):
+def _matrix(weight: Weight, like: Tensor) -> Tensor:
+    if choose("unpack", like) == "triton" and weight.readable:
         from .dequantise_triton import dequantise_triton
 
-        return dequantise_triton(matrix, like.dtype)
+        return dequantise_triton(weight, like.dtype)
     return dequantise(weight, like.dtype)
 
 
 class _Context(Context, Protocol):
-    form: Format
+    format: Format
 
 
 class _QuantisedProduct(torch.autograd.Function):
     """Dequantises again in the backward pass, so that no full-size weight is kept."""
 
     @staticmethod
-    def forward(ctx: _Context, x: Tensor, form: Format, codes: Tensor, *others: Tensor | None) -> Tensor:
-        ctx.form = form
-        ctx.save_for_backward(codes, *others)
-        return F.linear(x, _matrix(Quantised(form, codes, *others), x))
+    def forward(ctx: _Context, x: Tensor, format: Format, *tensors: Tensor) -> Tensor:
+        ctx.format = format
+        ctx.save_for_backward(*tensors)
+        return F.linear(x, _matrix(quantised_weight(format, *tensors), x))
 
     @staticmethod
     def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        weight = Quantised(ctx.form, *ctx.saved_tensors)
-        return grad @ _matrix(weight, grad), *[None] * len(weight)
+        tensors = ctx.saved_tensors
+        return grad @ _matrix(quantised_weight(ctx.format, *tensors), grad), None, *[None] * len(tensors)
 
 
-def quantised_linear(x: Tensor, weight: Quantised) -> Tensor:
-    """x times the transpose of `dequantise`'s matrix."""
-    return _QuantisedProduct.apply(x.to(matmul_dtype(x)), *weight)
+def quantised_linear(x: Tensor, weight: Weight) -> Tensor:
+    """F.linear with the dequantised matrix and the bias. lora.py adds an adapter."""
+    y = _QuantisedProduct.apply(cast(x, matmul_dtype(x)), weight.format, weight.data, *weight.scales)
+    return y if weight.bias is None else y + weight.bias.to(y.dtype)

@@ -17,11 +17,22 @@ from ..activation.kernels import activated
 from ..launch import launch, pdl_launch, pdl_wait, processors
 from ..numerics import as_rows, ceil_div, power_of_two
 from ..rehearsal import REHEARSAL
-from .matrix import Projection, dense_matrix
-from .skinny import WIDE, skinny_gemm
-from .skinny_dot import MAX_SKINNY_ROWS, SkinnyConfig, aligned, fits_skinny, skinny_dot, skinny_layout
-from .step import GemmConfig, row_products, step_config
-from .tiled import item_at, locate, reordered, tiled_dot
+from .formats import DENSE
+from .grid import GemmConfig, item_at, locate
+from .skinny import (
+    MAX_SKINNY_ROWS,
+    WIDE,
+    SkinnyConfig,
+    aligned,
+    fits_skinny,
+    skinny_dot,
+    skinny_gemm,
+    skinny_layout,
+    vector_columns,
+)  # fmt: skip
+from .step import gemv_config, row_products
+from .tiled import reordered, tiled_dot
+from .weight import Weight, dense_weight
 
 try:
     import triton
@@ -29,9 +40,7 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-# By the rows that a program takes.
-CONFIGS = {16: GemmConfig(64, 128, 4, 4), 32: GemmConfig(64, 128, 4, 4), 64: GemmConfig(64, 128, 4, 3)}
-FLOAT32_CONFIG = GemmConfig(64, 32, 4, 2)
+CONFIGS = [GemmConfig(16, 64, 128, 4, 4), GemmConfig(32, 64, 128, 4, 4), GemmConfig(64, 64, 128, 4, 3)]
 SKINNY_CONFIG = SkinnyConfig(32, 2, 1, True)  # for quantised weights and up to MAX_SKINNY_ROWS
 # That the parts should bring to each multiprocessor at least. Dense weights are bound by memory, and need few.
 WARPS, DENSE_WARPS = {MAX_SKINNY_ROWS: 12, 16: 14, 32: 14, 64: 8}, 4
@@ -150,26 +159,30 @@ def _reduce_splits(
 
 
 def split_k_gemm(
-    x: Tensor, projections: Sequence[Projection], activation: Activation | None = None, gated: bool = False
+    x: Tensor, weights: Sequence[Weight], activation: Activation | None = None, gated: bool = False
 ) -> Tensor:
-    """The outputs of projections of one kind, side by side, or their activation as `feed_forward` takes it."""
-    (matrix, _, lora), N = projections[0], sum(projection.matrix.N for projection in projections)
-    rows, dense = x.numel() // x.shape[-1], matrix.format == "dense"
-    if rows <= MAX_SKINNY_ROWS and not dense and fits_skinny(x, matrix):
-        if lora is None and (matrix.shuffled == 4 or N >= WIDE or N * matrix.K < SPLIT_FROM):
-            return skinny_gemm(x, projections, activation, gated)
-        blocks = [MAX_SKINNY_ROWS]
+    """Returns the outputs of weights of one kind side by side, or their activation as `feed_forward` takes it."""
+    first, N = weights[0], sum([weight.N for weight in weights])
+    rows, dense = x.numel() // first.K, first.format is DENSE
+    if rows <= MAX_SKINNY_ROWS and not dense and fits_skinny(x, first):
+        if first.lora is None and (first.format.per_code == 1 or N >= WIDE or N * first.K < SPLIT_FROM):
+            return skinny_gemm(x, weights, activation, gated)
+        # Only the adapters' programs use this BLOCK_K and these stages.
+        configs = [GemmConfig(MAX_SKINNY_ROWS, SKINNY_CONFIG.BLOCK_N, 128, SKINNY_CONFIG.WARPS, 3)]
+    elif rows == 1 and dense:
+        configs = [gemv_config(N, first.K, x)]
     else:
-        blocks = [1] if rows == 1 and dense else list(CONFIGS) if REHEARSAL.get() else [block_m_for(rows)]
+        configs = CONFIGS if REHEARSAL.get() else [tiled_config(rows)]
+        if x.itemsize == 4:
+            configs = [config._replace(BLOCK_K=32, num_stages=2) for config in configs]
     y, x = x.new_empty(*x.shape[:-1], N // (1 + gated)), as_rows(x)
-    for block in blocks:
-        _launch(x, y, projections, block, activation, gated)
+    for config in configs:
+        _launch(x, y, weights, config, activation, gated)
     return y
 
 
-def block_m_for(rows: int) -> int:
-    """The rows that a program takes."""
-    return next((block for block in CONFIGS if rows <= block), max(CONFIGS))
+def tiled_config(rows: int) -> GemmConfig:
+    return next((config for config in CONFIGS if rows <= config.BLOCK_M), CONFIGS[-1])
 
 
 @functools.cache
@@ -184,44 +197,37 @@ def _tiles_per_split(tiles: int, programs: float, at_least: float) -> int:
 
 
 def _launch(
-    x: Tensor, y: Tensor, projections: Sequence[Projection], block: int, activation: Activation | None, gated: bool
+    x: Tensor, y: Tensor, weights: Sequence[Weight], config: GemmConfig, activation: Activation | None, gated: bool
 ) -> None:
-    matrices, biases, found = zip(*projections)
-    loras, sizes, (rows, K) = tuple(filter(None, found)), tuple(matrix.N for matrix in matrices), x.shape
-    rank = len(loras[0].A) if loras else 0
-    width = sum(sizes) + rank * len(loras)
-    matrix, options = matrices[0], {}
-    config: GemmConfig | None
-    if block == MAX_SKINNY_ROWS:  # the tile is for the adapters' programs
-        config, step = GemmConfig(SKINNY_CONFIG.BLOCK_N, 128, SKINNY_CONFIG.WARPS, 3), SKINNY_CONFIG.block_k(matrix)
-        in_order, run, layout, options = aligned(x), 1, skinny_layout(matrix), SKINNY_CONFIG._asdict()
+    matrices, biases, sizes = zip(*[(weight.arguments, weight.bias, weight.N) for weight in weights])
+    loras = [(lora.A.data, lora.B.data, lora.scale) for weight in weights if (lora := weight.lora)]
+    As, Bs, scales = zip(*loras) if loras else ((), None, None)
+    first, (rows, K), options = weights[0], x.shape, config._asdict()
+    rank = first.lora.A.N if first.lora else 0
+    if config.BLOCK_M == MAX_SKINNY_ROWS:
+        in_order, run, layout, options = aligned(x), 1, skinny_layout(first), options | SKINNY_CONFIG._asdict()
+        tile_k = SKINNY_CONFIG.WARPS * SKINNY_CONFIG.VECTORS * 4 * vector_columns(first)
     else:
-        config = (
-            step_config(1, sum(sizes), K, x) if block == 1 else FLOAT32_CONFIG if x.itemsize == 4 else CONFIGS[block]
-        )
-        assert config is not None
-        (in_order, run), layout, step = reordered(x, matrix, config.BLOCK_K), matrix.layout, config.BLOCK_K
-    if block == 1 and config.warps == 2 and all(lora.A.itemsize == 2 for lora in loras):
-        options["maxnreg"] = ONE_WAVE_REGISTERS
-    a_block_n, steps = min(config.BLOCK_N, 16), ceil_div(K, step)
+        (in_order, run), layout, tile_k = reordered(x, first, config.BLOCK_K), first.layout, config.BLOCK_K
+    width, a_block_n, tiles = sum(sizes) + rank * len(loras), min(config.BLOCK_N, 16), ceil_div(K, tile_k)
     programs = sum(ceil_div(size, config.BLOCK_N) for size in sizes) + len(loras) * ceil_div(rank, a_block_n)
-    if block > 1:
-        at_least = (DENSE_WARPS if matrix.format == "dense" else WARPS[block]) / config.warps
-        steps = _tiles_per_split(steps, programs / processors(x.device), at_least)
-    partials = x.new_empty(ceil_div(K, step * steps), rows, width, dtype=torch.float32)
+    if config.BLOCK_M > 1:
+        at_least = (DENSE_WARPS if first.format is DENSE else WARPS[config.BLOCK_M]) / config.num_warps
+        tiles = _tiles_per_split(tiles, programs / processors(x.device), at_least)
+    elif config.num_warps == 2 and all(A.itemsize == 2 for A in As):
+        options["maxnreg"] = ONE_WAVE_REGISTERS
+    splits = ceil_div(K, tile_k * tiles)
+    partials = x.new_empty(splits, rows, width, dtype=torch.float32)
     launch(
-        _split_k, (programs * ceil_div(rows, block), len(partials)), x, in_order,
-        tuple(matrix.arguments for matrix in matrices), tuple((lora.A,) for lora in loras) or None, partials,
-        x.stride(0), in_order.stride(0), rows, width=width, SIZES=sizes, rank=rank, LAYOUT=layout,
-        A_LAYOUT=dense_matrix(x).layout, RUN=run, SPLIT_SIZE=step * steps, BLOCK_M=block,
-        **{**options, "BLOCK_N": config.BLOCK_N}, A_BLOCK_N=a_block_n, BLOCK_K=max(16, config.BLOCK_K),
-        num_warps=config.warps, num_stages=config.stages, overlap=True,
+        _split_k, (programs * ceil_div(rows, config.BLOCK_M), splits), x, in_order, matrices, tuple(zip(As)) or None,
+        partials, x.stride(0), in_order.stride(0), rows, width=width, SIZES=sizes, rank=rank, LAYOUT=layout,
+        A_LAYOUT=dense_weight(x).layout, RUN=run, SPLIT_SIZE=tile_k * tiles, A_BLOCK_N=a_block_n, **options,
+        overlap=True,
     )  # fmt: skip
     columns = sum(ceil_div(size, REDUCE_COLUMNS) for size in (sizes if activation is None else y.shape[-1:]))
     launch(
-        _reduce_splits, (columns, ceil_div(rows, REDUCE_ROWS)), partials, None if biases[0] is None else biases,
-        tuple(lora.B for lora in loras) or None, tuple(lora.scale for lora in loras) or None, y, rows,
-        **(NO_ACTIVATION if activation is None else activation.kernel_arguments), width=width, out_width=y.shape[-1],
-        SIZES=sizes, rank=rank, RANK=max(16, power_of_two(rank)), SPLITS=len(partials), GATED=gated,
+        _reduce_splits, (columns, ceil_div(rows, REDUCE_ROWS)), partials, None if first.bias is None else biases, Bs,
+        scales, y, rows, **(NO_ACTIVATION if activation is None else activation.kernel_arguments), width=width,
+        out_width=y.shape[-1], SIZES=sizes, rank=rank, RANK=max(16, power_of_two(rank)), SPLITS=splits, GATED=gated,
         BLOCK_M=REDUCE_ROWS, COLUMNS=REDUCE_COLUMNS, overlap=True,
     )  # fmt: skip

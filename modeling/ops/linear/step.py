@@ -5,7 +5,6 @@ weights stay where they are, so merging costs no memory and follows every update
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,10 +14,9 @@ from ..activation.entry import Activation, activate
 from ..activation.kernels import activated
 from ..launch import launch, pdl_launch, pdl_wait, processors
 from ..numerics import as_rows, ceil_div, power_of_two
-from ..weights import Weight
-from .matrix import Projection, dense_matrix
-from .skinny import WIDE, skinny_gemm
-from .skinny_dot import MAX_SKINNY_ROWS, fits_skinny
+from .grid import GemmConfig
+from .skinny import MAX_SKINNY_ROWS, WIDE, fits_skinny, skinny_gemm
+from .weight import Weight
 
 try:
     import triton
@@ -30,29 +28,25 @@ ROWS_PER_PROGRAM = 32  # of several rows; one size for all, so that no batch siz
 NARROW, REREAD_BYTES = 1024, 2**21  # the most outputs and bytes that each of a few rows reads by itself
 
 
-class GemmConfig(NamedTuple):
-    """The weights that a program loads at a time: BLOCK_N rows of BLOCK_K values."""
-
-    BLOCK_N: int
-    BLOCK_K: int
-    warps: int
-    stages: int = 1
-
-
-def step_config(rows: int, N: int, K: int, like: Tensor, min_block_n: int = 1) -> GemmConfig | None:
-    """By measurements on an H200, with at least `min_block_n` outputs. None leaves the product to cuBLAS."""
-    if like.is_cpu:
-        return GemmConfig(64, 32, 4)  # the interpreter runs programs one by one
-    if rows > 1:
-        return GemmConfig(64, 128, 4, 4) if like.itemsize == 2 and N >= WIDE else None
-    span = power_of_two(K)
-    if N <= NARROW:  # too few rows to hide latency, so a program loads its row at once
-        return GemmConfig(min_block_n, min(span, 8192), 4)
+def gemv_config(N: int, K: int, like: Tensor, min_block_n: int = 1) -> GemmConfig:
+    """Chooses the blocks for one row, by measurements on an H200."""
+    if like.is_cpu:  # the interpreter runs programs one by one
+        return GemmConfig(1, 64, 32, 4, 1)
+    span = max(16, power_of_two(K))
+    if N <= NARROW:  # there are too few programs to hide latency, so each loads its row of weights at once
+        return GemmConfig(1, min_block_n, min(span, 8192), 4, 1)
     if N <= 2816 and K >= 4096:
-        return GemmConfig(min_block_n, 2048, 2)
-    if 1 < N / (32 * processors(like.device)) < 2 and K >= 8192:  # 4 rows would leave a thin second wave
-        return GemmConfig(2, 2048, 4)
-    return GemmConfig(4096 // min(span, 1024), min(span, 1024), 4)
+        return GemmConfig(1, min_block_n, 2048, 2, 1)
+    if 1 < N / (32 * processors(like.device)) < 2 and K >= 8192:  # a BLOCK_N of 4 would leave a thin second wave
+        return GemmConfig(1, 2, 2048, 4, 1)
+    return GemmConfig(1, 4096 // min(span, 1024), min(span, 1024), 4, 1)
+
+
+def _gemm_config(N: int, like: Tensor) -> GemmConfig | None:
+    """Chooses the blocks for several rows. None leaves the product to cuBLAS."""
+    if like.is_cpu:
+        return GemmConfig(ROWS_PER_PROGRAM, 64, 32, 4, 1)
+    return GemmConfig(ROWS_PER_PROGRAM, 64, 128, 4, 4) if like.itemsize == 2 and N >= WIDE else None
 
 
 @triton.jit
@@ -189,16 +183,6 @@ def _activated_step(
     store_activated(Y + first * width, y, block, rows - first, width, beta, linear_beta, NAME, GATED)
 
 
-def _options(config: GemmConfig, rows: int) -> dict[str, int]:
-    return {
-        "BLOCK_M": 1 if rows == 1 else ROWS_PER_PROGRAM,
-        "BLOCK_N": config.BLOCK_N,
-        "BLOCK_K": max(16, config.BLOCK_K),
-        "num_warps": config.warps,
-        "num_stages": config.stages,
-    }
-
-
 def goes_row_by_row(x: Tensor, weights: Sequence[Tensor]) -> bool:
     """Whether each row has programs of its own. A narrow matrix has too few programs otherwise, and stays in cache."""
     rows = x.numel() // x.shape[-1]
@@ -207,48 +191,44 @@ def goes_row_by_row(x: Tensor, weights: Sequence[Tensor]) -> bool:
     return sum(map(len, weights)) <= NARROW and sum(weight.nbytes for weight in weights) <= REREAD_BYTES
 
 
-def _for_skinny(x: Tensor, weights: Sequence[Weight]) -> list[Projection] | None:
+def _is_skinny(x: Tensor, rows: int, weights: Sequence[Weight]) -> bool:
     """One row is faster without tensor cores."""
-    if not 1 < x.numel() // x.shape[-1] <= MAX_SKINNY_ROWS:
-        return None
-    projections = [Projection(dense_matrix(weight.data), weight.bias, None) for weight in weights]
-    return projections if all(fits_skinny(x, projection.matrix) for projection in projections) else None
+    return 1 < rows <= MAX_SKINNY_ROWS and all(fits_skinny(x, weight) for weight in weights)
 
 
 def linear_step(x: Tensor, weights: Sequence[Weight], dtype: torch.dtype | None = None) -> tuple[Tensor, ...]:
-    """x times each contiguous weight. There is a bias for all of them or for none."""
-    matrices, biases = zip(*weights)
-    sizes, K = tuple(len(matrix) for matrix in matrices), x.shape[-1]
-    rows, width = x.numel() // K, sum(sizes)
-    together = 1 if goes_row_by_row(x, matrices) else ROWS_PER_PROGRAM
-    if together > 1 and (projections := _for_skinny(x, weights)):
-        return skinny_gemm(x, projections).split(sizes, dim=-1)
-    config = step_config(together, width, K, x)
+    """Multiplies x by each of some contiguous dense weights, which all have a bias or all lack one."""
+    matrices, biases, sizes = zip(*[(weight.data, weight.bias, weight.N) for weight in weights])
+    K, width, by_row = x.shape[-1], sum(sizes), goes_row_by_row(x, matrices)
+    rows = x.numel() // K
+    if not by_row and _is_skinny(x, rows, weights):
+        return skinny_gemm(x, weights).split(sizes, dim=-1)
+    config = gemv_config(width, K, x) if by_row else _gemm_config(width, x)
     if config is None:
-        return tuple(F.linear(x, *weight) for weight in weights)
+        return tuple(F.linear(x, matrix, bias) for matrix, bias in zip(matrices, biases))
     y, x = x.new_empty(*x.shape[:-1], width, dtype=dtype), as_rows(x)
     blocks = sum(ceil_div(size, config.BLOCK_N) for size in sizes)
-    grid = (blocks, rows) if together == 1 else (blocks * ceil_div(rows, together),)
     launch(
-        _linear_step, grid, x, matrices, None if biases[0] is None else biases, y, sizes, x.stride(0), rows, K, width,
-        **_options(config, together), ROW_BY_ROW=rows > 1 and together == 1, overlap=True,
+        _linear_step, (blocks, rows) if by_row else (blocks * ceil_div(rows, config.BLOCK_M),), x, matrices,
+        None if biases[0] is None else biases, y, sizes, x.stride(0), rows, K, width, **config._asdict(),
+        ROW_BY_ROW=by_row and rows > 1, overlap=True,
     )  # fmt: skip
     return y.split(sizes, dim=-1) if len(sizes) > 1 else (y,)
 
 
-def activated_step(x: Tensor, weights: Sequence[Tensor], activation: Activation) -> Tensor:
-    """activation(x gate^T) * (x up^T) for the weights (gate, up), or the activation of one product."""
-    (width, K), gated = weights[0].shape, len(weights) == 2
-    if projections := _for_skinny(x, [Weight(weight, None) for weight in weights]):
-        return skinny_gemm(x, projections, activation, gated)
-    rows = x.numel() // K
-    config = step_config(rows, len(weights) * width, K, x, min_block_n=2)
+def activated_step(x: Tensor, weights: Sequence[Weight], activation: Activation) -> Tensor:
+    """Returns activation(x gate^T) * (x up^T) for the weights (gate, up), or the activation of one product."""
+    gate, up, width, K, gated = weights[0].data, weights[-1].data, weights[0].N, weights[0].K, len(weights) == 2
+    rows, N = x.numel() // K, len(weights) * width
+    if _is_skinny(x, rows, weights):
+        return skinny_gemm(x, weights, activation, gated)
+    config = gemv_config(N, K, x, min_block_n=2) if rows == 1 else _gemm_config(N, x)
     if config is None:
-        return activate(F.linear(x, weights[0]), F.linear(x, weights[1]) if gated else None, activation)
+        return activate(F.linear(x, gate), F.linear(x, up) if gated else None, activation)
     y, x = x.new_empty(*x.shape[:-1], width), as_rows(x)
-    blocks = ceil_div(len(weights) * width, config.BLOCK_N) * ceil_div(rows, ROWS_PER_PROGRAM)
+    blocks = ceil_div(N, config.BLOCK_N) * ceil_div(rows, config.BLOCK_M)
     launch(
-        _activated_step, (blocks,), x, weights[0], weights[-1], y, x.stride(0), rows, K, width,
-        **activation.kernel_arguments, GATED=gated, **_options(config, rows), overlap=True,
+        _activated_step, (blocks,), x, gate, up, y, x.stride(0), rows, K, width, **activation.kernel_arguments,
+        GATED=gated, **config._asdict(), overlap=True,
     )  # fmt: skip
     return y

@@ -1,4 +1,4 @@
-"""The product of some rows with a `Matrix`, for the kernels of projections and of experts.
+"""The product of some rows with a `Weight`, for the kernels of projections and of experts.
 
 The order of a sum's terms is free. So the columns are taken in the order that costs the weights no instruction: as
 `read_tile` yields them, and with whole words going to one thread. A small kernel first puts the rows into that order.
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..launch import launch, pdl_launch, pdl_wait
 from ..numerics import ceil_div
-from .matrix import Matrix
 from .unpack import columns_from, load_columns, read_tile, row_scales, transposed
+from .weight import Weight
 
 try:
     import triton
@@ -27,29 +27,6 @@ _REORDERED = 1024  # columns that a program reorders
 def longest_run(device: torch.device) -> int:
     """Only Hopper needs `_by_thread`: for other GPUs, Triton itself gives a thread neighbouring columns."""
     return 8 if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] != 9 else 64
-
-
-@triton.jit
-def item_at(items: tl.tuple, index: int) -> tl.tensor:
-    item = items[0]
-    for i in tl.static_range(1, len(items)):
-        if index == i:
-            item = items[i]
-    return item
-
-
-@triton.jit
-def locate(block: int, SIZES: tl.constexpr, BLOCK: tl.constexpr) -> tuple:
-    """Each projection's outputs are cut into blocks, and all blocks are numbered in turn.
-
-    Returns the block's projection, its first output there, and that projection's first column and size.
-    """
-    index, first, column, size = block * 0, block * BLOCK, block * 0, block * 0 + SIZES[0]
-    for i in tl.static_range(1, len(SIZES)):
-        if (index == i - 1) & (first >= size):
-            index, first = index + 1, first - (SIZES[i - 1] + BLOCK - 1) // BLOCK * BLOCK
-            column, size = column + SIZES[i - 1], block * 0 + SIZES[i]
-    return index, first, column, size
 
 
 @triton.jit
@@ -70,15 +47,15 @@ def _reorder(
     tl.store(OUT + row * width + column, _by_thread(x, RUN), column < width)
 
 
-def reordered(x: Tensor, matrix: Matrix, block_k: int) -> tuple[Tensor, int]:
+def reordered(x: Tensor, weight: Weight, block_k: int) -> tuple[Tensor, int]:
     """The rows as `tiled_dot` takes them, and its RUN: the columns that change places. Zeros fill the last run."""
-    if matrix.shuffled == 1:
+    if weight.format.shuffled == 1:
         return x, 1
     run = min(longest_run(x.device), block_k)
-    out = x.new_empty(len(x), ceil_div(matrix.K, run) * run)
+    out = x.new_empty(len(x), ceil_div(weight.K, run) * run)
     launch(
-        _reorder, (len(x), ceil_div(out.shape[1], _REORDERED)), x, out, x.stride(0), K=matrix.K, width=out.shape[1],
-        SHUFFLED=matrix.shuffled, RUN=run, COLUMNS=_REORDERED, overlap=True,
+        _reorder, (len(x), ceil_div(out.shape[1], _REORDERED)), x, out, x.stride(0), K=weight.K, width=out.shape[1],
+        SHUFFLED=weight.format.shuffled, RUN=run, COLUMNS=_REORDERED, overlap=True,
     )  # fmt: skip
     return out, run
 

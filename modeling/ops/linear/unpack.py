@@ -1,4 +1,4 @@
-"""How kernels read a `Matrix` as it is stored. Each format is a few lines from a tile of its codes to numbers.
+"""How kernels read a `Weight` as it is stored. Each format is a few lines from a tile of its codes to numbers.
 
 But for bitsandbytes' table they use shifts and masks alone, so they run from sm_80 on and in Triton's interpreter. One
 mask takes a code from each half of a 32-bit word, and those become two 16-bit floats side by side. So a word's columns
@@ -7,6 +7,8 @@ come out shuffled: eight nibbles as 0, 4, 1, 5, 2, 6, 3, 7, and four bytes as 0,
 A small float's bits are moved into the fields of the wider one, which gives its value times a fixed power of two, since
 subnormal codes land on subnormals. So e4m3's two NaN codes read as 480.
 """
+
+from ..access_triton import address
 
 try:
     import triton
@@ -17,6 +19,15 @@ except ImportError as error:
 # NVFP4's tiles are smaller by this, so that one 16-bit factor can hold both a scale and `_e2m1`'s power of two.
 _NVFP4_HEADROOM = tl.constexpr(256.0)
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter has no assembly
+
+
+@triton.jit
+def table_row(LIKE: tl.tuple, TABLE: tl.tensor, index: int) -> tl.tuple:
+    """The tensors whose addresses stand in a row of the table. They have the types of LIKE's."""
+    tensors: tl.tuple = ()
+    for i in tl.static_range(len(LIKE)):
+        tensors += (address(TABLE + index * len(LIKE), i, LIKE[i].dtype.element_ty),)
+    return tensors
 
 
 @triton.jit
@@ -262,7 +273,7 @@ def read_tile(
 ) -> tl.tensor:  # fmt: skip
     """The weights (BLOCK_N, BLOCK_K) from row `first` and column `start` on, without `row_scales`.
 
-    Their columns are shuffled where the Matrix says so. Those beyond it are finite and mean nothing. T and LAYOUT are
+    Their columns are shuffled where the Weight says so. Those beyond it are finite and mean nothing. T and LAYOUT are
     its `arguments` and `layout`.
     """
     if LAYOUT[0] == "awq":

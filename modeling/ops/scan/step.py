@@ -2,14 +2,15 @@
 
 from torch import Tensor, nn
 
-from ...compat.peft_layers import Lora, plain_lora
 from ..access import Slots
 from ..access_triton import STATE_AT, address, load_float, record, rms
 from ..launch import launch, pdl_launch, pdl_wait
+from ..linear.formats import DENSE
+from ..linear.resolve import resolve_weight
+from ..linear.weight import Weight
 from ..numerics import ceil_div, power_of_two
 from ..recurrence_triton import softplus
 from ..selection import Selection
-from ..weights import Weight, resolve
 from .kernels import scan_prompts
 
 try:
@@ -86,16 +87,17 @@ def _scan_step(
     tl.store(Y + token * channels + channel, y, inside)
 
 
-def _readable(dt_proj: nn.Linear) -> tuple[Weight | None, Lora | None]:
-    """Its weight, if the step kernel can read that, and its adapter if there is one."""
-    base, lora = plain_lora(dt_proj) or (dt_proj, None)
-    fits = lora is None or (not lora.dropout and len(lora.A) <= LARGEST_LORA_RANK)
-    return (resolve(base), lora) if fits else (None, None)
+def _readable(dt_proj: nn.Linear) -> Weight | None:
+    """Returns dt_proj's weight, if the step kernel can apply that and its adapter."""
+    weight = resolve_weight(dt_proj)
+    if weight is None or weight.format is not DENSE:
+        return None
+    return weight if weight.lora is None or weight.lora.A.N <= LARGEST_LORA_RANK else None
 
 
 def scan_in_place(x: Tensor, selection: Selection, A_log: Tensor, D: Tensor, slots: Slots, z: Tensor | None) -> Tensor:
     y, (channels, size), rank = x.new_empty(x.shape), A_log.shape, selection.sizes[0]
-    weight, lora = _readable(selection.dt_proj) if slots.prompts is None and x.shape[1] <= FEW_TOKENS else (None, None)
+    weight = _readable(selection.dt_proj) if slots.prompts is None and x.shape[1] <= FEW_TOKENS else None
     factors, lora_rank, lora_scale = None, 1, 0.0
     if weight is None:
         dt, dt_bias, B, C = selection.evaluate()
@@ -103,8 +105,8 @@ def scan_in_place(x: Tensor, selection: Selection, A_log: Tensor, D: Tensor, slo
     else:
         (dt, B, C), dt_bias = selection.projected.split(selection.sizes, dim=-1), weight.bias
         dt_weight, norms, block = weight.data.contiguous(), tuple(selection.norms) or None, CHANNELS_A_PROGRAM
-        if lora is not None:
-            factors, lora_rank, lora_scale = (lora.A.contiguous(), lora.B.contiguous()), len(lora.A), float(lora.scale)
+        if lora := weight.lora:
+            factors, lora_rank, lora_scale = (lora.A.data, lora.B.data), lora.A.N, lora.scale
     if slots.prompts is not None:
         scan_prompts(x, dt, A_log, B, C, D, dt_bias, z, slots.table, slots.prompts, y)
     if slots.steps is not None:

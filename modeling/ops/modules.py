@@ -1,15 +1,10 @@
-"""What a kernel may read of a module. A module that does not resolve to a `Weight` is called instead."""
+"""What a kernel may read of a norm or an embedding. linear/resolve.py does the same for projections."""
 
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from torch import Tensor, nn
 
-from ..compat.torch_modules import hooked, linear_parameters
-
-
-class Weight(NamedTuple):
-    data: Tensor
-    bias: Tensor | None
+from ..compat.torch_modules import hooked
 
 
 class NormModule(Protocol):
@@ -24,7 +19,3 @@ class NormModule(Protocol):
 def plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether a norm's or an embedding's `weight` may be read: it is not wrapped, hooked, sharded or offloaded."""
     return type(module) is kind and type(module.weight) is nn.Parameter and not hooked(module)
-
-
-def resolve(linear: nn.Module) -> Weight | None:
-    return Weight(*found) if (found := linear_parameters(linear)) else None

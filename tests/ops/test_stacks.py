@@ -11,7 +11,7 @@ from benchmarks.quantised import CONVERTERS
 from modeling.layers.experts import ExpertList
 from modeling.layers.mlp import MLP, UNGATED
 from modeling.ops.linear.formats import COMPRESSED_NVFP4
-from modeling.ops.linear.matrix import resolve_projection
+from modeling.ops.linear.resolve import resolve_weight
 
 from ..tiny import using
 from .compare import DEVICE, assert_close
@@ -134,23 +134,30 @@ def test_an_adapter_on_only_some_experts_allows_the_kernels_while_it_is_off(bare
     assert experts.stacks() is None
     for layer in lora_layers(experts):
         layer.enable_adapters(False)
-    assert [side.factors for side in experts.stacks()] == [None, None]
+    assert [stack.lora for stack in experts.stacks()] == [None, None]
 
 
 def assert_as_resolved_one_by_one(experts):
-    for name, side in zip(UNGATED, experts.stacks(), strict=True):
-        for index, (matrix, _, lora) in enumerate(resolve_projection(getattr(mlp, name)) for mlp in experts):
-            assert side.weights.table()[index].tolist() == [tensor.data_ptr() for tensor in matrix.tensors]
-            assert side[2:] == (lora[2:] if lora else (0, 0)) and bool(side.factors) == bool(lora)
-            for stacked, own in zip(side.factors or (), lora or ()):
-                if torch.is_tensor(stacked):
-                    assert torch.equal(stacked[index], own) and stacked.requires_grad >= own.requires_grad
-                else:
-                    assert stacked.table()[index] == own.data_ptr() and not own.requires_grad
+    for name, stack in zip(UNGATED, experts.stacks(), strict=True):
+        for index, mlp in enumerate(experts):
+            assert_holds(stack, index, resolve_weight(getattr(mlp, name), with_dropout=True))
+
+
+def assert_holds(stack, index, own):
+    assert (stack.experts, stack.N, stack.layout, bool(stack.lora)) == (4, own.N, own.layout, bool(own.lora))
+    if stack.table:
+        assert stack.table()[index].tolist() == [tensor.data_ptr() for tensor in (own.data, *own.scales)]
+        assert not own.data.requires_grad
+    else:
+        assert torch.equal(stack.data[index], own.data) and stack.data.requires_grad >= own.data.requires_grad
+    if own.lora:
+        assert (stack.lora.scale, stack.lora.dropout) == (own.lora.scale, own.lora.dropout)
+        assert_holds(stack.lora.A, index, own.lora.A)
+        assert_holds(stack.lora.B, index, own.lora.B)
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_the_sides_follow_changes_that_leave_the_experts_alike(format):
+def test_the_stacks_follow_changes_that_leave_the_experts_alike(format):
     experts = separate(format, lora_dropout=0.25)
     factors = {name: 2 * tensor for name, tensor in experts.state_dict().items() if "lora_" in name}
 
