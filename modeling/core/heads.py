@@ -14,7 +14,7 @@ from transformers.utils import ModelOutput
 from ..compat.architectures import list_as_causal
 from ..compat.torch_modules import is_offloaded
 from ..ops.linear.entry import project
-from ..ops.weights import resolve
+from ..ops.linear.resolve import resolve_dense
 from ..runtime.layer_loop import Decoder
 from .balancing import balancing_loss
 from .cache import CACHE_KEY
@@ -166,7 +166,7 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
 
     def plain_head(self) -> Tensor | None:
         """The head's weight, if a loss may read that in place of the logits."""
-        head, size = resolve(self.get_output_embeddings()), self.config.vocab_size
+        head, size = resolve_dense(self.get_output_embeddings()), self.config.vocab_size
         if not head or head.bias is not None:
             return None
         return head.data if len(head.data) == size else head.data[:size]

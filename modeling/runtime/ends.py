@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from ..compat.torch_modules import any_observed
-from ..ops.linear.matrix import resolve_projection
-from ..ops.weights import plain, resolve
+from ..ops.linear.resolve import resolve_weight
+from ..ops.linear.weight import dense_weight, graph_key
+from ..ops.modules import plain
 from .layer_loop import Decoder
 from .watch import walk
 
@@ -53,24 +54,15 @@ class Ends(NamedTuple):
         """The result is valid for as long as the model stays as it is."""
         embedding, key = model.get_input_embeddings(), None
         if isinstance(embedding, nn.Embedding) and plain(embedding, nn.Embedding):
-            like, key = embedding.weight.detach()[:0], _places(embedding.weight)
+            like, key = embedding.weight.detach()[:0], graph_key(dense_weight(embedding.weight))
         else:
             like = torch.empty(0, model.config.hidden_size, dtype=model.dtype, device=home_device(model))
         observed = any_observed(walk([embedding, model.get_output_embeddings()]))
         return cls(embedding, model.logits, like, model.config.vocab_size, key, _head_key(model, like.device), observed)
 
 
-def _places(*tensors: Tensor | None) -> Hashable:
-    return tuple(None if t is None else (t.data_ptr(), t.dtype, t.shape, t.stride()) for t in tensors)
-
-
 def _head_key(model: LanguageModel, device: torch.device) -> Hashable | None:
     head, config = model.get_output_embeddings(), model.config
     sizes = config.vocab_size, getattr(config, "logit_scale", 1)
-    if weight := resolve(head):
-        return (_places(*weight), sizes) if weight.data.device == device else None
-    if (found := resolve_projection(head)) is None or found.matrix.tensors[0].device != device:
-        return None
-    matrix, bias, lora = found
-    factors, scale, dropout = (lora[:2], lora.scale, lora.dropout) if lora else ((), 0.0, 0.0)
-    return None if dropout else (_places(*matrix.tensors, bias, *factors), matrix.layout, scale, sizes)
+    weight = resolve_weight(head)
+    return (graph_key(weight), sizes) if weight and weight.data.device == device else None

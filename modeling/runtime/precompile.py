@@ -8,10 +8,10 @@ from torch import Tensor
 from ..compat.torch_modules import tensors
 from ..ops.backends import has_kernels
 from ..ops.copy.entry import row_copier
+from ..ops.linear.weight import dense_weight
 from ..ops.rehearsal import rehearsing
 from ..ops.sampling.entry import sample
 from ..ops.sampling.settings import Needs
-from ..ops.weights import Weight
 from ..state.flat_batch import ForwardBatch
 from ..state.pool import StatePool
 from .layer_loop import Decoder, roots
@@ -47,7 +47,7 @@ def launch_every_kernel(model: Decoder, resolved: ResolvedModel, like: Tensor, l
         from ..ops.linear.step import linear_step
 
         for rows in (1, 2, 12):
-            linear_step(like.new_zeros(rows, like.shape[-1]), [Weight(table, None)])
+            linear_step(like.new_zeros(rows, like.shape[-1]), [dense_weight(table)])
         scores, settings = like.new_zeros(1, len(table)), like.new_zeros(1, 16, dtype=torch.int32)
         for noise in (None, scores.float()):
             sample(scores, settings, Needs(True, True, True), noise)

@@ -119,7 +119,7 @@ def _read_chunk(
         batch = ForwardBatch(pool, sequences, counts, rows * decoding, kept, hidden_layers=wanted.hidden_layers)
         outputs = _read_flat(runner, batch, embeddings, real)
     else:
-        with runner.resolved.lending_sides():
+        with runner.resolved.lending_stacks():
             if pool is None:
                 return padded_pass(model, embeddings, real, starts, wanted, None)
             outputs = read_padded(model, pool, sequences, embeddings, real, starts, wanted)

@@ -13,10 +13,10 @@ from torch import nn
 from ..compat.dispatch import Place
 from ..compat.torch_modules import any_observed, hooked, is_offloaded
 from ..layers.conv import CausalConv
-from ..layers.experts import KNOWN_SIDES, ExpertList
+from ..layers.experts import KNOWN_STACKS, ExpertList
 from ..layers.layer import Layer, Mixer
 from ..layers.norm import Norm
-from ..ops.experts.sides import Side
+from ..ops.linear.weight import Weight
 from ..state.specs import Specs
 from .graphs import Graphs
 from .layer_loop import Decoder, roots
@@ -56,11 +56,11 @@ class ResolvedModel:
         self._own, self._limits = (self.observed, self.fallback_reason), Limits()
         self.compiled: set[torch.dtype] = set()
         with torch.no_grad():
-            self._sides = {id(module): module.stacks() for module in modules if isinstance(module, ExpertList)}
+            self._stacks = {id(module): module.stacks() for module in modules if isinstance(module, ExpertList)}
         self._holds: Callable[[ExpertList], bool] | None = None
-        # Experts without sides wait for the device to count their tokens, and LLM.int8 to find its outliers.
+        # Experts without stacks wait for the device to count their tokens, and LLM.int8 to find its outliers.
         waits = any(
-            self._sides.get(id(module), ()) is None or type(module).__name__ == "Linear8bitLt"
+            self._stacks.get(id(module), ()) is None or type(module).__name__ == "Linear8bitLt"
             for module in walk(unseen)
         )
         self._graphable = not waits and (model.peers is None or model.peers.capturable)
@@ -85,8 +85,8 @@ class ResolvedModel:
 
     @property
     def may_postpone(self) -> bool:
-        """Whether there are separate experts, and a pass in place asks for the sides of all of them."""
-        return bool(self._sides) and all(self._sides.values()) and not (self.fallback_reason or self.stages)
+        """Whether there are separate experts, and a pass in place asks for the stacks of all of them."""
+        return bool(self._stacks) and all(self._stacks.values()) and not (self.fallback_reason or self.stages)
 
     def postponing(self, holds: Callable[[ExpertList], bool]) -> "ResolvedModel":
         """Returns a copy without graphs, whose passes check each layer's experts for changes when they reach them."""
@@ -94,19 +94,19 @@ class ResolvedModel:
         twin._holds, twin.graphs = holds, Graphs(0, False)
         return twin
 
-    def _sides_of(self, experts: ExpertList) -> list[Side] | None:
-        sides = self._sides.get(id(experts))  # expert parallelism calls a list that is no module of the model
-        return sides if sides is None or self._holds is None or self._holds(experts) else None
+    def _stacks_of(self, experts: ExpertList) -> list[Weight] | None:
+        stacks = self._stacks.get(id(experts))  # expert parallelism calls a list that is no module of the model
+        return stacks if stacks is None or self._holds is None or self._holds(experts) else None
 
     @contextmanager
-    def lending_sides(self) -> Iterator[None]:
-        """Within it, separate experts take the sides that were found for inference, wherever those hold."""
+    def lending_stacks(self) -> Iterator[None]:
+        """Within it, separate experts take the stacks that were found for inference, wherever those hold."""
         usable = not (self.fallback_reason or self._mapped or torch.is_grad_enabled())
-        outer = KNOWN_SIDES.set(self._sides_of if usable else lambda _: None)
+        outer = KNOWN_STACKS.set(self._stacks_of if usable else lambda _: None)
         try:
             yield
         finally:
-            KNOWN_SIDES.reset(outer)
+            KNOWN_STACKS.reset(outer)
 
     def _fallback_reason(self, model: Decoder, modules: list[nn.Module], unseen: list[nn.Module]) -> str | None:
         layers = set(model.blocks).intersection(unseen)

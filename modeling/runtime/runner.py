@@ -176,7 +176,7 @@ class ModelRunner:
         flat = read(metadata)
         if unseen is not None:
             flat.advance(unseen)
-        with resolved.lending_sides():
+        with resolved.lending_stacks():
             if resolved.stages:
                 return self._run_stages(
                     batch, (shape, dtype) if capture and not large else None, read, embeddings, metadata
@@ -253,7 +253,7 @@ class ModelRunner:
                 real = (embeddings >= 0).cpu()
             embeddings = self.ends.embed(arrived(embeddings, self.ends.like.device).clamp(min=0))
         wanted = Wanted(batch.kept, batch.hidden_layers)
-        with self.resolved.lending_sides():
+        with self.resolved.lending_stacks():
             if batch.verifies:
                 store = DeferredStore(batch.pool, batch.sequences, batch.counts[0])
                 outputs = padded_pass(self.model, embeddings, None, None, wanted, store)

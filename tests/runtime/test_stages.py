@@ -6,7 +6,7 @@ from accelerate import dispatch_model
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from modeling.ops.access import ENTRIES, PAGE_TABLE, STATE
-from modeling.ops.weights import resolve
+from modeling.ops.linear.resolve import resolve_dense
 from modeling.runtime.batching import budget
 from modeling.runtime.resolved import resolve_model
 from modeling.runtime.stages import PipelineStage, placement_fallback_reason
@@ -79,7 +79,7 @@ def test_only_a_layer_that_lies_in_one_place_loses_its_parts_hooks():
     del device_map[layer]
     device_map.update({f"{layer}.norm": A, f"{layer}.mixer.up_proj": A, f"{layer}.mixer.down_proj": B})
     first, second = dispatch_model(model, device_map, main_device=A).base_model.blocks
-    assert resolve(first.mixer.up_proj) and not resolve(second.mixer.up_proj)
+    assert resolve_dense(first.mixer.up_proj) and not resolve_dense(second.mixer.up_proj)
     assert "device_map divides a layer" in resolve_model(model.base_model).fallback_reason
 
 

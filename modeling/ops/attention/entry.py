@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from ...compat.torch_modules import hooked
 from ..access import KeyValue, KeyValueRows, Slots
-from ..weights import NormModule, resolve
+from ..linear.resolve import resolve_dense
+from ..modules import NormModule
 from .dense import attention_dense, attention_weights
 from .torch_form import attend_one
 
@@ -131,8 +132,8 @@ class _Absorbed:
     """kv_b_proj, applied to the queries before attention and to its output after."""
 
     def __init__(self, kv_b_proj: nn.Linear, q: Tensor, nope: int) -> None:
-        if weight := resolve(kv_b_proj):
-            matrix, bias = weight
+        if weight := resolve_dense(kv_b_proj):
+            matrix, bias = weight.data, weight.bias
         else:  # an adapted or quantised module is still affine: it gives its bias for 0, and its weight beside that
             rank = kv_b_proj.in_features
             answers = kv_b_proj(torch.eye(rank + 1, rank, dtype=q.dtype, device=q.device))

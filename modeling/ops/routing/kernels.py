@@ -8,8 +8,8 @@ from torch import Tensor
 from ..autograd import Context, once_differentiable, weight_gradient
 from ..launch import launch, pdl_launch, pdl_wait
 from ..linear.step import goes_row_by_row, linear_step
+from ..linear.weight import dense_weight
 from ..numerics import as_rows, cast, ceil_div, needs_grad, power_of_two, without_autocast
-from ..weights import Weight
 from .entry import Routing, router_logits
 
 try:
@@ -123,7 +123,7 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -
     many = tokens.numel() >= MANY_TOKENS
     narrow = x.itemsize == 2 and (weight.dtype == x.dtype or (weight.dtype == torch.float32 and many))
     if goes_row_by_row(x, [weight]):
-        (logits,) = linear_step(x, [Weight(weight.contiguous(), None)], torch.float32 if routing.corrected else x.dtype)
+        (logits,) = linear_step(x, [dense_weight(weight.contiguous())], torch.float32 if routing.corrected else x.dtype)
     elif routing.corrected and narrow:
         logits = x.new_empty(*tokens, experts, dtype=torch.float32)
         tile = MANY_TILE if many else FEW_TILE

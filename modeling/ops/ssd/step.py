@@ -5,10 +5,10 @@ from torch import Tensor
 from ..access import LOG_PERIOD, Slots
 from ..access_triton import STATE_AT, address, load_float, logged_tokens, record, rms
 from ..launch import launch, pdl_launch, pdl_wait
+from ..linear.resolve import resolve_dense
 from ..numerics import ceil_div, power_of_two
 from ..recurrence_triton import softplus
 from ..selection import Selection
-from ..weights import resolve
 from .dense import ssd_inputs
 from .forward import log_columns
 from .kernels import ssd_prompts
@@ -91,7 +91,7 @@ def ssd_in_place(
 ) -> Tensor:  # fmt: skip
     y, (heads, head_dim), limit = x.new_empty(x.shape), x.shape[2:], (float(dt_limit[0]), min(dt_limit[1], 3e38))
     dt_weight, norms, eps = None, None, 0.0
-    if isinstance(selection, Selection) and slots.prompts is None and (weight := resolve(selection.dt_proj)):
+    if isinstance(selection, Selection) and slots.prompts is None and (weight := resolve_dense(selection.dt_proj)):
         dt, B, C = selection.ordered(selection.projected[:, :, None].split(selection.sizes, dim=-1))
         dt_weight, norms, eps = weight.data.contiguous(), selection.ordered(selection.norms), float(selection.eps)
     else:
