@@ -12,7 +12,8 @@ from modeling.layers.experts import ExpertList, Experts
 from modeling.layers.quantised import QuantisedLinear
 from modeling.loading.quant_rounding import to_fp8, to_nvfp4
 from modeling.loading.quantised import unstack_experts
-from modeling.ops.linear.formats import FP8, INT4, NVFP4, Quantised
+from modeling.ops.linear.formats import FP8, INT4, NVFP4
+from modeling.ops.linear.weight import Weight, quantised_weight
 
 from .models import config_keys
 
@@ -42,12 +43,12 @@ def int4_group(width: int) -> int:
     return next(size for size in (128, 64, 32, 16) if width % size == 0)
 
 
-def _to_int4(values: Tensor, dtype: torch.dtype) -> Quantised:
+def _to_int4(values: Tensor, dtype: torch.dtype) -> Weight:
     groups = values.unflatten(1, (-1, int4_group(values.shape[1])))
     scales = (groups.abs().amax(-1) / 7.5).to(dtype).clamp(min=torch.finfo(dtype).tiny)
     codes = (groups / scales[..., None]).round_().add_(8).clamp_(0, 15).to(torch.uint8)
     low, high = codes.view(len(values), -1, 2).unbind(2)
-    return Quantised(INT4, (low | high << 4).view(torch.int32), scales)
+    return quantised_weight(INT4, (low | high << 4).view(torch.int32), scales)
 
 
 def _rounded(name: str, linear: nn.Linear) -> nn.Module:
@@ -56,7 +57,7 @@ def _rounded(name: str, linear: nn.Linear) -> nn.Module:
         weight = _to_int4(values, linear.weight.dtype)
     else:
         weight = {"fp8": to_fp8, "nvfp4": to_nvfp4}[name](values, float(values.abs().max()))
-    return QuantisedLinear(linear, weight.form, weight.named_tensors())
+    return QuantisedLinear(linear, weight.format, weight.named_tensors())
 
 
 def _in_nf4(linear: nn.Linear) -> nn.Module:

@@ -121,8 +121,9 @@ def _quantised(name: str, weight: Tensor, largest: float, report: Report) -> dic
         error += float(dequantise(pieces[-1], torch.float32).sub_(values).square_().sum())
         size += float(values.square().sum())
     report.errors[name] = error, size
-    module, parts = name.removesuffix("weight"), zip(report.form.parts, list(zip(*pieces))[1:])
-    return {module + part: torch.cat(each) if each[0].ndim else each[0] for part, each in parts if part}
+    module, named = name.removesuffix("weight"), [piece.named_tensors() for piece in pieces]
+    parts = {part: [tensors[part] for tensors in named] for part in named[0]}
+    return {module + part: torch.cat(each) if each[0].ndim else each[0] for part, each in parts.items()}
 
 
 def _converted(weights: Weights, chosen: set[str], report: Report) -> Iterator[dict[str, Tensor]]:

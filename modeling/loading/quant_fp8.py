@@ -109,8 +109,7 @@ def finish_fp8(model: PreTrainedModel, request: FineGrainedFP8Config, where: str
     """Call it once the weights are read, and before accelerate hooks the modules."""
     layers = quantised_layers(model)
     for path, layer in layers.items():
-        _, _, blocks, scale, _ = layer.stored()
-        if not all(part is None or part.is_meta or part.isfinite().all() for part in (blocks, scale)):
+        if not all(part.is_meta or part.isfinite().all() for part in layer.stored().scales):
             raise CheckpointError(f"In {where}, {path}.weight holds NaN or infinity. Use an earlier checkpoint.")
     if request.dequantize:
         dequantise_model(model)
