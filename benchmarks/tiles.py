@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from modeling.ops.experts import grouped, pointer_table
-from modeling.ops.experts.kernels import sort_slots
+from modeling.ops.experts.permute import sort_slots
 from modeling.ops.experts.pointer_table import table_gemm
 from modeling.ops.experts.stacks import resolve_separate
 from modeling.ops.linear import skinny, split_k

@@ -48,8 +48,9 @@ def test_reference_is_the_definition():
 )
 def test_experts(backend, activation, gated, tokens, dtype, monkeypatch):
     if backend == "triton":
-        monkeypatch.setattr("modeling.ops.experts.kernels.SORT_BLOCK", 64)
-        monkeypatch.setattr("modeling.ops.experts.kernels.BLOCK", 16 if tokens == 1 else 128)
+        monkeypatch.setattr("modeling.ops.experts.permute.SORT_BLOCK", 64)
+        for module in ("permute", "fused"):
+            monkeypatch.setattr(f"modeling.ops.experts.{module}.BLOCK", 16 if tokens == 1 else 128)
     width, inner = (70, 20) if tokens > 30 else (20, 18)
     check_experts(backend, experts_inputs(tokens, 7, 3, width, inner, gated, dtype), activation, gated)
 

@@ -13,7 +13,7 @@ from ..linear.dequantise_triton import dequantise_triton
 from ..linear.weight import Weight
 from ..numerics import needs_grad, without_autocast
 from .grouped import grouped_gemm, grouped_outer
-from .kernels import combined, combined_gradients, sort_slots
+from .permute import Combine, Spread, sort_slots
 from .pointer_table import table_gemm
 
 
@@ -26,11 +26,11 @@ def composed_experts(
     if alike and activation.name in KERNEL_ACTIVATIONS and not needs_grad(x):
         middle = table_gemm(x, ups, ends, tokens, activation)
     else:
-        rows = _Spread.apply(x, tokens, places)
+        rows = Spread.apply(x, tokens, places)
         wide = [_product(rows, up, ends) for up in ups]
         gate, up = halves(wide[0], ups[0].N > down.K) if len(wide) == 1 else wide
         middle = activate(gate, up, activation).contiguous()
-    return _Combine.apply(_product(middle, down, ends), weights, places, dtype)
+    return Combine.apply(_product(middle, down, ends), weights, places, dtype)
 
 
 def _product(x: Tensor, stack: Weight, ends: Tensor) -> Tensor:
@@ -78,30 +78,3 @@ class _TensorProduct(torch.autograd.Function):
         with without_autocast(grad):
             dx = grouped_gemm(grad, weights, ends) if ctx.needs_input_grad[0] else None
             return dx, grouped_outer(grad, x, ends) if ctx.needs_input_grad[1] else None, None
-
-
-class _Spread(torch.autograd.Function):
-    """x[tokens]. torch's backward would sum a token's rows by atomics, in their own precision and in any order."""
-
-    @staticmethod
-    def forward(ctx: Context, x: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
-        ctx.save_for_backward(places)
-        return x.index_select(0, tokens)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return combined(grad.contiguous(), ctx.saved_tensors[0], None, grad.dtype), None, None
-
-
-class _Combine(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Context, rows: Tensor, weights: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
-        ctx.save_for_backward(rows, weights, places)
-        return combined(rows, places, weights, dtype)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, weights, places = ctx.saved_tensors
-        return *combined_gradients(grad, rows, places, weights), None, None

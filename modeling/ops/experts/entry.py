@@ -39,9 +39,9 @@ def experts(
     h = x.to(matmul_dtype(x))
     with without_autocast(x):
         if backend == "triton":
-            from .kernels import experts_triton
+            from .fused import fused_experts
 
-            return experts_triton(h, chosen, weights, up.to(h.dtype), down.to(h.dtype), activation, gated, x.dtype)
+            return fused_experts(h, chosen, weights, up.to(h.dtype), down.to(h.dtype), activation, gated, x.dtype)
         if backend == "reference" or chosen.numel() == 0:
             form = _reference
         else:
