@@ -109,7 +109,7 @@ def _gptq_zeros(words: Tensor) -> Tensor:
 
 DENSE = Format("dense", "dense", "weight", torch.float32, 1, _float, together=1, shuffled=1)  # in any float type
 # Only kernels read this one. `four_bit_tensors` lists its scales, and bitsandbytes computes everything else.
-BITSANDBYTES = replace(DENSE, name="bitsandbytes", kernel="table", code_type=torch.uint8, per_code=2, together=8)
+BITSANDBYTES = replace(DENSE, name="bitsandbytes", kernel="codebook", code_type=torch.uint8, per_code=2, together=8)
 _FP8 = Format("FP8", "e4m3", "weight", FLOAT8, 1, _float, together=4, shuffled=4)
 FP8 = replace(_FP8, scale="weight_scale")
 FP8_BY_CHANNEL = replace(_FP8, name="FP8 by channel", kernel="e4m3_rows", blocks="weight_scale", block=(1, 0))

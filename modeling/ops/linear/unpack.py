@@ -157,14 +157,14 @@ def _awq(
 
 
 @triton.jit
-def _looked_up(TABLE: tl.tensor, codes: tl.tensor) -> tl.tensor:
-    """TABLE[codes & 15]. On a GPU each thread of a warp holds an entry, and a shuffle reads only a code's last bits."""
+def _looked_up(CODEBOOK: tl.tensor, codes: tl.tensor) -> tl.tensor:
+    """Returns CODEBOOK[codes & 15]. Each thread holds one entry, and a warp shuffle ignores a code's high bits."""
     if _INTERPRETED:
-        values = tl.load(TABLE + (codes & 15))
+        values = tl.load(CODEBOOK + (codes & 15))
     else:
         lane = tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.int32, True, 1)
         entry = tl.inline_asm_elementwise(
-            "ld.global.nc.f32 $0, [$1];", "=f,l", [TABLE + lane % 16], tl.float32, True, 1
+            "ld.global.nc.f32 $0, [$1];", "=f,l", [CODEBOOK + lane % 16], tl.float32, True, 1
         )
         shuffle: tl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;"
         values = tl.inline_asm_elementwise(shuffle, "=f,f,r", [entry, codes], tl.float32, True, 1)
@@ -204,7 +204,7 @@ def load_stored(
         )
     else:
         stored = (load_columns(CODES + row * (K // EACH) + column, column, K // EACH, inside),)
-        if FORMAT == "table":
+        if FORMAT == "codebook":
             place = (row * chunks + chunk) // (group // CHUNK)  # a block runs on into the next row
             stored += (load_columns(T[1] + place, chunk, chunks, inside),)
             if len(T) == 6:
@@ -250,7 +250,7 @@ def unpacked(stored: tl.tuple, T: tl.tuple, row: tl.tensor, LAYOUT: tl.constexpr
         factors = tl.maximum(stored[1].to(tl.uint32) << 23, 1 << 22).to(tl.float32, bitcast=True)
         tile = _e2m1(stored[0], HALF) * 2.0 ** (HALF.exponent_bias - 1)
         tile = _scaled(tile, factors.to(tl.bfloat16) if dtype == tl.bfloat16 else factors, dtype)
-    elif FORMAT == "table":  # bitsandbytes' NF4 and FP4
+    elif FORMAT == "codebook":  # bitsandbytes' NF4 and FP4
         factors = stored[1]
         if len(stored) == 3:
             factors = tl.load(T[3] + factors.to(tl.uint32)) * stored[2] + tl.load(T[5])
