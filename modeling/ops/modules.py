@@ -1,5 +1,6 @@
 """What a kernel may read of a norm or an embedding. linear/resolve.py does the same for projections."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from torch import Tensor, nn
@@ -14,6 +15,20 @@ class NormModule(Protocol):
     eps: float
 
     def __call__(self, x: Tensor, gate: Tensor | None = None) -> Tensor: ...
+
+
+class DifferenceModule(Protocol):
+    """Takes (rows, time, heads, size) to the normed differences of neighbouring heads."""
+
+    lambda_init: float
+
+    @property
+    def subln(self) -> NormModule: ...
+
+    @property
+    def lambdas(self) -> Sequence[Tensor]: ...
+
+    def __call__(self, heads: Tensor) -> Tensor: ...
 
 
 def plain(module: nn.Module, kind: type[nn.Module]) -> bool:

@@ -1,8 +1,7 @@
 """Causal softmax attention on a layer's cache: grouped, differential and latent."""
 
 from collections.abc import Sequence
-from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from ...compat.torch_modules import hooked
 from ..access import KeyValue, KeyValueRows, Slots
 from ..linear.resolve import resolve_dense
-from ..modules import NormModule
+from ..modules import DifferenceModule
 from .dense import attention_dense, attention_weights
 from .torch_form import attend_one
 
@@ -22,20 +21,6 @@ class Settings(NamedTuple):
     scale: float
     dropout: float
     implementation: str
-
-
-class DifferenceModule(Protocol):
-    """Takes (rows, time, heads, size) to the normed differences of neighbouring heads."""
-
-    lambda_init: float
-
-    @property
-    def subln(self) -> NormModule: ...
-
-    @property
-    def lambdas(self) -> Sequence[Tensor]: ...
-
-    def __call__(self, heads: Tensor) -> Tensor: ...
 
 
 def visible(k: Tensor, v: Tensor, state: KeyValue) -> tuple[Tensor, Tensor]:

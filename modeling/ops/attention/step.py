@@ -12,8 +12,8 @@ from ..access import Slots
 from ..access_triton import load_float, record
 from ..drafts.attention import attend_drafts
 from ..launch import launch, pdl_launch, pdl_wait, processors
+from ..modules import DifferenceModule
 from ..numerics import ceil_div, power_of_two
-from .entry import DifferenceModule
 from .pages import (
     LOWEST,
     Operands,

@@ -10,7 +10,7 @@ from ..launch import launch, pdl_launch, pdl_wait
 from ..linear.step import goes_row_by_row, linear_step
 from ..linear.weight import dense_weight
 from ..numerics import as_rows, cast, ceil_div, needs_grad, power_of_two, without_autocast
-from .entry import Routing, router_logits
+from .torch_form import Routing, router_logits
 
 try:
     import triton
