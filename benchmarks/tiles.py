@@ -1,4 +1,4 @@
-"""Checks and times the kernels of quantised weights with each of some tiles and streams, to choose the ones that ship.
+"""Checks and times the kernels of quantised weights with several block sizes, to choose the ones that ship.
 
 python -m benchmarks.tiles nvfp4 fp8 --rows 1 32 --shapes 22656x4480 4480x15680
 python -m benchmarks.tiles nvfp4 --rows 6 192 49152 --shapes 1856x2688 --experts 128
@@ -29,10 +29,10 @@ from modeling.ops.rehearsal import rehearsing
 
 from .quantised import CONVERTERS
 
-# Outputs, depth, warps and stages.
+# Each is a BLOCK_N, a BLOCK_K, warps and stages.
 CANDIDATES = [(n, K, n // 16, stages) for n, K, stages in itertools.product((64, 128), (128, 256), (3, 5))]
-SKINNY_CONFIGS = [SkinnyConfig(*sizes, 1, ahead) for sizes in ((16, 8), (32, 2), (32, 4)) for ahead in (False, True)]
-UNCACHED_WEIGHTS = 400_000_000  # in the copies of a projection that are timed in turn, to overflow the L2 cache
+SKINNY_CONFIGS = [SkinnyConfig(*sizes, 1, early) for sizes in ((16, 8), (32, 2), (32, 4)) for early in (False, True)]
+UNCACHED_WEIGHTS = 400_000_000  # copies of a projection with this many weights in all overflow the L2 cache
 TOLERANCE = 1e-2
 
 Setting = Callable[[], AbstractContextManager]
@@ -49,7 +49,7 @@ class Case(NamedTuple):
 
 
 def _matrix(format: str, N: int, K: int) -> tuple[nn.Module, Tensor]:
-    """A random projection, and its weights in float32."""
+    """Returns a random projection, and its weights in float32."""
     module = CONVERTERS[format](nn.Linear(K, N, bias=False, dtype=torch.bfloat16))
     if format == "nf4":
         return module, module(torch.eye(K, dtype=torch.bfloat16)).T.float()
@@ -70,8 +70,8 @@ def projection_case(format: str, N: int, K: int, rows: int) -> Case:
     settings: dict[str, Setting] = {"shipped": nullcontext}
     if rows <= MAX_SKINNY_ROWS:
         for config in SKINNY_CONFIGS:
-            settings[f"{config}, whole"] = partial(_with_skinny, config, math.inf)
-            settings[f"{config}, divided if narrow"] = partial(_with_skinny, config, 0)
+            settings[f"{config}, no split-K"] = partial(_with_skinny, config, math.inf)
+            settings[f"{config}, split-K if narrow"] = partial(_with_skinny, config, 0)
     else:
         for sizes, warps in itertools.product(CANDIDATES, (split_k.WARPS[block] // 2, split_k.WARPS[block])):
             changes = {"CONFIGS": [GemmConfig(block, *sizes)], "WARPS": {block: warps}}
@@ -85,7 +85,7 @@ def projection_case(format: str, N: int, K: int, rows: int) -> Case:
 
 
 def experts_case(format: str, N: int, K: int, rows: int, experts: int) -> Case:
-    """Each row goes to a random expert. All hold the same values, each in memory of its own."""
+    """Sends each row to a random expert. The experts hold the same values, each in memory of its own."""
     (module, weights), x = _matrix(format, N, K), torch.randn(rows, K, dtype=torch.bfloat16)
     copies, chosen = nn.ModuleList(copy.deepcopy(module) for _ in range(experts)), torch.randint(experts, (rows, 1))
     tokens, _, ends = sort_slots(chosen, experts)
@@ -110,7 +110,7 @@ def milliseconds(run: Callable[[], Tensor]) -> float:
 
 
 def outcomes(case: Case) -> Iterator[tuple[float, str]]:
-    """The weights a second of each setting, with its name. One that fails or is wrong has 0, and says why."""
+    """Yields each setting's weights a second and its name. A setting that fails or is wrong gets 0 and the reason."""
     for name, setting in case.settings.items():
         with setting():
             try:
@@ -144,7 +144,7 @@ def main(formats: list[str], shapes: list[str], rows: list[int], experts: int | 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("formats", nargs="+", choices=CONVERTERS)
-    parser.add_argument("--shapes", nargs="+", default=["22656x4480", "4480x15680"], help="OUTPUTSxINPUTS")
+    parser.add_argument("--shapes", nargs="+", default=["22656x4480", "4480x15680"], help="NxK: outputs by inputs")
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 32])
     parser.add_argument("--experts", type=int, help="time so many stacked experts in place of a projection")
     arguments = parser.parse_args()

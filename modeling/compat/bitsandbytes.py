@@ -20,10 +20,11 @@ _NESTED_SCALES = (*_SCALES, "state2.code", "state2.absmax", "offset")
 
 
 def four_bit_tensors(modules: Sequence[nn.Module]) -> tuple[list[list[Tensor]], int] | None:
-    """For 4-bit layers of one class and with equal settings: each of their tensors in turn, and the size of a block.
+    """Returns a list of each tensor of some 4-bit layers, and their block size, if their settings are equal.
 
-    They are the codes, the blocks' scales and the 16 values. If the scales are quantised too, their 256 values, their
-    own scales and their offset follow. The caller compares the other layers' tensors with the first's.
+    The tensors are the codes, the blocks' scales and the codebook of 16 values. If the scales are quantised too, their
+    codebook of 256, their own scales and their offset follow. The caller checks that the layers have one class, and
+    compares their tensors.
     """
     kind = type(modules[0])
     if (kind.__module__, kind.__name__) != ("bitsandbytes.nn.modules", "Linear4bit"):
@@ -45,13 +46,13 @@ def four_bit_tensors(modules: Sequence[nn.Module]) -> tuple[list[list[Tensor]], 
 
 
 def four_bit_addresses(weight: Tensor) -> tuple[int, int] | None:
-    """The addresses of a 4-bit weight's codes and scales. `model.to()` changes them and keeps the parameter."""
+    """Returns the addresses of a 4-bit weight's codes and scales, which `model.to()` changes inside one parameter."""
     state = getattr(weight, "quant_state", None)
     return None if state is None else (weight.data_ptr(), state.absmax.data_ptr())
 
 
 def weight_count(weight: Tensor) -> int:
-    """`numel`, except that a 4-bit weight holds two in each byte."""
+    """Returns `numel`, except that a 4-bit weight holds two values in each byte."""
     return 2 * weight.nbytes if type(weight).__name__ == "Params4bit" else weight.numel()
 
 
@@ -59,7 +60,7 @@ def weight_count(weight: Tensor) -> int:
 class _InWholeBlocks:
     """Blocks run on from one row into the next, but the AVX-512 kernel starts a new block with each row.
 
-    So a matrix whose rows end inside a block is given to it as a single row.
+    So this wrapper gives the kernel a matrix whose rows end inside a block as a single row.
     """
 
     kernel: Callable[..., None]
@@ -72,10 +73,10 @@ class _InWholeBlocks:
 
 
 def keep_exact_on_cpus(model: nn.Module) -> None:
-    """With AVX-512 BF16, a layer would repack its weight in place at its first use in inference.
+    """Stops a 4-bit layer from repacking its weight in place, as it would at its first inference with AVX-512 BF16.
 
-    That takes only some shapes, rounds the scales for good and stops gradients, and the repacked weight can no longer
-    be saved, dequantised or merged with an adapter.
+    Repacking takes only some shapes, rounds the scales for good and stops gradients, and the repacked weight can no
+    longer be saved, dequantised or merged with an adapter.
     """
     layers = [module for module in model.modules() if hasattr(module, REPACKING_SWITCH)]
     if not layers:

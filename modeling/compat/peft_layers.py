@@ -32,7 +32,7 @@ def adapter_settings(module: nn.Module) -> str:
 
 
 def with_adapter(module: nn.Module, name: str | None) -> nn.Module:
-    """The module with this adapter alone, or none. Only adapter layers and the modules above them are copied."""
+    """Returns the module with only this adapter on, or none. It copies only adapter layers and their ancestors."""
     below = {key: twin for key, child in module.named_children() if (twin := with_adapter(child, name)) is not child}
     if not below and not is_adapter_layer(module):
         return module
@@ -63,10 +63,10 @@ def plain_lora(layer: nn.Module) -> tuple[nn.Module, Adapter | None] | None:
 
 
 def plain_loras(layers: Sequence[nn.Module]) -> tuple[Sequence[nn.Module], list[list[Tensor]]] | None:
-    """As `plain_lora` for many modules, or None unless all are adapted alike. The caller compares their tensors.
+    """Unwraps many modules as `plain_lora` does, or returns None unless all are adapted alike.
 
-    It returns the projections, and the lists of all A and of all B if an adapter is on. It raises KeyError if a layer
-    lacks a part that the first has.
+    It returns the bases, and the lists of all A and of all B if an adapter is on. The caller compares those tensors. It
+    raises KeyError if a layer lacks a part that the first has.
     """
     if not any((kind.__module__, kind.__name__) in _LINEAR_LAYERS for kind in set(map(type, layers))):
         return layers, []
@@ -90,9 +90,9 @@ def plain_loras(layers: Sequence[nn.Module]) -> tuple[Sequence[nn.Module], list[
 
 
 def stacked_loras(module: nn.Module) -> tuple[nn.Module, dict[str, Adapter]] | None:
-    """As `plain_lora`, for the wrappers of `target_parameters`, by the name of each stack (experts, outputs, inputs).
+    """Unwraps PEFT's wrappers of `target_parameters`, and returns the adapters by their stacked parameters' names.
 
-    A is (experts * rank, inputs), and B is (outputs, rank * experts).
+    For a parameter (experts, N, K), A is (experts * rank, K) and B is (N, rank * experts).
     """
     loras = {}
     while (type(module).__module__, type(module).__name__) == _PARAMETER_WRAPPER:
@@ -108,7 +108,7 @@ def _unwrapped(layer: nn.Module) -> tuple[nn.Module, Adapter | None] | None:
     """Reads the modules' dictionaries instead of their attributes, since it runs for every projection of a step."""
     own = layer.__dict__
     (active, disabled, merged), below = _read_switches(own), own["_modules"]
-    if hooked(layer) or (disabled and merged):  # the latter's call would unmerge
+    if hooked(layer) or (disabled and merged):  # calling a disabled layer would unmerge it
         return None
     As, active = below["lora_A"].__dict__["_modules"], [active] if type(active) is str else active
     names = [] if disabled or merged else [name for name in active if name in As]

@@ -27,7 +27,7 @@ KNOWN_STACKS: ContextVar[Callable[["ExpertList"], list[Weight] | None]] = Contex
 class Experts(nn.Module):
     """`gate_up_proj` (experts, 2 inner, hidden), or `up_proj` without a gate, and `down_proj` (experts, hidden, inner).
 
-    `names` are an expert's projections in a checkpoint, as for MLP.
+    `names` are the names of an expert's projections in a checkpoint, as in MLP.
     """
 
     def __init__(self, count: int, hidden: int, inner: int, activation: Activation, names: tuple[str, ...]) -> None:
@@ -53,13 +53,13 @@ class Experts(nn.Module):
         return Division(self.inner, "down_proj", (self.up_name,), inputs=(0, 2))
 
     def separate(self) -> "ExpertList":
-        """The same experts as separate MLPs on the meta device, for a checkpoint to fill."""
+        """Returns the same experts as separate MLPs on the meta device, for a checkpoint to fill."""
         with torch.device("meta"):
             mlps = (MLP(self.down_proj.shape[1], self.inner, self.activation, self.names) for _ in range(self.count))
             return ExpertList(mlps).to(self.down_proj.dtype)
 
     def slices(self) -> Iterator[tuple[str, str, tuple[int, slice]]]:
-        """Each tensor's name in a checkpoint, the stacked parameter that holds it, and where."""
+        """Yields each tensor's name in a checkpoint, the stacked parameter that holds it, and its index there."""
         for expert in range(self.count):
             for part, name in enumerate(self.names[:-1]):
                 rows = slice(part * self.inner, (part + 1) * self.inner)
@@ -106,11 +106,11 @@ class ExpertList(nn.ModuleList):
 
     @property
     def names(self) -> tuple[str, ...]:
-        """An expert's projections."""
+        """The names of an expert's projections."""
         return next(module.names for module in self.modules() if isinstance(module, MLP))
 
     def stacks(self) -> list[Weight] | None:
-        """Each projection of all experts, or None if they have to be called."""
+        """Returns a stacked `Weight` for each projection, or None if the experts have to be called one by one."""
         mlps = list(self)
         if calibrates_all_experts() or type(first := mlps[0]) is not MLP or not all_plain(mlps):
             return None
@@ -135,7 +135,7 @@ class ExpertList(nn.ModuleList):
 
 
 def call_experts(module: nn.Module, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """Calls a layer's experts. PEFT's LoRA on stacked ones would add itself to a copy of all their weights."""
+    """Calls a layer's experts, but not PEFT's wrapper of stacked ones, which adds LoRA to a copy of all weights."""
     found = None if isinstance(module, (Experts, ExpertList)) or not takes_stacks(x) else stacked_loras(module)
     if found is not None and type(base := found[0]) is Experts and found[1] and not hooked(base):
         stacks = [resolve_stacked(getattr(base, name), found[1].get(name)) for name in (base.up_name, "down_proj")]

@@ -12,7 +12,7 @@ from ..ops.linear.weight import Lora, Weight, quantised_weight
 
 
 class QuantisedLinear(nn.Linear):
-    """Its tensors are frozen parameters, since buffers are not offloaded. It is a Linear so that PEFT adapts it."""
+    """The codes and scales are frozen parameters, since buffers are not offloaded. PEFT adapts it as a Linear."""
 
     def __init__(self, linear: nn.Linear, form: Format, tensors: dict[str, Tensor]) -> None:
         nn.Module.__init__(self)
@@ -32,7 +32,7 @@ class QuantisedLinear(nn.Linear):
         return super().__getattr__(self.form.codes if name == "weight" else name)
 
     def initialise(self, std: float) -> None:
-        """A quantised weight only ever comes from a checkpoint."""
+        """Does nothing, because a quantised weight only ever comes from a checkpoint."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantisedLinear":
         """`model.to(dtype)` moves the quantised tensors and leaves their types."""

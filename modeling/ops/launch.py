@@ -1,4 +1,4 @@
-"""Launches our Triton kernels: on the tensors' device, and overlapped with the kernel before where the GPU can."""
+"""Launches our Triton kernels on their tensors' device, with programmatic dependent launch (PDL) where the GPU can."""
 
 import functools
 from collections.abc import Hashable, Sequence
@@ -18,13 +18,13 @@ except ImportError as error:  # transformers refuses remote code with an unguard
 
 _SCALARS = frozenset((int, float, bool, str, type(None)))
 _MAX_CACHED = 4096
-# By `_traits` of a launch: the compiled kernel, and the names of the arguments that follow the positional ones.
+# Maps a launch's `_traits` to its compiled kernel and the names of the arguments that follow the positional ones.
 _compiled: dict[Hashable, tuple[CompiledKernel, list[str]]] = {}
 
 
 @functools.cache
 def processors(device: torch.device) -> int:
-    """The number of multiprocessors, for sizing grids."""
+    """Returns the number of multiprocessors, for sizing grids."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
 
 
@@ -35,7 +35,7 @@ def can_overlap(device: torch.device) -> bool:
 
 @functools.cache
 def shared_memory(device: torch.device) -> int:
-    """The bytes of shared memory that a program may use."""
+    """Returns the bytes of shared memory that a program may use."""
     if device.type != "cuda":
         return 99 * 1024
     return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
@@ -64,7 +64,7 @@ def launch(kernel: triton.JITFunction, grid: tuple[int, ...], *args: object, **o
 
 
 def _traits(values: Sequence[object]) -> list[Hashable]:
-    """Arguments with equal traits share a compiled kernel. Scalars come first, since `isinstance` is slow on them."""
+    """Arguments with equal traits share a compiled kernel. Scalars are tested first, as `isinstance` is slow."""
     return [
         value if type(value) in _SCALARS
         else (value.dtype, value.get_device(), value.data_ptr() % 16) if isinstance(value, Tensor)
@@ -75,7 +75,7 @@ def _traits(values: Sequence[object]) -> list[Hashable]:
 
 
 def _run(kernel: triton.JITFunction, grid: tuple[int, ...], args: Sequence[object], options: dict[str, object]) -> None:
-    """Triton takes longer to find a compiled kernel than to launch it, and every layer asks for the same ones."""
+    """Launches from a cache of our own, because Triton takes longer to find a compiled kernel than to launch it."""
     values = (*args, *options.values())
     key = (kernel.fn, *options, *map(type, values), *_traits(values))
     if known := _compiled.get(key):

@@ -12,10 +12,10 @@ from .norm.parts import norm_parts
 
 
 class Selection(NamedTuple):
-    """A step kernel applies the norms and `dt_proj` itself, which saves two launches. Others call `evaluate`.
+    """The inputs of dt, B and C. A step kernel applies the norms and `dt_proj` itself; other forms call `evaluate`.
 
     projected: (rows, time, sum(sizes)), in three parts: r, B and C, or with `rank_last` B, C and r.
-    norms: the weights of the parts' RMS norms, or none. With `modules`, those are called in their place.
+    norms: the weights of the parts' RMS norms, or none. If `modules` are given, they are called instead.
     dt_proj: takes the normed r to the time step before its softplus.
     """
 
@@ -28,11 +28,11 @@ class Selection(NamedTuple):
     modules: Sequence[Callable[[Tensor], Tensor]] = ()
 
     def ordered(self, parts: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        """From the order in `projected` to r, B and C."""
+        """Reorders three parts from their order in `projected` to r, B and C."""
         return (*parts[2:], *parts[:2]) if self.rank_last else tuple(parts)
 
     def evaluate(self) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
-        """dt, its bias, B and C. The bias is kept apart: added in half precision, it would cost dt most digits."""
+        """Returns dt, its bias, B and C. The bias stays apart, since a sum in half precision would lose digits."""
         parts: Sequence[Tensor]
         if self.modules:
             parts = [module(part) for module, part in zip(self.modules, self.projected.split(self.sizes, dim=-1))]

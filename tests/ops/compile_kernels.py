@@ -113,8 +113,8 @@ def pretend(architecture, launcher):
     launch.shared_memory = lambda device: SHARED_MEMORY[architecture]
 
 
-def on_meta(name, outputs, depth):
-    return quantised(nn.Linear(depth, outputs, bias=False, dtype=torch.bfloat16), name).to("meta")
+def on_meta(name, outputs, K):
+    return quantised(nn.Linear(K, outputs, bias=False, dtype=torch.bfloat16), name).to("meta")
 
 
 def quantised_with_lora(model):
@@ -131,7 +131,7 @@ def quantised_with_lora(model):
 def every_format():
     codes, scales = (torch.empty(1, dtype=dtype, device="meta") for dtype in (torch.uint8, torch.float32))
     table = Weight(BITSANDBYTES, codes, (codes, *[scales] * 4), 64, 384, 64)
-    for rows in (2, 12):  # streamed, and by tiles
+    for rows in (2, 12):  # by the skinny GEMM, and by tiles
         x = torch.empty(rows, 384, dtype=torch.bfloat16, device="meta")
         for name in BY_NAME:
             project(x, on_meta(name, 64, 384))

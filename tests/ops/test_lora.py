@@ -18,7 +18,7 @@ from ..tiny import using
 from .compare import DEVICE, TOLERANCE, assert_close
 from .test_quantised_kernels import quantised
 
-DEPTH, OUTPUTS = 64, {"q": 48, "k": 16, "v": 24}
+INPUTS, OUTPUTS = 64, {"q": 48, "k": 16, "v": 24}
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 # The dtypes of the base and its input, of the adapter, and of autocast.
 MODES = [
@@ -46,12 +46,12 @@ def adapt(module, targets, adapter=FP32, **settings):
 
 def layers(dtype=FP32, adapter=FP32, targets="qkv", base=lambda linear: linear, **settings):
     """They differ in their widths, ranks, scales and biases."""
-    linears = {name: base(nn.Linear(DEPTH, size, name != "k", DEVICE, dtype)) for name, size in OUTPUTS.items()}
+    linears = {name: base(nn.Linear(INPUTS, size, name != "k", DEVICE, dtype)) for name, size in OUTPUTS.items()}
     return adapt(nn.Sequential(nn.ModuleDict(linears)), targets, adapter, rank_pattern={"v": 3}, **settings)[0]
 
 
 def tokens(dtype=FP32, shape=(2, 5)):
-    return torch.randn(*shape, 2 * DEPTH, device=DEVICE, dtype=dtype)[..., :DEPTH].requires_grad_()
+    return torch.randn(*shape, 2 * INPUTS, device=DEVICE, dtype=dtype)[..., :INPUTS].requires_grad_()
 
 
 def ours(module, x):
@@ -139,7 +139,7 @@ def test_gradients_that_are_written_in_float32(monkeypatch):
 
 def four_bit(linear):
     bitsandbytes = pytest.importorskip("bitsandbytes")
-    layer = bitsandbytes.nn.Linear4bit(DEPTH, linear.out_features, linear.bias is not None, quant_type="nf4")
+    layer = bitsandbytes.nn.Linear4bit(INPUTS, linear.out_features, linear.bias is not None, quant_type="nf4")
     layer.load_state_dict(linear.state_dict())
     return layer.to(DEVICE)
 
@@ -174,7 +174,7 @@ def test_a_backward_pass_under_autocast_keeps_the_forwards_precision(fused):
 
 
 def test_an_mlp_takes_two_calls(fused):
-    mlp = adapt(MLP(DEPTH, 48, Activation("silu")).to(DEVICE), ["gate_proj", "up_proj", "down_proj"])
+    mlp = adapt(MLP(INPUTS, 48, Activation("silu")).to(DEVICE), ["gate_proj", "up_proj", "down_proj"])
 
     def by_modules(mlp, x):
         return [mlp.down_proj(nn.functional.silu(mlp.gate_proj(x)) * mlp.up_proj(x))]

@@ -30,7 +30,7 @@ GPU = DEVICE.type == "cuda"
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 HALF = DTYPES[-1]
 # On a GPU, a published width that is no multiple of 128.
-OUTPUTS, DEPTH, HIDDEN, INNER = (1856, 2688, 2688, 1856) if GPU else (136, 160, 64, 32)
+OUTPUTS, INPUTS, HIDDEN, INNER = (1856, 2688, 2688, 1856) if GPU else (136, 160, 64, 32)
 SILU, RELU2 = Activation("silu"), Activation("relu2")
 
 
@@ -89,12 +89,12 @@ def with_every_code(weight):
 
 @pytest.mark.parametrize("name", BY_NAME)
 def test_every_code_of_every_format(name):
-    weight = with_every_code(quantised(nn.Linear(DEPTH, OUTPUTS, bias=False), name).stored())
+    weight = with_every_code(quantised(nn.Linear(INPUTS, OUTPUTS, bias=False), name).stored())
     want = dequantise(weight, torch.float32)
     torch.testing.assert_close(dequantise_triton(weight, torch.float32), want, rtol=1e-6, atol=0)
     for dtype in DTYPES[1:]:
         check_columns(weight, torch.arange(16), dtype)
-        check_columns(weight, torch.randperm(DEPTH)[:8], dtype)
+        check_columns(weight, torch.randperm(INPUTS)[:8], dtype)
 
 
 def check_columns(weight, columns, dtype):
@@ -105,22 +105,22 @@ def check_columns(weight, columns, dtype):
 
 
 @pytest.mark.parametrize("run", [8, 64], ids=["Ampere", "Hopper"])
-@pytest.mark.parametrize("name, depth", [("NVFP4", 304), ("GPTQ", 160), ("FP8", 140)])
-def test_every_tile_pairs_each_column_with_its_weights(name, depth, run, monkeypatch):
-    """The depths end inside a tile and inside a run."""
+@pytest.mark.parametrize("name, K", [("NVFP4", 304), ("GPTQ", 160), ("FP8", 140)])
+def test_every_tile_pairs_each_column_with_its_weights(name, K, run, monkeypatch):
+    """K ends inside a tile and inside a run."""
     monkeypatch.setattr(tiled, "longest_run", lambda device: run)
-    weight, columns = quantised(nn.Linear(depth, 8, bias=False), name).stored(), torch.randperm(depth)
+    weight, columns = quantised(nn.Linear(K, 8, bias=False), name).stored(), torch.randperm(K)
     for some in columns.tensor_split([13, 13 + 30, 13 + 30 + 64]):
         check_columns(weight, some, HALF)
 
 
 @pytest.mark.parametrize("divided", [False, True])
-@pytest.mark.parametrize("name, depth", [("NVFP4", 1312), ("GPTQ", 1056), ("FP8", 528)])
-def test_a_stream_pairs_each_column_with_its_weights(name, depth, divided, monkeypatch, spy):
-    """The depths take several turns, and end inside one."""
+@pytest.mark.parametrize("name, K", [("NVFP4", 1312), ("GPTQ", 1056), ("FP8", 528)])
+def test_the_skinny_gemm_pairs_each_column_with_its_weights(name, K, divided, monkeypatch, spy):
+    """K takes several tiles, and ends inside one."""
     monkeypatch.setattr(split_k, "SPLIT_FROM", 0 if divided else math.inf)
-    linear, called = quantised(nn.Linear(depth, 40, bias=False), name), spy((split_k, "skinny_gemm"))
-    x = random(7, depth, dtype=torch.float16)
+    linear, called = quantised(nn.Linear(K, 40, bias=False), name), spy((split_k, "skinny_gemm"))
+    x = random(7, K, dtype=torch.float16)
     with torch.no_grad():
         assert_close("product", project(x, linear), x.float() @ dequantise(linear.stored(), torch.float32).T, 1e-3)
     assert bool(called) == (name == "FP8" or not divided)
@@ -133,7 +133,7 @@ def test_a_width_that_splits_a_word_is_left_to_torch():
 
 
 @pytest.mark.parametrize("tiles, programs", [(18, 2.7), (62, 0.53), (35, 0.01), (1, 9.0)])
-def test_the_parts_fill_the_multiprocessors_where_they_can(tiles, programs):
+def test_the_splits_fill_the_multiprocessors_where_they_can(tiles, programs):
     count = -(-tiles // split_k._tiles_per_split(tiles, programs, 3.5))
     assert count <= split_k.MAX_SPLITS and (count * programs >= 3.5 or count > split_k.MAX_SPLITS // 2)
 
@@ -142,8 +142,8 @@ def test_the_parts_fill_the_multiprocessors_where_they_can(tiles, programs):
 @torch.no_grad()
 def test_projections_of_one_format_share_a_launch(name, calls):
     rows, dtype = (70, HALF) if "FP4" in name else (1, HALF) if "FP8" in name else (5, torch.float32)
-    linears = [quantised(nn.Linear(DEPTH, size, bias=rows == 1), name) for size in (OUTPUTS, 8)]
-    x = random(1, rows, DEPTH + 3, dtype=dtype)[..., 1:-2]
+    linears = [quantised(nn.Linear(INPUTS, size, bias=rows == 1), name) for size in (OUTPUTS, 8)]
+    x = random(1, rows, INPUTS + 3, dtype=dtype)[..., 1:-2]
     for got, linear in zip(project_all(x, *linears), linears):
         want = F.linear(x.float(), dequantise(linear.stored(), torch.float32), linear.bias)
         assert_close("product", got, want, TOLERANCE[dtype])
@@ -159,14 +159,14 @@ def test_a_last_group_that_is_short(name):
     torch.testing.assert_close(dequantise_triton(weight, torch.float32).cpu(), values)
 
 
-@pytest.mark.parametrize("kind, nested, depth", [("nf4", True, DEPTH), ("nf4", False, 128), ("fp4", False, 24)])
+@pytest.mark.parametrize("kind, nested, K", [("nf4", True, INPUTS), ("nf4", False, 128), ("fp4", False, 24)])
 @torch.no_grad()
-def test_bitsandbytes(kind, nested, depth, calls):
+def test_bitsandbytes(kind, nested, K, calls):
     bnb = pytest.importorskip("bitsandbytes")
-    linear = bnb.nn.Linear4bit(depth, OUTPUTS, bias=False, compress_statistics=nested, quant_type=kind).to(DEVICE)
+    linear = bnb.nn.Linear4bit(K, OUTPUTS, bias=False, compress_statistics=nested, quant_type=kind).to(DEVICE)
     state = linear.weight.quant_state
-    state.shape = torch.Size([1, depth * OUTPUTS])  # on some CPUs it would begin a block with each row
-    weight, x = bnb.functional.dequantize_4bit(linear.weight.data, state).view(OUTPUTS, depth), random(3, depth)
+    state.shape = torch.Size([1, K * OUTPUTS])  # on some CPUs it would begin a block with each row
+    weight, x = bnb.functional.dequantize_4bit(linear.weight.data, state).view(OUTPUTS, K), random(3, K)
     assert_close("product", project(x, linear), x @ weight.T, 1e-5)
     assert_close("product", project(x.to(HALF), linear), x @ weight.T, TOLERANCE[HALF])
     assert calls == ["split_k_gemm"] * 2
@@ -197,7 +197,7 @@ def test_an_adapted_mlp_is_two_products(name, rows, dtype, names, merged, calls)
     "name, names, merged", [("NVFP4", UNGATED, True), ("FP8", GATED, False), ("INT4", UNGATED, False)]
 )
 @torch.no_grad()
-def test_a_quantised_mlp_streams_a_few_rows(name, names, merged, spy):
+def test_a_quantised_mlp_takes_the_skinny_gemm(name, names, merged, spy):
     mlp = quantise_all(MLP(HIDDEN, INNER + 64, SILU, names, merged=merged, bias=True).to(HALF), name)
     x, called = random(3, HIDDEN + 3, dtype=HALF)[:, 1:-2], spy((split_k, "skinny_gemm"))
     assert_close("output", mlp(x), by_modules(mlp, x).float(), 2 * TOLERANCE[HALF])

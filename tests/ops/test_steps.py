@@ -60,15 +60,15 @@ def among_nan(rows, *shape, dtype):
     return F.pad(x.flatten(1), (0, 16), value=torch.nan)[:, :-16].unflatten(1, shape)
 
 
-def matrix(outputs, depth, dtype):
-    return random(outputs, depth, dtype=dtype) / depth**0.5
+def matrix(outputs, K, dtype):
+    return random(outputs, K, dtype=dtype) / K**0.5
 
 
 @each_size
-@pytest.mark.parametrize("sizes, depth, bias", [((70,), 131, False), ((65, 3, 64), 45, True), ((7, 130), 5, False)])
-def test_linear(sizes, depth, bias, rows, dtype):
-    x = among_nan(rows, 1, depth, dtype=dtype)
-    weights = [dense_weight(matrix(size, depth, dtype), random(size, dtype=dtype) if bias else None) for size in sizes]
+@pytest.mark.parametrize("sizes, K, bias", [((70,), 131, False), ((65, 3, 64), 45, True), ((7, 130), 5, False)])
+def test_linear(sizes, K, bias, rows, dtype):
+    x = among_nan(rows, 1, K, dtype=dtype)
+    weights = [dense_weight(matrix(size, K, dtype), random(size, dtype=dtype) if bias else None) for size in sizes]
     for got, weight in zip(linear_step.linear_step(x, weights), weights, strict=True):
         want = F.linear(x.double(), weight.data.double(), weight.bias.double() if bias else None)
         assert got.dtype == dtype
@@ -76,7 +76,7 @@ def test_linear(sizes, depth, bias, rows, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-def test_a_few_rows_stream(dtype, monkeypatch, spy):
+def test_a_few_rows_take_the_skinny_gemm(dtype, monkeypatch, spy):
     monkeypatch.setattr(linear_step, "NARROW", 0)
     x, called = among_nan(5, 1, 296, dtype=dtype), spy((linear_step, "skinny_gemm"))
     weights = [dense_weight(matrix(40, 296, dtype), random(40, dtype=dtype)) for _ in range(2)]

@@ -11,14 +11,14 @@ from ..backends import choose, has_step_kernels
 from ..linear.weight import Weight
 from ..numerics import at_least_float32, matmul_dtype, needs_grad, without_autocast
 
-FEW_TOKENS = 3  # beyond this, sorting the tokens so that each expert is read once is faster
-_TRACED_UP_TO = 64  # tokens for which a compiled call reads each token's experts by index
+FEW_TOKENS = 3  # with more tokens it is faster to sort them, so that each expert is read once
+_TRACED_UP_TO = 64  # up to this many tokens, a compiled call reads each token's experts by index
 
 
 def experts(
     x: Tensor, chosen: Tensor, weights: Tensor, up: Tensor, down: Tensor, activation: Activation, *, gated: bool
 ) -> Tensor:
-    """The float32 sum over j of weights[n, j] * expert[chosen[n, j]](x[n]), in x's dtype.
+    """Returns the float32 sum over j of weights[n, j] * expert[chosen[n, j]](x[n]), in x's dtype.
 
     x is (N, D), chosen and weights (N, k), down (E, D, F), up (E, F, D) or, gated, (E, 2 F, D) with the gate first.
     """
@@ -81,7 +81,7 @@ def _reference(
 def _indexed(
     x: Tensor, chosen: Tensor, weights: Tensor, up: Tensor, down: Tensor, activation: Activation, gated: bool
 ) -> Tensor:
-    """No shape depends on the choice, and the compiler fuses each lookup into its sum instead of copying weights."""
+    """Indexes the weights, so that no shape depends on the choice. The compiler fuses each lookup into its sum."""
     h = (at_least_float32(up[chosen]) * x[:, None, None]).sum(-1).to(x.dtype)
     h = activate(*halves(h, gated), activation)
     return ((at_least_float32(down[chosen]) * h[:, :, None]).sum(-1) * weights[..., None]).sum(1)
@@ -91,11 +91,11 @@ def _indexed(
 def _sorted(
     x: Tensor, chosen: Tensor, weights: Tensor, up: Tensor, down: Tensor, activation: Activation, gated: bool
 ) -> Tensor:
-    """One product for each expert that has tokens."""
+    """Computes one product for each expert that has tokens."""
     ids, order = chosen.flatten().sort(stable=True)
     used, counts = (t.tolist() for t in ids.cpu().unique_consecutive(return_counts=True))
     tokens = order // chosen.shape[1]
-    # Indexing a trained weight would make a gradient of all the experts' size for each one.
+    # Indexing a trained weight would make a gradient of all the experts' size for each expert.
     ups, downs = (w.unbind() if needs_grad(w) else w for w in (up, down))
     total = at_least_float32(torch.zeros_like(x))
     parts = (t.split(counts) for t in (tokens, x.index_select(0, tokens), weights.flatten()[order, None]))

@@ -64,7 +64,7 @@ def fused_experts(
 
 
 def _forward(activation: Activation, gated: bool, dtype: torch.dtype, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-    """The result, and the sorted rows before their activation."""
+    """Returns the result, and the sorted rows before their activation."""
     x, weights, up, down, tokens, places, ends = tensors
     pre = grouped_gemm(x.index_select(0, tokens), up.mT, ends)
     rows = grouped_gemm(activate(*halves(pre, gated), activation).contiguous(), down.mT, ends)
@@ -74,7 +74,7 @@ def _forward(activation: Activation, gated: bool, dtype: torch.dtype, *tensors: 
 def _middle_gradients(
     pre: Tensor, grad: Tensor, places: Tensor, weights: Tensor, activation: Activation, gated: bool, train_down: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """From the gradient of weights * activation(pre): those of pre and weights, and that product if `train_down`."""
+    """Differentiates weights * activation(pre) by pre and weights. With `train_down` it also returns that product."""
     if activation.name in KERNEL_ACTIVATIONS:
         dpre, dweights = torch.empty_like(pre), torch.empty_like(weights)
         weighted = torch.empty_like(grad) if train_down else None

@@ -1,4 +1,4 @@
-"""Matrix products over rows that are sorted by expert, with no host sync. `ends` holds each expert's end, in int32."""
+"""Grouped GEMMs over rows that are sorted by expert, with no host sync. `ends` holds each expert's end, in int32."""
 
 import functools
 from collections.abc import Mapping
@@ -23,19 +23,20 @@ except ImportError as error:
 
 _Choice = TypeVar("_Choice")
 
-# By the most rows that an expert has on average. With few rows a product is bound by reading the weights.
+# A key is the most rows that an expert may have on average. With few rows, reading the weights bounds a product.
 CONFIGS = {12: GemmConfig(16, 64, 128, 4, 3), 56: GemmConfig(64, 64, 128, 4, 3), inf: GemmConfig(128, 128, 64, 8, 3)}
 OUTER_CONFIG, FLOAT32_CONFIG = GemmConfig(128, 128, 64, 8, 3), GemmConfig(32, 64, 32, 4, 2)
-TORCH_FROM = 129  # rows an expert from which torch's product is the faster
+TORCH_FROM = 129  # from this many rows for each expert on, torch's grouped_mm is faster
 
 
 @triton.jit
 def find_tile(
     ENDS: tl.tensor, experts: int, columns: int, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tuple:
-    """This program's expert, its first row, the expert's end, and its block of columns. A spare one has no expert.
+    """Returns this program's expert, its first row, the expert's end, and its block of columns.
 
-    The programs take the experts in turn. Rows vary fastest, so that a block of weights leaves memory once.
+    The programs take the experts in turn, and a spare program gets an expert beyond the last. Rows vary fastest, so
+    that a block of weights is read from memory once.
     """
     e = tl.arange(0, EXPERTS)
     ends, starts = tl.load(ENDS + e, e < experts, 0), tl.load(ENDS + e - 1, (e > 0) & (e < experts), 0)
@@ -61,7 +62,7 @@ def _grouped_gemm(
         row, column = start + tl.arange(0, BLOCK_M)[:, None], block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
         term = tl.arange(0, BLOCK_K)
         x = X + (row if TOKENS is None else tl.load(TOKENS + row, row < end, 0).to(tl.int64)) * K + term[None, :]
-        place = column % 2 * (columns // 2) + column // 2 if GATED else column  # each gate beside its up projection
+        place = column % 2 * (columns // 2) + column // 2 if GATED else column  # puts each gate beside its up column
         w = W + expert.to(tl.int64) * K * columns
         w += place.to(tl.int64) * K + term[:, None] if TRANSPOSED else term[:, None] * columns + place
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -98,7 +99,7 @@ def _grouped_outer(
 
 @functools.cache
 def _has_grouped_mm(device: torch.device) -> bool:
-    """On other GPUs, torch's grouped_mm reads the offsets on the host."""
+    """Whether torch's grouped_mm is native here. On other GPUs it reads the offsets on the host."""
     native = device.type == "cuda" and torch.cuda.get_device_capability(device) in ((9, 0), (10, 0))
     return native and hasattr(torch.nn.functional, "grouped_mm")
 
@@ -110,7 +111,7 @@ def _torch_serves(a: Tensor, b: Tensor, experts: int) -> bool:
 
 
 def grouped_gemm(x: Tensor, w: Tensor, ends: Tensor) -> Tensor:
-    """Each row of a contiguous x (rows, depth) times its expert's matrix in w (experts, depth, columns).
+    """Multiplies each row of a contiguous x (rows, K) by its expert's matrix in w (experts, K, columns).
 
     w is contiguous or the transpose of a contiguous tensor.
     """
@@ -122,12 +123,12 @@ def grouped_gemm(x: Tensor, w: Tensor, ends: Tensor) -> Tensor:
 def grouped_activated(
     x: Tensor, tokens: Tensor, w: Tensor, ends: Tensor, activation: Activation, gated: bool
 ) -> Tensor:
-    """The activation of grouped_gemm(x[tokens], w, ends), in one kernel. A gate's columns come first."""
+    """Returns the activation of grouped_gemm(x[tokens], w, ends), in one kernel. A gate's columns come first."""
     return _product(x, tokens, w, ends, activation.kernel_arguments, gated)
 
 
 def fitting(choices: Mapping[float, _Choice], rows: int, experts: int) -> list[_Choice]:
-    """The first choice whose key is at least an expert's average rows, if there is one. A rehearsal gets them all."""
+    """Returns the first choice whose key covers an expert's average rows, if any. Precompilation gets all choices."""
     if REHEARSAL.get():
         return list(choices.values())
     return [choice for most, choice in choices.items() if rows <= most * experts][:1]
@@ -136,7 +137,7 @@ def fitting(choices: Mapping[float, _Choice], rows: int, experts: int) -> list[_
 def launches(
     like: Tensor, rows: int, experts: int, columns: int, configs: Mapping[float, GemmConfig]
 ) -> list[tuple[GemmConfig, tuple[int]]]:
-    """The tile for so many rows, with a grid for every way to divide them. A rehearsal gets every tile."""
+    """Returns the `fitting` configs, each with a grid that is large enough however the rows fall to the experts."""
     chosen = [FLOAT32_CONFIG] if like.dtype == torch.float32 else fitting(configs, rows, experts)
     return [(each, (min(rows, rows // each.BLOCK_M + experts) * ceil_div(columns, each.BLOCK_N),)) for each in chosen]
 
@@ -155,7 +156,7 @@ def _product(
 
 
 def grouped_outer(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
-    """a.T @ b over each expert's rows: (experts, a's columns, b's columns). a and b are contiguous."""
+    """Returns a.T @ b over each expert's rows, as (experts, a's columns, b's columns). a and b are contiguous."""
     experts, height, width = len(ends), a.shape[1], b.shape[1]
     if _torch_serves(a, b, experts):
         return torch.nn.functional.grouped_mm(a.T, b, offs=ends)

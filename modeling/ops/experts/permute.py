@@ -22,7 +22,7 @@ def _sort_slots(
     CHOSEN: tl.tensor, TOKENS: tl.tensor, PLACES: tl.tensor, ENDS: tl.tensor, slots: int, top_k: int,
     BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A stable counting sort with one program an expert. TOKENS: each sorted row's token. PLACES: each slot's row."""
+    """A stable counting sort, with one program for each expert."""
     pdl_launch(OVERLAP)
     pdl_wait(OVERLAP)
     expert = tl.program_id(0)
@@ -77,7 +77,7 @@ def _combine_backward(
 
 
 def sort_slots(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each sorted row's token, each slot's row, and each expert's end."""
+    """Returns each sorted row's token, each slot's row, and each expert's end."""
     tokens, places, ends = (chosen.new_empty(n, dtype=torch.int32) for n in (chosen.numel(), chosen.shape, experts))
     launch(
         _sort_slots, (experts,), chosen.contiguous(), tokens, places, ends, chosen.numel(), chosen.shape[1],
@@ -87,7 +87,7 @@ def sort_slots(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def combined(rows: Tensor, places: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """The sum of each token's rows, with their weights if there are any."""
+    """Sums each token's rows, times their routing weights if those are given."""
     (count, top_k), width = places.shape, rows.shape[1]
     out = rows.new_empty(count, width, dtype=dtype)
     launch(
@@ -98,7 +98,7 @@ def combined(rows: Tensor, places: Tensor, weights: Tensor | None, dtype: torch.
 
 
 def combined_gradients(grad: Tensor, rows: Tensor, places: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """From the gradient of `combined`, those of its rows and weights."""
+    """Returns the gradients of the rows and weights of `combined`."""
     drows, dweights = torch.empty_like(rows), torch.empty_like(weights)
     launch(
         _combine_backward, (places.numel(),), grad.contiguous(), rows, places, weights, drows, dweights, rows.shape[1],
@@ -108,7 +108,7 @@ def combined_gradients(grad: Tensor, rows: Tensor, places: Tensor, weights: Tens
 
 
 class Spread(torch.autograd.Function):
-    """x[tokens]. torch's backward would sum a token's rows by atomics, in their own precision and in any order."""
+    """Gathers x[tokens]. torch's backward would sum a token's rows by atomics, in their own dtype and in any order."""
 
     @staticmethod
     def forward(ctx: Context, x: Tensor, tokens: Tensor, places: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Products of rows that are sorted by expert with a `Stack`, whose weights are read as they are stored."""
+"""Grouped GEMMs with separate experts, whose weights the kernels find by a pointer table and read as stored."""
 
 from collections.abc import Sequence
 from math import inf
@@ -31,7 +31,7 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-# By the most rows that an expert has on average.
+# A key is the most rows that an expert may have on average.
 SKINNY_CONFIGS = {0.1: SkinnyConfig(32, 4, 1, True), 4: SkinnyConfig(32, 2, 1, True)}
 CONFIGS = {12: GemmConfig(16, 128, 128, 4, 4), 56: GemmConfig(64, 128, 64, 4, 4), inf: GemmConfig(128, 128, 64, 4, 4)}
 
@@ -93,7 +93,7 @@ def table_gemm(
     tokens: Tensor | None = None,
     activation: Activation | None = None,
 ) -> Tensor:
-    """Each row of a contiguous x, or of x[tokens], times its expert's matrix transposed.
+    """Multiplies each sorted row of a contiguous x, or of x[tokens], by the transpose of its expert's matrix.
 
     With an activation there may be two stacks of one kind, a gate and an up projection.
     """

@@ -36,7 +36,7 @@ def _experts_down(
     X: tl.tensor, CHOSEN: tl.tensor, WEIGHTS: tl.tensor, DOWN: tl.tensor, Y: tl.tensor, K: int, width: int,
     TOP_K: tl.constexpr, SLOTS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Sums over a token's experts as well. A tile has a row for each output and slot."""
+    """Also sums over a token's experts. A tile has one row for each pair of an output and a chosen expert."""
     pdl_launch(OVERLAP)
     pdl_wait(OVERLAP)
     row, first = tl.program_id(1), tl.program_id(0) * BLOCK_N
@@ -57,7 +57,7 @@ def _experts_down(
 def experts_step(
     x: Tensor, chosen: Tensor, weights: Tensor, up: Tensor, down: Tensor, activation: Activation, gated: bool
 ) -> Tensor:
-    """As `experts`."""
+    """Computes what `experts` does, in two kernels."""
     (rows, top_k), (_, hidden, inner) = chosen.shape, down.shape
     chosen, weights, up, down = (tensor.contiguous() for tensor in (chosen, weights, up, down))
     middle, y, x = x.new_empty(rows, top_k, inner), x.new_empty(x.shape), as_rows(x)

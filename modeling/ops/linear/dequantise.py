@@ -1,4 +1,4 @@
-"""The matrix that a weight in 8 or 4 bits stands for, in torch."""
+"""Dequantises a weight in torch. It is the specification of what unpack.py reads."""
 
 import functools
 import math
@@ -11,22 +11,22 @@ from ..numerics import ceil_div
 from .formats import stored_shape
 from .weight import Weight
 
-_AT_ONCE = 2**25  # float32 values in flight
+_AT_ONCE = 2**25  # values are dequantised this many at a time, to bound the float32 memory
 
 
 @functools.cache
 def _powers(device: torch.device) -> Tensor:
-    """The power of two that each byte means as a scale."""
+    """Returns the power of two that each byte stands for as an MXFP4 scale."""
     return torch.tensor([2.0 ** (byte - 127) for byte in range(255)] + [torch.nan], dtype=torch.float32, device=device)
 
 
 def scale_values(scales: Tensor) -> Tensor:
-    """In float32. Bytes are exponents."""
+    """Returns scales in float32. A scale that is stored as a byte is an exponent."""
     return _powers(scales.device)[scales.int()] if scales.dtype == torch.uint8 else scales.float()
 
 
 def dequantise(weight: Weight, dtype: torch.dtype) -> Tensor:
-    """The matrix (outputs, inputs), worked out in float32."""
+    """Returns the matrix (N, K), which is computed in float32 and then rounded to `dtype`."""
     form, codes, named = weight.format, weight.data, weight.named_tensors()
     blocks, scale, zeros = [named[name] if name else None for name in form.parts[1:]]
     (rows, columns), height, width = stored_shape(form, codes.shape), 1, 1

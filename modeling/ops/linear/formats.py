@@ -19,7 +19,7 @@ _ONES = 0x11111111  # a one in every nibble
 class Format:
     """A matrix is (values(codes) - zero_values(zeros)) * blocks * scale. Those four name its tensors, if it has them.
 
-    kernel: its name in unpack.py.
+    kernel: the format's name in unpack.py.
     block: the rows and columns that share one of `blocks` and of `zeros`. 0 is any number that divides the matrix.
     block_type: None allows every float type of at least 16 bits.
     transposed: the stored matrix is (inputs, outputs).
@@ -54,7 +54,7 @@ class Format:
 
 
 def stored_shape(form: Format, codes: tuple[int, ...]) -> tuple[int, int]:
-    """The rows and columns that codes of this shape hold, before any transposition."""
+    """Returns the rows and columns that codes of this shape hold, before any transposition."""
     rows, columns = codes
     return (rows, columns * form.per_code) if form.code_axis else (rows * form.per_code, columns)
 
@@ -76,17 +76,17 @@ def _float(codes: Tensor) -> Tensor:
 
 
 def _float4(codes: Tensor) -> Tensor:
-    """Each byte holds two, the low nibble first."""
+    """Each byte holds two values, the low nibble first."""
     return F.embedding(codes.int(), _float4_pairs(codes.device)).flatten(1)
 
 
 def _along_rows(words: Tensor, nibbles: tuple[int, ...] = tuple(range(8))) -> Tensor:
-    """Each word holds eight neighbours in a row."""
+    """Each word holds eight neighbouring values of a row."""
     return (words[..., None] >> _shifts(nibbles, words.device) & 15).flatten(1).float()
 
 
 def _along_columns(words: Tensor) -> Tensor:
-    """Each word holds eight neighbours in a column, the lowest nibble first."""
+    """Each word holds eight neighbouring values of a column, the lowest nibble first."""
     return (words[:, None] >> _shifts(tuple(range(8)), words.device)[:, None] & 15).flatten(0, 1).float()
 
 
@@ -134,6 +134,6 @@ GPTQ = Format(
 )  # fmt: skip
 AWQ = replace(GPTQ, name="AWQ", kernel="awq", values=_awq, zero_values=_awq, code_axis=1, together=2, shuffled=1)
 GPTQ_V2 = replace(GPTQ, name="GPTQ v2", kernel="gptq_v2", zero_values=_along_rows)
-# A checkpoint's tensors tell these apart. The others need its `quantization_config`.
+# A checkpoint's tensors tell these formats apart. The other formats need its `quantization_config`.
 SELF_EVIDENT = (FP8, NVFP4, MXFP4, FP8_BY_CHANNEL, FP8_IN_BLOCKS, AWQ)
 FORMATS = (*SELF_EVIDENT, COMPRESSED_FP8_IN_BLOCKS, COMPRESSED_NVFP4, INT4, INT4_WITH_ZEROS, GPTQ, GPTQ_V2)

@@ -1,4 +1,4 @@
-"""Plain LoRA layers as one autograd node, whose low-rank products add themselves to the base's output."""
+"""Computes plain LoRA layers as one autograd node, which adds the low-rank products to the bases' outputs in place."""
 
 from collections.abc import Collection, Sequence
 from typing import Protocol
@@ -76,8 +76,8 @@ class _Context(Context, Protocol):
 class _Products(torch.autograd.Function):
     """x @ weight.T + bias + scale * (x @ A.T) @ B.T for each layer. `tensors` holds weight, bias, A and B of each.
 
-    A layer without a weight gives its base's whole output as the bias. The layers' A are stacked, so that they share
-    their products. The base products are in `dtype`, and the low-rank ones in `low_dtype`.
+    A quantised layer passes no weight, and its base's output as the bias. The layers' A are concatenated, so that one
+    product serves all. The base products are in `dtype`, and the low-rank ones in `low_dtype`.
     """
 
     @staticmethod

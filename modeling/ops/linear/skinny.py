@@ -77,9 +77,9 @@ def aligned(x: Tensor) -> Tensor:
 
 @triton.jit
 def _vectors(REPEATS: tl.constexpr, WARPS: tl.constexpr, VECTORS: tl.constexpr) -> tuple:
-    """For each piece of a turn, as columns: its repeat, its row among eight, and its place along that row.
+    """Returns three columns with an entry for each vector of a tile: its repeat, its row of 8, and its place there.
 
-    The pieces are numbered as Triton deals them out, which is to the 32 threads of each warp in turn.
+    The vectors are numbered in the order in which Triton gives them to the 32 threads of each warp.
     """
     index = tl.arange(0, REPEATS * VECTORS * WARPS * 32)[:, None]
     return index // (VECTORS * WARPS * 32), index // 4 % 8, index // 32 % (VECTORS * WARPS) * 4 + index % 4
@@ -87,7 +87,7 @@ def _vectors(REPEATS: tl.constexpr, WARPS: tl.constexpr, VECTORS: tl.constexpr) 
 
 @triton.jit
 def _by_warp(vectors: tl.tensor, WARPS: tl.constexpr, VECTORS: tl.constexpr) -> tl.tensor:
-    """(warps, rows, a warp's columns). Tensor cores deal a row out to four threads, four columns at a time."""
+    """Regroups vectors as (warps, rows, a warp's columns). Tensor cores give 4 threads 4 columns of a row each."""
     blocks: tl.constexpr = vectors.shape[0] // (VECTORS * WARPS * 32)
     split = tl.reshape(vectors, (blocks, VECTORS, WARPS, 8, 4, vectors.shape[1] // 4, 4))
     return tl.reshape(tl.permute(split, (2, 0, 3, 1, 5, 4, 6)), (WARPS, blocks * 8, VECTORS * 4 * vectors.shape[1]))
@@ -97,21 +97,20 @@ def _by_warp(vectors: tl.tensor, WARPS: tl.constexpr, VECTORS: tl.constexpr) -> 
 def _add_tile(
     total: tl.tensor, weights: tl.tensor, words: tl.tensor, SHUFFLED: tl.constexpr, VECTORS: tl.constexpr
 ) -> tl.tensor:
-    """`words` holds the activations for a piece of weights as repeats of eight."""
+    """Adds one tile's product to `total`. `words` holds each vector's activations, in repeats of eight columns."""
     x = halves_of(words, weights.dtype)
     if SHUFFLED > 1:
         x = transposed(x, 2, SHUFFLED // 2, 1)
     VECTOR: tl.constexpr = weights.shape[1]
-    x = tl.reshape(
-        tl.permute(tl.reshape(x, (VECTOR // 8, x.numel // VECTOR, 8)), (1, 0, 2)), (x.numel // VECTOR, VECTOR)
-    )
+    x = tl.permute(tl.reshape(x, (VECTOR // 8, x.numel // VECTOR, 8)), (1, 0, 2))
+    x = tl.reshape(x, (x.numel // VECTOR, VECTOR))
     x = tl.permute(_by_warp(x, total.shape[0], VECTORS), (0, 2, 1))
     return tl.dot(_by_warp(weights, total.shape[0], VECTORS), x, total)
 
 
 @triton.jit
 def _sum_of_warps(total: tl.tensor) -> tl.tensor:
-    """`tl.sum` would make each warp work out all of the result, with conflicts in shared memory."""
+    """Sums the warps' accumulators. With `tl.sum`, each warp would compute the whole result, with bank conflicts."""
     y = tl.trans(tl.reshape(total, (total.shape[0], total.shape[1] * SKINNY_ROWS)))
     for _ in tl.static_range(5):
         if y.shape[1] > 1:
@@ -126,10 +125,11 @@ def skinny_dot(
     up_first: int, N: int, begin: int, end: int, LAYOUT: tl.constexpr, BLOCK_N: tl.constexpr, WARPS: tl.constexpr,
     VECTORS: tl.constexpr, PREFETCH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """Two float32 products (outputs, SKINNY_ROWS) over the columns from `begin` to `end`. Awaits the inputs.
+    """Returns the gate's and the up projection's float32 products (outputs, SKINNY_ROWS), and calls `pdl_wait`.
 
-    They are those of X's rows from `top` to `bottom`, or of the rows that those TOKENS name, with GATE's rows from
-    `first` on and with UP's from `up_first` on. Each of the two has half of BLOCK_N. Without UP, both are GATE's.
+    It sums over the columns from `begin` to `end`. The inputs are X's rows from `top` to `bottom`, or the rows that
+    those TOKENS name. The outputs are BLOCK_N / 2 of GATE's from `first` on, and as many of UP's from `up_first` on.
+    Without UP, both results are BLOCK_N outputs of GATE.
     """
     VECTOR: tl.constexpr = 8 if LAYOUT[0] == "pairs" else 16 if LAYOUT[3] == 4 else 32
     BLOCKS: tl.constexpr = BLOCK_N // 8
@@ -157,9 +157,8 @@ def skinny_dot(
         next_stored = load_stored(T, row, N, column + start, LAYOUT, VECTOR, column < end - start)
         next_x = tl.load(WORDS + tl.multiple_of(start // 2, 4), x_column < end - start, 0)
         if PREFETCH:
-            if (
-                start + bottom > BLOCK_K
-            ):  # always true; without a branch, ptxas moves the loads to just before their use
+            # This is always true. Without a branch, ptxas moves the loads to just before their use.
+            if start + bottom > BLOCK_K:
                 total = _add_tile(total, unpacked(stored, T, row, LAYOUT, dtype), x, LAYOUT[3], VECTORS)
         stored, x = next_stored, next_x
     y = _sum_of_warps(total)
@@ -180,7 +179,7 @@ def _skinny_gemm(
     GATED: tl.constexpr, BLOCK_N: tl.constexpr, WARPS: tl.constexpr, VECTORS: tl.constexpr, PREFETCH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each bias is a tuple of one. Triton would take `item_at` of plain tensors for `item_at` of dense matrices."""
+    """Each bias comes as a tuple of one, or Triton would confuse its `item_at` with that of the dense matrices."""
     pdl_launch(OVERLAP)
     COLUMNS: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
     merged: tl.constexpr = width if GATED and len(SIZES) == 1 else 0  # up is the second half of the only projection

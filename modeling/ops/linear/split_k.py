@@ -1,8 +1,7 @@
-"""A few rows times projections that are quantised or have a LoRA adapter, in two kernels.
+"""The split-K GEMM: a few rows times weights that are quantised or have a LoRA adapter, in two kernels.
 
-The first cuts the depth into parts, so that even a narrow matrix occupies the GPU, and takes each adapter's A as some
-more outputs. The second sums the parts, and applies the bias, the adapter's B and the activation. Where
-the parts gain nothing, skinny.py does the work in one kernel.
+The first kernel splits K, so that even a narrow matrix occupies the GPU, and computes each adapter's A as further
+outputs. The second sums the splits, and applies the bias, the adapter's B and the activation.
 """
 
 import functools
@@ -42,10 +41,10 @@ except ImportError as error:
 
 CONFIGS = [GemmConfig(16, 64, 128, 4, 4), GemmConfig(32, 64, 128, 4, 4), GemmConfig(64, 64, 128, 4, 3)]
 SKINNY_CONFIG = SkinnyConfig(32, 2, 1, True)  # for quantised weights and up to MAX_SKINNY_ROWS
-# That the parts should bring to each multiprocessor at least. Dense weights are bound by memory, and need few.
+# By BLOCK_M, the warps that the splits should give each multiprocessor. Dense weights are bound by memory and need few.
 WARPS, DENSE_WARPS = {MAX_SKINNY_ROWS: 12, 16: 14, 32: 14, 64: 8}, 4
-SPLIT_FROM = 24_000_000  # 4-bit weights of a narrow matrix, from which its parts save more than their sum costs
-ONE_WAVE_REGISTERS = 48  # with more, the programs of one row and 2,560 outputs are not all resident at once
+SPLIT_FROM = 24_000_000  # from this many 4-bit weights on, a narrow matrix saves more by splits than their sum costs
+ONE_WAVE_REGISTERS = 48  # with more registers, the programs of one row and 2,560 outputs are not all resident at once
 MAX_SPLITS, REDUCE_ROWS, REDUCE_COLUMNS = 16, 16, 64
 
 
@@ -57,7 +56,7 @@ def _store_partial(
 ) -> None:  # fmt: skip
     output, begin = first + tl.arange(0, BLOCK_N), tl.program_id(1) * SPLIT_SIZE
     end = tl.minimum(begin + SPLIT_SIZE, LAYOUT[1])
-    if row.shape[0] == 1:  # dense weights, whole
+    if row.shape[0] == 1:  # one row meets dense weights, and K is not split
         total = row_products(X, T[0] + tl.minimum(output, N - 1) * LAYOUT[1], LAYOUT[1], BLOCK_K, OVERLAP)[:, None]
     elif VECTORS is not None:
         total, _ = skinny_dot(
@@ -78,7 +77,7 @@ def _split_k(
     BLOCK_N: tl.constexpr, A_BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
     WARPS: tl.constexpr = None, VECTORS: tl.constexpr = None, PREFETCH: tl.constexpr = None,
 ) -> None:  # fmt: skip
-    """A row of a part holds `width` sums: each projection's outputs, then each adapter's."""
+    """A row of PARTIALS holds one split's `width` sums: each projection's outputs, and then each adapter's."""
     pdl_launch(OVERLAP)
     groups = tl.cdiv(rows, BLOCK_M)
     block, row = tl.program_id(0) // groups, tl.program_id(0) % groups * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -114,7 +113,7 @@ def _reduced(
     inside: tl.tensor, row: tl.tensor, rows: int, width: tl.constexpr, rank: tl.constexpr, RANK: tl.constexpr,
     SPLITS: tl.constexpr, PRECISION: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """These outputs of projection `index`, whose sums begin at `column`."""
+    """Returns some finished outputs of projection `index`, whose partial sums begin at `column`."""
     r = tl.arange(0, RANK)
     if BS is not None:
         B = tl.load(item_at(BS, index) + output * rank + r[:, None], inside & (r < rank)[:, None], 0.0).to(tl.float32)
@@ -187,9 +186,9 @@ def tiled_config(rows: int) -> GemmConfig:
 
 @functools.cache
 def _tiles_per_split(tiles: int, programs: float, at_least: float) -> int:
-    """The tiles of a part's depth with which the busiest multiprocessor finishes first.
+    """Returns the number of K tiles in a split with which the busiest multiprocessor finishes first.
 
-    Each part brings `programs` to a multiprocessor, which is no faster with fewer than `at_least`. Starting a program
+    Each split brings `programs` to a multiprocessor, which is no faster with fewer than `at_least`. Starting a program
     costs about as much as a tile.
     """
     spans = (ceil_div(tiles, count) for count in range(1, MAX_SPLITS + 1))

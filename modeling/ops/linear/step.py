@@ -1,7 +1,7 @@
-"""The projections of a decode step, which are bound by reading their weights.
+"""The dense projections of a decode step, which are bound by reading their weights.
 
-One launch serves several projections of the same input, or a gate, an up projection and their activation. The
-weights stay where they are, so merging costs no memory and follows every update.
+One launch serves several projections of the same input, or a gate, an up projection and their activation. The weights
+stay where they are, so merging costs no memory and follows every update.
 """
 
 from collections.abc import Sequence
@@ -24,8 +24,8 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-ROWS_PER_PROGRAM = 32  # of several rows; one size for all, so that no batch size compiles another kernel
-NARROW, REREAD_BYTES = 1024, 2**21  # the most outputs and bytes that each of a few rows reads by itself
+ROWS_PER_PROGRAM = 32  # all batches of several rows share this BLOCK_M, so that none compiles another kernel
+NARROW, REREAD_BYTES = 1024, 2**21  # up to these outputs and bytes, each of a few rows reads the weights itself
 
 
 def gemv_config(N: int, K: int, like: Tensor, min_block_n: int = 1) -> GemmConfig:
@@ -51,7 +51,7 @@ def _gemm_config(N: int, like: Tensor) -> GemmConfig | None:
 
 @triton.jit
 def sum_by_eight(x: tl.tensor) -> tl.tensor:
-    """A thread holds 8 neighbouring values, so this shrinks an accumulator without any exchange."""
+    """Sums each 8 neighbouring columns. One thread holds all 8, so no values move between threads."""
     return tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 8, 8)), 2)
 
 
@@ -59,9 +59,9 @@ def sum_by_eight(x: tl.tensor) -> tl.tensor:
 def row_products(
     X: tl.tensor, weight_rows: tl.tensor, K: int, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr
 ) -> tl.tensor:
-    """The float32 products of one vector with the rows that begin at `weight_rows`. Awaits the inputs.
+    """Returns the float32 products of one vector with the rows that begin at `weight_rows`, and calls `pdl_wait`.
 
-    The first tile is requested before that, and each further one before the last is used.
+    It requests the first tile of weights before that wait, and each further tile before it uses the one before.
     """
     lane = tl.arange(0, BLOCK_K)[None, :]
     weights = weight_rows[:, None] + lane
@@ -81,7 +81,7 @@ def _products(
     X: tl.tensor, weight_rows: tl.tensor, x_stride: int, rows: int, K: int, BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """(BLOCK_M, outputs) float32."""
+    """Returns the float32 products (BLOCK_M, outputs)."""
     if BLOCK_M == 1:
         total = row_products(X, weight_rows, K, BLOCK_K, OVERLAP)[None, :]
     else:
@@ -101,7 +101,7 @@ def _products(
 
 @triton.jit
 def _place(rows: int, BLOCK_M: tl.constexpr) -> tuple:
-    """This program's block of weights and first row. Neighbours share their weights, which so leave memory once."""
+    """Returns this program's block of weights and first row. Neighbouring programs share a block through the cache."""
     groups = 1 if BLOCK_M == 1 else tl.cdiv(rows, BLOCK_M)
     return tl.program_id(0) // groups, tl.program_id(0) % groups * BLOCK_M
 
@@ -112,7 +112,7 @@ def _linear_step(
     width: int, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, ROW_BY_ROW: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """ROW_BY_ROW is a constant, since its registers would push one row's programs into a second wave."""
+    """ROW_BY_ROW is a constant, because its registers would push a single row's programs into a second wave."""
     pdl_launch(OVERLAP)
     block, first = _place(rows, BLOCK_M)
     if ROW_BY_ROW:
@@ -124,12 +124,8 @@ def _linear_step(
         bias = BIASES[0]
     for i in tl.static_range(1, len(WEIGHTS)):  # find this program's projection
         if block >= tl.cdiv(size, BLOCK_N):
-            block, column, size, weight = (
-                block - tl.cdiv(size, BLOCK_N),
-                column + size,
-                sizes[i] + 0 * width,
-                WEIGHTS[i],
-            )
+            block, column = block - tl.cdiv(size, BLOCK_N), column + size
+            size, weight = sizes[i] + 0 * width, WEIGHTS[i]
             if BIASES is not None:
                 bias = BIASES[i]
     output, row = block * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_M)[:, None]
@@ -145,7 +141,7 @@ def _linear_step(
 def paired_rows(
     GATE: tl.tensor, UP: tl.tensor, block: int, width: int, K: int, GATED: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tensor:
-    """Where this program's weight rows begin. With a gate, each gate row is followed by its up row."""
+    """Returns where this program's rows of weights begin. With a gate, each gate row is followed by its up row."""
     index = block * BLOCK_N + tl.arange(0, BLOCK_N)
     if GATED:
         offset = tl.minimum(index // 2, width - 1).to(tl.int64) * K
@@ -160,7 +156,7 @@ def store_activated(
     Y: tl.tensor, y: tl.tensor, block: int, rows: int, width: int, beta: float, linear_beta: float, NAME: tl.constexpr,
     GATED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Takes the products (rows, outputs) of `paired_rows`."""
+    """Stores the activation of the products (rows, outputs) with the weights of `paired_rows`."""
     gate, up = y, y
     if GATED:
         gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
@@ -184,7 +180,7 @@ def _activated_step(
 
 
 def goes_row_by_row(x: Tensor, weights: Sequence[Tensor]) -> bool:
-    """Whether each row has programs of its own. A narrow matrix has too few programs otherwise, and stays in cache."""
+    """Whether each row gets its own programs. A narrow matrix needs them to fill the GPU, and stays in the cache."""
     rows = x.numel() // x.shape[-1]
     if not 1 < rows <= MAX_SKINNY_ROWS:
         return rows == 1
@@ -192,7 +188,7 @@ def goes_row_by_row(x: Tensor, weights: Sequence[Tensor]) -> bool:
 
 
 def _is_skinny(x: Tensor, rows: int, weights: Sequence[Weight]) -> bool:
-    """One row is faster without tensor cores."""
+    """Whether the skinny GEMM takes the product. A single row is faster without tensor cores."""
     return 1 < rows <= MAX_SKINNY_ROWS and all(fits_skinny(x, weight) for weight in weights)
 
 

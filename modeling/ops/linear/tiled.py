@@ -1,7 +1,7 @@
-"""The product of some rows with a `Weight`, for the kernels of projections and of experts.
+"""The tiled product of some rows with a `Weight`, for the kernels of projections and of experts.
 
-The order of a sum's terms is free. So the columns are taken in the order that costs the weights no instruction: as
-`read_tile` yields them, and with whole words going to one thread. A small kernel first puts the rows into that order.
+A sum's terms may come in any order. So the columns are taken in the order that needs no instruction on the weights: as
+`read_tile` yields them, with whole words going to one thread. A small kernel first puts x's columns into that order.
 """
 
 import functools
@@ -25,13 +25,13 @@ _REORDERED = 1024  # columns that a program reorders
 
 @functools.cache
 def longest_run(device: torch.device) -> int:
-    """Only Hopper needs `_by_thread`: for other GPUs, Triton itself gives a thread neighbouring columns."""
+    """Returns how many columns `_by_thread` permutes. Only Hopper needs it: elsewhere Triton keeps them together."""
     return 8 if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] != 9 else 64
 
 
 @triton.jit
 def _by_thread(tile: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
-    """Tensor cores deal a row out to four threads in pairs. In this order, each gets one quarter of RUN columns."""
+    """Permutes each RUN columns so that a thread gets a quarter of them. Tensor cores give 4 threads a pair each."""
     return transposed(tile, 4, RUN // 8, 2) if RUN > 8 else tile
 
 
@@ -48,7 +48,7 @@ def _reorder(
 
 
 def reordered(x: Tensor, weight: Weight, block_k: int) -> tuple[Tensor, int]:
-    """The rows as `tiled_dot` takes them, and its RUN: the columns that change places. Zeros fill the last run."""
+    """Returns x as `tiled_dot` takes it, and RUN, the columns in a permutation. Zeros fill the last run."""
     if weight.format.shuffled == 1:
         return x, 1
     run = min(longest_run(x.device), block_k)
@@ -65,7 +65,7 @@ def tiled_dot(
     x_rows: tl.tensor, real: tl.tensor, T: tl.tuple, first: int, N: int, begin: int, end: int, LAYOUT: tl.constexpr,
     RUN: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The float32 products (BLOCK_N, rows) over the columns from `begin` to `end`, of which there must be some.
+    """Returns the float32 products (BLOCK_N, rows) over the columns from `begin` to `end`, which must exist.
 
     The `reordered` rows begin at x_rows, and only the `real` ones are read. The weights are the left operand, since
     Hopper's instruction needs 64 rows there.

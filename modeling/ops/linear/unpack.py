@@ -1,7 +1,7 @@
 """How kernels read a `Weight` as it is stored. Each format is a few lines from a tile of its codes to numbers.
 
-But for bitsandbytes' table they use shifts and masks alone, so they run from sm_80 on and in Triton's interpreter. One
-mask takes a code from each half of a 32-bit word, and those become two 16-bit floats side by side. So a word's columns
+All but bitsandbytes' codebook use only shifts and masks, so they run from sm_80 on and in Triton's interpreter. One
+mask takes a code from each half of a 32-bit word, and the two become 16-bit floats side by side. So a word's columns
 come out shuffled: eight nibbles as 0, 4, 1, 5, 2, 6, 3, 7, and four bytes as 0, 2, 1, 3.
 
 A small float's bits are moved into the fields of the wider one, which gives its value times a fixed power of two, since
@@ -16,14 +16,14 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-# NVFP4's tiles are smaller by this, so that one 16-bit factor can hold both a scale and `_e2m1`'s power of two.
+# NVFP4's tiles are divided by this, so that one 16-bit factor can hold both a scale and `_e2m1`'s power of two.
 _NVFP4_HEADROOM = tl.constexpr(256.0)
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter has no assembly
 
 
 @triton.jit
 def table_row(LIKE: tl.tuple, TABLE: tl.tensor, index: int) -> tl.tuple:
-    """The tensors whose addresses stand in a row of the table. They have the types of LIKE's."""
+    """Returns one expert's tensors from its row of the pointer table. They have the types of LIKE's tensors."""
     tensors: tl.tuple = ()
     for i in tl.static_range(len(LIKE)):
         tensors += (address(TABLE + index * len(LIKE), i, LIKE[i].dtype.element_ty),)
@@ -32,13 +32,13 @@ def table_row(LIKE: tl.tuple, TABLE: tl.tensor, index: int) -> tl.tuple:
 
 @triton.jit
 def columns_from(start: int, BLOCK_K: tl.constexpr, EACH: tl.constexpr) -> tl.tensor:
-    """The tile's columns in units of EACH."""
+    """Returns the indices of the tile's columns, counted in units of EACH columns."""
     return start // EACH + tl.arange(0, BLOCK_K // EACH)[None, :]
 
 
 @triton.jit
 def load_columns(at: tl.tensor, column: tl.tensor, count: tl.constexpr, inside: tl.tensor = None) -> tl.tensor:
-    """0 outside, or else from column `count` on. Most widths are whole tiles, and need no mask."""
+    """Loads zeros where `inside` is false, or without it from column `count` on. Whole tiles need no mask."""
     if inside is not None:
         values = tl.load(at, inside, 0)
     else:
@@ -70,7 +70,7 @@ def _four_in_turn(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth:
 
 @triton.jit
 def _e4m3_bits(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    """The high byte of each half, as the bits of a HALF."""
+    """Moves the high byte of each half of a word into the fields of a HALF."""
     shift: tl.constexpr = 11 - HALF.fp_mantissa_width
     return words & 0x80008000 | words >> shift & 0x7F007F00 >> shift
 
@@ -83,7 +83,7 @@ def _e4m3(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _e2m1_bits(words: tl.tensor, AT: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
-    """The nibble at bit AT of each half, as the bits of a HALF."""
+    """Moves the nibble at bit AT of each half of a word into the fields of a HALF."""
     shift: tl.constexpr = HALF.fp_mantissa_width - 1
     nibbles = words & 0xF000F << AT
     if shift <= 8:  # the copies for the sign and for the rest do not overlap, so one multiplication makes both
@@ -95,7 +95,7 @@ def _e2m1_bits(words: tl.tensor, AT: tl.constexpr, HALF: tl.constexpr) -> tl.ten
 
 @triton.jit
 def _e2m1(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    """The values times 2 ^ (1 - HALF's exponent bias)."""
+    """Returns the 4-bit floats times 2 ^ (1 - HALF's exponent bias)."""
     bits = _four_in_turn(
         _e2m1_bits(words, 0, HALF), _e2m1_bits(words, 4, HALF), _e2m1_bits(words >> 8, 0, HALF),
         _e2m1_bits(words >> 8, 4, HALF),
@@ -105,13 +105,13 @@ def _e2m1(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
 
 @triton.constexpr_function
 def _unit_exponent(half: tl.dtype) -> int:
-    """The bits of the power of two from which a float's last bit counts one."""
+    """Returns the bits of the power of two at which the float's last mantissa bit is worth 1."""
     return (half.exponent_bias + half.fp_mantissa_width) << half.fp_mantissa_width
 
 
 @triton.jit
 def _int4(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    """The nibbles plus 2 ^ HALF's mantissa bits."""
+    """Returns the nibbles plus 2 ^ HALF's mantissa bits."""
     words = words.to(tl.uint32)
     nibbles = _four_in_turn(words, words >> 4, words >> 8, words >> 12) & 0xF000F
     return halves_of(nibbles | _unit_exponent(HALF) * 0x10001, HALF)
@@ -124,7 +124,7 @@ def _by_chunk(values: tl.tensor, like: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _scaled(values: tl.tensor, factors: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Each chunk of columns times its factor, rounded once."""
+    """Multiplies each chunk of columns by its factor, and rounds once."""
     if values.dtype != dtype or factors.dtype != dtype:
         values, factors = values.to(tl.float32), factors.to(tl.float32)
     # Without the addition, ptxas swaps the halves of each word before and after it multiplies them.
@@ -133,7 +133,7 @@ def _scaled(values: tl.tensor, factors: tl.tensor, dtype: tl.constexpr) -> tl.te
 
 @triton.jit
 def _less(values: tl.tensor, zeros: tl.tensor) -> tl.tensor:
-    """`_int4`'s values less each chunk's zero point."""
+    """Subtracts each chunk's zero point from `_int4`'s values."""
     zeros = (zeros | _unit_exponent(values.dtype)).to(tl.uint16).to(values.dtype, bitcast=True)
     return tl.reshape(_by_chunk(values, zeros) - zeros[:, :, None], values.shape)
 
@@ -143,7 +143,7 @@ def _awq(
     T: tl.tuple, first: int, N: int, start: int, K: tl.constexpr, group: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr, dtype: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """It is stored transposed, with eight outputs in a word, in the order that `_int4`'s shuffle undoes."""
+    """Reads a tile of AWQ, which is stored transposed. A word's eight outputs are in the order that `_int4` undoes."""
     CHUNK: tl.constexpr = min(BLOCK_K, group & -group, K & -K)
     HALF: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float16
     column, chunk = start + tl.arange(0, BLOCK_K)[:, None], tl.trans(columns_from(start, BLOCK_K, CHUNK))
@@ -173,7 +173,7 @@ def _looked_up(CODEBOOK: tl.tensor, codes: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _nibbles(words: tl.tensor) -> tl.tensor:
-    """Each nibble in the last bits of a word. bitsandbytes has the high one of a byte first."""
+    """Moves each nibble to the low bits of a word of its own. bitsandbytes stores a byte's high nibble first."""
     high = _four_in_turn(words >> 4, words >> 12, words >> 20, words >> 28)
     return _in_turn(high, _four_in_turn(words, words >> 8, words >> 16, words >> 24))
 
@@ -182,9 +182,9 @@ def _nibbles(words: tl.tensor) -> tl.tensor:
 def load_stored(
     T: tl.tuple, row: tl.tensor, N: int, start: int, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr, inside: tl.tensor
 ) -> tl.tuple:
-    """What is stored for BLOCK_K columns of each row: the codes, then what each chunk has, such as a scale.
+    """Loads what is stored for BLOCK_K columns of each row: the codes, and then each chunk's scale or zero point.
 
-    A chunk is some columns that share their scale. With `inside`, each row has its own `start`, and is read whole or
+    A chunk is a run of columns that share a scale. With `inside`, each row has its own `start`, and is read whole or
     not at all.
     """
     FORMAT: tl.constexpr = LAYOUT[0]
@@ -211,7 +211,7 @@ def load_stored(
                 stored += (load_columns(T[4] + place // 256, chunk, chunks, inside),)
         elif FORMAT == "e4m3_blocks":
             stored += (load_columns(T[1] + row // group * blocks + block, chunk, chunks, inside),)
-        elif (FORMAT == "nvfp4" or FORMAT == "nvfp4_divided") and inside is not None:  # a piece's two scales as one
+        elif (FORMAT == "nvfp4" or FORMAT == "nvfp4_divided") and inside is not None:  # loads two scales at once
             stored += (tl.load(T[1].to(tl.pointer_type(tl.uint16)) + row * (K // 32) + start // 32, inside, 0),)
         elif EACH == 8 or (FORMAT == "e4m3_rows" and blocks > 1):
             stored += (load_columns(T[1] + row * blocks + block, chunk, chunks, inside),)
@@ -222,7 +222,7 @@ def load_stored(
 
 @triton.jit
 def _nvfp4_factors(scales: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    """e4m3 scales, one to a byte or two to 16 bits, times what `_e2m1`'s values and the headroom lack."""
+    """Converts e4m3 scales, one to a byte or two to 16 bits, to factors that also undo `_e2m1`'s power of two."""
     if scales.dtype == tl.uint16:
         bits = scales.to(tl.uint32)
         factors = halves_of(_e4m3_bits(bits << 8 | bits << 16, HALF), HALF) * 2.0 ** (HALF.exponent_bias - 7)
@@ -233,12 +233,12 @@ def _nvfp4_factors(scales: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def unpacked(stored: tl.tuple, T: tl.tuple, row: tl.tensor, LAYOUT: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """The weights that `load_stored` stands for, without `row_scales`."""
+    """Converts what `load_stored` returned to weights, without their `row_scales`."""
     FORMAT: tl.constexpr = LAYOUT[0]
     HALF: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float16
     if FORMAT == "dense":
         tile = stored[0]
-    elif FORMAT == "pairs":  # dense too; Triton would take 16-bit values apart to carry them through a loop
+    elif FORMAT == "pairs":  # dense weights come as words, since Triton would take 16-bit values apart in a loop
         tile = halves_of(stored[0], HALF)
     elif FORMAT == "e4m3" or FORMAT == "e4m3_rows" or FORMAT == "e4m3_blocks":
         tile = _e4m3(stored[0], HALF)
@@ -271,10 +271,10 @@ def read_tile(
     T: tl.tuple, first: int, N: int, start: int, LAYOUT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The weights (BLOCK_N, BLOCK_K) from row `first` and column `start` on, without `row_scales`.
+    """Returns the weights (BLOCK_N, BLOCK_K) from row `first` and column `start` on, without their `row_scales`.
 
-    Their columns are shuffled where the Weight says so. Those beyond it are finite and mean nothing. T and LAYOUT are
-    its `arguments` and `layout`.
+    The columns are shuffled as `Format.shuffled` says. Values beyond the matrix are finite and mean nothing. T and
+    LAYOUT are the weight's `arguments` and `layout`.
     """
     if LAYOUT[0] == "awq":
         tile = _awq(T, first, N, start, LAYOUT[1], LAYOUT[2], BLOCK_N, BLOCK_K, dtype)
@@ -286,7 +286,7 @@ def read_tile(
 
 @triton.jit
 def row_scales(T: tl.tuple, first: int, N: int, LAYOUT: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
-    """The float32 factors (BLOCK_N, 1) that hold for a whole row, and so can wait for the row's sum."""
+    """Returns the float32 scales (BLOCK_N, 1) that hold for a whole row, and so can be applied after its sum."""
     row, scales = first + tl.arange(0, BLOCK_N)[:, None], tl.full((BLOCK_N, 1), 1.0, tl.float32)
     if LAYOUT[0] == "e4m3":
         scales *= tl.load(T[1]).to(tl.float32)
