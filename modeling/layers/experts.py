@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from itertools import takewhile
 from typing import cast
 
 import torch
@@ -114,9 +113,12 @@ class ExpertList(nn.ModuleList):
         mlps = list(self)
         if calibrates_all_experts() or type(first := mlps[0]) is not MLP or not all_plain(mlps):
             return None
-        found = (resolve_separate(self, name, child_of_each(mlps, name)) for name in first.names)
-        stacks = list(takewhile(bool, found))
-        return cast(list[Weight], stacks) if len(stacks) == len(first.names) else None
+        stacks = []
+        for name in first.names:
+            if (stack := resolve_separate(self, name, child_of_each(mlps, name))) is None:
+                return None
+            stacks.append(stack)
+        return stacks
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         if takes_stacks(x) and (stacks := KNOWN_STACKS.get()(self) or self.stacks()):
