@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from modeling.loading.quant_rounding import to_fp8, to_nvfp4
+from modeling.loading.quantised.rounding import to_fp8, to_nvfp4
 
 from . import models
 from .batching import Figures

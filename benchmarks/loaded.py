@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from hub_upload.export import write_json
 from hub_upload.quantize import declare
 from modeling.loading.files import INDEX
-from modeling.loading.quant_tensors import TYPES
+from modeling.loading.quantised.tensors import TYPES
 from modeling.ops.linear.formats import FLOAT4_MAGNITUDES, FLOAT8, NVFP4
 
 from . import work

@@ -10,8 +10,8 @@ from hub_upload.quantize import choose, unquantised
 from modeling.compat.bitsandbytes import keep_exact_on_cpus
 from modeling.layers.experts import ExpertList, Experts
 from modeling.layers.quantised import QuantisedLinear
-from modeling.loading.quant_rounding import to_fp8, to_nvfp4
-from modeling.loading.quantised import unstack_experts
+from modeling.loading.quantised.modules import unstack_experts
+from modeling.loading.quantised.rounding import to_fp8, to_nvfp4
 from modeling.ops.linear.formats import FP8, INT4, NVFP4
 from modeling.ops.linear.weight import Weight, quantised_weight
 

@@ -12,11 +12,11 @@ from modeling.compat.loader import config_from_json
 from modeling.compat.tokenizers import TokenizerClass
 from modeling.families import FAMILIES, public_name
 from modeling.loading.files import CheckpointError, Shapes, describe, read_headers, read_json, weight_files
-from modeling.loading.quant_library import NeedsLibrary, check_readable
-from modeling.loading.quant_schemes import schemes_of
-from modeling.loading.quant_settings import check_modelopt, for_transformers
-from modeling.loading.quant_tensors import dequantised_shapes, find_quantised
-from modeling.loading.quantised import MODELOPT_FILE
+from modeling.loading.quantised.library import NeedsLibrary, check_readable
+from modeling.loading.quantised.modules import MODELOPT_FILE
+from modeling.loading.quantised.schemes import schemes_of
+from modeling.loading.quantised.settings import check_modelopt, for_transformers
+from modeling.loading.quantised.tensors import dequantised_shapes, find_quantised
 from modeling.loading.tensors import check_tensors
 from modeling.tokenization import TOKENIZER_CONFIG, TOKENIZERS, tokenizer_class
 

@@ -15,8 +15,8 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
 from modeling.loading.files import CheckpointError, Shapes, listed, read_json
-from modeling.loading.quant_rounding import to_fp8, to_nvfp4
-from modeling.loading.quantised import MODELOPT_FILE, unstack_experts
+from modeling.loading.quantised.modules import MODELOPT_FILE, unstack_experts
+from modeling.loading.quantised.rounding import to_fp8, to_nvfp4
 from modeling.loading.spellings import Spellings
 from modeling.loading.tensors import quantised_module
 from modeling.ops.linear.dequantise import dequantise

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 
 from ..compat.config import ATTENTION_KEY
 from ..compat.generation import generation_keys
-from ..loading.quant_settings import Loading, QuantizationEntry
+from ..loading.quantised.settings import Loading, QuantizationEntry
 from ..ops.backends import say_once
 
 # Far above any published model, and low enough that a mistyped size fails at once.

@@ -33,10 +33,9 @@ from ..layers.time_step import like_parameter
 from ..loading.adapters import AdapterFitter
 from ..loading.checked_load import checked_load
 from ..loading.files import CheckpointError, check_folder, listed
-from ..loading.quant_fp8 import requested_fp8
-from ..loading.quant_library import NeedsLibrary
-from ..loading.quant_settings import Loading, requested, unsupported
-from ..loading.quantised import (
+from ..loading.quantised.fp8 import requested_fp8
+from ..loading.quantised.library import NeedsLibrary
+from ..loading.quantised.modules import (
     MODELOPT_FILE,
     dequantise_float8_head,
     dequantise_for_merge,
@@ -44,6 +43,7 @@ from ..loading.quantised import (
     report_library,
     unstack_experts,
 )
+from ..loading.quantised.settings import Loading, requested, unsupported
 from ..loading.reading import mapped_tensors
 from ..loading.spellings import Spellings
 from ..ops.attention.dense import IMPLEMENTATIONS

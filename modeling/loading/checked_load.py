@@ -16,13 +16,13 @@ from transformers.modeling_utils import load_state_dict
 from ..compat.loader import LoadConfig, LoadResult, may_be_missing
 from .files import INDEX, Shapes, Types, describe, read_headers, shard_names
 from .names import adopt_shapes, without_foreign_rules
-from .quant_fp8 import finish_fp8, prepare_fp8
-from .quant_library import check_readable
-from .quant_settings import stored_settings
-from .quant_tensors import spelling
-from .quantised import fit_to_checkpoint
+from .quantised.fp8 import finish_fp8, prepare_fp8
+from .quantised.library import check_readable
+from .quantised.modules import fit_to_checkpoint
+from .quantised.scales import check_scales
+from .quantised.settings import stored_settings
+from .quantised.tensors import spelling
 from .reading import read_weights
-from .scales import check_scales
 from .spellings import Source, Spellings
 from .tensors import compare, refuse_misshapen, refuse_missing, refuse_quantised
 

@@ -17,7 +17,7 @@ from ..compat.loader import LoadConfig, LoadResult, read_with_transformers
 from ..layers.experts import Experts
 from .files import Shapes, Types
 from .names import unstack_on_save, without_idle_rules
-from .quant_tensors import FULL_TYPES
+from .quantised.tensors import FULL_TYPES
 from .spellings import Source
 
 _FIRST_EXPERT = re.compile(r"(.+\.experts)\.0\.")

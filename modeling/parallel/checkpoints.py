@@ -11,7 +11,7 @@ from ..compat.loader import LoadConfig, LoadResult
 from ..layers.experts import ExpertList
 from ..loading.checked_load import checked_load, stored_tensors
 from ..loading.names import unstack_on_save
-from ..loading.quant_tensors import quantised_parts
+from ..loading.quantised.tensors import quantised_parts
 from .experts import keep_own_experts
 from .modes import refuse_separate_experts, size_of
 from .peers import Peers

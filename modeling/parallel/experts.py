@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from ..compat.distributed import set_expert_plan, skip_on_load
 from ..layers.experts import ExpertList, Experts
-from ..loading.quantised import unstack_experts
+from ..loading.quantised.modules import unstack_experts
 from .collectives import replicated, summed
 from .divided import in_any_layer, run_by
 from .portion import Portion

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from hub_upload import quantize, shards
-from modeling.loading import quant_rounding as rounding
+from modeling.loading.quantised import rounding
 from modeling.ops.linear.dequantise import dequantise
 
 from ..loading import checkpoints

@@ -10,7 +10,7 @@ from transformers import CompressedTensorsConfig, GPTQConfig
 from transformers.quantizers import AutoHfQuantizer
 
 from hub_upload.verify import verify
-from modeling.loading.quant_settings import for_transformers
+from modeling.loading.quantised.settings import for_transformers
 from modeling.ops.linear.dequantise import dequantise
 
 from ..tiny import TINY, random_ids, tiny_model

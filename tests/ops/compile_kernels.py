@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 import modeling
 from benchmarks.models import config_keys
-from modeling.loading.quantised import unstack_experts
+from modeling.loading.quantised.modules import unstack_experts
 from modeling.ops import backends, launch
 from modeling.ops.checksum.kernels import checksums_in_triton
 from modeling.ops.linear import split_k, tiled

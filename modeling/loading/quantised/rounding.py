@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ops.linear.formats import FLOAT4_MAGNITUDES, FLOAT8, FLOAT8_BLOCK, FP8, FP8_IN_BLOCKS, NVFP4
-from ..ops.linear.weight import Weight, quantised_weight
+from ...ops.linear.formats import FLOAT4_MAGNITUDES, FLOAT8, FLOAT8_BLOCK, FP8, FP8_IN_BLOCKS, NVFP4
+from ...ops.linear.weight import Weight, quantised_weight
 
 _LARGEST_FLOAT8, _LARGEST_FLOAT4 = torch.finfo(FLOAT8).max, FLOAT4_MAGNITUDES[-1]
 _TINY = torch.finfo(torch.float32).tiny

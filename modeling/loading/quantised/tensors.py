@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..ops.linear.formats import FLOAT8, Format, stored_shape
-from .files import CheckpointError, Shapes, Types
-from .quant_schemes import WHOLE_ROW, Scheme
-from .quant_settings import unsupported
-from .tensors import quantised_module
+from ...ops.linear.formats import FLOAT8, Format, stored_shape
+from ..files import CheckpointError, Shapes, Types
+from ..tensors import quantised_module
+from .schemes import WHOLE_ROW, Scheme
+from .settings import unsupported
 
 _ACTIVATIONS = ("input", "output", "q", "k", "v")  # we quantise neither activations nor the cache
 # These tensors are only kept to be saved again. `weight_shape` and `g_idx` repeat what the shapes and config say.

@@ -7,7 +7,7 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
-from .files import CheckpointError
+from ..files import CheckpointError
 
 _SCALES = ("weight_scale", "weight_scale_2", "weight_scale_inv", "weight_global_scale", "_weight_scale", "scales")
 _BITSANDBYTES_SCALES = ("absmax", "nested_absmax", "SCB")  # a byte among these is an index, and never NaN

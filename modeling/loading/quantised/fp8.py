@@ -7,15 +7,15 @@ from torch import Tensor, nn
 from transformers import FineGrainedFP8Config, PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from ..compat.loader import LoadConfig, mark_loaded
-from ..compat.quantisers import RoundingQuantiser, is_left_out
-from ..layers.quantised import QuantisedLinear
-from ..ops.linear.formats import FLOAT8_BLOCK, FP8, FP8_IN_BLOCKS
-from ..ops.numerics import ceil_div
-from .files import CheckpointError, Shapes, listed
-from .quant_rounding import to_fp8, to_fp8_in_blocks
-from .quant_settings import UNQUANTISED
-from .quantised import dequantise_model, locator, place_quantised, quantised_layers
+from ...compat.loader import LoadConfig, mark_loaded
+from ...compat.quantisers import RoundingQuantiser, is_left_out
+from ...layers.quantised import QuantisedLinear
+from ...ops.linear.formats import FLOAT8_BLOCK, FP8, FP8_IN_BLOCKS
+from ...ops.numerics import ceil_div
+from ..files import CheckpointError, Shapes, listed
+from .modules import dequantise_model, locator, place_quantised, quantised_layers
+from .rounding import to_fp8, to_fp8_in_blocks
+from .settings import UNQUANTISED
 
 _HONOURED = ("quant_method", "weight_block_size", "dequantize", "modules_to_not_convert")
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..ops.linear.formats import (
+from ...ops.linear.formats import (
     COMPRESSED_FP8_IN_BLOCKS,
     COMPRESSED_NVFP4,
     FLOAT8_BLOCK,

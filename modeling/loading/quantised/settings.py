@@ -7,11 +7,11 @@ from transformers import FineGrainedFP8Config, PreTrainedConfig
 from transformers.quantizers.auto import AutoQuantizationConfig
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ..compat.loader import DeviceMap, MaxMemory
-from ..ops.linear.formats import FLOAT8_BLOCK
-from .files import CheckpointError
-from .quant_library import LIBRARIES
-from .quant_schemes import schemes_of
+from ...compat.loader import DeviceMap, MaxMemory
+from ...ops.linear.formats import FLOAT8_BLOCK
+from ..files import CheckpointError
+from .library import LIBRARIES
+from .schemes import schemes_of
 
 _SUPPORTED = "FP8, ModelOpt's NVFP4, compressed-tensors (MXFP4 too), GPTQ, AWQ in 4 bits, bitsandbytes and torchao"
 _MODELOPT_ALGORITHMS = (None, "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION")

@@ -9,17 +9,17 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from ..compat.loader import LoadConfig, file_beside_weights, place_again
-from ..compat.quantisers import is_converted
-from ..compat.torch_modules import is_offloaded
-from ..layers.experts import Experts
-from ..layers.quantised import QuantisedLinear
-from .files import CheckpointError, Shapes, Types, listed, read_json
-from .names import renamer
-from .quant_library import LIBRARIES, NeedsLibrary, has_library
-from .quant_schemes import quantises_activations, schemes_of
-from .quant_settings import check_modelopt, stored_settings
-from .quant_tensors import TYPES, QuantisedWeight, find_quantised, is_spare, quantised_parts
+from ...compat.loader import LoadConfig, file_beside_weights, place_again
+from ...compat.quantisers import is_converted
+from ...compat.torch_modules import is_offloaded
+from ...layers.experts import Experts
+from ...layers.quantised import QuantisedLinear
+from ..files import CheckpointError, Shapes, Types, listed, read_json
+from ..names import renamer
+from .library import LIBRARIES, NeedsLibrary, has_library
+from .schemes import quantises_activations, schemes_of
+from .settings import check_modelopt, stored_settings
+from .tensors import TYPES, QuantisedWeight, find_quantised, is_spare, quantised_parts
 
 MODELOPT_FILE = "hf_quant_config.json"
 

@@ -5,9 +5,9 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from ..ops.linear.formats import INT4_WITH_ZEROS
-from .quant_schemes import WHOLE_ROW, is_plain_mxfp4, schemes_of
+from ...ops.linear.formats import INT4_WITH_ZEROS
 from .scales import stored_where
+from .schemes import WHOLE_ROW, is_plain_mxfp4, schemes_of
 
 LIBRARIES = ("compressed-tensors", "gptq")  # as `quant_method` names them
 
