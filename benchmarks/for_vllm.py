@@ -16,8 +16,8 @@ from hub_upload.checkpoint import CONFIG, Settings
 from hub_upload.quantize import FORMATS, declare, quantize
 from modeling.layers.experts import Experts
 
-from .models import build
-from .quantised import int4_group, left_out, outline, projections
+from .models import build, outline
+from .quantised import int4_group, left_out, projections
 from .vllm_peer import EXPECTED, LONGEST, dummy_config
 from .work import random_ids
 

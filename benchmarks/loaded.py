@@ -24,7 +24,8 @@ from modeling.ops.linear.formats import FLOAT4_MAGNITUDES, FLOAT8, NVFP4
 
 from . import work
 from .batching import Figures
-from .quantised import left_out, outline, projections
+from .models import outline
+from .quantised import left_out, projections
 
 _TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 _RANDOM_SCALES = (0x70, 0x7F)  # the FP8 codes of 128 to 448, where a rounded matrix has most of its block scales

@@ -60,6 +60,16 @@ def build(name: str, device: str, home: str = "modeling", **options: object) -> 
     return model.eval()
 
 
+def outline(name: str) -> PreTrainedModel:
+    """The model on the meta device, with separate experts as in a checkpoint."""
+    from modeling.loading.quantised.modules import unstack_experts
+
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config_keys(name)), dtype=torch.bfloat16)
+    unstack_experts(model)
+    return model
+
+
 def weight_bytes(model: PreTrainedModel) -> int:
     return sum(weight.nbytes for weight in model.parameters())
 

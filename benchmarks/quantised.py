@@ -4,28 +4,17 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from hub_upload.quantize import choose, unquantised
 from modeling.compat.bitsandbytes import keep_exact_on_cpus
 from modeling.layers.experts import ExpertList, Experts
 from modeling.layers.quantised import QuantisedLinear
-from modeling.loading.quantised.modules import unstack_experts
 from modeling.loading.quantised.rounding import to_fp8, to_nvfp4
 from modeling.ops.linear.formats import FP8, INT4, NVFP4
 from modeling.ops.linear.weight import Weight, quantised_weight
 
-from .models import config_keys
-
 RANK = 16
-
-
-def outline(name: str) -> PreTrainedModel:
-    """The model on the meta device, with separate experts as in a checkpoint."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config_keys(name)), dtype=torch.bfloat16)
-    unstack_experts(model)
-    return model
 
 
 def projections(model: PreTrainedModel, format: str) -> list[str]:

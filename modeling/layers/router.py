@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers import initialization as init
 
-from ..ops.routing.entry import Routing, choose_experts, route
+from ..ops.routing.entry import route
+from ..ops.routing.torch_form import Routing, choose_experts
 from ..state.batch import Batch
 from .router_bias import count_load
 
