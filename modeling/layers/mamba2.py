@@ -16,13 +16,14 @@ from .conv import CausalConv
 from .division import Division
 from .layer import RecurrentMixer
 from .norm import Norm
-from .time_step import count_decay_rates, draw_time_steps, float32
+from .time_step import KeepsFloat32, count_decay_rates, draw_time_steps, float32
 
 
-class Mamba2(RecurrentMixer):
+class Mamba2(RecurrentMixer, KeepsFloat32):
     """S_t = exp(dt_t A) S_{t-1} + dt_t x_t B_t^T and y_t = S_t C_t + D x_t for each head, then a gated norm."""
 
     read_by_kernels = ("conv1d",)
+    in_float32 = ("dt_bias", "A_log", "D")
 
     def __init__(
         self,

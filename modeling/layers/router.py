@@ -1,7 +1,5 @@
 """Chooses each token's experts."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
@@ -11,9 +9,10 @@ from ..ops.routing.entry import route
 from ..ops.routing.torch_form import Routing, choose_experts
 from ..state.batch import Batch
 from .router_bias import count_load
+from .time_step import KeepsFloat32
 
 
-class Router(nn.Module):
+class Router(KeepsFloat32):
     """Holds the weights of `route`. `Routing` describes the settings."""
 
     e_score_correction_bias: Tensor | None
@@ -40,20 +39,13 @@ class Router(nn.Module):
         self.weight = nn.Parameter(torch.empty(experts, hidden, dtype=dtype))
         bias = torch.zeros(experts, dtype=torch.float32) if corrected else None
         self.register_buffer("e_score_correction_bias", bias)
+        # Rounding these changes which experts are chosen.
+        self.in_float32 = ("e_score_correction_bias", *(("weight",) if dtype == torch.float32 else ()))
 
     def initialise(self, std: float) -> None:
         init.normal_(self.weight, std=std)
         if self.e_score_correction_bias is not None:
             init.zeros_(self.e_score_correction_bias)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Router":
-        """Keeps the bias in float32 through `model.to(dtype)`: rounding it changes which experts are chosen."""
-        before = self.e_score_correction_bias
-        super()._apply(fn, recurse)
-        after = self.e_score_correction_bias
-        if before is not None and after is not None and after.itemsize < before.itemsize:
-            self.e_score_correction_bias = before.to(after.device)
-        return self
 
     def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Returns the chosen experts and their float32 weights, both (rows, time, top_k)."""

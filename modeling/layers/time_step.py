@@ -1,6 +1,7 @@
-"""The starting values of time steps and decay rates."""
+"""Time steps and decay rates: their starting values, and their dtype."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,29 @@ from ..compat.loader import was_loaded
 def float32(*shape: int) -> nn.Parameter:
     """A parameter that stays float32 in a half-precision model, since its rounding compounds over every token."""
     return nn.Parameter(torch.empty(shape, dtype=torch.float32))
+
+
+class KeepsFloat32(nn.Module):
+    """`model.to(dtype)` moves the tensors and children that `in_float32` names, but never narrows them below float32.
+
+    So a model that was cast has the dtypes of one that was loaded in that dtype.
+    """
+
+    in_float32: tuple[str, ...] = ()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "KeepsFloat32":
+        members = (getattr(self, name) for name in self.in_float32)
+        tensors = [t for each in members for t in (each.parameters() if isinstance(each, nn.Module) else [each])]
+        kept = [each for tensor in tensors if tensor is not None for each in (tensor, tensor.grad)]
+
+        def not_narrowing(tensor: Tensor) -> Tensor:
+            if tensor.itemsize >= 4 and any(tensor is each for each in kept):
+                probe = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
+                if probe.itemsize < 4:
+                    return tensor.to(probe.device, torch.float32)
+            return fn(tensor)
+
+        return super()._apply(not_narrowing, recurse)
 
 
 def like_parameter(values: Tensor, parameter: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from ..layers.layer import Layer
 from ..layers.mamba1 import Mamba1
 from ..layers.mlp import MLP
 from ..layers.norm import Norm, StreamNorm
-from ..layers.time_step import float32
+from ..layers.time_step import KeepsFloat32, float32
 from ..ops.activation.entry import Activation
 from ..ops.attention.entry import differential_attention, visible
 from ..ops.linear.entry import project, project_activated
@@ -53,8 +53,10 @@ class GatedMemoryUnit(nn.Module):
         return project_activated(project(hidden, self.in_proj), memory, _SILU, self.out_proj)
 
 
-class Difference(nn.Module):
+class Difference(KeepsFloat32):
     """subln(first - lambda * second) * (1 - lambda_init) for each pair of neighbouring heads."""
+
+    in_float32 = ("lambda_q1", "lambda_k1", "lambda_q2", "lambda_k2")
 
     def __init__(self, index: int, head_dim: int) -> None:
         super().__init__()

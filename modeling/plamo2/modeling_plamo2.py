@@ -17,7 +17,7 @@ from ..layers.division import Division
 from ..layers.layer import Layer, RecurrentMixer
 from ..layers.mlp import MLP
 from ..layers.norm import Norm, StreamNorm
-from ..layers.time_step import count_decay_rates, draw_time_steps, float32
+from ..layers.time_step import KeepsFloat32, count_decay_rates, draw_time_steps, float32
 from ..ops.activation.entry import Activation
 from ..ops.attention.entry import attention, visible
 from ..ops.linear.entry import project
@@ -31,10 +31,11 @@ from .configuration_plamo2 import Plamo2Config
 _QK_EPS = 1e-6  # whatever the config's eps is
 
 
-class Plamo2Mamba(RecurrentMixer):
+class Plamo2Mamba(RecurrentMixer, KeepsFloat32):
     """One decay a head as in Mamba-2, but B, C and dt are projected after the convolution as in Mamba-1."""
 
     read_by_kernels = ("conv1d",)
+    in_float32 = ("dt_bias", "A_log", "D")
 
     def __init__(self, config: Plamo2Config, index: int) -> None:
         heads, head_dim, state = config.mamba_num_heads, config.hidden_size_per_head, config.mamba_d_state
