@@ -14,13 +14,14 @@ from .conv import CausalConv
 from .division import Division
 from .layer import RecurrentMixer
 from .norm import Norm
-from .time_step import draw_time_steps, float32, initialise_as
+from .time_step import KeepsFloat32, draw_time_steps, float32, initialise_as
 
 
-class KDA(RecurrentMixer):
+class KDA(RecurrentMixer, KeepsFloat32):
     """S = exp(g) S, then S += k (beta (v - S^T k))^T and o = S^T q, with a decay g for each key channel."""
 
     read_by_kernels = ("q_conv1d", "k_conv1d", "v_conv1d", "o_norm")
+    in_float32 = ("A_log", "dt_bias", *read_by_kernels)
 
     def __init__(
         self,

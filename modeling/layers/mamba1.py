@@ -15,13 +15,14 @@ from .conv import CausalConv
 from .division import Division
 from .layer import RecurrentMixer
 from .norm import Norm
-from .time_step import count_decay_rates, float32, initialise_time_step_projection
+from .time_step import KeepsFloat32, count_decay_rates, float32, initialise_time_step_projection
 
 
-class Mamba1(RecurrentMixer):
+class Mamba1(RecurrentMixer, KeepsFloat32):
     """S_t = exp(dt_t A) S_{t-1} + dt_t x_t B_t^T and y_t = (S_t C_t + D x_t) silu(z_t), with a dt for each channel."""
 
     fused_by_kernels = ("dt_proj",)
+    in_float32 = ("A_log", "D")
 
     def __init__(
         self,
