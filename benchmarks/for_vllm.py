@@ -47,7 +47,7 @@ def write_config(name: str, folder: Path) -> None:
         settings["quantization_config"] = _in_compressed_tensors(model)
     (folder / CONFIG).write_text(json.dumps(settings))
     if format in FORMATS:
-        declare(folder, FORMATS[format], left_out(model, format))
+        declare(folder, FORMATS[format], left_out(model, format), model)
 
 
 def _log_probabilities(model: PreTrainedModel, ids: torch.Tensor) -> list[float]:

@@ -98,7 +98,7 @@ def random_checkpoint(name: str) -> Iterator[tuple[Path, int]]:
         size = _write_shards([plain, *(dict(tensors) for _, tensors in by_layer)], folder, files)
         model.config.architectures = [type(model).__name__]
         model.config.save_pretrained(folder)
-        declare(folder, NVFP4, left)
+        declare(folder, NVFP4, left, model)
         yield folder, size
 
 

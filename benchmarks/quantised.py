@@ -10,8 +10,8 @@ from hub_upload.quantize import choose, unquantised
 from modeling.compat.bitsandbytes import keep_exact_on_cpus
 from modeling.layers.experts import ExpertList, Experts
 from modeling.layers.quantised import QuantisedLinear
-from modeling.loading.quantised.rounding import to_fp8, to_nvfp4
-from modeling.ops.linear.formats import FP8, INT4, NVFP4
+from modeling.loading.quantised.rounding import to_fp8_by_row, to_nvfp4
+from modeling.ops.linear.formats import FP8_BY_CHANNEL, INT4, NVFP4
 from modeling.ops.linear.weight import Weight, quantised_weight
 
 RANK = 16
@@ -19,7 +19,7 @@ RANK = 16
 
 def projections(model: PreTrainedModel, format: str) -> list[str]:
     """The paths of those that `hybridlm quantize` would round. Every 4-bit format takes those of NVFP4."""
-    return [name.removesuffix(".weight") for name in choose(model, FP8 if format == "fp8" else NVFP4)[0]]
+    return [name.removesuffix(".weight") for name in choose(model, FP8_BY_CHANNEL if format == "fp8" else NVFP4)[0]]
 
 
 def left_out(model: PreTrainedModel, format: str) -> list[str]:
@@ -45,7 +45,9 @@ def _rounded(name: str, linear: nn.Linear) -> nn.Module:
     if name == "int4":
         weight = _to_int4(values, linear.weight.dtype)
     else:
-        weight = {"fp8": to_fp8, "nvfp4": to_nvfp4}[name](values, float(values.abs().max()))
+        weight = (
+            to_fp8_by_row(values, linear.weight.dtype) if name == "fp8" else to_nvfp4(values, float(values.abs().max()))
+        )
     return QuantisedLinear(linear, weight.format, weight.named_tensors())
 
 

@@ -7,22 +7,24 @@ from pathlib import Path
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 from modeling.compat.loader import config_from_json
 from modeling.compat.tokenizers import TokenizerClass
 from modeling.families import FAMILIES, public_name
 from modeling.loading.files import CheckpointError, Shapes, describe, read_headers, read_json, weight_files
 from modeling.loading.quantised.library import NeedsLibrary, check_readable
-from modeling.loading.quantised.modules import MODELOPT_FILE
 from modeling.loading.quantised.schemes import schemes_of
-from modeling.loading.quantised.settings import check_modelopt, for_transformers
-from modeling.loading.quantised.tensors import dequantised_shapes, find_quantised
+from modeling.loading.quantised.settings import check_modelopt, settings_in_use, without_parts
+from modeling.loading.quantised.tensors import check_declared, dequantised_shapes, find_quantised, quantised_parts
+from modeling.loading.spellings import Spellings
 from modeling.loading.tensors import check_tensors
+from modeling.loading.unused import unused_test
+from modeling.loading.writing import CONFIG, MODELOPT_FILE
 from modeling.tokenization import TOKENIZER_CONFIG, TOKENIZERS, tokenizer_class
 
 from .flatten import flatten, reference
 
-CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 Settings = dict[str, object]
 
@@ -128,13 +130,23 @@ class Checkpoint:
             way_out = "Load its .bin files with from_pretrained and save again" if pickled else absent
             raise CheckpointError(f"{self.folder} has no model.safetensors and no index of shards. {way_out}.")
         shapes, types = read_headers(files)
-        where, unpacked = describe(self.folder, files), shapes
-        declared = getattr(self.config, "quantization_config", None)
-        if not for_transformers(declared):
+        where, model, declared = describe(self.folder, files), self.empty_model(), settings_in_use(self.config)
+        used = used_names(model, shapes)
+        used_types, unused_types = (
+            {n: t for n, t in types.items() if (n in used) == is_used} for is_used in (True, False)
+        )
+        unpacked = shapes
+        if not check_declared(declared, used_types, unused_types) and quantised_parts(used_types):
             if (self.folder / MODELOPT_FILE).exists():
-                check_modelopt(read_json(self.folder / MODELOPT_FILE))
+                check_modelopt(without_parts(read_json(self.folder / MODELOPT_FILE), self.config.unused_parts()))
             with suppress(NeedsLibrary):
-                check_readable(declared, None, list(map(str, files)), shapes)
-                unpacked = dequantised_shapes(shapes, find_quantised(shapes, types, schemes_of(declared), where))
-        check_tensors(self.empty_model(), unpacked, where)
+                check_readable(declared, None, list(map(str, files)), used)
+                unpacked = dequantised_shapes(shapes, find_quantised(shapes, used_types, schemes_of(declared), where))
+        check_tensors(model, unpacked, where)
         return files, shapes
+
+
+def used_names(model: PreTrainedModel, shapes: Shapes) -> set[str]:
+    """The stored tensors that the model reads."""
+    is_unused = unused_test(model, get_model_conversion_mapping(model))
+    return {source.name for name, source in Spellings(model).sources(shapes).items() if not is_unused(name)}

@@ -25,6 +25,9 @@ def parser() -> argparse.ArgumentParser:
         help="name an Auto class in `architectures`, so that `transformers serve` and TRL run the export's code; "
         "vLLM cannot read that (default: as the source has it)",
     )
+    export.add_argument(
+        "--link", action="store_true", help="hard-link the weights; a write into the source's files then changes both"
+    )
     export.add_argument("--force", action="store_true", help="replace an earlier model folder")
 
     quantize = commands.add_parser("quantize", help="write an export whose weights are in 8 or 4 bits")
@@ -65,7 +68,11 @@ def run(arguments: list[str] | None) -> None:
     command = options.pop("command")
     if command == "export":
         parent = options.pop("all")
-        if any(options[key] for key in ("source", "revision", "code_repo")) if parent else not options["destination"]:
+        if (
+            any(options[key] for key in ("source", "revision", "code_repo", "link"))
+            if parent
+            else not options["destination"]
+        ):
             parser().error("export takes SRC DST, or --all DIR")
         if parent and options["auto_architecture"] is not None:
             parser().error("--all writes code repos, which have no `architectures`")

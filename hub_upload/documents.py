@@ -1,6 +1,5 @@
 """What people wrote: the card, the files that it shows, and the licences. They pass into every new export."""
 
-import hashlib
 import itertools
 import re
 import shutil
@@ -68,12 +67,8 @@ def _readme(folder: Path) -> Path | None:
     return min((path for path in folder.iterdir() if path.name.lower() == README.lower()), default=None)
 
 
-def _checksum(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:8]
-
-
 def _origin_checksum(metadata: Metadata) -> str:
-    return _checksum(str(metadata.get("base_model")).encode())
+    return card.checksum(str(metadata.get("base_model")).encode())
 
 
 def _copy(path: Path, wanted: Path) -> Path:
@@ -137,22 +132,20 @@ def copy_documents(source: Path, target: Path) -> None:
 
 def _keep_added_documents(replaced: Path, target: Path, from_a_source: set[str]) -> None:
     for name in document_names(replaced):
-        if _checksum((replaced / name).read_bytes()) not in from_a_source:
+        if card.checksum((replaced / name).read_bytes()) not in from_a_source:
             print(f"kept {replaced / name} as {_copy(replaced / name, target / name).relative_to(target)}")
 
 
-def write_card(
-    target: Path, paragraphs: card.Paragraphs, metadata: Metadata, *, source: Path | None, replaced: Path
-) -> None:
+def write_card(target: Path, paragraphs: list[str], metadata: Metadata, *, source: Path | None, replaced: Path) -> None:
     """`replaced` is the folder that `target` will replace. If it is an export, what the user added to it is kept."""
     in_source, in_replaced = Edits.read(source), Edits.read(replaced)
-    checksums = {_checksum((target / name).read_bytes()) for name in (document_names(source) if source else ())}
+    checksums = {card.checksum((target / name).read_bytes()) for name in (document_names(source) if source else ())}
     if in_source:
         base, metadata = in_source.card, in_source.card.metadata
         checksums |= {_origin_checksum(metadata)} & card.recorded_checksums(base.body)
     else:
         checksums |= {_origin_checksum(metadata)} if "base_model" in metadata else set()
-        base = Card("", {}, card.new_body(paragraphs))
+        base = Card("", {}, "")
         metadata = _merged(_source_metadata(target), {"library_name": "transformers", **metadata})
 
     if in_replaced:
@@ -168,6 +161,6 @@ def write_card(
             place = _copy(replaced / README, target / "README.earlier.md")
             print(f"kept {replaced / README} as {place.name}, since the source's card has other changes")
 
-    signed = card.SIGNATURE in base.body
-    body = card.with_checksums(card.refreshed(base.body, paragraphs), checksums) if signed else base.body
+    is_users_own = bool(base.body) and card.SIGNATURE not in base.body
+    body = base.body if is_users_own else card.with_block(base.body, paragraphs, checksums)
     (target / README).write_bytes(base.text(metadata, body).encode())

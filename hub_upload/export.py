@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 from transformers import GenerationConfig
 
 from modeling.loading.files import INDEX, WEIGHTS, CheckpointError, check_present, read_json, read_text, weight_files
+from modeling.loading.quantised.settings import unmistakable
 from modeling.tokenization import TOKENIZER_CONFIG, TOKENIZER_FILE
 
 from . import card, documents
@@ -58,11 +59,13 @@ def write_json(path: Path, content: Settings) -> None:
     write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 
 
-def link_or_copy(source: Path, target: Path) -> None:
+def hard_link(source: Path, target: Path) -> None:
     try:
         os.link(source, target)
-    except OSError:  # another file system, or one without hard links
-        shutil.copyfile(source, target)
+    except OSError as error:
+        raise OSError(
+            f"{source} cannot be linked: {error.strerror}. Drop --link, or stay on its file system."
+        ) from None
 
 
 def download(repo: str, revision: str | None, code_only: bool) -> Path:
@@ -95,7 +98,9 @@ def needed_files(source: Path) -> list[Path]:
     return files
 
 
-def write_weights(checkpoint: Checkpoint, files: list[Path], target: Path, place: Callable[[Path, Path], None]) -> None:
+def write_weights(
+    checkpoint: Checkpoint, files: list[Path], target: Path, place: Callable[[Path, Path], object]
+) -> None:
     for file in files:
         new = target / file.relative_to(checkpoint.folder)
         new.parent.mkdir(parents=True, exist_ok=True)
@@ -119,12 +124,31 @@ def architectures(checkpoint: Checkpoint, auto_architecture: bool | None) -> Set
     return {}
 
 
+def _write_end_tokens(checkpoint: Checkpoint, path: Path) -> None:
+    """Other engines stop only at the tokens that the generation config names."""
+    if not path.exists():
+        write_text(path, GenerationConfig.from_model_config(checkpoint.config).to_json_string())
+    settings = read_json(path)
+    if (ends := checkpoint.config.end_tokens(settings.get("eos_token_id"))) != settings.get("eos_token_id"):
+        write_json(path, {**settings, "eos_token_id": ends})
+
+
+def guard_quantisation(target: Path, names: Collection[str]) -> None:
+    settings = read_json(target / CONFIG)
+    for level in (settings, *settings.values()):
+        if isinstance(level, dict) and "quantization_config" in level:
+            level["quantization_config"] = unmistakable(level["quantization_config"], names)
+    write_json(target / CONFIG, settings)
+
+
 def write_settings(
     checkpoint: Checkpoint, target: Path, code_repo: str | None, auto_architecture: bool | None = None
 ) -> None:
     """Writes the configs and the tokenizer."""
     source = checkpoint.folder
     for name in files_matching(source, TEXT_FILES):
+        if name == GENERATION_CONFIG and not read_text(source / name).strip():
+            continue
         if name.endswith(".json"):
             read_json(source / name)
         write_text(target / name, read_text(source / name))
@@ -148,8 +172,8 @@ def write_settings(
     write_json(target / CONFIG, settings)
     if tokenizer_settings:
         write_json(target / TOKENIZER_CONFIG, tokenizer_settings)
-    if checkpoint.auto_class == "AutoModelForCausalLM" and not (target / GENERATION_CONFIG).exists():
-        write_text(target / GENERATION_CONFIG, GenerationConfig.from_model_config(checkpoint.config).to_json_string())
+    if checkpoint.auto_class == "AutoModelForCausalLM":
+        _write_end_tokens(checkpoint, target / GENERATION_CONFIG)
     if cls:
         try:
             tokenizer = cls.from_pretrained(target)
@@ -208,18 +232,22 @@ def export(
     code_repo: str | None = None,
     force: bool = False,
     auto_architecture: bool | None = None,
+    link: bool = False,
 ) -> None:
+    if link and code_only:
+        raise ValueError("--link is for the weights, which --code-only leaves out. Drop one of them.")
     if code_repo:
         validate_repo_id(code_repo)
     origin, checkpoint = hub_id(source), fetched(source, destination, revision, code_only, force)
-    files = [] if code_only else checkpoint.checked_weights()[0]
+    files, shapes = ([], {}) if code_only else checkpoint.checked_weights()
     with staged(destination, force) as target:
         write_settings(checkpoint, target, code_repo, auto_architecture)
         documents.copy_documents(checkpoint.folder, target)
         if not code_repo:
             write_code(checkpoint.code(), target)
         if files:
-            write_weights(checkpoint, files, target, link_or_copy)
+            write_weights(checkpoint, files, target, hard_link if link else shutil.copyfile)
+            guard_quantisation(target, shapes)
         write_card(checkpoint.folder, target, destination, origin, code_repo)
 
 

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from modeling.loading.files import INDEX, WEIGHTS
+from modeling.loading.writing import follow_umask
 
 from .export import write_json
 
@@ -44,4 +45,5 @@ def write_shards(groups: Iterable[dict[str, Tensor]], folder: Path) -> int:
         homes.update(dict.fromkeys(names, file))
     if len(contents) > 1:
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": homes})
+    follow_umask(folder)
     return total

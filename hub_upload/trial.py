@@ -25,6 +25,7 @@ class Job(TypedDict):
     device: str
     passages: dict[str, str]
     probes: list[str]
+    placeholders: list[int]  # tokens that stand for media, which the model refuses to read
     peer: str | None  # the module and name that transformers' own class would have, if it is to be compared
     kernel_packages: list[str]
 
@@ -56,6 +57,10 @@ def output(model: PreTrainedModel, ids: Tensor) -> Tensor:
     return model(ids.to(model.device), use_cache=False, return_dict=True)[0].flatten(0, -2).float().cpu()
 
 
+def without(ids: Tensor, tokens: list[int]) -> Tensor:
+    return ids[~torch.isin(ids, torch.tensor(tokens, dtype=ids.dtype))][None]
+
+
 def encode(tokenizer: PreTrainedTokenizerBase, text: str, rows: int) -> Tensor:
     ids = tokenizer(text, return_tensors="pt").input_ids
     if ids.numel() and ids.max() >= rows:
@@ -63,7 +68,7 @@ def encode(tokenizer: PreTrainedTokenizerBase, text: str, rows: int) -> Tensor:
     return ids
 
 
-def generate(model: PreTrainedModel, ids: Tensor) -> tuple[Tensor, Tensor]:
+def generate(model: PreTrainedModel, ids: Tensor, banned: list[int]) -> tuple[Tensor, Tensor]:
     """The whole text, and the logits that the cache gave for its new tokens."""
     ids = ids.to(model.device)
     out = model.generate(
@@ -74,6 +79,7 @@ def generate(model: PreTrainedModel, ids: Tensor) -> tuple[Tensor, Tensor]:
         use_cache=True,
         do_sample=False,
         num_beams=1,
+        suppress_tokens=banned or None,
         return_dict_in_generate=True,
         output_logits=True,
     )
@@ -95,16 +101,16 @@ def run_ours(job: Job) -> tuple[Report, list[Tensor], Tensor]:
             raise ValueError(f"The tokenizer gives no ids for {PROMPT!r}.")
         encoded = {name: encode(tokenizer, text, rows) for name, text in job["passages"].items()}
         passages = {name: ids for name, ids in encoded.items() if ids.numel() > 1}
-    inputs = [*passages.values(), prompt]
+    inputs = [without(ids, job["placeholders"]) for ids in (*passages.values(), prompt)]
     outputs = [output(model, ids) for ids in inputs]
     report["finite"] = all(values.isfinite().all() for values in outputs)
     if report["finite"] and model.can_generate():
         report["vocabulary"] = outputs[0].shape[-1]
         report["losses"] = {
             name: F.cross_entropy(logits[:-1], ids[0, 1:]).item()
-            for (name, ids), logits in zip(passages.items(), outputs)
+            for name, ids, logits in zip(passages, inputs, outputs)
         }
-        text, cached = generate(model, prompt)
+        text, cached = generate(model, inputs[-1], job["placeholders"])
         uncached = output(model, text[:, :-1])[-NEW_TOKENS:]
         report["finite"] = bool(cached.isfinite().all() and uncached.isfinite().all())
         report["cached"] = difference(cached, uncached)

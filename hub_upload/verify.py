@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,7 +17,7 @@ from modeling.ops.backends import PACKAGES
 from modeling.tokenization import TOKENIZER_CONFIG
 
 from .checkpoint import CONFIG, FAMILY_NAMES, Checkpoint, family_code
-from .export import TEXT_FILES, files_matching, link_or_copy, write_code, write_settings, write_weights
+from .export import TEXT_FILES, files_matching, write_code, write_settings, write_weights
 from .passages import PASSAGES, TOKENIZER_PROBES
 from .token_ids import check_ids, check_tokenizer
 from .trial import Job, Report
@@ -159,7 +160,7 @@ def verify(
             print(f"run: skipped, since {shortage}")
             return reason
         write_code(checkpoint.code(), repo)
-        write_weights(checkpoint, files, repo, link_or_copy if os.name == "nt" else os.symlink)
+        write_weights(checkpoint, files, repo, shutil.copyfile if os.name == "nt" else os.symlink)
         configs = (checkpoint.config, checkpoint.config.get_text_config())
         quantised = any(hasattr(config, "quantization_config") for config in configs)
         exact = device == "cpu" and not quantised and HEADROOM * 4 * sum(map(math.prod, shapes.values())) <= free
@@ -170,6 +171,7 @@ def verify(
             device=device,
             passages=PASSAGES,
             probes=TOKENIZER_PROBES,
+            placeholders=list(checkpoint.config.placeholders()),
             peer=peer_class(checkpoint) if compare else None,
             kernel_packages=sorted({package.module.partition(".")[0] for package in PACKAGES.values()}),
         )

@@ -19,6 +19,20 @@ from .nemotron_h.modeling_nemotron_h import (
     NemotronHForSequenceClassification,
     NemotronHForTokenClassification,
 )
+from .nemotron_h.variants import (
+    NemotronH_Nano_Omni_Reasoning_V3,
+    NemotronH_Nano_VL_V2,
+    NemotronH_Omni_Reasoning_V3,
+    NemotronHNanoOmniForSequenceClassification,
+    NemotronHNanoOmniForTokenClassification,
+    NemotronHNanoVLForSequenceClassification,
+    NemotronHNanoVLForTokenClassification,
+    NemotronHOmniForSequenceClassification,
+    NemotronHOmniForTokenClassification,
+    NemotronHPuzzleForCausalLM,
+    NemotronHPuzzleForSequenceClassification,
+    NemotronHPuzzleForTokenClassification,
+)
 from .phi4flash.modeling_phi4flash import (
     Phi4FlashForCausalLM,
     Phi4FlashForSequenceClassification,
@@ -57,5 +71,13 @@ _HEADS = (
     (KimiLinearForCausalLM, KimiLinearForSequenceClassification, KimiLinearForTokenClassification),
     (Plamo2ForCausalLM, Plamo2ForSequenceClassification, Plamo2ForTokenClassification),
     (KimiK3ForConditionalGeneration, KimiK3ForSequenceClassification, KimiK3ForTokenClassification),
+    (NemotronHPuzzleForCausalLM, NemotronHPuzzleForSequenceClassification, NemotronHPuzzleForTokenClassification),
+    (NemotronH_Omni_Reasoning_V3, NemotronHOmniForSequenceClassification, NemotronHOmniForTokenClassification),
+    (
+        NemotronH_Nano_Omni_Reasoning_V3,
+        NemotronHNanoOmniForSequenceClassification,
+        NemotronHNanoOmniForTokenClassification,
+    ),
+    (NemotronH_Nano_VL_V2, NemotronHNanoVLForSequenceClassification, NemotronHNanoVLForTokenClassification),
 )
 FAMILIES = {heads[0].config_class.model_type: _family(*heads) for heads in _HEADS}

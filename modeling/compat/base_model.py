@@ -24,7 +24,7 @@ class TransformersModel(PreTrainedModel):
         raise NotImplementedError
 
     def respell(self, tensors: dict[str, Tensor], prefix: str) -> None:
-        """May rename, in place, the tensors that load_state_dict is about to read."""
+        """May rename or take, in place, the tensors that load_state_dict is about to read."""
         raise NotImplementedError
 
     def layer_class_names(self) -> list[str]:
@@ -32,8 +32,8 @@ class TransformersModel(PreTrainedModel):
         raise NotImplementedError
 
     def unused_tensors(self) -> list[str]:
-        """An inner model returns patterns for the names of a checkpoint's tensors that loading may skip."""
-        return []
+        """An inner model returns patterns for the names of a checkpoint's tensors that loading need not report."""
+        raise NotImplementedError
 
     @classmethod
     def declare_tied(cls, head: str, embedding: str) -> None:

@@ -1,13 +1,15 @@
 """The private parts of transformers' loading and saving."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.core_model_loading import WeightTransform
+from transformers.core_model_loading import WeightRenaming, WeightTransform
 from transformers.integrations.accelerate import _get_device_map
 from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils import cached_file
@@ -43,9 +45,24 @@ def reverse_on_save(model: PreTrainedModel, rules: Iterable[WeightTransform]) ->
     model._weight_conversions = list(rules)
 
 
-def reversed_on_save(model: PreTrainedModel) -> list[WeightTransform] | None:
-    """None if a save goes by all the rules of the model's class."""
-    return getattr(model, "_weight_conversions", None)
+class _Forwards(WeightRenaming):
+    """A save applies each rule's reverse. This one is its own, since reversing a pattern would lose its anchor."""
+
+    def reverse_transform(self) -> WeightRenaming:
+        return self
+
+
+@contextmanager
+def renamed_on_save(model: PreTrainedModel, beginnings: Mapping[str, str]) -> Iterator[None]:
+    """Within it, a save of a loaded model replaces these beginnings of names, those of offloaded tensors too."""
+    rules = getattr(model, "_weight_conversions", None)
+    if beginnings:
+        added = [_Forwards(f"^{re.escape(old)}", new) for old, new in beginnings.items()]
+        model._weight_conversions = [*added, *(rules or ())]
+    try:
+        yield
+    finally:
+        model._weight_conversions = rules
 
 
 def may_be_skipped(model: PreTrainedModel, name: str) -> bool:
@@ -85,3 +102,8 @@ def config_from_json(config_class: type[PreTrainedConfig], settings: dict[str, o
 def file_beside_weights(name: str, config: LoadConfig) -> str | None:
     source, options = config.pretrained_model_name_or_path, config.download_kwargs or {}
     return source and cached_file(source, name, _raise_exceptions_for_missing_entries=False, **options)
+
+
+def distributed_shards(folder: Path) -> list[str]:
+    """The files of `save_pretrained(distributed_checkpoint=True)`, which from_pretrained reads past our hooks."""
+    return sorted(map(str, folder.glob("shard-*-model-*-of-*.safetensors")))

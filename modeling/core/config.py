@@ -4,7 +4,7 @@ import copy
 import inspect
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from numbers import Real
 from typing import ClassVar
@@ -103,6 +103,10 @@ class HybridConfig(PreTrainedConfig):
         """Trainers read every name that is listed."""
         return [name for name in super().__dir__() if name != "quantization_config" or hasattr(self, name)]
 
+    def __iter__(self) -> Iterator[str]:
+        """transformers reads every name that it yields, also while `quantization_config` is hidden."""
+        return (name for name in super().__iter__() if name != "quantization_config" or hasattr(self, name))
+
     def _get_generation_parameters(self) -> dict[str, object]:
         """Every generate() calls this, and transformers 5.17's version builds a whole default config each time."""
         return super()._get_generation_parameters() if generation_keys().intersection(vars(self)) else {}
@@ -125,6 +129,24 @@ class HybridConfig(PreTrainedConfig):
     def unused_keys(self) -> set[str]:
         """Declared keys for parts that this model lacks. Converters take their presence to mean that it has them."""
         return set()
+
+    def unused_parts(self) -> list[str]:
+        """The modules that this config declares and the model does not build, as they occur in tensors' names."""
+        return []
+
+    def undeclare_unused(self) -> None:
+        """Removes the keys that declare `unused_parts`."""
+
+    def end_tokens(self, given: int | list[int] | None) -> int | list[int] | None:
+        """The tokens that end a text, where the generation config has `given`."""
+        return self.eos_token_id if given is None else given
+
+    def placeholders(self) -> dict[int, str]:
+        """Maps each token that stands for media to the key that names it."""
+        return {}
+
+    def refuse_placeholders(self, ids: Iterable[int]) -> None:
+        """Raises a ValueError if a prompt has a token that stands for an image or a sound."""
 
     def fixed_keys(self) -> dict[str, object]:
         """Keys that would change the model, each with the only value that we implement. Null always passes."""

@@ -1,10 +1,10 @@
 """A multi-token prediction head: a few layers that take a token and the hidden state before it to the token after it.
 
-It shares the model's embedding and `lm_head`, and is read from the checkpoint only when it is first used.
+It shares the model's embedding and `lm_head`, and is built only when it is first used.
 """
 
 import copy
-import os
+import re
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import ClassVar
@@ -13,11 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..compat.loader import LoadConfig, LoadResult, has_adapters, reverse_on_save, reversed_on_save
 from ..layers.layer import Layer, Mixer
 from ..layers.router import Router
-from ..loading.deferred import Deferred
-from ..loading.names import stacks_experts
 from ..loading.tensors import quantised_module
 from ..ops.backends import say_once
 from ..runtime.ends import home_device
@@ -38,6 +35,7 @@ HEAD_NOT_TRAINED = (
     "from `labels`, and this caller computes its own. In a subclass of TRL's SFTTrainer, set "
     "`compute_loss = transformers.Trainer.compute_loss`."
 )
+_IN_HEAD = re.compile(r"(?:^|\.)(mtp\..+)")
 _LOADING = threading.Lock()
 
 
@@ -94,12 +92,16 @@ class HeadLoader(HybridModel):
     def blocks(self) -> Sequence[Layer]:
         return self.mtp.blocks
 
+    def unused_tensors(self) -> list[str]:
+        """A checkpoint may hold further heads after the first."""
+        return [_IN_HEAD.pattern]
+
 
 class BeforeDraftingHead(HybridModel):
     """The inner model of a `WithDraftingHead`."""
 
     def unused_tensors(self) -> list[str]:
-        return [r"^mtp\."]
+        return [*super().unused_tensors(), _IN_HEAD.pattern]
 
     def _forward(self, *arguments: object) -> HybridModelOutput | tuple[object, ...]:
         """Only the causal model passes `kept_positions`. TRL bypasses it, and so would not train the head."""
@@ -110,58 +112,61 @@ class BeforeDraftingHead(HybridModel):
 
 
 class WithDraftingHead(HybridForCausalLM):
-    """Its config has `num_nextn_predict_layers` and `mtp_loss_coef`. With the latter, `mtp` is built with the model."""
+    """Its config has `num_nextn_predict_layers` and `mtp_loss_coef`. With the latter, the head is one of its modules.
+
+    Otherwise the head's tensors are among the unused ones. The head that drafting builds from them stays outside the
+    model's modules, so that drafting changes no state dict, adapter or optimiser.
+    """
 
     loader_class: ClassVar[type[HeadLoader]]
+    drafting_path: ClassVar[str] = "mtp"
+    _frozen_head: DraftingHead | None = None
+
+    @classmethod
+    def aliases(cls) -> dict[str, str]:
+        return {**super().aliases(), "mtp": cls.drafting_path}
 
     def build_head(self, config: HybridConfig) -> None:
         super().build_head(config)
         self._trains_head = bool(config.mtp_loss_coef)
-        self._stored_head: Deferred | None = None
         if self._trains_head:
-            self.mtp = self.loader_class.new_head(config)
-
-    def read_checkpoint(self, tensors: dict[str, Tensor] | None, files: list[str], config: LoadConfig) -> LoadResult:
-        result = super().read_checkpoint(tensors, files, config)
-        if self.config.num_nextn_predict_layers and not self._trains_head:
-            self._stored_head = Deferred.find("mtp.", tensors, files, config)
-        return result
+            self.attach(self.drafting_path, self.loader_class.new_head(config))
 
     def drafting_head(self) -> DraftingHead:
+        if self._trains_head:
+            return self.mtp
         with _LOADING:
-            if not hasattr(self, "mtp"):
-                self._load_head()
-        return self.mtp
+            head = self.__dict__["_frozen_head"] = self._frozen_head or self._load_head()
+        return head
 
-    def _load_head(self) -> None:
-        if self._stored_head is None:
-            declared = self.config.num_nextn_predict_layers
-            cause = "it was loaded without `mtp.` tensors" if declared else "its `num_nextn_predict_layers` is 0"
+    def _load_head(self) -> DraftingHead:
+        tensors = {match[1]: tensor for name, tensor in self.unused.items() if (match := _IN_HEAD.search(name))}
+        if not (declared := self.config.head_pattern) or not tensors:
+            cause = "it was loaded without `mtp.` tensors" if declared else "its config declares no head"
             raise ValueError(
                 f"use_mtp=True needs a multi-token prediction head, and this {self.config.model_type} model has none: "
                 f"{cause}. Draft with prompt_lookup_num_tokens or assistant_model, or train one with `mtp_loss_coef`."
             )
         config: HybridConfig = copy.deepcopy(self.config)
+        config.mtp_loss_coef = 1.0  # the head is then no unused part, and its format counts
         config.__dict__.pop("distributed_config", None)  # every process has the whole head
-        device = home_device(self)
+        if not any(map(quantised_module, tensors)):
+            config.__dict__.pop("quantization_config", None)
         with torch.inference_mode(False):
-            tensors = self._stored_head.read()
-            if not any(map(quantised_module, tensors)):
-                config.__dict__.pop("quantization_config", None)
-            loader = self.loader_class.from_pretrained(None, config=config, state_dict=tensors, dtype=self.dtype)
+            options = {"config": config, "state_dict": tensors, "dtype": self.dtype, "keep_unused_tensors": False}
+            loader = self.loader_class.from_pretrained(None, **options)
             assert isinstance(loader, HeadLoader)
-            # It is frozen, or DDP would wait for gradients that never come.
-            self.mtp, self._stored_head = loader.mtp.requires_grad_(False).to(device).train(self.training), None
-        if (rules := reversed_on_save(self)) is not None and not any(map(stacks_experts, rules)):
-            reverse_on_save(self, [*rules, *filter(stacks_experts, reversed_on_save(loader) or ())])
+            return loader.mtp.requires_grad_(False).to(home_device(self))
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: object, **kwargs: object) -> None:
-        if self._stored_head is not None and not has_adapters(self):
-            say_once(
-                f"this save leaves out the drafting head of {self._stored_head.source}, which was never loaded. To "
-                "keep it, generate once with use_mtp=True before saving, or load the model with mtp_loss_coef."
-            )
-        super().save_pretrained(save_directory, *args, **kwargs)
+    def take_unused(self, tensors: dict[str, Tensor]) -> None:
+        if any(map(_IN_HEAD.search, tensors)):
+            self._frozen_head = None
+        super().take_unused(tensors)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "WithDraftingHead":
+        if self._frozen_head is not None:
+            self._frozen_head._apply(fn)
+        return super()._apply(fn, recurse)
 
     def drafting_loss(
         self, inputs: Inputs, extra: Mapping[str, object], hidden: Tensor, targets: Tensor | None

@@ -1,18 +1,17 @@
-"""The base of every model class: initialisation, loading and saving."""
+"""The base of every model class: initialisation and loading."""
 
-import json
 import os
+import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers import initialization as init
 from transformers.distributed import DistributedConfig
 
-from ..compat.base_model import TransformersModel
 from ..compat.bitsandbytes import keep_exact_on_cpus, weight_count
 from ..compat.config import attention_implementation
 from ..compat.dispatch import drop_idle_hooks
@@ -22,12 +21,12 @@ from ..compat.loader import (
     LoadConfig,
     LoadResult,
     MaxMemory,
-    has_adapters,
+    distributed_shards,
     load_result,
     was_loaded,
 )
 from ..compat.peft import patch_peft, set_adapter_tensors
-from ..compat.quantisers import before_merging, decompress_for_inner_model, prepare_gptq_for_saving
+from ..compat.quantisers import before_merging, decompress_for_inner_model
 from ..compat.torch_modules import everything_in, keep_mode
 from ..layers.time_step import like_parameter
 from ..loading.adapters import AdapterFitter
@@ -36,25 +35,32 @@ from ..loading.files import CheckpointError, check_folder, listed
 from ..loading.quantised.fp8 import requested_fp8
 from ..loading.quantised.library import NeedsLibrary
 from ..loading.quantised.modules import (
-    MODELOPT_FILE,
     dequantise_float8_head,
     dequantise_for_merge,
     dequantise_model,
+    dequantise_unused,
     report_library,
     unstack_experts,
 )
-from ..loading.quantised.settings import Loading, requested, unsupported
+from ..loading.quantised.settings import Loading, requested, stored_settings, unsupported
 from ..loading.reading import mapped_tensors
 from ..loading.spellings import Spellings
+from ..loading.unused import UnusedTensors, unused_test
 from ..ops.attention.dense import IMPLEMENTATIONS
-from ..parallel.checkpoints import gather_portions, load_divided
+from ..ops.backends import TRITON_TRIALS
+from ..ops.trial import try_kernels
+from ..parallel.checkpoints import load_divided
 from ..parallel.modes import Settings, check_settings, distribute, sharding_plan
-from ..parallel.portion import Portion
 from .config import HybridConfig
+from .saving import SavingModel
 
 
 def _is_unquantised(weight: Tensor | None) -> bool:
     return weight is not None and weight.is_floating_point() and weight.itemsize > 1
+
+
+def _part_pattern(part: str) -> str:
+    return rf"(^|\.){re.escape(part)}\."
 
 
 def _is_foreign(config: object) -> bool:
@@ -62,8 +68,7 @@ def _is_foreign(config: object) -> bool:
     return isinstance(config, PreTrainedConfig) and not hasattr(config, "_loading")
 
 
-class HybridPreTrainedModel(TransformersModel):
-    config: HybridConfig
+class HybridPreTrainedModel(SavingModel):
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
 
@@ -75,6 +80,9 @@ class HybridPreTrainedModel(TransformersModel):
             )
         config.check()  # from_pretrained sets its overrides after the config was built
         super().__init__(config)
+        self._unused = UnusedTensors()
+        if self.can_generate():
+            self.generation_config.eos_token_id = config.end_tokens(self.generation_config.eos_token_id)
         if (implementation := attention_implementation(self.config)) not in IMPLEMENTATIONS:
             raise ValueError(
                 f"attn_implementation={implementation!r} is not supported. "
@@ -92,6 +100,11 @@ class HybridPreTrainedModel(TransformersModel):
             unstack_experts(self)
         super().post_init()
         set_sharding_plan(self, sharding_plan(self))
+
+    def unused_tensors(self) -> list[str]:
+        """The declared parts, and the head of a class other than the one that loads the checkpoint."""
+        heads = [r"^(language_model\.)?lm_head\.", r"^score\."] if self.config.architectures else []
+        return [*map(_part_pattern, self.config.unused_parts()), *heads]
 
     def initialise_module(self, module: nn.Module) -> None:
         """Our modules have `initialise`. transformers visits a Linear alone, so a special one has an `initialiser`."""
@@ -120,15 +133,20 @@ class HybridPreTrainedModel(TransformersModel):
         max_memory: MaxMemory = None,
         allow_missing_weights: bool = False,
         stack_experts: bool = True,
+        keep_unused_tensors: bool = True,
         **kwargs: object,
     ) -> PreTrainedModel | tuple[PreTrainedModel, dict[str, object]]:
         """As in transformers, but a tensor that the checkpoint lacks is an error, unless `allow_missing_weights`.
 
         Without `stack_experts` each expert is a module, as in a quantised model, so that a QLoRA adapter fits.
+        Tensors that the model does not use stay in host memory for later saves, unless `keep_unused_tensors` is False.
         """
         other_files = kwargs.get("variant") or kwargs.get("use_safetensors") is False
-        if pretrained_model_name_or_path is not None and not other_files:
-            check_folder(Path(pretrained_model_name_or_path, str(kwargs.get("subfolder") or "")))
+        folder = pretrained_model_name_or_path and Path(
+            pretrained_model_name_or_path, str(kwargs.get("subfolder") or "")
+        )
+        if folder and not other_files:
+            check_folder(Path(folder))
         if kwargs.get("gguf_file"):
             raise unsupported("GGUF")
         if (fp8 := requested_fp8(kwargs.get("quantization_config"))) is not None:
@@ -142,7 +160,9 @@ class HybridPreTrainedModel(TransformersModel):
         loading = getattr(config, "_loading", HybridConfig._loading)
         kwargs.update(config=config, device_map=device_map, max_memory=max_memory)
         load = partial(super().from_pretrained, pretrained_model_name_or_path, *args, **kwargs)
-        arguments = Loading(device_map, max_memory, stack_experts, allow_missing_weights, by_library, fp8)
+        arguments = Loading(
+            device_map, max_memory, stack_experts, allow_missing_weights, keep_unused_tensors, by_library, fp8
+        )
         outer = loading.set(arguments)
         try:
             result = load()
@@ -156,6 +176,13 @@ class HybridPreTrainedModel(TransformersModel):
         keep_exact_on_cpus(model)
         decompress_for_inner_model(model)
         dequantise_float8_head(model)
+        if not keep_unused_tensors:
+            if not model.undeclare_unused(model.config):
+                del model._modelopt_settings
+        elif folder and (shards := distributed_shards(Path(folder))):
+            model.unused.read(None, shards, unused_test(model, ()), copy=model.should_save_on_this_rank(True))
+        if model.can_generate() and kwargs.get("generation_config") is None:
+            _complete_tokens(model.generation_config, model.config)
         return result
 
     def read_checkpoint(self, tensors: dict[str, Tensor] | None, files: list[str], config: LoadConfig) -> LoadResult:
@@ -166,8 +193,16 @@ class HybridPreTrainedModel(TransformersModel):
     def respell(self, tensors: dict[str, Tensor], prefix: str) -> None:
         """Trainer resumes by load_state_dict, perhaps from a checkpoint that another class saved."""
         ours = {name.removeprefix(prefix): tensors.pop(name) for name in list(tensors) if name.startswith(prefix)}
+        self.take_unused(ours)
         respelled = Spellings(self).respelled(ours, in_memory=self.base_model is self)
         tensors.update({prefix + name: tensor for name, tensor in respelled.items()})
+
+    def take_unused(self, tensors: dict[str, Tensor]) -> None:
+        """Moves a state dict's unused tensors to those that a save writes. A state dict may have them or not."""
+        parts = [re.compile(_part_pattern(part)) for part in self.config.unused_parts()]
+        names = {name for name in tensors if name in self.unused or any(part.search(name) for part in parts)}
+        if names := names and names - self.state_dict().keys():
+            self.unused.read({name: tensors.pop(name) for name in names}, [], names.__contains__)
 
     def load_adapter(
         self, peft_model_id: str | None = None, adapter_name: str | None = None, *args: object, **kwargs: object
@@ -208,30 +243,6 @@ class HybridPreTrainedModel(TransformersModel):
         shard = super().maybe_distribute_model
         return model if mesh is None else distribute(model, distributed_config, lambda own: shard(model, own, mesh))
 
-    @property
-    def _portion(self) -> Portion | None:
-        peers = self.base_model.peers
-        return None if peers is None else peers.portion
-
-    def gather_sharded_state_dict_for_save(
-        self,
-        model: PreTrainedModel,
-        tensors: dict[str, Tensor],
-        settings: DistributedConfig | None,
-        *,
-        save_on_this_rank: bool = True,
-    ) -> dict[str, Tensor]:
-        gather = partial(super().gather_sharded_state_dict_for_save, model, tensors, settings)
-        if self._portion is None:
-            return gather(save_on_this_rank=save_on_this_rank)
-        return gather_portions(self, self.base_model.peers, lambda wanted: gather(save_on_this_rank=wanted))
-
-    def barrier_after_gathered_checkpoint_save(self, settings: DistributedConfig | None) -> None:
-        if self._portion is None:
-            super().barrier_after_gathered_checkpoint_save(settings)
-        else:
-            torch.distributed.barrier()
-
     # Trainer calls the next three in every step, and LoRA on separate experts makes tens of thousands of modules.
     def train(self, mode: bool = True) -> "HybridPreTrainedModel":
         if self.training is not mode:
@@ -262,19 +273,20 @@ class HybridPreTrainedModel(TransformersModel):
     def dequantize(self, dtype: torch.dtype | None = None) -> PreTrainedModel:
         """As in transformers, and for the weights that our own quantised layers hold too."""
         if not hasattr(self, "_modelopt_settings"):
-            return super().dequantize(dtype or self.dtype)
+            settings, model = stored_settings(self.config), super().dequantize(dtype or self.dtype)
+            dequantise_unused(self, settings.to_dict() if hasattr(settings, "to_dict") else settings)
+            return model
         dequantise_model(self if dtype is None else self.to(dtype))
         return self
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: object, **kwargs: object) -> None:
-        if not self.is_remote_code():  # no code is copied, so a source checkpoint's auto_map would name absent files
-            self.config.__dict__.pop("auto_map", None)
-        if not has_adapters(self):
-            prepare_gptq_for_saving(self)
-        if (settings := getattr(self, "_modelopt_settings", None)) and not Path(save_directory).is_file():
-            Path(save_directory).mkdir(parents=True, exist_ok=True)  # other engines read the formats from this file
-            Path(save_directory, MODELOPT_FILE).write_text(json.dumps(settings, indent=2))
-        super().save_pretrained(save_directory, *args, **kwargs)
+
+def _complete_tokens(settings: GenerationConfig, config: HybridConfig) -> None:
+    """transformers takes a generation_config.json in place of the config's tokens, even one that names none."""
+    if settings.eos_token_id is None:
+        for name in ("bos_token_id", "pad_token_id"):
+            if getattr(settings, name) is None:
+                setattr(settings, name, getattr(config, name))
+    settings.eos_token_id = config.end_tokens(settings.eos_token_id)
 
 
 def _adapter_fitter(model: HybridPreTrainedModel) -> AdapterFitter:
@@ -288,3 +300,4 @@ def _adapter_fitter(model: HybridPreTrainedModel) -> AdapterFitter:
 
 patch_peft(HybridPreTrainedModel, _adapter_fitter)
 before_merging(HybridPreTrainedModel, dequantise_for_merge)
+TRITON_TRIALS.append(try_kernels)

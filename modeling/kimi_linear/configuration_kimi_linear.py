@@ -3,6 +3,7 @@
 from typing import TypedDict
 
 from ..core.config import MAX_CONV_WIDTH, MAX_HEADS, MAX_LAYERS, MAX_STATE, MAX_WIDTH, HybridConfig
+from ..core.nested_config import NestedConfig
 
 # linear_attn_config's sizes, with the keys under which transformers' own class holds them, and its defaults.
 _KDA_SIZES = {
@@ -108,6 +109,13 @@ class HybridKimiLinearConfig(HybridConfig):
         listed = getattr(self, "mlp_layer_types", None) is not None
         return _OPTIONS | ({"first_k_dense_replace", "moe_layer_freq"} if listed else set())
 
+    def unused_parts(self) -> list[str]:
+        """Layers for drafting follow the last one."""
+        return [f"layers.{self.num_hidden_layers + index}" for index in range(self.num_nextn_predict_layers or 0)]
+
+    def undeclare_unused(self) -> None:
+        self.num_nextn_predict_layers = 0
+
     def fixed_keys(self) -> dict[str, object]:
         off = {"dsa_config": None, "sliding_window": None, "attention_bias": False, "mlp_bias": False}
         fixed = {**super().fixed_keys(), **off, "num_key_value_heads": self.num_attention_heads}
@@ -173,37 +181,7 @@ class HybridKimiLinearConfig(HybridConfig):
 KimiLinearConfig = HybridKimiLinearConfig
 
 
-class KimiK3Config(KimiLinearConfig):
-    """Flat in memory. In the file the text model's keys stand under `text_config`, beside the vision tower's."""
-
+class KimiK3Config(NestedConfig, KimiLinearConfig):
     model_type = "kimi_k3"
-    # Keys that transformers itself reads or writes, and looks for at the top level.
-    _ON_TOP = ("architectures", "auto_map", "dtype", "torch_dtype", "transformers_version", "id2label", "label2id")
-    _RUN_TIME = ("attn_implementation", "experts_implementation", "name_or_path", "num_labels", "output_attentions")
-
-    def __init__(self, text_config: dict[str, object] | None = None, **keys: object) -> None:
-        self.need(text_config is None or isinstance(text_config, dict), "text_config", "a mapping", text_config)
-        text = dict(keys if text_config is None else text_config)
-        outer = {} if text_config is None else keys
-        own = {key: text.pop(key) for key in ("architectures", "auto_map") if text_config is not None and key in text}
-        own.pop("auto_map", None)  # it names the publisher's files
-        text.pop("model_type", None)
-        if "num_labels" in outer:
-            text.pop("id2label", None)
-        text.update({key: outer.pop(key) for key in (*self._ON_TOP, *self._RUN_TIME) if key in outer})
-        if "quantization_config" in outer:
-            text["quantization_config"] = outer.pop("quantization_config")
-        text.update({key: outer[key] for key, _, _ in self._declared() if key in outer and key not in text})
-        super().__init__(**text)
-        self.need_fixed(outer, self.fixed_keys())
-        self._outer, self._text_only = outer, own
-
-    def to_dict(self) -> dict[str, object]:
-        """Flat, since transformers reads settings from it. `to_diff_dict`, which is what gets saved, nests it."""
-        return {key: value for key, value in super().to_dict().items() if key not in ("_outer", "_text_only")}
-
-    def to_diff_dict(self) -> dict[str, object]:
-        text = super().to_diff_dict()
-        outer = {key: text.get(key, value) for key, value in self._outer.items() if not key.startswith("_")}
-        outer.update({key: text.pop(key) for key in self._ON_TOP if key in text}, model_type=self.model_type)
-        return {**outer, "text_config": {**text, **self._text_only, "model_type": KimiLinearConfig.model_type}}
+    text_type = KimiLinearConfig.model_type
+    towers = ("vision_tower", "mm_projector")

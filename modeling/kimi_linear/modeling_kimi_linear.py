@@ -1,7 +1,5 @@
 """Kimi-Linear and Kimi-K3's text model: KDA or latent attention, then a dense or expert block, in every layer."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor, nn
 from transformers import initialization as init
@@ -9,6 +7,7 @@ from transformers import initialization as init
 from ..compat.layer_names import also_named
 from ..core.heads import HybridForCausalLM, HybridForSequenceClassification, HybridForTokenClassification
 from ..core.model import HybridModel
+from ..core.text_only import TextOnly, TextOnlyGeneration, TextOnlyModel
 from ..layers.experts import Experts, call_experts
 from ..layers.kda import KDA
 from ..layers.layer import Layer
@@ -174,8 +173,8 @@ class HybridKimiLinearModel(HybridModel):
         self.post_init()
 
     def unused_tensors(self) -> list[str]:
-        count, drafting = self.config.num_hidden_layers, range(self.config.num_nextn_predict_layers or 0)
-        return [r"^vision_tower\.", r"^mm_projector\.", *(rf"(^|\.)layers\.{count + j}\." for j in drafting)]
+        """K3's text model is also published with its text config alone."""
+        return [*super().unused_tensors(), *(rf"^{tower}\." for tower in KimiK3Config.towers)]
 
     def final_modules(self) -> list[nn.Module]:
         banked = self.config.attn_res_block_size is not None
@@ -201,24 +200,18 @@ class KimiLinearForTokenClassification(HybridForTokenClassification):
     config_class, inner_class = KimiLinearConfig, HybridKimiLinearModel
 
 
-class _KimiK3:
+class _KimiK3(TextOnly):
     """Kimi-K3's text model, under the names that it has beside the vision tower."""
 
     config_class = KimiK3Config
     base_model_prefix = "language_model.model"
 
-    if not TYPE_CHECKING:  # it would stand for every method that transformers provides
 
-        def __getattr__(self, name: str) -> Tensor | nn.Module:
-            """Other libraries find the inner model by getattr(model, model.base_model_prefix)."""
-            return self.get_submodule(name) if name == _KimiK3.base_model_prefix else super().__getattr__(name)
-
-
-class HybridKimiK3Model(_KimiK3, HybridKimiLinearModel):
+class HybridKimiK3Model(_KimiK3, TextOnlyModel, HybridKimiLinearModel):
     pass
 
 
-class KimiK3ForConditionalGeneration(_KimiK3, HybridForCausalLM):
+class KimiK3ForConditionalGeneration(_KimiK3, TextOnlyGeneration, HybridForCausalLM):
     inner_class, head_path = HybridKimiK3Model, "language_model.lm_head"
 
 

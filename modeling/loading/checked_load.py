@@ -15,16 +15,17 @@ from transformers.modeling_utils import load_state_dict
 
 from ..compat.loader import LoadConfig, LoadResult, may_be_missing
 from .files import INDEX, Shapes, Types, describe, read_headers, shard_names
-from .names import adopt_shapes, without_foreign_rules
+from .names import adopt_shapes, auto_classes_of, without_foreign_rules
 from .quantised.fp8 import finish_fp8, prepare_fp8
 from .quantised.library import check_readable
 from .quantised.modules import fit_to_checkpoint
 from .quantised.scales import check_scales
-from .quantised.settings import stored_settings
-from .quantised.tensors import spelling
+from .quantised.settings import settings_in_use
+from .quantised.tensors import check_declared, spelling
 from .reading import read_weights
 from .spellings import Source, Spellings
 from .tensors import compare, refuse_misshapen, refuse_missing, refuse_quantised
+from .unused import unused_test
 
 _EXPERT = re.compile(r"(.+\.experts)\.\d+\.")
 
@@ -39,8 +40,8 @@ def stored_tensors(state_dict: dict[str, Tensor] | None, files: list[str]) -> tu
 
 def without_new_head(model: PreTrainedModel, missing: Iterable[str]) -> list[str]:
     """The missing tensors, less those of a new head. A causal model's checkpoint must hold its own head."""
-    saved_as = model.config.architectures or ["ForCausalLM"]
-    had_head = any(name.endswith(("ForCausalLM", "ForConditionalGeneration")) for name in saved_as)
+    saved_as = auto_classes_of(model.config.architectures)
+    had_head = not saved_as or "AutoModelForCausalLM" in saved_as
     if model.base_model is model or (model.can_generate() and had_head):
         return list(missing)
     head = {name for name, _ in model.named_parameters() if not name.startswith(f"{model.base_model_prefix}.")}
@@ -66,14 +67,18 @@ def checked_load(
     if load_config.sharded_metadata:
         shard_names(load_config.sharded_metadata["weight_map"], f"{source}/{INDEX}")
     where = describe(source, files) if files else "The state dict"
-    (stored, types), fresh = stored_tensors(state_dict, files), {}
-    check_scales(state_dict, files, list(stored), where)
+    (stored, types), spellings, fresh = stored_tensors(state_dict, files), Spellings(model), {}
+    sources, is_unused = spellings.sources(stored), unused_test(model, load_config.weight_mapping or ())
+    used = {name: origin for name, origin in sources.items() if not is_unused(name)}
+    used_names = dict.fromkeys(origin.name for origin in used.values())
+    unused = {name: kind for name, kind in types.items() if name not in used_names}
+    check_scales(state_dict, files, used_names, where)
+    stored = {name: origin.shape(stored) for name, origin in used.items()}
+    types = {name: types[origin.name] for name, origin in used.items()}
     if load_config.hf_quantizer is None:
-        check_readable(stored_settings(model.config), state_dict, files, stored)
-    sources = Spellings(model).sources(stored)
-    stored = {name: origin.shape(stored) for name, origin in sources.items()}
-    types = {name: types[origin.name] for name, origin in sources.items()}
-    fit_to_checkpoint(model, stored, types, load_config, where)
+        check_declared(settings_in_use(model.config), types, unused)
+        check_readable(settings_in_use(model.config), state_dict, files, used_names)
+    fit_to_checkpoint(model, stored, types, unused, load_config, where)
     # A quantiser has its own names and shapes, and ZeRO-3 hides the model's. Those loads are checked only afterwards.
     if getattr(load_config.hf_quantizer, "pre_quantized", False) or is_deepspeed_zero3_enabled():
         adopt_shapes(model, stored)
@@ -88,6 +93,7 @@ def checked_load(
     if fp8 := loading and loading.fp8:
         load_config = prepare_fp8(model, fp8, stored, load_config, where)
 
+    source_tensors = state_dict, files
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         if fresh and state_dict is None:
             files = [*files, str(Path(scratch, "fresh.safetensors"))]
@@ -102,6 +108,10 @@ def checked_load(
         missing = set(report.missing_keys).difference(*(pair for pair in tied if not pair <= set(report.missing_keys)))
         missing = {name for name in missing if not may_be_missing(model, name)}
         refuse_missing(without_new_head(model, sorted(missing)), where)
+    model.stored_prefix = spellings.stored_prefix(used_names)
+    if unused and (loading is None or loading.keep_unused_tensors):
+        # Only the process that saves needs tensors that outlast a write into their files.
+        model.unused.read(*source_tensors, unused.__contains__, copy=model.should_save_on_this_rank(True))
     if fp8:
         finish_fp8(model, fp8, where)
     return report, offloaded

@@ -2,10 +2,12 @@
 
 import json
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path, PureWindowsPath
 
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers.modeling_utils import load_state_dict
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -101,6 +103,21 @@ def read_headers(files: Iterable[str | Path]) -> tuple[Shapes, Types]:
         types.update({name: entry.get_dtype() for name, entry in found.items()})
         homes.update(dict.fromkeys(found, path))
     return shapes, types
+
+
+def stored_where(
+    state_dict: dict[str, Tensor] | None, files: list[str], wanted: Callable[[str], bool]
+) -> Iterator[tuple[str, Tensor]]:
+    """The tensors with a wanted name, one at a time. Those without values are left out."""
+    if state_dict is not None:
+        yield from ((name, tensor) for name, tensor in state_dict.items() if wanted(name) and not tensor.is_meta)
+        return
+    for path in files:
+        if str(path).endswith(".safetensors"):
+            with safe_open(path, framework="pt") as file:
+                yield from ((name, file.get_tensor(name)) for name in filter(wanted, file.keys()))
+        else:
+            yield from stored_where(load_state_dict(path), [], wanted)
 
 
 def check_folder(folder: Path) -> None:

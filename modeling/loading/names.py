@@ -1,6 +1,7 @@
 """Converts between a checkpoint's tensors, one for each expert, and the model's stacked ones."""
 
 import copy
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -116,3 +117,10 @@ def adopt_shapes(model: nn.Module, shapes: Shapes) -> None:
             for name, _ in list(module.named_parameters(recurse=False)):
                 if shape := by_layer.get(f"{path}.{name}".partition("layers.")[2]):
                     adopt_shape(name, shape)
+
+
+def auto_classes_of(architectures: object) -> set[str]:
+    """The Auto classes for a config's `architectures`, by the ends of those names. Causal models have many endings."""
+    names = architectures if isinstance(architectures, list | tuple) else [architectures] if architectures else []
+    endings = (re.search(r"(For(?:Sequence|Token)Classification)$|Model$", str(name)) for name in names)
+    return {"AutoModelForCausalLM" if ending is None else f"AutoModel{ending[1] or ''}" for ending in endings}

@@ -69,13 +69,16 @@ def read_weights(
     quantises them, the mapped pages stay resident beside the result, so then we read each tensor with `pread`.
     """
     load_config = without_idle_rules(model, load_config)
-    experts = next((module for module in model.modules() if isinstance(module, Experts)), None)
+    prefix = f"{model.base_model_prefix}."
+    experts = {
+        path.removeprefix(prefix): module for path, module in model.named_modules() if isinstance(module, Experts)
+    }
     on_disk = state_dict is None and all(str(file).endswith(".safetensors") for file in files)
     whole = load_config.device_mesh is None and not is_deepspeed_zero3_enabled()
     largest = max(shapes, key=lambda name: math.prod(shapes[name]), default="")
     cast = types.get(largest) in FULL_TYPES and FULL_TYPES[types[largest]] != load_config.dtype
     quantiser = load_config.hf_quantizer
-    changed = (experts is not None or cast) if quantiser is None else not quantiser.pre_quantized
+    changed = (bool(experts) or cast) if quantiser is None else not quantiser.pre_quantized
     if changed and on_disk and whole:
         homes: dict[str, safe_open] = {}
         for path in files:
@@ -83,26 +86,31 @@ def read_weights(
             file = safe_open(path, framework="pt", backend="pread")  # type: ignore[call-arg]
             homes.update(dict.fromkeys(file.keys(), file))
         unread = {name: _Stored(homes[source.name], source) for name, source in sources.items()}
-        stacks = {} if experts is None else _take_stacks(unread, experts, shapes)
+        stacks = _take_stacks(unread, experts, prefix, shapes)
         result = read_with_transformers(model, {**unread, **stacks}, files, load_config)
     else:
         if any(source != Source(name) for name, source in sources.items()):
             stored = mapped_tensors(files, load_config) if state_dict is None else state_dict
             state_dict = {name: source.take(stored) for name, source in sources.items()}
         result = read_with_transformers(model, state_dict, files, load_config)
-    if experts is not None:
+    if experts:
         unstack_on_save(model, load_config)
     return result
 
 
-def _take_stacks(tensors: dict[str, _Stored], experts: Experts, shapes: Shapes) -> dict[str, _Stack]:
-    """All layers' experts are alike. A layer with a gap or a misshapen expert is left for transformers to report."""
-    parameters = dict(experts.named_parameters())
-    slices = [(name, stacked, where, parameters[stacked][where].shape) for name, stacked, where in experts.slices()]
+def _take_stacks(
+    tensors: dict[str, _Stored], layers: dict[str, Experts], prefix: str, shapes: Shapes
+) -> dict[str, _Stack]:
+    """`layers` go by their paths without `prefix`. One with a gap or a misshapen expert is left for transformers."""
     stacks: dict[str, _Stack] = {}
     for path in {match[1] for match in map(_FIRST_EXPERT.match, tensors) if match}:
-        if all(shapes.get(f"{path}.{name}") == shape for name, _, _, shape in slices):
-            for name, stacked, where, _ in slices:
+        if (experts := layers.get(path.removeprefix(prefix))) is None:
+            continue
+        parameters, slices = dict(experts.named_parameters()), list(experts.slices())
+        first_expert = slices[: len(experts.names)]
+        sizes = {(stacked, rows.start): parameters[stacked][0, rows].shape for _, stacked, (_, rows) in first_expert}
+        if all(shapes.get(f"{path}.{name}") == sizes[stacked, rows.start] for name, stacked, (_, rows) in slices):
+            for name, stacked, where in slices:
                 like = parameters[stacked]
                 stack = stacks.setdefault(f"{path}.{stacked}", _Stack(like.shape, like.dtype, []))
                 stack.pieces.append((where, tensors.pop(f"{path}.{name}")))

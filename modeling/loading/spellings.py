@@ -1,7 +1,7 @@
 """The names that other code gives our tensors: transformers' own classes, and the publishers' earlier code."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +13,7 @@ from ..layers.experts import ExpertList, stacked_up_name
 from .files import Shapes
 
 _USUAL_PREFIX = "model."  # of the inner model in transformers' classes, whatever the hub calls it
+_WRAPPER = "language_model."  # of the text model inside a multimodal one
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,9 @@ class Spellings:
     def __init__(self, model: PreTrainedModel) -> None:
         inner = model.base_model
         self.prefix, self.has_head = f"{model.base_model_prefix}.", inner is not model
+        # `equal_prefixes` are each a publisher's own spelling, so a save keeps the one that its source has.
+        self.equal_prefixes: tuple[str, ...] = getattr(inner, "equal_prefixes", (self.prefix,))
+        self.prefixes = (*self.equal_prefixes, *getattr(inner, "other_prefixes", ()), _USUAL_PREFIX)
         self.children = {name for name, _ in inner.named_children()}
         # From paths that others use inside the inner model to ours. One tensor may hold several of ours.
         self.inside: dict[str, tuple[str, ...]] = {}
@@ -63,7 +67,8 @@ class Spellings:
                 self.inside.update({at + old: tuple(at + n for n in new) for old, new in module.joined_names.items()})
             if isinstance(module, ExpertList):
                 self.separate_experts[path] = module.names
-        self.heads = {"lm_head": getattr(model, "head_path", "lm_head")}
+        outside = {"lm_head": getattr(model, "head_path", None), "mtp": getattr(model, "drafting_path", None)}
+        self.heads = {wrapper + old: new for old, new in outside.items() if new for wrapper in ("", _WRAPPER)}
         if hasattr(model, "score"):
             self.heads["classifier"] = "score"  # as token classifiers of transformers 4 have it
         self.older: dict[str, list[str]] = defaultdict(list)
@@ -76,14 +81,21 @@ class Spellings:
 
         A checkpoint may have the inner model's prefix or not. With `in_memory` it is as this model has it.
         """
-        prefix = next((known for known in (self.prefix, _USUAL_PREFIX) if name.startswith(known)), "")
+        prefix = next((known for known in self.prefixes if name.startswith(known)), "")
         rest = name.removeprefix(prefix)
         renamed = ([new + tail for new in self.inside[path]] for path, tail in cuts(rest) if path in self.inside)
         names = next(renamed, [rest])
         if names[0].partition(".")[0] in self.children:
             return [self.prefix + new if (self.has_head if in_memory else prefix) else new for new in names]
-        head, dot, tail = name.partition(".")
-        return [self.heads.get(head, head) + dot + tail]
+        return [next((self.heads[path] + tail for path, tail in cuts(name) if path in self.heads), name)]
+
+    def stored_prefix(self, names: Iterable[str]) -> str | None:
+        """The prefix that a save must give the inner model's tensors, if they lack it in memory."""
+        inner = tuple(prefix + child + "." for prefix in self.prefixes for child in self.children)
+        if (name := next((name for name in names if name.startswith(inner)), None)) is None:
+            return None
+        prefix = next(filter(name.startswith, self.equal_prefixes), self.prefix)
+        return None if self.has_head and prefix == self.prefix else prefix
 
     def others(self, name: str) -> list[str]:
         """The names that one of this model's modules or parameters has in other code."""
@@ -91,7 +103,7 @@ class Spellings:
             return [old for old, new in self.heads.items() if new == name != old]
         rest = name.removeprefix(self.prefix)
         rests = [rest, *(old + tail for path, tail in cuts(rest) for old in self.older.get(path, ()))]
-        return sorted({prefix + other for prefix in (self.prefix, _USUAL_PREFIX, "") for other in rests} - {name})
+        return sorted({prefix + other for prefix in (*self.prefixes, "") for other in rests} - {name})
 
     def sources(self, shapes: Shapes, in_memory: bool = False) -> dict[str, Source]:
         """Where each tensor comes from, by our name. If one is stored under two spellings, only one is renamed."""

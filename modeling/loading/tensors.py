@@ -112,5 +112,6 @@ def check_tensors(model: PreTrainedModel, stored: Shapes, where: str) -> None:
     if found.unknown:
         raise CheckpointError(
             f"{where} holds {listed(found.unknown)}, for which {type(model).__name__} has no place. "
-            "Check `architectures` and the layers in config.json."
+            "Check `architectures` and the layers in config.json. If they are right, load it and save it with "
+            "keep_unused_tensors=False."
         )

@@ -11,10 +11,10 @@ from ..core.config import MAX_CONV_WIDTH, MAX_HEADS, MAX_LAYERS, MAX_STATE, MAX_
 
 Spelling = TypeVar("Spelling")
 Other = TypeVar("Other")
-_LETTERS = {"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*", "mlp": "-", "moe": "E"}
+LETTERS = {"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*", "mlp": "-", "moe": "E"}
 _PATTERN_OF_8B = "M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M-"
 _KINDS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
-_KEYS_OF = {
+KEYS_OF = {
     "M": {"mamba_hidden_act", "mamba_num_heads", "mamba_head_dim", "n_groups", "ssm_state_size", "conv_kernel"},
     "-": {"intermediate_size"},
     "E": {
@@ -25,7 +25,7 @@ _KEYS_OF = {
 
 
 def _as_letters(kinds: list[str]) -> str:
-    return "".join(_LETTERS[kind] for kind in kinds)
+    return "".join(LETTERS[kind] for kind in kinds)
 
 
 def _as_kinds(letters: str) -> list[str]:
@@ -49,7 +49,7 @@ class _Layout(Generic[Spelling, Other]):
 
     def __set__(self, config: object, layout: Spelling | None) -> None:
         if layout is not None:
-            vars(config).pop(self.other, None)
+            config.__dict__.pop(self.other, None)
         vars(config)[self.name] = layout
 
 
@@ -135,18 +135,28 @@ class NemotronHConfig(HybridConfig):
             self.head_dim = 128
 
     def unused_keys(self) -> set[str]:
-        absent = (keys for letter, keys in _KEYS_OF.items() if letter not in self.pattern + self.head_pattern)
+        absent = (keys for letter, keys in KEYS_OF.items() if letter not in self.pattern + self.head_pattern)
         optional = {"router_aux_loss_coef", "router_bias_update_rate", "num_nextn_predict_layers", "mtp_loss_coef"}
         return optional.union(*absent)
+
+    def unused_parts(self) -> list[str]:
+        return ["mtp"] if self.head_pattern and not self.mtp_loss_coef else []
+
+    def undeclare_unused(self) -> None:
+        if not self.mtp_loss_coef:
+            self.num_nextn_predict_layers = 0
+            for key in ("mtp_hybrid_override_pattern", "mtp_layers_block_type"):
+                self.__dict__.pop(key, None)
 
     def to_diff_dict(self) -> dict[str, object]:
         """What a save writes. With `mtp_loss_coef`, everyone who loads the result would get the head in memory."""
         return {key: value for key, value in super().to_diff_dict().items() if key != "mtp_loss_coef"}
 
     def fixed_keys(self) -> dict[str, object]:
-        shared = {"n_shared_experts": 1} if "E" in self.pattern else {}
+        shared = {"n_shared_experts": 1, "scoring_func": "sigmoid"} if "E" in self.pattern else {}
         biases = {} if self.use_bias else {"mamba_proj_bias": False}
-        return {**super().fixed_keys(), "sliding_window": None, **shared, **biases}
+        off = {"sliding_window": None, "mtp_block_configs": None, "use_qk_norm": False}
+        return {**super().fixed_keys(), **off, **shared, **biases}
 
     @property
     def pattern(self) -> str:
@@ -154,10 +164,24 @@ class NemotronHConfig(HybridConfig):
 
     @property
     def head_pattern(self) -> str:
-        """The drafting head's layers, if there is one. An unknown kind of layer is a question mark."""
+        """The drafting head's layers, if there is one. An unknown kind of layer is a question mark.
+
+        `num_nextn_predict_layers` may count how often training applied the one head, and the layout may repeat so.
+        """
         letters, kinds = map(vars(self).get, ("mtp_hybrid_override_pattern", "mtp_layers_block_type"))
-        letters = letters or "".join(_LETTERS.get(str(kind), "?") for kind in kinds or ())
-        return str(letters or "*E") if self.num_nextn_predict_layers else ""
+        count = self.num_nextn_predict_layers
+        if not count or (kinds == [] and not letters):
+            return ""
+        pattern = str(letters or "".join(LETTERS.get(str(kind), "?") for kind in kinds or ()) or "*E")
+        first = pattern[: len(pattern) // count]
+        return first if first * count == pattern else pattern
+
+    def get_nemotron_h_config_for_layer(self, index: int) -> "NemotronHConfig":
+        """The config that holds a layer's sizes. vLLM asks a Puzzle's config for it by this name."""
+        return self
+
+    def head_layer_config(self, index: int) -> "NemotronHConfig":
+        return self
 
     @property
     def dt_limit(self) -> tuple[float, float]:
@@ -180,48 +204,58 @@ class NemotronHConfig(HybridConfig):
 
     def check(self) -> None:
         self._check_layout()
+        self.need_size(MAX_LAYERS, "num_nextn_predict_layers", self.num_nextn_predict_layers or 0, least=0)
         super().check()
-        self.need_sizes(MAX_HEADS, "num_attention_heads", "num_key_value_heads", "mamba_num_heads", "n_groups")
-        self.need_sizes(MAX_STATE, "head_dim", "mamba_head_dim", "ssm_state_size")
-        self.need_sizes(MAX_CONV_WIDTH, "conv_kernel")
-        self.need_divisor("num_key_value_heads", "num_attention_heads")
-        self.need_divisor("n_groups", "mamba_num_heads")
         self.need_positive("layer_norm_epsilon", "time_step_min", "time_step_max")
-        self.need_activations("mlp_hidden_act", "mamba_hidden_act")
         try:
             low, high = self.dt_limit
         except (TypeError, ValueError, KeyError):
             low = high = math.nan
         self.need(0 <= low <= high, "time_step_limit", "a lower and an upper bound, such as [0.0, Infinity]")
-        mlps = [layer for layer, letter in enumerate(self.pattern) if letter == "-"]
-        if mlps and not isinstance(self.intermediate_size, int):
-            lengths = (1, len(mlps), len(self.pattern))
-            fits = isinstance(self.intermediate_size, list) and len(self.intermediate_size) in lengths
-            self.need(fits, "intermediate_size", f"a number, or a list with one for each of the {len(mlps)} MLP layers")
-        for layer in mlps:
-            self.need_size(MAX_WIDTH, "intermediate_size", self.mlp_width(layer))
-        if "E" in self.pattern:
-            self._check_experts()
+        self.check_layers()
         self.check_layer_types()
+
+    def check_layers(self) -> None:
+        self.check_sizes(self.pattern, [layer for layer, letter in enumerate(self.pattern) if letter == "-"])
 
     def check_head(self) -> None:
         """Only when the head is built, so that a model opens whatever head it has."""
-        self.need(self.num_nextn_predict_layers == 1, "num_nextn_predict_layers", "1, for the drafting head to be used")
-        known = set(self.head_pattern) <= set("*E") and len(self.head_pattern) <= MAX_LAYERS
+        self.need(bool(self.num_nextn_predict_layers), "num_nextn_predict_layers", "1 or more for a drafting head")
+        known = set(self.head_pattern) <= set("*E") and 0 < len(self.head_pattern) <= MAX_LAYERS
         self.need(known, "mtp_hybrid_override_pattern", "made of * and E", self.head_pattern)
-        if "E" in self.head_pattern:
-            self._check_experts()
+        self.check_head_layers()
 
-    def _check_experts(self) -> None:
-        self.need_routing("n_routed_experts", "num_experts_per_tok", "n_group", "topk_group")
-        self.need_sizes(MAX_WIDTH, "moe_intermediate_size", "moe_shared_expert_intermediate_size")
-        self.need_sizes(MAX_WIDTH, "moe_latent_size", optional=True)
+    def check_head_layers(self) -> None:
+        self.check_sizes(self.head_pattern, [])
+
+    def check_sizes(self, letters: str, mlps: list[int]) -> None:
+        """Checks the keys that layers of these kinds read. `mlps` are the indices of the MLPs among them."""
+        self.need_sizes(MAX_HEADS, "num_attention_heads", "num_key_value_heads", "mamba_num_heads", "n_groups")
+        self.need_sizes(MAX_STATE, "head_dim", "mamba_head_dim", "ssm_state_size")
+        self.need_sizes(MAX_CONV_WIDTH, "conv_kernel")
+        self.need_divisor("num_key_value_heads", "num_attention_heads")
+        self.need_divisor("n_groups", "mamba_num_heads")
+        self.need_activations("mlp_hidden_act", "mamba_hidden_act")
+        if mlps and not isinstance(self.intermediate_size, int):
+            count = self.pattern.count("-")
+            fits = isinstance(self.intermediate_size, list) and len(self.intermediate_size) in (
+                1,
+                count,
+                len(self.pattern),
+            )
+            self.need(fits, "intermediate_size", f"a number, or a list with one for each of the {count} MLP layers")
+        for layer in mlps:
+            self.need_size(MAX_WIDTH, "intermediate_size", self.mlp_width(layer))
+        if "E" in letters:
+            self.need_routing("n_routed_experts", "num_experts_per_tok", "n_group", "topk_group")
+            self.need_sizes(MAX_WIDTH, "moe_intermediate_size", "moe_shared_expert_intermediate_size")
+            self.need_sizes(MAX_WIDTH, "moe_latent_size", optional=True)
 
     def _check_layout(self) -> None:
         letters, kinds = map(vars(self).get, ("hybrid_override_pattern", "layers_block_type"))
         if kinds is not None:
-            known = isinstance(kinds, list) and all(isinstance(kind, str) and kind in _LETTERS for kind in kinds)
-            self.need(known, "layers_block_type", f"a list of {', '.join(_LETTERS)}")
+            known = isinstance(kinds, list) and all(isinstance(kind, str) and kind in LETTERS for kind in kinds)
+            self.need(known, "layers_block_type", f"a list of {', '.join(LETTERS)}")
             same = letters is None or letters == _as_letters(kinds)
             self.need(same, "hybrid_override_pattern", "the layers of `layers_block_type`, or one of them left out")
         if letters is not None:

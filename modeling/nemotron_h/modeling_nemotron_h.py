@@ -27,25 +27,25 @@ from .configuration_nemotron_h import NemotronHConfig
 class NemotronHMoE(nn.Module):
     """Routed experts, in a narrower latent width if there is one, plus a shared MLP at full width."""
 
-    def __init__(self, config: NemotronHConfig) -> None:
+    def __init__(self, config: NemotronHConfig, sizes: NemotronHConfig) -> None:
         super().__init__()
-        hidden, latent, bias = config.hidden_size, config.moe_latent_size, config.mlp_bias
-        count, activation = config.n_routed_experts, Activation(config.mlp_hidden_act)
+        hidden, latent, bias = config.hidden_size, sizes.moe_latent_size, config.mlp_bias
+        count, activation = sizes.n_routed_experts, Activation(sizes.mlp_hidden_act)
         self.gate = Router(
             hidden,
             count,
-            config.num_experts_per_tok,
+            sizes.num_experts_per_tok,
             sigmoid=True,
             corrected=True,
-            groups=config.n_group,
-            kept_groups=config.topk_group,
-            renormalise=config.norm_topk_prob,
-            scale=config.routed_scaling_factor,
+            groups=sizes.n_group,
+            kept_groups=sizes.topk_group,
+            renormalise=sizes.norm_topk_prob,
+            scale=sizes.routed_scaling_factor,
             dtype=torch.float32,  # as some checkpoints store it
             config=config,
         )
-        self.experts = routed_experts(count, latent or hidden, config.moe_intermediate_size, activation, UNGATED, bias)
-        self.shared_experts = MLP(hidden, config.moe_shared_expert_intermediate_size, activation, UNGATED, bias=bias)
+        self.experts = routed_experts(count, latent or hidden, sizes.moe_intermediate_size, activation, UNGATED, bias)
+        self.shared_experts = MLP(hidden, sizes.moe_shared_expert_intermediate_size, activation, UNGATED, bias=bias)
         self.latent = latent is not None
         if latent is not None:
             self.fc1_latent_proj = nn.Linear(hidden, latent, bias=bias)
@@ -64,26 +64,27 @@ def _initialise_rescaled(linear: nn.Linear, layers: int) -> None:
         init.zeros_(linear.bias)
 
 
-def _mixer(config: NemotronHConfig, index: int, letter: str) -> nn.Module:
+def _mixer(config: NemotronHConfig, sizes: NemotronHConfig, index: int, letter: str) -> nn.Module:
+    """`sizes` is the layer's own config. Modules keep `config`, whose settings may change after they are built."""
     hidden = config.hidden_size
     if letter == "E":
-        return NemotronHMoE(config)
+        return NemotronHMoE(config, sizes)
     if letter == "-":
-        return MLP(hidden, config.mlp_width(index), Activation(config.mlp_hidden_act), UNGATED, bias=config.mlp_bias)
+        return MLP(hidden, sizes.mlp_width(index), Activation(sizes.mlp_hidden_act), UNGATED, bias=config.mlp_bias)
     if letter == "*":
-        heads = (config.num_attention_heads, config.num_key_value_heads, config.head_dim)
+        heads = (sizes.num_attention_heads, sizes.num_key_value_heads, sizes.head_dim)
         return GroupedAttention(index, config, *heads, bias=config.attention_bias)
     mamba = Mamba2(
         index,
         hidden,
-        config.mamba_num_heads,
-        config.mamba_head_dim,
-        config.n_groups,
-        config.ssm_state_size,
-        config.conv_kernel,
+        sizes.mamba_num_heads,
+        sizes.mamba_head_dim,
+        sizes.n_groups,
+        sizes.ssm_state_size,
+        sizes.conv_kernel,
         conv_bias=config.use_conv_bias,
         bias=config.use_bias,
-        activation=config.mamba_hidden_act,
+        activation=sizes.mamba_hidden_act,
         eps=config.layer_norm_epsilon,
         dt_limit=config.dt_limit,
         dt_init=(config.time_step_min, config.time_step_max, config.time_step_floor),
@@ -95,11 +96,11 @@ def _mixer(config: NemotronHConfig, index: int, letter: str) -> nn.Module:
 
 @also_named("NemotronHBlock")
 class NemotronHLayer(Layer):
-    def __init__(self, config: NemotronHConfig, index: int, letter: str) -> None:
+    def __init__(self, config: NemotronHConfig, index: int, letter: str, sizes: NemotronHConfig | None = None) -> None:
         super().__init__()
         self.dense = letter == "-"
         self.norm = StreamNorm(config.hidden_size, config.layer_norm_epsilon)
-        self.mixer = _mixer(config, index, letter)
+        self.mixer = _mixer(config, sizes or config.get_nemotron_h_config_for_layer(index), index, letter)
 
     def run(self, hidden: Tensor, branch: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
         x, hidden = self.norm(hidden, branch, batch.dtype)
@@ -110,7 +111,7 @@ class NemotronHDraftingLayer(NemotronHLayer):
     """A layer of the drafting head. The first also joins the head's two inputs, and the last norms its output."""
 
     def __init__(self, config: NemotronHConfig, index: int, letter: str) -> None:
-        super().__init__(config, index, letter)
+        super().__init__(config, index, letter, config.head_layer_config(index))
         hidden, eps = config.hidden_size, config.layer_norm_epsilon
         self.first, self.last = index == 0, index == len(config.head_pattern) - 1
         if self.first:
@@ -142,6 +143,7 @@ class _NemotronH:
 class HybridNemotronHModel(_NemotronH, BeforeDraftingHead):
     embedding_name, norm_name = "embeddings", "norm_f"
     older_names = {"embedding": "embeddings"}
+    other_prefixes = ("backbone.", "language_model.backbone.", "language_model.model.")
 
     def __init__(self, config: NemotronHConfig) -> None:
         super().__init__(config)
@@ -162,8 +164,14 @@ class HybridNemotronHHeadLoader(_NemotronH, HeadLoader):
     new_head = staticmethod(_drafting_head)
 
 
-class NemotronHForCausalLM(_NemotronH, WithDraftingHead):
-    inner_class, loader_class = HybridNemotronHModel, HybridNemotronHHeadLoader
+class NemotronHGeneration(WithDraftingHead):
+    """The base of the causal classes of every Nemotron model type."""
+
+    loader_class = HybridNemotronHHeadLoader
+
+
+class NemotronHForCausalLM(_NemotronH, NemotronHGeneration):
+    inner_class = HybridNemotronHModel
 
 
 class NemotronHForSequenceClassification(_NemotronH, HybridForSequenceClassification):

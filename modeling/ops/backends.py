@@ -5,6 +5,8 @@ import importlib
 import importlib.metadata
 import logging
 import os
+from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
@@ -59,6 +61,9 @@ PREFERENCE = {
     "step": ("triton",),
 }
 _MUCH_SLOWER_IN_TORCH = ("scan", "ssd", "kda", "step")
+# The operations import this file, so a layer above them adds the trial that runs them. It raises if a kernel fails.
+TRITON_TRIALS: list[Callable[[], None]] = []
+TRIAL_BACKEND = ContextVar[str | None]("trial_backend", default=None)  # set only in the thread of that trial
 
 
 @functools.cache
@@ -81,26 +86,43 @@ def interpreting() -> bool:
 
 @functools.cache
 def obstacle(package: Package) -> str | None:
-    """Why a package cannot be used, or None. A package that is there but unusable is reported once."""
+    """Why a package cannot be used, or None. A package that is there but unusable is reported once.
+
+    A Triton that is newer than we know is used unless it fails a trial.
+    """
     try:
         version = importlib.metadata.version(package.distribution)
     except importlib.metadata.PackageNotFoundError:
         return f"{package.distribution} is not installed"
     try:
-        known = Version(package.oldest) <= Version(Version(version).base_version) < Version(package.unknown)
+        release = Version(Version(version).base_version)
     except InvalidVersion:
-        known = False
-    reason = None if known else f"{package.distribution} {version} is not a version that we know"
-    if known:
-        try:
-            module = importlib.import_module(package.module)
-            if package is TRITON and not interpreting():
-                module.runtime.driver.active.get_current_target()  # needs a C compiler and Python's headers
-        except Exception as error:  # a binary built for another torch raises almost anything
-            reason = f"{package.distribution} {version} does not load ({type(error).__name__}: {error})"
+        release = Version("0")
+    newer, reason = release >= Version(package.unknown), None
+    if release < Version(package.oldest) or (newer and package is not TRITON):
+        reason = "is not a version that we know"
+    elif failure := _failure(functools.partial(_load, package)):
+        reason = f"does not load ({failure})"
+    elif newer and (failure := next(filter(None, map(_failure, TRITON_TRIALS)), None)):
+        reason = f"is newer than we know, and failed a trial of our kernels ({failure})"
     if reason:
+        reason = f"{package.distribution} {version} {reason}"
         say_once(f"{reason}, so it is not used. To use it: {package.install}")
     return reason
+
+
+def _load(package: Package) -> None:
+    module = importlib.import_module(package.module)
+    if package is TRITON and not interpreting():
+        module.runtime.driver.active.get_current_target()  # needs a C compiler and Python's headers
+
+
+def _failure(attempt: Callable[[], None]) -> str | None:
+    try:
+        attempt()
+    except Exception as error:  # a binary built for another torch raises almost anything
+        return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    return None
 
 
 @functools.cache
@@ -135,9 +157,11 @@ def choose(operation: str, like: Tensor, *, triton: bool = True, package: bool =
         return first
     if torch.compiler.is_compiling() or like.dtype == torch.float64:
         return "torch"
+    if trial := TRIAL_BACKEND.get():
+        return trial if triton and trial in PREFERENCE[operation] else "torch"
     if not has_kernels(like.device):
         interpreted = first == "triton" and triton and "triton" in PREFERENCE[operation] and interpreting()
-        return "triton" if interpreted else "torch"
+        return "triton" if interpreted and obstacle(TRITON) is None else "torch"
     remedy = ""
     for name in sorted(PREFERENCE[operation], key=lambda name: name != first) if first else PREFERENCE[operation]:
         if triton if name == "triton" else package:

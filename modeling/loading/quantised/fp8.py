@@ -15,7 +15,7 @@ from ...ops.numerics import ceil_div
 from ..files import CheckpointError, Shapes, listed
 from .modules import dequantise_model, locator, place_quantised, quantised_layers
 from .rounding import to_fp8, to_fp8_in_blocks
-from .settings import UNQUANTISED
+from .settings import UNQUANTISED, stored_settings
 
 _HONOURED = ("quant_method", "weight_block_size", "dequantize", "modules_to_not_convert")
 
@@ -46,6 +46,10 @@ def prepare_fp8(
     quantised = hasattr(model, "_modelopt_settings")
     if load_config.hf_quantizer is not None or any(layer.form.per_code != 1 for layer in held.values()):
         raise CheckpointError(f"{where} is quantised already, and not in FP8. Load it without `quantization_config`.")
+    if quantised and not held and not request.dequantize:
+        raise CheckpointError(
+            f"{where} is quantised already, in an unused part. Load it without `quantization_config`."
+        )
     if named := [path for path in held if is_left_out(path, request.modules_to_not_convert or [])]:
         raise CheckpointError(
             f"{where} holds {listed(named)} in FP8, which `modules_to_not_convert` names. Leave that argument out."
@@ -111,6 +115,10 @@ def finish_fp8(model: PreTrainedModel, request: FineGrainedFP8Config, where: str
     for path, layer in layers.items():
         if not all(part.is_meta or part.isfinite().all() for part in layer.stored().scales):
             raise CheckpointError(f"In {where}, {path}.weight holds NaN or infinity. Use an earlier checkpoint.")
+    if isinstance(declared := stored_settings(model.config), dict) and "modules_to_not_convert" in declared:
+        plain = (name for name, tensor in model.unused.items() if tensor.ndim == 2 and tensor.itemsize > 1)
+        left = {name.removesuffix(".weight") for name in plain if name.endswith(".weight")}
+        declared["modules_to_not_convert"] = sorted(left.union(declared["modules_to_not_convert"] or ())) or None
     if request.dequantize:
         dequantise_model(model)
         for path in layers:

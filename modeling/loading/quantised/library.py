@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...ops.linear.formats import INT4_WITH_ZEROS
-from .scales import stored_where
+from ..files import stored_where
 from .schemes import WHOLE_ROW, is_plain_mxfp4, schemes_of
 
 LIBRARIES = ("compressed-tensors", "gptq")  # as `quant_method` names them
@@ -24,7 +24,7 @@ def has_library(settings: object) -> bool:
 def check_readable(
     settings: object, state_dict: dict[str, Tensor] | None, files: list[str], names: Collection[str]
 ) -> None:
-    """`settings` are a `quantization_config` that suits our layers, and `names` those of all the stored tensors."""
+    """`settings` are a `quantization_config` that suits our layers, and `names` those of the used tensors."""
     if not isinstance(settings, dict) or not has_library(settings):
         return
     schemes = schemes_of(settings)
@@ -34,7 +34,8 @@ def check_readable(
     if name := next((name for name in names if name.endswith(foreign)), None):
         raise NeedsLibrary(f"it holds {name}")
     group = schemes[0].group or WHOLE_ROW
-    for name, tensor in stored_where(state_dict, files, lambda name: name.endswith((".g_idx", ".weight_shape"))):
+    indices = {name for name in names if name.endswith((".g_idx", ".weight_shape"))}
+    for name, tensor in stored_where(state_dict, files, indices.__contains__):
         if name.endswith(".weight_shape"):
             if (tensor.flatten()[-1:] % INT4_WITH_ZEROS.per_code).any():
                 raise NeedsLibrary(f"the input width in {name} is no multiple of {INT4_WITH_ZEROS.per_code}")

@@ -16,12 +16,11 @@ from ...layers.experts import Experts
 from ...layers.quantised import QuantisedLinear
 from ..files import CheckpointError, Shapes, Types, listed, read_json
 from ..names import renamer
+from ..writing import MODELOPT_FILE
 from .library import LIBRARIES, NeedsLibrary, has_library
 from .schemes import quantises_activations, schemes_of
-from .settings import check_modelopt, stored_settings
-from .tensors import TYPES, QuantisedWeight, find_quantised, is_spare, quantised_parts
-
-MODELOPT_FILE = "hf_quant_config.json"
+from .settings import check_modelopt, settings_in_use, stored_settings, without_parts
+from .tensors import FULL_TYPES, SPARE, TYPES, QuantisedWeight, find_quantised, is_spare, quantised_parts, spelling
 
 
 def unstack_experts(model: nn.Module) -> None:
@@ -44,8 +43,35 @@ def dequantise_model(model: PreTrainedModel) -> None:
     for module in model.modules():
         for name in [name for name, _ in module.named_buffers(recurse=False) if is_spare(name)]:
             delattr(module, name)
+    dequantise_unused(model, stored_settings(model.config))
     vars(model.config).pop("quantization_config", None)
     vars(model).pop("_modelopt_settings", None)
+
+
+def dequantise_unused(model: PreTrainedModel, settings: object) -> None:
+    """The config is about to lose `settings`, without which other engines would take these codes for weights."""
+    tensors, unknown = model.unused, []
+    types = {name: spelling(tensor.dtype) for name, tensor in tensors.items()}
+    for module, kinds in quantised_parts(types).items():
+        if all(kind in FULL_TYPES for kind in kinds.values()) or list(kinds) == ["weight"]:
+            continue  # a tower has scales and integers of its own
+        names = [f"{module}.{part}" for part in kinds]
+        shapes = {name: tuple(tensors[name].shape) for name in names}
+        try:
+            (weight,) = find_quantised(shapes, {name: types[name] for name in names}, schemes_of(settings), "").values()
+        except CheckpointError:
+            unknown.append(module)
+            continue
+        like = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+        layer = QuantisedLinear(like, weight.form, {part: tensors.pop(f"{module}.{part}") for part in kinds})
+        tensors[f"{module}.weight"] = layer.unpacked(model.dtype).weight.detach()
+        for part in SPARE:
+            tensors.pop(f"{module}.{part}", None)
+    if unknown:
+        logging.getLogger("hybridlm").warning(
+            "hybridlm: %s, which the model does not use, cannot be dequantised, and will be saved as it was stored.",
+            listed(unknown),
+        )
 
 
 def dequantise_for_merge(model: PreTrainedModel) -> None:
@@ -68,7 +94,7 @@ def dequantise_float8_head(model: PreTrainedModel) -> None:
 
 
 def fit_to_checkpoint(
-    model: PreTrainedModel, shapes: Shapes, types: Types, load_config: LoadConfig, where: str
+    model: PreTrainedModel, shapes: Shapes, types: Types, unused: Types, load_config: LoadConfig, where: str
 ) -> None:
     """Raises unless every quantised weight that the model will read lands in a module that knows its format."""
     quantiser = load_config.hf_quantizer
@@ -80,8 +106,12 @@ def fit_to_checkpoint(
             report_library(where, "its `quantization_config` names a layout that they lack")
         return
     if not quantised_parts(types) and not any(map(is_spare, shapes)):
+        if quantised_parts(unused) and quantiser is None:
+            if (settings := _modelopt_settings(load_config)) or stored_settings(model.config):
+                model._modelopt_settings = settings
         return
-    settings, declared = _modelopt_settings(load_config), stored_settings(model.config)
+    settings, declared = _modelopt_settings(load_config), settings_in_use(model.config)
+    check_modelopt(without_parts(settings, model.config.unused_parts()))
     if has_library(declared) and is_deepspeed_zero3_enabled():
         raise NeedsLibrary("ZeRO-3 cannot shard them")
     weights = find_quantised(shapes, types, schemes_of(declared), where)
@@ -142,9 +172,7 @@ def _spare_tied_head(model: PreTrainedModel, load_config: LoadConfig) -> None:
 
 def _modelopt_settings(load_config: LoadConfig) -> dict[str, object] | None:
     path = file_beside_weights(MODELOPT_FILE, load_config)
-    settings = read_json(Path(path)) if path else None
-    check_modelopt(settings)
-    return settings
+    return read_json(Path(path)) if path else None
 
 
 def locator(model: PreTrainedModel, load_config: LoadConfig) -> Callable[[str], str | None]:

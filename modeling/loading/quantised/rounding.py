@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...ops.linear.formats import FLOAT4_MAGNITUDES, FLOAT8, FLOAT8_BLOCK, FP8, FP8_IN_BLOCKS, NVFP4
+from ...ops.linear.formats import FLOAT4_MAGNITUDES, FLOAT8, FLOAT8_BLOCK, FP8, FP8_BY_CHANNEL, FP8_IN_BLOCKS, NVFP4
 from ...ops.linear.weight import Weight, quantised_weight
 
 _LARGEST_FLOAT8, _LARGEST_FLOAT4 = torch.finfo(FLOAT8).max, FLOAT4_MAGNITUDES[-1]
@@ -27,6 +27,12 @@ def to_fp8(rows: Tensor, largest: float) -> Weight:
     """`rows` are float32 rows of a matrix, and `largest` is the greatest magnitude that its scale has to cover."""
     scale = _scale(largest, _LARGEST_FLOAT8, rows.device)
     return quantised_weight(FP8, _float8(rows / scale), scale)
+
+
+def to_fp8_by_row(rows: Tensor, scale_type: torch.dtype = torch.float32) -> Weight:
+    """Each float32 row has its own scale, so an outlier costs the other rows nothing."""
+    scales = (rows.abs().amax(1, keepdim=True) / _LARGEST_FLOAT8).clamp(min=_TINY).to(scale_type)
+    return quantised_weight(FP8_BY_CHANNEL, _float8(rows / scales), scales)
 
 
 def to_fp8_in_blocks(matrix: Tensor) -> Weight:

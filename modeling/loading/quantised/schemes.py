@@ -1,7 +1,7 @@
 """Reads from a compressed-tensors or GPTQ `quantization_config` which of our formats its weights are in."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...ops.linear.formats import (
     COMPRESSED_FP8_IN_BLOCKS,
@@ -32,7 +32,9 @@ class Scheme:
     group: int | None = None
 
 
-EVIDENT_SCHEMES = tuple(map(Scheme, SELF_EVIDENT))
+# ModelOpt's FP8_PB_WO is compressed-tensors' FP8 in blocks, but for two more axes of its scales.
+EVIDENT_SCHEMES = tuple(map(Scheme, (*SELF_EVIDENT, replace(COMPRESSED_FP8_IN_BLOCKS, name="FP8_PB_WO"))))
+_PER_TENSOR_IN_TRANSFORMERS = Scheme(replace(FP8, scale="weight_scale_inv"))
 
 
 def is_plain_mxfp4(keys: Keys) -> bool:
@@ -103,11 +105,24 @@ def schemes_of(settings: object) -> tuple[Scheme, ...]:
     """The formats that a checkpoint with this `quantization_config` may hold, if our layers read it."""
     keys = settings if isinstance(settings, dict) else {}
     read = {"compressed-tensors": compressed_schemes, "gptq": gptq_schemes}.get(keys.get("quant_method", ""))
-    return EVIDENT_SCHEMES if read is None else read(keys)
+    if read is not None:
+        return read(keys)
+    return EVIDENT_SCHEMES if keys.get("weight_block_size") else (*EVIDENT_SCHEMES, _PER_TENSOR_IN_TRANSFORMERS)
 
 
 def quantises_activations(keys: Keys) -> bool:
-    """Whether compressed-tensors would round a layer's inputs or outputs, or the cache."""
+    """Whether compressed-tensors would round a layer's inputs or outputs, or the cache.
+
+    FP8 with dynamic scales does not count, since nothing in such a checkpoint was fitted to that rounding.
+    """
     groups = [group for group in _groups(keys) if isinstance(group, dict)]
     rounded = (group.get(side) for group in groups for side in ("input_activations", "output_activations"))
-    return bool(keys.get("kv_cache_scheme")) or any(rounded)
+    return bool(keys.get("kv_cache_scheme")) or any(side and not _is_dynamic_fp8(side) for side in rounded)
+
+
+def _is_dynamic_fp8(side: object) -> bool:
+    return isinstance(side, dict) and (side.get("type"), side.get("num_bits"), side.get("dynamic")) == (
+        "float",
+        8,
+        True,
+    )

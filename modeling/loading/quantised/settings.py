@@ -1,6 +1,8 @@
 """Decides from a `quantization_config` who loads the weights: our quantised layers, transformers, or nobody."""
 
 import copy
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from transformers import FineGrainedFP8Config, PreTrainedConfig
@@ -13,8 +15,13 @@ from ..files import CheckpointError
 from .library import LIBRARIES
 from .schemes import schemes_of
 
-_SUPPORTED = "FP8, ModelOpt's NVFP4, compressed-tensors (MXFP4 too), GPTQ, AWQ in 4 bits, bitsandbytes and torchao"
-_MODELOPT_ALGORITHMS = (None, "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION")
+_SUPPORTED = (
+    "FP8, ModelOpt's NVFP4 and MXFP8, compressed-tensors (MXFP4 too), GPTQ, AWQ in 4 bits, bitsandbytes and torchao"
+)
+_MODELOPT_ALGORITHMS = (
+    *("FP8", "W8A16_FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8"),
+    *("NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"),
+)
 # An error in a time step or a decay compounds over every later token, and these projections are small.
 UNQUANTISED = ["lm_head", "score", "classifier", "dt_proj", "f_b_proj"]
 
@@ -31,6 +38,7 @@ class Loading:
     max_memory: MaxMemory
     stack_experts: bool
     allow_missing_weights: bool
+    keep_unused_tensors: bool
     by_library: bool = False
     fp8: FineGrainedFP8Config | None = None
 
@@ -45,8 +53,8 @@ def unsupported(name: object) -> CheckpointError:
 def check_modelopt(settings: object) -> None:
     """`settings` is hf_quant_config.json, or its copy in config.json."""
     if isinstance(settings, dict):
-        if settings.get("quant_algo") not in _MODELOPT_ALGORITHMS:
-            raise unsupported(f"ModelOpt {settings['quant_algo']}")
+        if (name := settings.get("quant_algo")) is not None and str(name).upper() not in _MODELOPT_ALGORITHMS:
+            raise unsupported(f"ModelOpt {name}")
         layers = settings.get("quantized_layers")
         for inner in (settings.get("quantization"), *(layers.values() if isinstance(layers, dict) else ())):
             check_modelopt(inner)
@@ -104,6 +112,58 @@ def stored_settings(config: PreTrainedConfig) -> object:
     return vars(config).get("quantization_config")
 
 
+def without_parts(settings: object, parts: Sequence[str]) -> object:
+    """`settings` without ModelOpt's layers and compressed-tensors' groups that lie wholly in these parts of a model."""
+    if not isinstance(settings, dict) or not parts:
+        return settings
+    inside = re.compile(rf"\b({'|'.join(map(re.escape, parts))})\b").search
+
+    def is_inside(target: object) -> bool:
+        """A target may be a regular expression, whose outermost alternatives must each name such a part."""
+        text = re.sub(r"\(\?<?![^()]*\)|\\", "", str(target))
+        return all(map(inside, re.split(r"\|(?![^(]*\))", text)))
+
+    kept = dict(settings)
+    if "quantization" in kept:
+        kept["quantization"] = without_parts(kept["quantization"], parts)
+    if isinstance(layers := kept.get("quantized_layers"), dict):
+        kept["quantized_layers"] = {name: layer for name, layer in layers.items() if not is_inside(name)}
+    if isinstance(groups := kept.get("config_groups"), dict):
+        targets = {name: group.get("targets") if isinstance(group, dict) else None for name, group in groups.items()}
+        used = [name for name, named in targets.items() if not (named and all(map(is_inside, named)))]
+        kept["config_groups"] = {name: groups[name] for name in used}
+        if groups and not used:
+            return None
+    return kept
+
+
+def settings_in_use(config: PreTrainedConfig) -> object:
+    """What the config's `quantization_config` says about the tensors that the model uses."""
+    return without_parts(stored_settings(config), config.unused_parts())
+
+
+def unmistakable(settings: object, names: Collection[str]) -> object:
+    """The `quantization_config` to write beside tensors of these names, so that transformers does not misread them.
+
+    vLLM calls the one scale of an FP8 matrix `weight_scale`. transformers knows only `weight_scale_inv`, and would load
+    the codes without their scales. It refuses a `scale_fmt` that it does not know, and vLLM does not read that key.
+    """
+    if isinstance(settings, dict) and settings.get("quant_method") == "fp8" and not settings.get("weight_block_size"):
+        if any(name.endswith(".weight_scale") for name in names):
+            return {**settings, "scale_fmt": "weight_scale"}
+    return settings
+
+
+def _is_hidden(config: PreTrainedConfig, by_library: bool) -> bool:
+    """Only the tensors tell whether a format that nobody reads lies in an unused part alone. `check_declared` does."""
+    try:
+        return not for_transformers(settings_in_use(config), by_library)
+    except CheckpointError:
+        if config.unused_parts():
+            return True
+        raise
+
+
 class QuantizationEntry:
     """A config's `quantization_config`, hidden from from_pretrained unless a quantiser of transformers loads it.
 
@@ -116,7 +176,7 @@ class QuantizationEntry:
         if settings is self:
             raise AttributeError("quantization_config")
         loading = config._loading.get()
-        if loading and isinstance(settings, dict) and not for_transformers(settings, loading.by_library):
+        if loading and isinstance(settings, dict) and _is_hidden(config, loading.by_library):
             raise AttributeError("quantization_config")
         return settings
 

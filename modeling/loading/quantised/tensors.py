@@ -10,7 +10,7 @@ from ...ops.linear.formats import FLOAT8, Format, stored_shape
 from ..files import CheckpointError, Shapes, Types
 from ..tensors import quantised_module
 from .schemes import WHOLE_ROW, Scheme
-from .settings import unsupported
+from .settings import for_transformers, unsupported
 
 _ACTIVATIONS = ("input", "output", "q", "k", "v")  # we quantise neither activations nor the cache
 # These tensors are only kept to be saved again. `weight_shape` and `g_idx` repeat what the shapes and config say.
@@ -49,6 +49,12 @@ def quantised_parts(types: Types) -> dict[str, Types]:
         if f"{module}.weight" in types:
             parts["weight"] = types[f"{module}.weight"]
     return modules
+
+
+def check_declared(settings: object, used: Types, unused: Types) -> bool:
+    """As `for_transformers`, but a format that occurs among the unused tensors alone needs no reader."""
+    only_in_unused = quantised_parts(unused) and not quantised_parts(used)
+    return not only_in_unused and for_transformers(settings)
 
 
 def find_quantised(shapes: Shapes, types: Types, schemes: tuple[Scheme, ...], where: str) -> dict[str, QuantisedWeight]:
@@ -92,7 +98,7 @@ def _fault(scheme: Scheme, parts: Shapes, kinds: Types) -> str | None:
         if kinds[form.blocks] not in allowed:
             return f"{form.blocks} must be {' or '.join(allowed)}"
         block, stored = _block(scheme, matrix), parts[form.blocks]
-        counts = (*stored, 1) if len(stored) == 1 else stored
+        counts = (*stored, 1) if len(stored) == 1 else stored[::2] if stored[1::2] == (1, 1) else stored
         if not _blocks_fit(matrix, block, counts):
             sizes = (
                 str(math.ceil(size / side)) if side else f"a divisor of {size}" for size, side in zip(matrix, block)
@@ -103,7 +109,7 @@ def _fault(scheme: Scheme, parts: Shapes, kinds: Types) -> str | None:
             packed = (rows, math.ceil(columns / 8)) if form.transposed else (math.ceil(rows / 8), columns)
             if (kinds[form.zeros], parts[form.zeros]) != (kinds[form.codes], packed):
                 return f"{form.zeros} must be {kinds[form.codes]} {list(packed)}"
-    if form.scale and (kinds[form.scale] not in FULL_TYPES or math.prod(parts[form.scale]) != 1):
+    if form.scale and (kinds[form.scale] not in FULL_TYPES or parts[form.scale] not in ((), (1,), (1, 1))):
         return f"{form.scale} must be one number of at least 16 bits"
     return None
 
