@@ -22,7 +22,8 @@ from modeling.loading.spellings import Spellings
 from modeling.loading.tensors import quantised_module
 from modeling.loading.writing import MODELOPT_FILE
 from modeling.ops.linear.dequantise import dequantise
-from modeling.ops.linear.formats import FP8_BY_CHANNEL, NVFP4, Format, Quantised
+from modeling.ops.linear.formats import FP8_BY_CHANNEL, NVFP4, Format
+from modeling.ops.linear.weight import Weight
 
 from . import documents
 from .checkpoint import CONFIG, Checkpoint, Settings, used_names

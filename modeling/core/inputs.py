@@ -15,7 +15,10 @@ _KNOWN = {
     *("num_items_in_batch", "shift_labels", "ignore_index"),  # the heads' losses read these
     *("kept_positions", "chunk_length"),  # ours
 }
-_IMAGES = ("pixel_values", "pixel_values_videos", "image_features", "grid_thws")
+_MEDIA = (
+    *("pixel_values", "pixel_values_videos", "image_features", "grid_thws"),
+    *("sound_clips", "input_features", "audio_values"),
+)
 
 
 class Mask(NamedTuple):
@@ -36,8 +39,8 @@ def check_arguments(extra: Mapping[str, object], cached: int) -> None:
     for name, value in extra.items():
         if name in _KNOWN or value is None or (name == "is_causal" and value):
             continue
-        if name in _IMAGES:
-            raise ValueError(f"{name} is not supported: these models read text only. Leave the images out.")
+        if name in _MEDIA:
+            raise ValueError(f"{name} is not supported: these models read text only. Leave the media out.")
         if name == "is_causal":
             raise ValueError("is_causal=False is not supported: a recurrent layer cannot see later tokens.")
         if not torch.compiler.is_compiling():

@@ -103,6 +103,7 @@ class RequestFactory:
             raise ValueError(f"`input_ids` is the number {ids}. Pass a list of token ids for each prompt.")
         if not (prompt := self._token_ids("input_ids", ids)):
             raise ValueError("`input_ids` is empty. A prompt needs at least one token.")
+        self._model.config.refuse_placeholders(prompt)
         settings, ends = {**self._defaults, **own}, self._config.eos_token_id if ends is None else ends
         stops = frozenset(self._token_ids("eos_token_id", () if ends is None else ends, lowest=-1)) - {-1}
         most = self._config.max_new_tokens if most is None and "max_length" not in own else most
