@@ -49,12 +49,36 @@ TINY = {
         "rope_local_theta": 500.0,
     },
 }  # fmt: skip
+_SIZES = ("n_routed_experts", "moe_intermediate_size", "num_experts_per_tok")
+_PUZZLE = {
+    **_NEMOTRON, "model_type": "nemotron_h_puzzle", "ssm_state_size": 24, "moe_latent_size": 16,
+    "moe_shared_expert_intermediate_size": 32, "routed_scaling_factor": 2.5, "num_nextn_predict_layers": 1,
+    "eos_token_id": 2,
+    "block_configs": [
+        {"block_type": "mamba"}, {"block_type": "moe", **dict(zip(_SIZES, (6, 32, 3)))},
+        {"block_type": "attention"}, {"block_type": "moe", **dict(zip(_SIZES, (4, 16, 2)))},
+    ],
+    "mtp_block_configs": [{"block_type": "attention"}, {"block_type": "moe", **dict(zip(_SIZES, (2, 48, 1)))}],
+}  # fmt: skip
+_MEDIA = {"eos_token_id": 11, "img_context_token_id": 96, "sound_context_token_id": 97, "vision_config": {"depth": 1}}
+_WRAPPED = {**TINY["nemotron_h-moe"], "moe_shared_expert_intermediate_size": 32, "vocab_size": 100}
+# The other model types of Nemotron. They share its layers, so only the tests of what is their own take them.
+VARIANTS = {
+    "puzzle": _PUZZLE,
+    "bolt": {**_MEDIA, "model_type": "nemotron_h_omni", "llm_config": {**_PUZZLE, "vocab_size": 100}},
+    "nano_omni": {**_MEDIA, "model_type": "NemotronH_Nano_Omni_Reasoning_V3", "llm_config": _WRAPPED},
+    "nano_vl": {
+        **_MEDIA,
+        "model_type": "NemotronH_Nano_VL_V2",
+        "llm_config": {**TINY["nemotron_h"], "vocab_size": 100},
+    },
+}
 WITH_EXPERTS = ["jamba", "nemotron_h-moe", "kimi_linear", "kimi_k3"]
 
 
 def tiny_config(name, **changes):
-    keys = copy.deepcopy(TINY[name])
-    keys.get("text_config", keys).update(changes)
+    keys = copy.deepcopy((TINY | VARIANTS)[name])
+    keys.get("text_config", keys.get("llm_config", keys)).update(changes)
     return FAMILIES[keys.pop("model_type")].config(**keys)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import shutil
 
 import pytest
@@ -17,7 +18,7 @@ from hub_upload.verify import verify
 from modeling.runtime.drafting.drafters import ModelDrafter
 
 from ..core.test_generation import letter_tokenizer
-from ..loading.checkpoints import WIDE_NEMOTRON, load, nvfp4, quantise, read
+from ..loading.checkpoints import WIDE_NEMOTRON, edit_config, load, nvfp4, quantise, read, write
 from ..ops.compare import DEVICE
 from ..tiny import random_ids, tiny_model
 from .helpers import CONSTANT, HEAD, padded_prompt, with_head
@@ -137,21 +138,49 @@ def test_the_loss_is_that_of_the_plain_maths(source, layout):
     torch.testing.assert_close(loss - model.eval()(**inputs).loss, 0.5 * total / 2 / 11, atol=1e-4, rtol=0)
 
 
-def test_the_head_is_read_on_first_use_and_then_saved(source, tmp_path, said):
+def test_drafting_changes_no_save_state_dict_or_adapter(source, tmp_path):
     model, ids = load(source), random_ids(1, 5)
-    assert not head_of(model.state_dict()) and "mtp_loss_coef" not in json.loads((source / "config.json").read_text())
-    for _ in range(2):
-        model.save_pretrained(tmp_path / "without")
-    assert said("leaves out the drafting head") == 1
-    with pytest.raises(ValueError, match="loaded without `mtp.` tensors"):
-        load(tmp_path / "without").generate(ids, use_mtp=True)
+    before = model.state_dict()
+    assert not head_of(before) and "mtp_loss_coef" not in json.loads((source / "config.json").read_text())
     with torch.inference_mode():
         copy.deepcopy(model).bfloat16().generate(ids, max_new_tokens=3, **DRAFTS)
         model.generate(ids, max_new_tokens=3, **DRAFTS)
-    model.save_pretrained(tmp_path / "with")
-    torch.testing.assert_close(read(tmp_path / "with"), read(source), atol=0, rtol=0)
-    assert "mtp.layers.1.mixer.experts.3.up_proj.weight" in read(source) and said("leaves out") == 1
-    verify(tmp_path / "with", headers_only=True)
+    assert model.state_dict().keys() == before.keys()
+    model.load_state_dict(before)
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(read(tmp_path), read(source), atol=0, rtol=0)
+    verify(tmp_path, headers_only=True)
+    assert model.double().drafting_head().layers[0].eh_proj.weight.dtype == torch.float64
+    assert not any("mtp" in name for name in get_peft_model(model, LoraConfig(target_modules=["v_proj"])).state_dict())
+
+
+def test_a_state_dicts_head_is_the_one_that_drafts_and_is_saved(source, tmp_path):
+    """That state dict has stacked experts, and the checkpoint has a tensor for each."""
+    model, trained = load(source), load(source, mtp_loss_coef=0.1)
+    model.drafting_head()
+    with torch.no_grad():
+        for weight in trained.mtp.parameters():
+            weight.add_(1)
+    model.load_state_dict(trained.state_dict())
+    torch.testing.assert_close(model.drafting_head().state_dict(), trained.mtp.state_dict(), atol=0, rtol=0)
+    for each, name in ((model, "loaded"), (trained, "trained")):
+        each.save_pretrained(tmp_path / name)
+    torch.testing.assert_close(read(tmp_path / "loaded"), read(tmp_path / "trained"), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("layout", ["*E", "*E*E"])
+@pytest.mark.parametrize("stored", [1, 2])
+def test_a_head_that_is_counted_twice_drafts(source, tmp_path, layout, stored):
+    tensors = read(source)
+    second = {re.sub(r"\d", lambda n: str(int(n[0]) + 2), key, count=1): t + 1 for key, t in head_of(tensors).items()}
+    write(tmp_path, tensors := tensors | (second if stored == 2 else {}))
+    shutil.copy(source / "config.json", tmp_path)
+    edit_config(tmp_path, num_nextn_predict_layers=2, mtp_hybrid_override_pattern=layout)
+    for options in ({}, {"mtp_loss_coef": 0.1}):
+        model = load(tmp_path, **options)
+        torch.testing.assert_close(model.drafting_head().state_dict(), load(source).drafting_head().state_dict())
+        model.save_pretrained(tmp_path / "saved")
+        torch.testing.assert_close(read(tmp_path / "saved"), tensors, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("how", ["nvfp4", "nvfp4 with its head", "bitsandbytes"])
@@ -172,12 +201,13 @@ def test_a_quantised_model_drafts_and_saves_its_head(how, tmp_path):
     assert all(torch.equal(want[name].float(), got[name].float()) for name in want)
 
 
-def test_a_head_that_cannot_be_read_is_refused(source, tmp_path):
-    folder, ids = shutil.copytree(source, tmp_path / "copy"), random_ids(1, 3)
-    model, tensors = load(folder), read(source)
-    shutil.rmtree(folder)
-    with pytest.raises(ValueError, match="changed or removed"):
+def test_a_head_that_cannot_be_read_is_refused(source):
+    model, tensors, ids = load(source, keep_unused_tensors=False), read(source), random_ids(1, 3)
+    with pytest.raises(ValueError, match="declares no head"):
         model.generate(ids, use_mtp=True)
+    model, plain = load(source), {name: tensor for name, tensor in tensors.items() if "mtp" not in name}
+    with pytest.raises(ValueError, match="loaded without `mtp.` tensors"):
+        type(model).from_pretrained(None, config=model.config, state_dict=plain).generate(ids, use_mtp=True)
     del tensors["mtp.layers.0.hnorm.weight"]
     model = type(model).from_pretrained(None, config=model.config, state_dict=tensors)
     with pytest.raises(ValueError, match="lacks mtp.layers.0.hnorm.weight"):

@@ -58,9 +58,7 @@ def test_an_edited_card_stays_as_it_was_edited(source, out, tmp_path, in_place):
     changes = {
         "license: other": "license: mit  # agreed with the publisher\nmetrics: [mmlu]",
         "- old": "- old\n- mine",
-        "# A `jamba` model": "# Zebra 3B\n\nTuned on letters. ![](scores.png)",
-        "runs on the CPU": "runs, slowly, on the CPU",
-        "Why is the sky blue?": "Dear Sir,",
+        SIGNATURE: f"# Zebra 3B\n\nTuned on letters. ![](scores.png)\n\n{SIGNATURE}",
     }
     want = edit_card(out, changes, RESULTS)
     write_files(out, {"scores.png": "a picture", "LICENSE.data": "The letters' terms"})
@@ -72,6 +70,18 @@ def test_an_edited_card_stays_as_it_was_edited(source, out, tmp_path, in_place):
             line for line in want.splitlines() if "Checksums" not in line
         ]
         assert got["scores.png"] and got["LICENSE.data"] and got["README.source.md"].decode() == SOURCE_CARD
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_what_a_user_wrote_into_our_block_moves_in_front_of_it(source, out, tmp_path, in_place):
+    fresh = card_of(out)
+    edit_card(out, {"# A `jamba` model": "# Zebra 3B", "Why is the sky blue?": "Dear Sir,"})
+    new = out if in_place else tmp_path / "new"
+    for _ in range(2):
+        command("export", source if in_place else out, new, "--force")
+        users, block = card_of(new).split("---\n")[2].split(SIGNATURE)
+        assert block == fresh.split(SIGNATURE)[1]
+        assert users.startswith("# Zebra 3B\n\n```python\nfrom") and "Dear Sir," in users and users.count("```") == 2
 
 
 @pytest.mark.parametrize("line_end", ["\r\n", "\r", " \n"])

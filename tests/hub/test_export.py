@@ -1,4 +1,6 @@
+import errno
 import json
+import os
 import shutil
 
 import pytest
@@ -20,10 +22,31 @@ def test_an_export_holds_its_family_and_the_sources_files(sources, exports):
         assert len({family for family in FAMILY_NAMES for file in after if family in file}) == 1
         for file in before.keys() - {*STALE_FILES, "README.md"}:
             assert file.endswith(".json") and file in after or after[file] == before[file]
-        assert all(path.samefile(sources[name] / path.name) for path in folder.glob("*.safetensors"))
+        assert not any(path.samefile(sources[name] / path.name) for path in folder.glob("*.safetensors"))
         assert len(json.loads(after["config.json"])["auto_map"]) == 5 and b"_old." not in after["config.json"]
         assert after["README.source.md"].decode() == SOURCE_CARD and b"Apache" in after["LICENSE.hybridlm"]
         assert yaml.safe_load(after["README.md"].split(b"---")[1])["license_name"] == "own-terms"
+
+
+def test_the_weights_are_linked_only_on_request(source, tmp_path, monkeypatch):
+    command("export", source, tmp_path / "linked", "--link")
+    assert all(path.samefile(tmp_path / "linked" / path.name) for path in source.glob("*.safetensors"))
+    fails("Drop one of them", "export", source, tmp_path / "none", "--link", "--code-only")
+
+    def across_file_systems(*_):
+        raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+
+    monkeypatch.setattr(os, "link", across_file_systems)
+    fails("cross-device link. Drop --link", "export", source, tmp_path / "none", "--link")
+    assert not (tmp_path / "none").exists()
+
+
+@pytest.mark.parametrize("text", ["{}", "", '{"top_p": 0.9}'])
+def test_the_exported_generation_config_names_the_end_token(source, tmp_path, text):
+    (source / "generation_config.json").write_text(text)
+    command("export", source, tmp_path / "out")
+    settings = json.loads((tmp_path / "out" / "generation_config.json").read_text())
+    assert settings["eos_token_id"] == 2 and ("top_p" in text) == (settings.get("top_p") == 0.9)
 
 
 @pytest.mark.parametrize("name", ["jamba", "kimi_k3", "plamo2"])

@@ -37,7 +37,7 @@ def test_it_loads_and_has_the_error_that_it_reports(name, form, tmp_path, capsys
     changed = {key for key in full if small[key].itemsize == 1}
     assert changed == {key for key in full if full[key].ndim == 2 and not re.search(KEPT, key)}
     assert all(torch.equal(full[key], small[key]) for key in full.keys() - changed)
-    left = settings_of(tmp_path / "small").get("ignore") or settings_of(tmp_path / "small")["ignored_layers"]
+    left = settings_of(tmp_path / "small")["ignore"]
     assert {key for key in full if key.endswith("_proj.weight") and key[:-7] not in left} <= changed
     assert "lm_head" in left and not changed & {f"{module}.weight" for module in left}
     before, after = (torch.cat([tensors[key].flatten() for key in changed]) for tensors in (full, restored))
@@ -65,8 +65,8 @@ def test_zeros_and_extreme_sizes_stay_finite(encode, largest):
     torch.testing.assert_close(restored, weight, atol=1e-38, rtol=1e-6)
 
 
-@pytest.mark.parametrize(("form", "scale"), [("fp8", "weight_scale"), ("nvfp4", "weight_scale_2")])
-def test_pieces_and_shards_change_nothing_and_joined_weights_share_a_scale(form, scale, source, tmp_path, monkeypatch):
+@pytest.mark.parametrize("form", ERRORS)
+def test_pieces_and_shards_change_nothing_and_joined_weights_share_a_global_scale(form, source, tmp_path, monkeypatch):
     command("quantize", source, tmp_path / "whole", "--format", form)
     monkeypatch.setattr(quantize, "_AT_ONCE", 100)
     monkeypatch.setattr(shards, "SHARD_BYTES", 50_000)
@@ -75,11 +75,55 @@ def test_pieces_and_shards_change_nothing_and_joined_weights_share_a_scale(form,
     assert len(list((tmp_path / "cut").glob("*.safetensors"))) > 2
     assert whole.keys() == cut.keys() and all(torch.equal(whole[key].float(), cut[key].float()) for key in whole)
     command("verify", tmp_path / "cut", "--headers-only")
+    if (scale := {"nvfp4": "weight_scale_2"}.get(form)) is None:
+        return
     q, k, v, o = (float(cut[f"model.layers.1.self_attn.{x}_proj.{scale}"]) for x in "qkvo")
     gate, up, other = (
         float(cut[f"model.layers.0.feed_forward.experts.{x}_proj.{scale}"]) for x in ("0.gate", "0.up", "1.up")
     )
     assert q == k == v != o and gate == up != other
+
+
+def test_fp8_has_the_nearest_codes_for_each_rows_own_scale():
+    weight = torch.randn(40, 64) * torch.logspace(-30, 30, 40)[:, None]
+    weight[3] = 0
+    ours = dequantise(rounding.to_fp8_by_row(weight), torch.float32)
+    torch.testing.assert_close(ours, checkpoints.fp8_by_row(weight)[1].nan_to_num(0), atol=0, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("form", "spoilt"), [("fp8", 1), ("nvfp4", 48)])
+def test_an_outlier_spoils_only_its_own_row_in_fp8_and_the_report_shows_it(form, spoilt, tmp_path, capsys):
+    tiny_model("nemotron_h").save_pretrained(tmp_path / "full")
+    tensors, name = read(tmp_path / "full"), "backbone.layers.4.mixer.up_proj.weight"
+    tensors[name][5, 2] = 1e7
+    write(tmp_path / "full", tensors)
+    command("quantize", tmp_path / "full", tmp_path / "small", "--format", form)
+    restored = load(tmp_path / "small").dequantize().state_dict()[name]
+    errors = (restored - tensors[name])[:, 3:].norm(dim=1) / tensors[name][:, 3:].norm(dim=1)
+    assert (errors > 0.05).sum() == spoilt
+    printed = capsys.readouterr().out
+    assert re.search(rf"at most 100.00% in row {5 if spoilt == 1 else '.+'} of {name}", printed)
+    assert f"{spoilt} row(s) are off by over 33%, in {name}." in printed
+
+
+@pytest.mark.parametrize("form", ERRORS)
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("norm_f.weight", torch.nan),
+        ("0.mixer.A_log", -torch.inf),
+        ("v_proj.weight", torch.nan),
+        ("hnorm.weight", torch.inf),
+    ],
+)
+def test_nan_or_infinity_in_any_tensor_is_refused(name, value, form, tmp_path):
+    checkpoints.with_unused("nemotron_h-moe", tmp_path / "full")
+    tensors = read(tmp_path / "full")
+    name = min(key for key in tensors if key.endswith(name))
+    tensors[name].view(-1)[1] = value
+    write(tmp_path / "full", tensors)
+    fails(f"{name} holds NaN or infinity", "quantize", tmp_path / "full", tmp_path / "small", "--format", form)
+    assert not (tmp_path / "small").exists()
 
 
 def test_no_more_than_a_shard_is_held(tmp_path, monkeypatch):
@@ -115,7 +159,7 @@ def test_other_spellings_heads_and_unused_tensors(tmp_path):
     small = read(tmp_path / "small")
     assert small["backbone.layers.1.mixer.experts.3.up_proj.weight"].itemsize == 1
     assert torch.equal(small["mtp.layers.0.eh_proj.weight"], torch.ones(32, 64))
-    assert "mtp.layers.0.eh_proj" in settings_of(tmp_path / "small")["ignored_layers"]
+    assert "mtp.layers.0.eh_proj" in settings_of(tmp_path / "small")["ignore"]
     ids = random_ids(2, 9)
     logits, expected = (load(tmp_path / folder)(ids).logits for folder in ("small", "stock"))
     assert 0 < (logits - expected).norm() < 0.1 * expected.norm()

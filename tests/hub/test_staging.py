@@ -75,15 +75,15 @@ def test_an_export_inside_its_source_can_be_written_again(source, exports):
 
 @pytest.mark.parametrize("options", [[], ["--force"]])
 def test_overlapping_exports_leave_one_of_them_whole(sources, exports, tmp_path, monkeypatch, options):
-    link = export.link_or_copy
+    write = export.write_weights
 
-    def link_and_start_another(*paths):
-        link(*paths)
+    def write_and_start_another(*arguments):
+        write(*arguments)
         monkeypatch.undo()
         if not (tmp_path / "out").exists():
             command("export", sources["plamo2"], tmp_path / "out")
 
-    monkeypatch.setattr(export, "link_or_copy", link_and_start_another)
+    monkeypatch.setattr(export, "write_weights", write_and_start_another)
     first = "export", sources["jamba"], tmp_path / "out", *options
     command(*first) if options else fails("exists", *first)
     assert contents(tmp_path / "out") == contents(exports["jamba" if options else "plamo2"])
@@ -108,7 +108,7 @@ def full_disk(*_):
 def test_a_failed_export_leaves_things_as_they_were(source, exports, tmp_path, monkeypatch, fault, message):
     shutil.copytree(exports["plamo2"], tmp_path / "old")
     before = contents(tmp_path)
-    monkeypatch.setattr(export, "link_or_copy", fault)
+    monkeypatch.setattr(export, "write_weights", fault)
     for name in ("old", "new"):
         fails(message, "export", source, tmp_path / name, "--force")
     assert contents(tmp_path) == before and len(list(tmp_path.iterdir())) == 2
@@ -116,16 +116,15 @@ def test_a_failed_export_leaves_things_as_they_were(source, exports, tmp_path, m
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_killed_export_leaves_no_destination_and_the_next_tidies_up(source, exports, tmp_path, monkeypatch):
+def test_a_killed_export_leaves_no_destination_and_the_next_tidies_up(source, exports, tmp_path):
     if not (child := os.fork()):
         try:
-            export.link_or_copy = lambda *_: signal.raise_signal(signal.SIGKILL)
+            export.write_weights = lambda *_: signal.raise_signal(signal.SIGKILL)
             command("export", source, tmp_path / "out")
         finally:
             os._exit(0)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
     assert not (tmp_path / "out").exists()
-    monkeypatch.setattr(os, "link", full_disk)  # any failure to link, as across file systems, means copying
     command("export", source, tmp_path / "out")
     assert contents(tmp_path / "out") == contents(exports["jamba"])
     assert {path.name for path in tmp_path.iterdir()} == {"source", "out"}

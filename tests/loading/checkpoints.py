@@ -29,6 +29,7 @@ K3_SETTINGS = {
     },
 }
 GROUP = 8
+WITH_HEAD = ("nemotron_h-moe", "puzzle", "bolt", "nano_omni")
 WIDE_EXPERTS = {"moe_intermediate_size": 64, "routed_expert_hidden_size": 32}
 WIDE_NEMOTRON = {"moe_shared_expert_intermediate_size": 32}
 
@@ -78,8 +79,7 @@ def read(folder):
 
 
 def as_bytes(tensors):
-    kept = {name: t for name, t in tensors.items() if not name.startswith(("mtp.", "vision_tower."))}
-    return {name: (t.dtype, t.shape, t.flatten().view(torch.uint8).numpy().tobytes()) for name, t in kept.items()}
+    return {name: (t.dtype, t.shape, t.flatten().view(torch.uint8).numpy().tobytes()) for name, t in tensors.items()}
 
 
 def write(folder, tensors):
@@ -88,6 +88,29 @@ def write(folder, tensors):
 
 def load(folder, **options):
     return AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+def with_unused(name, folder, shards=False, **changes):
+    """Writes a checkpoint with each kind of tensor that its model does not use. Returns the model, head included."""
+    head = {"num_nextn_predict_layers": 1, "mtp_loss_coef": 0.5} if name in WITH_HEAD else {}
+    head = {"num_nextn_predict_layers": 1} if name.startswith("kimi") else head
+    model = tiny_model(name, **head | changes)
+    model.save_pretrained(folder)
+    layers, config = f"{model.base_model_prefix}.layers", model.config
+    extra = (
+        {f"{layers}.{config.num_hidden_layers}.mlp.experts.0.w1.weight": torch.randn(3, 4)} if "kimi" in name else {}
+    )
+    for tower in getattr(config, "towers", ())[:2]:
+        extra[f"{tower}.layers.0.q_proj.weight"] = torch.randn(8, 16).bfloat16()
+        extra[f"{tower}.layers.0.layer_scale1"], extra[f"{tower}.index.weight"] = torch.randn(8), torch.arange(3)
+    write(folder, tensors := {**read(folder), **extra})
+    if shards:
+        (folder / "model.safetensors").unlink()
+        homes = {name: f"part{number % 2}.safetensors" for number, name in enumerate(sorted(tensors))}
+        for file in set(homes.values()):
+            save_file({name: tensors[name] for name in tensors if homes[name] == file}, folder / file, {"format": "pt"})
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+    return model
 
 
 def stock_class(name, head="ForCausalLM"):

@@ -20,7 +20,7 @@ from modeling.layers.experts import ExpertList
 from modeling.parallel import tensor
 from modeling.runtime.runner import ModelRunner
 from tests import conftest
-from tests.loading.checkpoints import QUANTISED, load
+from tests.loading.checkpoints import QUANTISED, load, with_unused
 from tests.tiny import TINY, WITH_EXPERTS, random_ids, tiny_model, using
 
 from ..tuning.helpers import batch, gradients
@@ -38,6 +38,7 @@ MODELS = {
     "idle experts": ("nemotron_h-moe", {}),
     "biased experts": ("nemotron_h-moe", {"mlp_bias": True}),
 }
+WITH_UNUSED = {"head and towers": "bolt", "later layer": "kimi_k3"}
 IN_FOUR_BITS = "nemotron_mixed"
 MODES = {
     "pp": {"pp_size": 2},
@@ -69,6 +70,8 @@ def write_models(folder):
         model.save_pretrained(folder / case)
     for name in (IN_FOUR_BITS, "nemotron_nvfp4", "k3_mxfp4", "kimi_awq"):
         QUANTISED[name](folder / name)
+    for case, name in WITH_UNUSED.items():
+        with_unused(name, folder / case)
 
 
 def infers(model):
@@ -154,6 +157,8 @@ CASES = [
     *(("ep tp", name, trains) for name in (*WITH_EXPERTS, "idle experts")),
     *(("ep fsdp", name, trains) for name in ("jamba", "kimi_linear", "idle experts")),
     ("ep", "jamba", trains),
+    *((mode, "head and towers", work) for mode, work in (("pp", infers), ("ep tp", trains), ("ep fsdp", trains))),
+    ("pp", "later layer", infers),
     *(("ep", name, infers) for name in (IN_FOUR_BITS, "k3_mxfp4", "kimi_awq", "biased experts")),
     ("ep", IN_FOUR_BITS, steps_in_place),
     ("ep fsdp", "jamba", ends_at_its_own_length),
@@ -192,6 +197,13 @@ def other_heads(source, mode=None):
         model = split(source, mode, auto.from_pretrained) if mode else auto.from_pretrained(source)
         outputs.append(model(random_ids(2, 9), MASK)[0].detach())
     return outputs
+
+
+def through_a_distributed_checkpoint(folder):
+    """Each process writes its own shards. The model that is read from those is then saved whole."""
+    for case in WITH_UNUSED:
+        split(folder / case, "tp").save_pretrained(folder / "shards" / case, distributed_checkpoint=True)
+        split(folder / "shards" / case, "tp").save_pretrained(folder / "joined" / case)
 
 
 def refusals(folder):
@@ -246,6 +258,7 @@ def member(rank, size, folder):
             results[mode, name, work.__name__] = run(folder, mode, name, work)
     if size == 2:
         results.update(heads=other_heads(folder / "kimi_k3", "pp"), refusals=refusals(folder))
+        through_a_distributed_checkpoint(folder)
     else:
         with pytest.raises(ValueError, match="4 processes cannot share the 2 rows of .*b_proj"):
             split(folder / "kimi_linear", "tp fsdp")

@@ -13,7 +13,7 @@ from tests.loading.checkpoints import QUANTISED, load, read
 from tests.snippets import ROOT
 
 from ..tuning.helpers import assert_same
-from .splits import CASES, MODES, SAVING, other_heads, processes, write_models
+from .splits import CASES, MODES, SAVING, WITH_UNUSED, other_heads, processes, write_models
 
 pytestmark = [pytest.mark.once, pytest.mark.slow]
 
@@ -60,8 +60,9 @@ def test_every_process_equals_one_alone(mode, name, work, folder):
 @each(case for case in CASES if case[2] in SAVING)
 def test_the_save_is_the_whole_checkpoint(mode, name, work, folder):
     source, saved = load(folder / name), load(folder / mode / name)
-    names = {key for key in read(folder / name) if not key.startswith(("mtp.", "vision_tower."))}
-    assert read(folder / mode / name).keys() ^ names <= {"lm_head.weight"}  # FSDP2 writes a tied head out too
+    assert read(folder / mode / name).keys() ^ read(folder / name).keys() <= {
+        "lm_head.weight"
+    }  # FSDP2 writes a tied head out too
     for key, tensor in source.state_dict().items():
         assert torch.equal(*(t.flatten().view(torch.uint8) for t in (saved.state_dict()[key], tensor))), key
 
@@ -76,6 +77,11 @@ def test_a_process_holds_only_its_layers_and_experts(mode, name, work, folder):
             assert shares == ([whole[key]] if re.search(r"experts\.\d", key) else [whole[key] // len(held)] * len(held))
         else:
             assert sum(key in own for own in held) == len(held) // sizes.get("pp_size", 1), key
+
+
+@pytest.mark.parametrize("name", WITH_UNUSED)
+def test_a_distributed_checkpoint_keeps_the_unused_tensors(name, folder):
+    torch.testing.assert_close(read(folder / "joined" / name), read(folder / name), atol=0, rtol=0)
 
 
 def test_the_inner_model_and_a_classifier_run_in_a_pipeline(folder):

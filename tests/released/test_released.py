@@ -1,4 +1,4 @@
-"""Checkpoints, adapters and exports as version 0.1.0 wrote them give the logits that it computed."""
+"""What users stored in each format still gives the logits that the code which wrote it computed."""
 
 import json
 import shutil
@@ -13,7 +13,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ..hub.helpers import command, contents, fails, run
+from ..loading.checkpoints import as_bytes, read, stock_class
 from .write_archive import ADAPTERS, EXPORTS, TEXT
+from .write_format_2 import COPIES
 
 CHECKPOINTS = ["phi4flash", "jamba", "nemotron_h", "nemotron_h-moe", "kimi_linear", "kimi_k3", "plamo2"]
 REMOTE_USER = """
@@ -38,14 +40,15 @@ for folder in folders:
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
-    with tarfile.open(Path(__file__).with_name("0.1.0.tar.xz")) as archive:
-        archive.extractall(folder, filter="data")
+    for name in ("0.1.0.tar.xz", "format-2.tar.xz"):
+        with tarfile.open(Path(__file__).with_name(name)) as archive:
+            archive.extractall(folder, filter="data")
     return folder
 
 
 @pytest.fixture(scope="module")
 def expected(released):
-    return load_file(released / "expected.safetensors")
+    return load_file(released / "expected.safetensors") | load_file(released / "format-2.safetensors")
 
 
 @torch.no_grad()
@@ -88,15 +91,16 @@ def test_an_export_as_remote_code_and_exported_again(released, tmp_path):
 
 
 @pytest.mark.parametrize("name", [*EXPORTS, "jamba-thin"])
-def test_exporting_again_renews_the_code_and_the_card_and_keeps_the_users_words(released, tmp_path, name):
+def test_exporting_again_renews_the_code_and_keeps_the_older_card_as_the_users_text(released, tmp_path, name):
     old = shutil.copytree(released / "exports" / name, tmp_path / "old")
     with (old / "README.md").open("a") as card:
         card.write("\nMMLU 71.3\n")
     command("export", released / "checkpoints" / name.removesuffix("-thin"), tmp_path / "fresh")
     command("export", old, tmp_path / "again")
     fresh, again = contents(tmp_path / "fresh"), contents(tmp_path / "again")
-    fresh_body, again_body = (files.pop("README.md").split(b"---\n")[2] for files in (fresh, again))
-    assert again_body == fresh_body + b"\nMMLU 71.3\n" and again.keys() == fresh.keys()
+    fresh_body, again_body = (files.pop("README.md").decode().split("---\n")[2] for files in (fresh, again))
+    assert again_body == (old / "README.md").read_text().split("---\n")[2] + "\n" + fresh_body
+    assert again.keys() == fresh.keys()
     for file, content in fresh.items():
         assert json.loads(again[file]) == json.loads(content) if file.endswith(".json") else again[file] == content
 
@@ -104,3 +108,36 @@ def test_exporting_again_renews_the_code_and_the_card_and_keeps_the_users_words(
 def test_an_export_that_points_at_a_code_repo_is_still_sound(released, capsys):
     command("verify", released / "exports" / "jamba-thin", "--headers-only")
     assert capsys.readouterr().out.endswith("\nok\n")
+
+
+@pytest.mark.parametrize("name", [*COPIES, "fp8-on-load"])
+def test_a_quantised_copy_opens_and_is_saved_and_exported_whole(released, expected, tmp_path, name):
+    folder = released / "quantised" / name
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    check(model, expected, name)
+    model.save_pretrained(tmp_path / "saved")
+    command("export", folder, tmp_path / "exported")
+    for copy in (tmp_path / "saved", tmp_path / "exported"):
+        check(type(model).from_pretrained(copy), expected, name)
+        assert as_bytes(read(copy)) == as_bytes(read(folder))
+        if name in ("nemotron-fp8", "fp8-on-load"):  # transformers would read the codes without their scales
+            with pytest.raises(ValueError, match="scale_fmt"):
+                stock_class("nemotron_h").from_pretrained(copy)
+
+
+@pytest.mark.parametrize("name", ["heads/drafted", "heads/trained", "quantised/nemotron-fp8"])
+def test_a_saved_head(released, expected, name):
+    model, ids = AutoModelForCausalLM.from_pretrained(released / name, mtp_loss_coef=1.0), expected["ids"]
+    torch.testing.assert_close(model.train()(ids, labels=ids).loss, expected[f"{name}.loss"])
+    drafting = AutoModelForCausalLM.from_pretrained(released / name)
+    assert torch.equal(
+        drafting.generate(ids, max_new_tokens=4, use_mtp=True), model.eval().generate(ids, max_new_tokens=4)
+    )
+
+
+def test_a_state_dict_that_was_taken_after_drafting(released, expected):
+    model = AutoModelForCausalLM.from_pretrained(released / "heads/drafted")
+    model.load_state_dict(tensors := load_file(released / "heads/state_dict.safetensors"))
+    assert torch.equal(
+        model.drafting_head().layers[1].mixer.experts.up_proj, tensors["mtp.layers.1.mixer.experts.up_proj"]
+    )
