@@ -1,6 +1,6 @@
 """Causal softmax attention on a layer's cache: grouped, differential and latent."""
 
-from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
