@@ -16,6 +16,9 @@ from .workload import AT_ONCE, mixed, random_prompt
 Figures = dict[str, float]
 SHARED, OWN, SHARERS = 4096, 64, 64
 LOAD = 0.7
+SAMPLED = {"do_sample": True, "temperature": 0.6, "top_p": 0.95}
+_SETTINGS = {"greedy": {}, "sampled": {**SAMPLED, "top_k": 0}, "logprobs": {"logprobs": 5}}
+_SMALL = {"allow_block_sharing": False, "max_memory_percent": 0.05}  # for a warm-up, which has other jobs beside it
 
 
 @contextmanager
@@ -31,10 +34,10 @@ def finished(manager: ContinuousBatchingManager, count: int) -> list[GenerationO
     return outputs
 
 
-def seconds_for(manager: ContinuousBatchingManager, requests: list[tuple[list[int], int]]) -> float:
+def seconds_for(manager: ContinuousBatchingManager, requests: list[tuple[list[int], int]], **settings: object) -> float:
     start = time.perf_counter()
     for prompt, length in requests:
-        manager.add_request(prompt, max_new_tokens=length)
+        manager.add_request(prompt, max_new_tokens=length, **settings)
     outputs = finished(manager, len(requests))
     assert sum(len(output.generated_tokens) for output in outputs) == sum(length for _, length in requests)
     return time.perf_counter() - start
@@ -46,24 +49,22 @@ def mixed_requests(count: int = 256) -> list[tuple[list[int], int]]:
 
 def mixed_workload(model: PreTrainedModel, warming: bool) -> Figures:
     requests = mixed_requests()
-    if warming:  # with little memory, since other jobs warm up beside it
-        with running(model, allow_block_sharing=False, max_memory_percent=0.05) as manager:
+    if warming:
+        with running(model, **_SMALL) as manager:
             seconds_for(manager, [(prompt, 4) for prompt, _ in requests[:4]])
         return {}
     with running(model) as manager:
         return {"tokens_a_second": sum(length for _, length in requests) / seconds_for(manager, requests)}
 
 
-def mixed_in_padded_batches(model: PreTrainedModel, warming: bool) -> Figures:
-    """The mixed workload by generate(), which has one length for all rows. The warm-up has the same prompt lengths."""
-    requests, start = mixed_requests(), time.perf_counter()
-    for first in range(0, len(requests), AT_ONCE):
-        prompts, lengths = zip(*requests[first : first + AT_ONCE])
-        width = max(map(len, prompts))
-        ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
-        model.generate(ids, attention_mask=(ids > 0).long(), max_new_tokens=4 if warming else max(lengths))
-    torch.cuda.synchronize()
-    return {"tokens_a_second": sum(length for _, length in requests) / (time.perf_counter() - start)}
+def mixed_settings(model: PreTrainedModel, warming: bool) -> Figures:
+    """The mixed workload on one manager: greedy, sampled, and with the top five log-probabilities."""
+    figures = {}
+    with running(model, **(_SMALL if warming else {})) as manager:
+        for name, settings in _SETTINGS.items():
+            requests = [(prompt, 4) for prompt, _ in mixed_requests(4)] if warming else mixed_requests()
+            figures[name] = sum(length for _, length in requests) / seconds_for(manager, requests, **settings)
+    return figures
 
 
 def shared_prefix(model: PreTrainedModel, warming: bool) -> Figures:

@@ -22,7 +22,7 @@ from modeling.layers.layer import Mixer
 from modeling.ops.segments import Segments
 from modeling.state.padded_batch import PaddedBatch
 
-from .figures import RESULTS, Row
+from .figures import RESULTS, Row, provenance
 from .models import config_keys
 
 MIXERS = {
@@ -100,14 +100,15 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--output", type=Path, default=RESULTS / "cpu.jsonl")
+    parser.add_argument("--commit", help="the commit that the rows name; by default git is asked")
     parser.add_argument("--case", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.case:
         print(json.dumps(measure(*arguments.case)))
         return
-    lines = []
+    lines, names = [], provenance(arguments.commit)
     for kind in arguments.mixers:
-        lines.append(json.dumps(row(kind, arguments.tokens, arguments.repeats)))
+        lines.append(json.dumps(row(kind, arguments.tokens, arguments.repeats) | names))
         print(lines[-1], flush=True)
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     arguments.output.write_text("\n".join(lines) + "\n")

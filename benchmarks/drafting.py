@@ -160,7 +160,7 @@ def main() -> None:
         parser.error(f"{unknown[0]!r} is not one of {', '.join(MODELS)}.")
     dense = [name for name in names if name.partition(":")[0] in DENSE]
     waves = [dense, *([name] for name in names if name not in dense)]
-    record(run_waves([list(map(_job, wave)) for wave in waves if wave], None, args.patience), args.out)
+    record(run_waves([list(map(_job, wave)) for wave in waves if wave], None, args.patience), args)
 
 
 if __name__ == "__main__":

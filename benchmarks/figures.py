@@ -2,7 +2,9 @@
 
 import json
 import re
+import subprocess
 from collections import defaultdict
+from datetime import datetime, timezone
 from pathlib import Path
 
 RESULTS = Path(__file__).with_name("results")
@@ -10,6 +12,17 @@ SPEED = "tokens_a_second"
 Row = dict[str, str | float | bool]
 _SHAPES = json.loads(Path(__file__).with_name("shapes.json").read_text())
 _ORDER = list(_SHAPES)
+
+
+def provenance(commit: str | None) -> Row:
+    """Returns the keys by which a row names its commit and its run. A run is named by the time of its start."""
+    if commit is None:
+        command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
+        found = subprocess.run(command, cwd=RESULTS.parent, capture_output=True, text=True)
+        if found.returncode:
+            raise SystemExit("This is no git checkout, so the rows cannot name their commit. Pass --commit.")
+        commit = found.stdout.strip()
+    return {"commit": commit, "run": datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%MZ")}
 
 
 def ratio(ours: float | None, other: float | None) -> float | None:

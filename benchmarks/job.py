@@ -13,7 +13,6 @@ from importlib.util import find_spec
 
 COMPILED_PACKAGES = ("mamba_ssm", "causal_conv1d", "flash_attn")
 SUITES = ("drafting", "stages", "loaded")  # each of these modules has its own `build` and `WORK`
-RELEASE = "RELEASED_CHECKOUT"  # the variable that names the folder whose `modeling` a `released` job runs
 MARK = "benchmark: "  # tells our lines from whatever the libraries print
 
 
@@ -30,9 +29,7 @@ def forget_tuning() -> None:
 
 
 def main(who: str, name: str, works: list[str], device: str = "cuda") -> None:
-    if who == "released":
-        sys.path.insert(0, os.path.abspath(os.environ[RELEASE]))
-    if who in ("ours", "export", "released", *SUITES):
+    if who in ("ours", "export", *SUITES):
         sys.modules.update(dict.fromkeys(COMPILED_PACKAGES))  # type: ignore[arg-type]
     elif who != "vllm" and (
         absent := [package for package in (*COMPILED_PACKAGES, "fla") if find_spec(package) is None]

@@ -5,8 +5,8 @@
 
 A job is WHO/MODEL/WORK,WORK. `ours` and `export` run with the compiled packages hidden, `installed` may choose them,
 and `packages` puts them first. `vllm` is vLLM's offline engine, and `peer` is transformers' own class. `loaded`
-reads a random NVFP4 checkpoint, and `released` runs the `modeling` in the folder that RELEASED_CHECKOUT names. Jobs
-warm up side by side, in waves that fit the card, and are then timed one at a time. A lone `+` starts a new wave.
+reads a random NVFP4 checkpoint. Jobs warm up side by side, in waves that fit the card, and are then timed one at a
+time. A lone `+` starts a new wave.
 """
 
 import argparse
@@ -26,14 +26,14 @@ from pathlib import Path
 from hub_upload.quantize import FORMATS
 
 from . import loaded, vllm_peer
-from .figures import Row
-from .job import MARK, RELEASE
+from .figures import Row, provenance
+from .job import MARK
 from .models import NATIVE, SHAPES
 from .quantised import CONVERTERS
 from .work import WORK
 
 WORKER = "benchmarks.job"
-_SETTING = ("card", "torch", "transformers", "vllm", "bandwidth", "cold")
+_SETTING = ("card", "torch", "transformers", "vllm", "bandwidth", "cold", "commit", "run")
 _UNSHOWN = ("who", "model", "work", "active_bytes", "cache_bytes", *_SETTING)
 _JAMBA, _PHI, _NEMOTRON = "Jamba-Reasoning-3B", "Phi-4-mini-flash", "Nemotron-H-4B"
 _NANO, _KIMI = "Nemotron-3-Nano-30B-A3B", "Kimi-Linear-48B-A3B"
@@ -43,7 +43,9 @@ _DENSE = (_PLAMO, _JAMBA, _NEMOTRON, _NANO_9B, _PHI)
 _SUPER = "Nemotron-3-Super-120B-A12B"
 _DECODE = "decode,decode_batch_32"
 _BESIDE_VLLM = f"{_DECODE},first_token,mixed"
-_INFERENCE = f"first_generate,{_BESIDE_VLLM},decode_sampled,decode_returning_cache,decode_4_beams,later_turn"
+_INFERENCE = (
+    f"first_generate,{_BESIDE_VLLM},decode_sampled,mixed_settings,decode_returning_cache,decode_4_beams,later_turn"
+)
 _READ = "prefill,prefill_packed,prefill_padded"
 
 
@@ -59,12 +61,12 @@ PLAN = [  # the waves fit an H200
     [f"ours/{name}/first_generate" for name in (*_DENSE, _NANO)],
     [f"ours/{_KIMI}/first_generate"],
     [*_beside_vllm(_PLAMO), *_beside_vllm(_JAMBA), *_beside_vllm(_NEMOTRON)],
-    [*_beside_vllm(_NANO_9B), f"ours/{_PHI}/{_INFERENCE},mixed_padded", f"export/{_JAMBA}/decode"],
+    [*_beside_vllm(_NANO_9B), f"ours/{_PHI}/{_INFERENCE}", f"export/{_JAMBA}/decode"],
     *([job] for name in (_NANO, _KIMI) for job in _beside_vllm(name)),
     [f"peer/{name}/decode,decode_compiled" for name in (_JAMBA, _NEMOTRON, _NANO_9B)],
     *([f"peer/{name}/decode,decode_compiled,prefill"] for name in (_NANO, _KIMI)),
     [f"ours/{name}/new_shapes" for name in (_PLAMO, _JAMBA, _PHI, _CUT_NANO, _CUT_KIMI)],
-    [*(f"ours/{name}/decode_after_32k" for name in _DENSE), f"ours/{_JAMBA}/latency,soak"],
+    [*(f"ours/{name}/decode_after_32k" for name in _DENSE), f"ours/{_JAMBA}/latency,soak,decode_observed"],
     [f"ours/{_NANO}/{_READ}", "ours/Nemotron-H-8B/prefill_256k"],
     [f"ours/{_KIMI}/{_READ}", f"ours/{_PHI}/prefill_32k,prefill_32k_every_position"],
     *(_training(name, "peer", "packages") for name in (_JAMBA, _NEMOTRON, _CUT_NANO)),
@@ -95,7 +97,7 @@ def check_job(text: str) -> None:
     with_class = [name for name, keys in SHAPES.items() if keys["model_type"] in NATIVE]
     formats = {"ours": [*CONVERTERS, "lora"], "vllm": vllm_peer.FORMATS, "loaded": ["nvfp4"]}.get(who)
     for names, known in (
-        ([who], ["ours", "export", "installed", "packages", "peer", "vllm", "loaded", "released"]),
+        ([who], ["ours", "export", "installed", "packages", "peer", "vllm", "loaded"]),
         ([model.partition(":")[0]], [*{"vllm": vllm_peer.CACHE_GIB, "peer": with_class}.get(who, SHAPES)]),
         (changes, formats or ["the published weights"]),
         (works.split(","), {"vllm": vllm_peer.WORK, "loaded": loaded.WORK}.get(who, ["first_generate", *WORK])),
@@ -108,8 +110,6 @@ def check_job(text: str) -> None:
         raise SystemExit(f"{text}: `loaded` needs MODEL@nvfp4.")
     if "agreement" in works.split(",") and not FORMATS.keys() & changes:
         raise SystemExit(f"{text}: `agreement` needs a format of `hybridlm quantize`: @{' or @'.join(FORMATS)}.")
-    if who == "released" and not (RELEASE in os.environ and Path(os.environ[RELEASE], "modeling").is_dir()):
-        raise SystemExit(f"{text}: set {RELEASE} to a folder that holds the release's `modeling`.")
 
 
 class Job:
@@ -216,19 +216,21 @@ def parser_for(description: str | None, patience: float) -> argparse.ArgumentPar
     """With the options of every command that runs jobs."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, help="a JSON Lines file to add the figures to")
+    parser.add_argument("--commit", help="the commit that the rows name; by default git is asked")
     parser.add_argument(
         "--patience", type=float, default=patience, help="the seconds that a job may take to warm up, or for one figure"
     )
     return parser
 
 
-def record(rows: Iterator[Row], out: Path | None) -> None:
+def record(rows: Iterator[Row], args: argparse.Namespace) -> None:
     """Prints and saves each row as it comes, so that a run that is cut short keeps its figures."""
+    names = provenance(args.commit) if args.out else {}
     for row in rows:
         print(describe(row), flush=True)
-        if out:
-            with out.open("a") as file:
-                file.write(json.dumps(row) + "\n")
+        if args.out:
+            with args.out.open("a") as file:
+                file.write(json.dumps(row | names) + "\n")
 
 
 def main() -> None:
@@ -240,7 +242,7 @@ def main() -> None:
     for text in chain(*waves):
         check_job(text)
     with tempfile.TemporaryDirectory() as scratch:
-        record(run_waves(waves, args.caches or Path(scratch), args.patience), args.out)
+        record(run_waves(waves, args.caches or Path(scratch), args.patience), args)
 
 
 if __name__ == "__main__":

@@ -65,9 +65,10 @@ def compare(step: Callable[[PreTrainedModel], None], model: PreTrainedModel, war
     step(model)
     warm_up()
     tokens, divided = run()
-    stage = resolve_model(model.base_model)
+    resolved = resolve_model(model.base_model)
     same = next((place for place, (a, b) in enumerate(zip(tokens, expected)) if a != b), len(tokens))
-    figures = {"same_tokens": f"{same} of {len(tokens)}", "graphs": len(stage.graphs.kept), "obstacle": stage.obstacle}
+    figures = {"same_tokens": f"{same} of {len(tokens)}", "graphs": len(resolved.graphs.kept)}
+    figures["fallback_reason"] = resolved.fallback_reason
     for rows, before, after in zip(ROWS, whole, divided):
         figures |= {f"whole_{rows}_ms": before, f"divided_{rows}_ms": after, f"share_{rows}": before / after}
     return figures
@@ -86,7 +87,7 @@ def main() -> None:
     if args.model.partition("@")[0].partition(":")[0] not in SHAPES:
         parser.error(f"{args.model!r} is not one of {', '.join(SHAPES)}")
     waves = [[f"stages/{args.model}/{step}"] for step in args.steps or WORK]  # the second finds the kernels compiled
-    record(run_waves(waves, None, args.patience), args.out)
+    record(run_waves(waves, None, args.patience), args)
 
 
 if __name__ == "__main__":

@@ -45,7 +45,8 @@ def setting(r: Results) -> str:
     bandwidths = " or ".join(sorted({f"{float(value) / 1e12:.2f}" for value in r.values("bandwidth")}))
     names = {"torch": "torch", "transformers": "transformers", "vllm": "vLLM"}
     versions = "; ".join(f"{name} {', '.join(r.values(key))}" for key, name in names.items() if r.values(key))
-    return f"The card copies {bandwidths} TB/s. " * bool(bandwidths) + f"Versions: {versions}."
+    commits = f" Commits: {', '.join(r.values('commit'))}." * bool(r.values("commit"))
+    return f"The card copies {bandwidths} TB/s. " * bool(bandwidths) + f"Versions: {versions}.{commits}"
 
 
 def headline(r: Results) -> str:
@@ -100,13 +101,7 @@ def short_calls(r: Results) -> str:
 
 
 def mixed(r: Results) -> str:
-    def released(model: str) -> float | None:
-        return r.get(model, "mixed_padded", who="released")
-
     columns = beside_vllm(r, "Mixed", "mixed") | {
-        "In padded batches": lambda m: speed(r.get(m, "mixed_padded")),
-        "The release's padded batches": lambda m: speed(released(m)),
-        "Mixed ÷ the release's": lambda m: times(r.get(m, "mixed"), released(m)),
         "Shared prefix: off ÷ on": lambda m: times(*(r.get(m, "shared_prefix", f"{k}_ms") for k in ("off", "on"))),
     }
     return table(r.models, columns)
@@ -143,13 +138,25 @@ def decode(r: Results) -> str:
 
 def decode_modes(r: Results) -> str:
     columns: Columns = {
-        "Sampled": lambda m: speed(r.get(m, "decode_sampled")),
-        "Of greedy": lambda m: percent(ratio(r.get(m, "decode_sampled"), r.get(m, "decode"))),
         "Returning the cache": lambda m: speed(r.get(m, "decode_returning_cache")),
         "Batch 32": lambda m: speed(r.get(m, "decode_batch_32")),
         "Share at 32": lambda m: percent(r.share(m, "decode_batch_32")),
         "After 32,768 tokens": lambda m: speed(r.get(m, "decode_after_32k")),
         "Share there": lambda m: percent(r.share(m, "decode_after_32k")),
+    }
+    return table(r.models, columns)
+
+
+def settings(r: Results) -> str:
+    def of(work: str, key: str, base: str = "greedy") -> Callable[[str], str]:
+        return lambda m: times(r.get(m, work, key), r.get(m, work, base))
+
+    columns: Columns = {
+        "Batch 1, sampled ÷ greedy": of("decode_sampled", "sampled"),
+        "Mixed, sampled ÷ greedy": of("mixed_settings", "sampled"),
+        "Mixed, top 5 log-probabilities ÷ none": of("mixed_settings", "logprobs"),
+        "Hidden states, in steps": of("decode_observed", "hidden_states_ms", "plain_ms"),
+        "A hook, in steps": of("decode_observed", "hook_ms", "plain_ms"),
     }
     return table(r.models, columns)
 
@@ -313,7 +320,7 @@ def cpu(mixers: dict[str, Row]) -> str:
 GPU_TABLES: dict[str, Callable[[Results], str]] = {
     **{f.__name__: f for f in (setting, headline, decode, decode_modes, first_calls, cross_decoder, longest_prompt)},
     **{f.__name__: f for f in (decode_beside_vllm, first_token, short_calls, mixed, under_load, memory, lora)},
-    **{f.__name__: f for f in (quantised, loaded, agreement, adapters, drafting, stages)},
+    **{f.__name__: f for f in (quantised, loaded, agreement, adapters, drafting, stages, settings)},
     "prefill": lambda r: throughput(r, "prefill"),
     "train": lambda r: throughput(r, "train"),
 }

@@ -70,6 +70,23 @@ def decode(model: PreTrainedModel, warming: bool, rows: int = 1, prompt: int = P
     return figures
 
 
+def decode_sampled(model: PreTrainedModel, warming: bool) -> Figures:
+    """With transformers' default top-k of 50 too."""
+    greedy, sampled = (decode(model, warming, **options) for options in ({}, batching.SAMPLED))
+    return {} if warming else {"greedy": greedy["tokens_a_second"], "sampled": sampled["tokens_a_second"]}
+
+
+def decode_observed(model: PreTrainedModel, warming: bool) -> Figures:
+    """A plain step, one that returns every layer's hidden states, and one with a hook on the middle layer."""
+    plain = decode(model, warming)
+    states = decode(model, warming, output_hidden_states=True, return_dict_in_generate=True)
+    layers = model.base_model.blocks
+    with layers[len(layers) // 2].register_forward_hook(lambda *_: None):
+        hooked = decode(model, warming)
+    steps = {"plain_ms": plain, "hidden_states_ms": states, "hook_ms": hooked}
+    return {} if warming else {name: figures["step_ms"] for name, figures in steps.items()}
+
+
 def decode_returning_cache(model: PreTrainedModel, warming: bool) -> Figures:
     """With an end token, so that the loop has to be able to take a step back."""
     return decode(model, warming, return_dict_in_generate=True, eos_token_id=model.config.vocab_size - 1)
@@ -239,14 +256,15 @@ def train_lora(model: PreTrainedModel, warming: bool) -> Figures:
 WORK: dict[str, Callable[..., Figures]] = {
     "decode": decode,
     "decode_compiled": partial(decode, cache_implementation="static", max_cache_len=512),
-    "decode_sampled": partial(decode, do_sample=True, temperature=0.6, top_p=0.95),
+    "decode_sampled": decode_sampled,
+    "decode_observed": decode_observed,
     "decode_returning_cache": decode_returning_cache,
     "decode_4_beams": partial(decode, num_beams=4),
     "first_token": first_token,
     "later_turn": later_turn,
     "new_shapes": new_shapes,
     "mixed": batching.mixed_workload,
-    "mixed_padded": batching.mixed_in_padded_batches,
+    "mixed_settings": batching.mixed_settings,
     "shared_prefix": batching.shared_prefix,
     "soak": batching.soak,
     "latency": batching.latency,

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from benchmarks import drafting, report, run, stages
-from benchmarks.figures import gpu_results
+from benchmarks.figures import RESULTS, gpu_results
 from benchmarks.tables import GPU_TABLES
 
 
@@ -20,13 +20,11 @@ from benchmarks.tables import GPU_TABLES
         ("vllm/Nemotron-H-4B@nf4/decode", "'nf4' is not one of fp8, nvfp4, int4"),
         ("vllm/Nemotron-H-4B:9@int4/agreement", "@fp8 or @nvfp4"),
         ("loaded/Nemotron-H-4B/decode", "needs MODEL@nvfp4"),
-        ("released/Phi-4-mini-flash/mixed_padded", "set RELEASED_CHECKOUT"),
         ("ours/plamo-2-8b:2/decode,prefil", "'prefil' is not one of .*prefill"),
     ],
 )
 def test_a_mistyped_job_after_the_whole_plan_stops_before_any_runs(job, message, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["run", *(text for wave in run.PLAN for text in (*wave, "+")), job])
-    monkeypatch.delenv(run.RELEASE, raising=False)
     monkeypatch.setattr(run, "run_waves", lambda *_: pytest.fail("a wave ran"))
     with pytest.raises(SystemExit, match=f"^{job}: .*{message}"):
         run.main()
@@ -75,9 +73,12 @@ def test_the_report_takes_the_highest_bandwidth_and_tolerates_gaps(tmp_path):
             "8,120 | 8.00",
         ),
         (
-            "mixed",
-            [row("ours", "mixed", tokens_a_second=600), row("released", "mixed_padded", tokens_a_second=400)],
-            "600 | 400 | 1.50",
+            "settings",
+            [
+                row("ours", "mixed_settings", greedy=200, sampled=190, logprobs=180),
+                row("ours", "decode_observed", plain_ms=2, hidden_states_ms=2.4, hook_ms=3),
+            ],
+            "0.95 | 0.90 | 1.20 | 1.50",
         ),
         (
             "under_load",
@@ -128,7 +129,7 @@ def test_the_rows_of_drafting_and_stages_need_no_others(tmp_path):
     rows = [
         row("drafting", "steps_a_round", value=1.3),
         changed("lightning", "drafting", "speed_with_head", value=1.5),
-        row("stages", "stages", share_1=0.97, same_tokens="64 of 64", obstacle=None),
+        row("stages", "stages", share_1=0.97, same_tokens="64 of 64", fallback_reason=None),
         row("stages", "tensor", error="no NCCL"),
     ]
     for each in rows:
@@ -158,19 +159,14 @@ def test_a_job_that_never_becomes_ready_is_stopped_and_reported(tmp_path):
     assert [(row["work"], row["error"]) for row in rows] == [("job", "exit -9")]
 
 
-@pytest.mark.slow
-@pytest.mark.once
-def test_a_released_job_imports_the_other_checkout(tmp_path, monkeypatch):
-    (tmp_path / "modeling").mkdir()
-    (tmp_path / "modeling" / "__init__.py").write_text("raise SystemExit(7)")
-    monkeypatch.setenv(run.RELEASE, str(tmp_path))
-    run.check_job(job := f"released/{MODEL}:1/mixed_padded")
-    assert [row["error"] for row in run.run_waves([[job]], None, patience=300)] == ["exit 7"]
+def test_every_published_row_names_its_commit_and_run():
+    rows = [json.loads(line) for path in RESULTS.glob("*.jsonl") for line in path.read_text().splitlines()]
+    assert rows and all(row["commit"] and row["run"] for row in rows)
 
 
 def rows_of(command, arguments, tmp_path, monkeypatch):
     monkeypatch.setattr(run, "WORKER", "tests.benchmark_job")
-    monkeypatch.setattr(sys, "argv", ["command", "--out", str(tmp_path / "a.jsonl"), *arguments])
+    monkeypatch.setattr(sys, "argv", ["command", "--out", str(tmp_path / "a.jsonl"), "--commit", "abc", *arguments])
     command.main()
     return [json.loads(line) for line in (tmp_path / "a.jsonl").read_text().splitlines()]
 
@@ -206,3 +202,4 @@ def test_drafting_goes_on_after_a_job_that_fails(tmp_path, monkeypatch):
 def test_stages_divides_a_model_in_both_ways(tmp_path, monkeypatch):
     rows = rows_of(stages, ["--model", MODEL], tmp_path, monkeypatch)
     assert [(row["work"], row["same_tokens"]) for row in rows] == [("stages", "4 of 4"), ("tensor", "4 of 4")]
+    assert {row["commit"] for row in rows} == {"abc"} and len({row["run"] for row in rows}) == 1

@@ -13,7 +13,7 @@ from peft import LoraConfig, get_peft_model
 
 from benchmarks.models import build
 from modeling import HybridCache
-from modeling.runtime import resolved, runner
+from modeling.runtime import resolved
 
 from ..tiny import TINY, random_ids, tiny_model, using
 
@@ -26,7 +26,7 @@ PUBLISHED = {
 
 
 def graphs(model):
-    kept = runner._STAGES.get(model.get_decoder())
+    kept = resolved._RESOLVED.get(model.get_decoder())
     return {} if kept is None else kept[1].graphs.kept
 
 
@@ -137,7 +137,7 @@ def test_threads_share_a_model_while_one_samples_and_others_capture():
         return model.generate(prompts[0], max_new_tokens=1500, do_sample=True).shape[1]
 
     def on_a_stream_of_its_own(ids):
-        with torch.cuda.stream(torch.cuda.Residual()):
+        with torch.cuda.stream(torch.cuda.Stream()):
             return greedy(model, ids, 40)
 
     with ThreadPoolExecutor(4) as pool:
@@ -145,7 +145,7 @@ def test_threads_share_a_model_while_one_samples_and_others_capture():
         assert list(pool.map(lambda ids: greedy(model, ids, 40), prompts)) == want
         assert list(pool.map(on_a_stream_of_its_own, prompts)) == want
         assert sampled.result() == 1506
-    assert sum(not shape.prefills for shape, _ in graphs(model)) == 3
+    assert sum(not shape.prefills for shape, *_ in graphs(model)) == 3
 
 
 def test_sampling_by_graph_draws_the_tokens_of_the_stock_loop():
@@ -159,7 +159,7 @@ def test_sampling_by_graph_draws_the_tokens_of_the_stock_loop():
                 max_new_tokens=20,
                 do_sample=True,
                 return_dict_in_generate=stock,
-                output_hidden_states=stock,
+                output_attentions=stock,
                 **options,
             )
             drawn.append((out.sequences if stock else out).tolist())

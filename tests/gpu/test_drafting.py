@@ -4,13 +4,14 @@ import copy
 
 import pytest
 import torch
-from modeling.runtime.drafting.rounds import Rounds
-from modeling.runtime.drafting.verifier import Verifier
 from transformers import ContinuousBatchingConfig
 
 from benchmarks.models import build
 from modeling.core.cache import CACHE_KEY, rows_of
+from modeling.runtime.ends import Ends
+from modeling.runtime.engine import Engine
 from modeling.runtime.runner import ModelRunner
+from modeling.state.flat_batch import ForwardBatch
 
 from ..drafting.conftest import rounds  # noqa: F401
 from ..drafting.helpers import CONSTANT, LOOKUP, padded_prompt, perturbed, with_head
@@ -42,7 +43,8 @@ def test_every_drafter_gives_the_plain_tokens_and_cache(name, rounds):  # noqa: 
         got = model.generate(**inputs, **options, return_dict_in_generate=True)
         assert got.sequences.tolist() == want.sequences.tolist()
         torch.testing.assert_close(model(more, past_key_values=got[CACHE_KEY]).logits, later, atol=1e-3, rtol=0)
-    assert {"verify", "commit"} <= {key[0] for key in graphs(model)}
+    assert "commit" in {key[0] for key in graphs(model)}
+    assert any(getattr(key[0], "width", 0) for key in graphs(model))
     assert {0, 3} <= {count for _, accepted in rounds for count in accepted}
 
 
@@ -59,7 +61,7 @@ def test_continuous_batching(name):
 @pytest.mark.parametrize("settings", [{}, {"do_sample": True, "top_k": 5}, {"return_dict_in_generate": True}], ids=str)
 def test_a_round_never_waits_for_the_work_before_it(settings, monkeypatch):
     """It waits only for the event behind the round before, which torch does not count as a wait for the stream."""
-    model, run = with_head(), Rounds._round
+    model, run = with_head(), Engine.step
 
     def strictly(*arguments):
         torch.cuda.set_sync_debug_mode("error")
@@ -73,7 +75,7 @@ def test_a_round_never_waits_for_the_work_before_it(settings, monkeypatch):
         for _ in range(2):  # compiling and capturing may wait
             model.generate(**inputs)
         with monkeypatch.context() as patch:
-            patch.setattr(Rounds, "_round", strictly)
+            patch.setattr(Engine, "step", strictly)
             output = model.generate(**inputs)
         assert getattr(output, "sequences", output).shape == (2, 33)
 
@@ -87,12 +89,14 @@ def test_rounds_follow_steps_at_the_published_widths_in_bfloat16(name):
     cache = model(ids[:, :start], use_cache=True, logits_to_keep=1)[CACHE_KEY]
     steps(model, ids[:, start : start + 3], cache)  # which leaves Mamba-2 a log
     want, rows, got, at = steps(model, ids[:, start + 3 :], copy.deepcopy(cache))[0], rows_of(cache), [], start + 3
-    verifier = Verifier(ModelRunner(model.get_decoder()), rows.pool)
+    runner = ModelRunner(model.get_decoder(), Ends.of(model))
     for count in counts:
         tokens = ids[:, at : at + 5].clone()
         tokens[:, count:] = 5  # rejected drafts
-        got.append(model.logits(verifier.verify(rows.sequences, model.get_input_embeddings()(tokens)))[0, :count])
-        verifier.commit(ids.new_full((1,), count))
+        output = runner.execute(ForwardBatch(rows.pool, rows.sequences, [5], 1, verifies=True), tokens[0])
+        got.append(output.logits[0, :count])
+        runner.commit_drafts(output, ids.new_full((1,), count))
+        rows.pool.pending.synchronize()
         at += count
     got, want = torch.cat(got).float(), want[: sum(counts)].float()
     assert ((got - want).norm(dim=1) / want.norm(dim=1)).median() < 0.04

@@ -18,8 +18,8 @@ pytestmark = pytest.mark.gpu
 TOLERANCE = {"atol": 5e-3, "rtol": 5e-3}  # some kernel packages round float32 products to 10 bits
 
 
-def spans_with_graphs(model):
-    return {span for _, span in resolve_model(model.base_model).graphs.kept}
+def stages_with_graphs(model):
+    return {key[-1] for key in resolve_model(model.base_model).graphs.kept}
 
 
 def assert_same_twice(model, whole):
@@ -35,8 +35,8 @@ def test_every_cut_and_an_offloaded_layer(name, tmp_path):
     for own in (places, [places[0], "cpu", *places[2:]]):
         model = load(tmp_path, device_map=mapped(whole, own))
         assert_same_twice(model, whole.cuda())
-        spans = resolve_model(model.base_model).spans
-        assert len(spans) == len(places) and spans_with_graphs(model) == {s for s in spans if not s.offloaded}
+        stages = resolve_model(model.base_model).stages
+        assert len(stages) == len(places) and stages_with_graphs(model) == {s for s in stages if not s.offloaded}
 
 
 @pytest.mark.parametrize("name", ["jamba", "phi4flash", "kimi_k3"])
@@ -45,7 +45,7 @@ def test_batching_through_stages(name):
     in_two_stages(model)
     prompts, config = [[5, 6, 7], [8, 9], list(range(3, 90))], GenerationConfig(max_new_tokens=8, do_sample=False)
     got, want = ([o.generated_tokens for o in one.generate_batch(prompts, config).values()] for one in (model, whole))
-    assert got == want and all(got) and len(spans_with_graphs(model)) == 2
+    assert got == want and all(got) and len(stages_with_graphs(model)) == 2
 
 
 @pytest.mark.parametrize("name", ["Nemotron-Nano-9B-v2:15", "Phi-4-mini-flash:8", "Kimi-Linear-48B-A3B:4"])
@@ -60,7 +60,7 @@ def test_two_stages_compute_the_same_bits_in_bfloat16(name):
 
     whole = hidden_states()
     in_two_stages(model)
-    assert torch.equal(hidden_states(), whole) and len(spans_with_graphs(model)) == 2
+    assert torch.equal(hidden_states(), whole) and len(stages_with_graphs(model)) == 2
 
 
 @pytest.mark.parametrize("name", TINY)

@@ -8,7 +8,7 @@ atomics, so a result repeats.
 import torch
 from torch import Tensor
 
-from ..launch import launch
+from ..launch import launch, pdl_launch, pdl_wait
 from ..numerics import ceil_div, power_of_two
 from . import settings as columns
 from .settings import MIXERS, NO_TOKEN, Choice, Needs
@@ -95,8 +95,11 @@ def _top_k_floor(
 
 @triton.jit
 def _maxima(
-    scores: tl.tensor, stride: int, highest: tl.tensor, tokens: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
+    scores: tl.tensor, stride: int, highest: tl.tensor, tokens: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    pdl_launch(OVERLAP)
+    pdl_wait(OVERLAP)
     token, x = _block(scores, stride, V, BLOCK)
     best, where = _first_highest(tl.where(x == x, x, _NEVER), token)
     part = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
@@ -108,9 +111,11 @@ def _maxima(
 def _search_pass(
     scores: tl.tensor, stride: int, settings: tl.tensor, settings_stride: int, highest: tl.tensor, searches: tl.tensor,
     digit: tl.int32, BY_MASS: tl.constexpr, DIGITS: tl.constexpr, V: tl.constexpr, BLOCK: tl.constexpr,
-    SPLITS: tl.constexpr,
+    SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Counts this block's tokens, or with BY_MASS weighs them, by the next digit of their keys."""
+    pdl_launch(OVERLAP)
+    pdl_wait(OVERLAP)
     blocks: tl.constexpr = (V + BLOCK - 1) // BLOCK
     size: tl.constexpr = DIGITS * (blocks + 1) * 16
     settings += tl.program_id(0) * settings_stride
@@ -163,8 +168,11 @@ def _draw(
     scores: tl.tensor, stride: int, settings: tl.tensor, settings_stride: int, highest: tl.tensor, searches: tl.tensor,
     noise: tl.tensor, bids: tl.tensor, bidders: tl.tensor, masses: tl.tensor, top_values: tl.tensor,
     top_tokens: tl.tensor, top: int, DIGITS: tl.constexpr, V: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Applies the cuts. Leaves the block's best bid, the mass of the tokens that it keeps, and its `top` likeliest."""
+    pdl_launch(OVERLAP)
+    pdl_wait(OVERLAP)
     blocks: tl.constexpr = (V + BLOCK - 1) // BLOCK
     size: tl.constexpr = DIGITS * (blocks + 1) * 16
     row, part = tl.program_id(0).to(tl.int64), tl.program_id(0) * blocks + tl.program_id(1)
@@ -200,15 +208,15 @@ def _draw(
 def _finish(
     scores: tl.tensor, stride: int, settings: tl.tensor, settings_stride: int, highest: tl.tensor, tokens: tl.tensor,
     bids: tl.tensor, bidders: tl.tensor, masses: tl.tensor, targets: tl.tensor, chosen: tl.tensor, logs: tl.tensor,
-    V: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr,
+    V: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """`logs` gets the token's log-probability, and the log of the mass by which the likeliest are to be divided."""
+    pdl_launch(OVERLAP)
+    pdl_wait(OVERLAP)
     blocks: tl.constexpr = (V + BLOCK - 1) // BLOCK
     row = tl.program_id(0).to(tl.int64)
-    temperature, firsts = (
-        _setting(settings + row * settings_stride, _TEMPERATURE),
-        _of_blocks(tokens, 0, SPLITS, blocks),
-    )
+    temperature = _setting(settings + row * settings_stride, _TEMPERATURE)
+    firsts = _of_blocks(tokens, 0, SPLITS, blocks)
     best, token = _first_highest(_of_blocks(highest, _NEVER, SPLITS, blocks), firsts)
     failed = (tl.min(firsts, 0) < 0) | (best == _NEVER) | ((temperature > 0) & (best == -_NEVER))
     if temperature > 0:
@@ -228,14 +236,14 @@ def sample_in_triton(
     (rows, size), digits, top = scores.shape, _DIGITS[scores.dtype], needs.logprobs or 0
     block = min(BLOCK, power_of_two(size))
     blocks = ceil_div(size, block)
-    grid, sizes = (rows, blocks), {"V": size, "BLOCK": block, "SPLITS": max(2, power_of_two(blocks))}
+    grid, sizes = (rows, blocks), {"V": size, "BLOCK": block, "SPLITS": max(2, power_of_two(blocks)), "overlap": True}
 
     def empty(dtype: torch.dtype, *shape: int) -> Tensor:
         return scores.new_empty((rows, *shape), dtype=dtype)
 
     inputs = (scores, scores.stride(0), settings, settings.stride(0), highest := empty(torch.float32, blocks))
     tokens, chosen = empty(torch.int32, blocks), empty(torch.int64)
-    launch(_maxima, grid, scores, scores.stride(0), highest, tokens, V=size, BLOCK=block)
+    launch(_maxima, grid, scores, scores.stride(0), highest, tokens, V=size, BLOCK=block, overlap=True)
     drawn = (highest, tokens, highest)  # greedy rows never read these
     if needs.draws or needs.logprobs is not None:
         searches = empty(torch.float32, 2, digits, blocks + 1, 16)
