@@ -25,7 +25,7 @@ from modeling.ops.linear import skinny, split_k
 from modeling.ops.linear.entry import project
 from modeling.ops.linear.grid import GemmConfig
 from modeling.ops.linear.skinny import MAX_SKINNY_ROWS, SkinnyConfig
-from modeling.ops.rehearsal import rehearsing
+from modeling.ops.precompiler import precompiling
 
 from .quantised import CONVERTERS
 
@@ -130,7 +130,7 @@ def main(formats: list[str], shapes: list[str], rows: list[int], experts: int | 
         make(format, *map(int, shape.split("x")), count)
         for format, shape, count in itertools.product(formats, shapes, rows)
     ]
-    with rehearsing():
+    with precompiling():
         for case in cases:
             for setting in case.settings.values():
                 with setting():

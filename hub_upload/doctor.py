@@ -6,7 +6,7 @@ import platform
 import torch
 import transformers
 
-from modeling.ops.backends import PACKAGES, PREFERENCE, TRITON, choose, forced, has_kernels, obstacle
+from modeling.ops.backends import PACKAGES, PREFERENCE, TRITON, choose, fallback_reason, forced, has_kernels
 
 
 def version(distribution: str) -> str:
@@ -23,9 +23,9 @@ def advice(operation: str, chosen: str, device: torch.device) -> str:
         return f"HYBRIDLM_BACKEND is {forced()}. For full speed: unset HYBRIDLM_BACKEND"
     if fastest == "torch":
         return ""
-    if reason := obstacle(TRITON):
+    if reason := fallback_reason(TRITON):
         return f"{reason}. For full speed: {TRITON.install}"
-    if operation == "kda" and (reason := obstacle(PACKAGES[operation])):
+    if operation == "kda" and (reason := fallback_reason(PACKAGES[operation])):
         return f"{reason}. To train Kimi at full speed: {PACKAGES[operation].install}"
     return ""
 

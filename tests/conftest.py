@@ -74,14 +74,14 @@ def said(caplog):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """The shape of each pass that the in-place kernels ran or a graph captured, without the rehearsal's."""
-    from modeling.ops.rehearsal import REHEARSAL
+    """The shape of each pass that the in-place kernels ran or a graph captured, without precompilation's."""
+    from modeling.ops.precompiler import PRECOMPILER
     from modeling.runtime.runner import ModelRunner
 
     shapes, run = [], ModelRunner.run
 
     def spy(runner, batch, shape, *arguments, **options):
-        if REHEARSAL.get() is None:
+        if PRECOMPILER.get() is None:
             shapes.append(shape)
         return run(runner, batch, shape, *arguments, **options)
 

@@ -50,8 +50,8 @@ class HybridModel(HybridPreTrainedModel):
         """The residual stream before the first layer."""
         return embeddings
 
-    def finish(self, hidden: Tensor, branch: Tensor | None, batch: Batch, *shared: Tensor) -> Tensor:
-        return self.final_norm(hidden, branch, batch.dtype)[0]
+    def finish(self, residual: Tensor, hidden: Tensor | None, batch: Batch, *shared: Tensor) -> Tensor:
+        return self.final_norm(residual, hidden, batch.dtype)[0]
 
     def cut_shared(self, shared: list[Tensor], tail: Tail) -> list[Tensor]:
         """What the tail's tokens read of the shared tensors."""

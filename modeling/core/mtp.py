@@ -64,8 +64,8 @@ class DraftingHead(nn.Module):
     def begin(self, embeddings: Tensor) -> Tensor:
         return embeddings
 
-    def finish(self, hidden: Tensor, branch: Tensor | None, batch: Batch, *shared: Tensor) -> Tensor:
-        return hidden
+    def finish(self, residual: Tensor, hidden: Tensor | None, batch: Batch, *shared: Tensor) -> Tensor:
+        return residual
 
     def cut_shared(self, shared: list[Tensor], tail: Tail) -> list[Tensor]:
         return shared

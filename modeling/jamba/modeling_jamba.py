@@ -68,11 +68,11 @@ class JambaLayer(Layer):
             "moe" if self.routed else "moe.experts.0": "feed_forward",
         }
 
-    def run(self, hidden: Tensor, branch: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
-        x, hidden = self.input_layernorm(hidden, branch)
+    def run(self, residual: Tensor, hidden: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
+        x, residual = self.input_layernorm(residual, hidden)
         mixer = self.self_attn if self.attends else self.mamba
-        x, hidden = self.pre_ff_layernorm(hidden, mixer(x, batch))
-        return hidden, self.feed_forward(x, batch) if self.routed else self.feed_forward(x)
+        x, residual = self.pre_ff_layernorm(residual, mixer(x, batch))
+        return residual, self.feed_forward(x, batch) if self.routed else self.feed_forward(x)
 
 
 class HybridJambaModel(HybridModel):

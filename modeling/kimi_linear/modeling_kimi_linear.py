@@ -145,18 +145,18 @@ class KimiLayer(Layer):
         """transformers' own class holds the rows of the three convolutions in one."""
         return {"self_attn.conv1d": tuple(f"self_attn.{x}_conv1d" for x in "qkv")}
 
-    def run(self, hidden: Tensor, branch: Tensor | None, batch: Batch, *bank: Tensor) -> tuple[Tensor, ...]:
+    def run(self, residual: Tensor, hidden: Tensor | None, batch: Batch, *bank: Tensor) -> tuple[Tensor, ...]:
         if self.banked:
-            hidden = hidden if branch is None else hidden + branch
+            residual = residual if hidden is None else residual + hidden
             # An empty bank still goes through the mixture, so that distributed training sees every weight used.
-            x = _mix_depths(bank, hidden, self.self_attention_res_norm, self.self_attention_res_proj)
+            x = _mix_depths(bank, residual, self.self_attention_res_norm, self.self_attention_res_proj)
             y = self.self_attn(self.input_layernorm(x)[0], batch)
-            bank, hidden = ((*bank, hidden), y.to(hidden.dtype)) if self.opens_block else (bank, hidden + y)
-            x, _ = self.post_attention_layernorm(_mix_depths(bank, hidden, self.mlp_res_norm, self.mlp_res_proj))
+            bank, residual = ((*bank, residual), y.to(residual.dtype)) if self.opens_block else (bank, residual + y)
+            x, _ = self.post_attention_layernorm(_mix_depths(bank, residual, self.mlp_res_norm, self.mlp_res_proj))
         else:
-            x, hidden = self.input_layernorm(hidden, branch)
-            x, hidden = self.post_attention_layernorm(hidden, self.self_attn(x, batch))
-        return hidden, self.block_sparse_moe(x, batch) if self.routed else self.mlp(x), *bank
+            x, residual = self.input_layernorm(residual, hidden)
+            x, residual = self.post_attention_layernorm(residual, self.self_attn(x, batch))
+        return residual, self.block_sparse_moe(x, batch) if self.routed else self.mlp(x), *bank
 
 
 class HybridKimiLinearModel(HybridModel):
@@ -180,12 +180,12 @@ class HybridKimiLinearModel(HybridModel):
         banked = self.config.attn_res_block_size is not None
         return [self.norm, self.output_attn_res_norm, self.output_attn_res_proj] if banked else [self.norm]
 
-    def finish(self, hidden: Tensor, branch: Tensor | None, batch: Batch, *bank: Tensor) -> Tensor:
+    def finish(self, residual: Tensor, hidden: Tensor | None, batch: Batch, *bank: Tensor) -> Tensor:
         if bank:
-            total = hidden if branch is None else hidden + branch
+            total = residual if hidden is None else residual + hidden
             bank = tuple(block.to(total.device) for block in bank)
-            hidden, branch = _mix_depths(bank, total, self.output_attn_res_norm, self.output_attn_res_proj), None
-        return super().finish(hidden, branch, batch)
+            residual, hidden = _mix_depths(bank, total, self.output_attn_res_norm, self.output_attn_res_proj), None
+        return super().finish(residual, hidden, batch)
 
 
 class KimiLinearForCausalLM(HybridForCausalLM):

@@ -29,7 +29,7 @@ class Attention(Mixer):
         return Settings(self.scale, dropout, attention_implementation(self.config) or "sdpa")
 
     @property
-    def has_prompt_kernels(self) -> bool:
+    def has_prefill_kernels(self) -> bool:
         return self.size <= LARGEST_PROMPT_HEAD and self.settings.implementation == "sdpa"
 
     def state(self, batch: Batch) -> KeyValue:

@@ -57,7 +57,7 @@ class KDA(RecurrentMixer, KeepsFloat32):
         self.o_proj = nn.Linear(inner, hidden, bias=False)
 
     @property
-    def has_prompt_kernels(self) -> bool:
+    def has_prefill_kernels(self) -> bool:
         return self.head_dim <= LARGEST_KERNEL_HEAD
 
     def initialise(self, std: float) -> None:

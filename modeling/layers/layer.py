@@ -21,7 +21,7 @@ class Mixer(nn.Module):
         self.index, self.spec = index, spec
 
     @property
-    def has_prompt_kernels(self) -> bool:
+    def has_prefill_kernels(self) -> bool:
         """Whether the in-place kernels take several tokens of a sequence at this mixer's sizes and settings."""
         return True
 
@@ -48,13 +48,13 @@ class Layer(GradientCheckpointingLayer):
         """From the paths that some checkpoints give this layer's modules to today's. They are read, never written."""
         return {}
 
-    def run(self, hidden: Tensor, branch: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
-        """Takes and returns the hidden states as a sum not yet formed, so that the next norm can form it."""
+    def run(self, residual: Tensor, hidden: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
+        """Takes and returns the residual stream and a block's output apart, so that the next norm can add them."""
         raise NotImplementedError
 
-    def forward(self, hidden: Tensor, batch: Batch, *shared: Tensor) -> Tensor | tuple[Tensor, ...]:
-        hidden, branch, *extra = self.run(hidden, None, batch, *shared)
+    def forward(self, residual: Tensor, batch: Batch, *shared: Tensor) -> Tensor | tuple[Tensor, ...]:
+        residual, hidden, *extra = self.run(residual, None, batch, *shared)
         if batch.router_logits:
             extra.append(batch.router_logits.pop())
-        hidden = hidden + branch
-        return (hidden, *extra) if extra else hidden
+        residual = residual + hidden
+        return (residual, *extra) if extra else residual

@@ -52,7 +52,7 @@ class Mamba1(RecurrentMixer, KeepsFloat32):
             self.dt_layernorm, self.b_layernorm, self.c_layernorm = (Norm(size, norm_eps) for size in self.sizes)
 
     @property
-    def has_prompt_kernels(self) -> bool:
+    def has_prefill_kernels(self) -> bool:
         return self.sizes[1] <= LARGEST_TRITON_STATE
 
     def initialise(self, std: float) -> None:

@@ -49,9 +49,9 @@ class StreamNorm(Norm):
     """The norm before a block. It also adds the block before's output to the residual stream, in the same pass."""
 
     def forward(  # type: ignore[override]
-        self, hidden: Tensor, branch: Tensor | None = None, dtype: torch.dtype | None = None
+        self, residual: Tensor, hidden: Tensor | None = None, dtype: torch.dtype | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Returns the norm of hidden + branch, and that sum."""
+        """Returns the norm of residual + hidden, and that sum."""
         return add_norm(
-            hidden, branch, self.weight, self.eps, bias=self.bias, center=self.center, offset=self.offset, dtype=dtype
+            residual, hidden, self.weight, self.eps, bias=self.bias, center=self.center, offset=self.offset, dtype=dtype
         )

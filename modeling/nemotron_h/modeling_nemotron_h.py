@@ -102,9 +102,9 @@ class NemotronHLayer(Layer):
         self.norm = StreamNorm(config.hidden_size, config.layer_norm_epsilon)
         self.mixer = _mixer(config, sizes or config.get_nemotron_h_config_for_layer(index), index, letter)
 
-    def run(self, hidden: Tensor, branch: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
-        x, hidden = self.norm(hidden, branch, batch.dtype)
-        return hidden, self.mixer(x) if self.dense else self.mixer(x, batch)
+    def run(self, residual: Tensor, hidden: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
+        x, residual = self.norm(residual, hidden, batch.dtype)
+        return residual, self.mixer(x) if self.dense else self.mixer(x, batch)
 
 
 class NemotronHDraftingLayer(NemotronHLayer):
@@ -120,14 +120,14 @@ class NemotronHDraftingLayer(NemotronHLayer):
         if self.last:
             self.final_layernorm = StreamNorm(hidden, eps)
 
-    def run(self, hidden: Tensor, branch: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
+    def run(self, residual: Tensor, hidden: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
         if self.first:
-            embedding, before = hidden.chunk(2, dim=-1)
-            hidden = project(torch.cat([self.enorm(embedding), self.hnorm(before)], dim=-1), self.eh_proj)
-        hidden, branch = super().run(hidden, branch, batch)
+            embedding, before = residual.chunk(2, dim=-1)
+            residual = project(torch.cat([self.enorm(embedding), self.hnorm(before)], dim=-1), self.eh_proj)
+        residual, hidden = super().run(residual, hidden, batch)
         if self.last:
-            return self.final_layernorm(hidden, branch, batch.dtype)[0], torch.zeros_like(branch)
-        return hidden, branch
+            return self.final_layernorm(residual, hidden, batch.dtype)[0], torch.zeros_like(hidden)
+        return residual, hidden
 
 
 def _drafting_head(config: NemotronHConfig) -> DraftingHead:

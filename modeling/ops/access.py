@@ -21,7 +21,7 @@ ENTRIES, PAGE_TABLE, PAGE_COLUMNS = range(3)
 ADDRESSES = 6
 PAGE_TOKENS = 64
 LOG_PERIOD = 8  # steps between two writes of a Mamba-2 state
-MOST_VERIFIED = 16  # tokens of a sequence in a pass over drafts
+MAX_VERIFIED = 16  # tokens of a sequence in a pass over drafts
 
 # From a batch's segments and an initial state, or None for zeros, to the outputs and the final state.
 Scan = Callable[[Segments, Tensor | None], tuple[Tensor, Tensor | None]]
@@ -34,7 +34,7 @@ def page_size(window: int | None) -> int:
 class Drafts(NamedTuple):
     """A pass that changes no state. Each sequence reads `width` tokens, of which a commit later takes the first few.
 
-    Each token has a record among the steps, with its sequence's past. pending: the layer's row of a second address
+    Each token has a record among the decodes, with its sequence's past. pending: the layer's row of a second address
     table, which says where the pass leaves what the commit needs (see state/pending.py).
     """
 
@@ -46,17 +46,17 @@ class Slots(NamedTuple):
     """One layer's state, as the kernels see it. A record whose count is 0 is padding and changes nothing.
 
     table: the layer's row of the address table. A recurrent layer whose addresses are 0 keeps no state.
-    steps: the records (sequences, COLUMNS) of the sequences that decode one token, or None.
-    prompts: those of the sequences that read any number of tokens, or None.
+    decodes: the records (sequences, COLUMNS) of the sequences that decode one token, or None.
+    prefills: those of the sequences that read any number of tokens, or None.
     window: of an attention layer. Token p has the cell p % window of its sequence's pages.
     writes: false for a layer that attends on another layer's entries.
-    gather: returns the stored entries of the prompts, end to end. It is None where the pass may become a graph.
+    gather: returns the stored entries of the prefills, end to end. It is None where the pass may become a graph.
     rows: if it is not 0, the layer has a hook, and so holds its tokens as (rows, time). The operation flattens them.
     """
 
     table: Tensor
-    steps: Tensor | None
-    prompts: Tensor | None
+    decodes: Tensor | None
+    prefills: Tensor | None
     window: int | None = None
     writes: bool = True
     gather: Callable[[], Tensor] | None = None

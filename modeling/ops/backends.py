@@ -85,7 +85,7 @@ def interpreting() -> bool:
 
 
 @functools.cache
-def obstacle(package: Package) -> str | None:
+def fallback_reason(package: Package) -> str | None:
     """Why a package cannot be used, or None. A package that is there but unusable is reported once.
 
     A Triton that is newer than we know is used unless it fails a trial.
@@ -161,12 +161,12 @@ def choose(operation: str, like: Tensor, *, triton: bool = True, package: bool =
         return trial if triton and trial in PREFERENCE[operation] else "torch"
     if not has_kernels(like.device):
         interpreted = first == "triton" and triton and "triton" in PREFERENCE[operation] and interpreting()
-        return "triton" if interpreted and obstacle(TRITON) is None else "torch"
+        return "triton" if interpreted and fallback_reason(TRITON) is None else "torch"
     remedy = ""
     for name in sorted(PREFERENCE[operation], key=lambda name: name != first) if first else PREFERENCE[operation]:
         if triton if name == "triton" else package:
             needed = TRITON if name == "triton" else PACKAGES[operation]
-            if (reason := obstacle(needed)) is None:
+            if (reason := fallback_reason(needed)) is None:
                 return name
             remedy = remedy or f"{reason}. For full speed: {needed.install}"
     if remedy and operation in _MUCH_SLOWER_IN_TORCH:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from .rehearsal import REHEARSAL
+from .precompiler import PRECOMPILER
 
 try:
     import triton
@@ -54,8 +54,8 @@ def launch(kernel: triton.JITFunction, grid: tuple[int, ...], *args: object, **o
         options["OVERLAP"] = can_overlap(device)
         if options["OVERLAP"]:
             options["launch_pdl"] = True
-    if (rehearsal := REHEARSAL.get()) is not None:
-        rehearsal.compile(kernel, device, args, options)
+    if (precompiler := PRECOMPILER.get()) is not None:
+        precompiler.compile(kernel, device, args, options)
     elif device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
             _run(kernel, grid, args, options)

@@ -12,7 +12,7 @@ from .segments import Segments
 
 # exp of anything lower is lost beside float32 rounding, and would lead to denormals, which are slow on a CPU.
 LOG_DECAY_FLOOR = -40.0
-MOST_ELEMENTS = 2**31 - 1  # the kernel packages' offsets have 32 bits
+MAX_ELEMENTS = 2**31 - 1  # the kernel packages' offsets have 32 bits
 
 
 def wide_dtype(x: Tensor) -> torch.dtype:

@@ -136,8 +136,8 @@ class Phi4FlashLayer(Layer):
         """The memory's, which tensor parallelism divides."""
         return self.attn.spec.conv_channels if isinstance(self.attn, MemoryMamba) else 0
 
-    def run(self, hidden: Tensor, branch: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
-        x, hidden = self.input_layernorm(hidden, branch, batch.dtype)
+    def run(self, residual: Tensor, hidden: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
+        x, residual = self.input_layernorm(residual, hidden, batch.dtype)
         if self.attends:
             y, *keys_and_values = self.attn(x, batch, *shared[1:])
             shared = (*shared, *keys_and_values) if self.after_middle == 1 else shared
@@ -148,8 +148,8 @@ class Phi4FlashLayer(Layer):
             shared = (memory,)
         else:
             y = self.attn(x, batch)
-        x, hidden = self.post_attention_layernorm(hidden, self.dropout(y), batch.dtype)
-        return hidden, self.dropout(self.mlp(x)), *shared
+        x, residual = self.post_attention_layernorm(residual, self.dropout(y), batch.dtype)
+        return residual, self.dropout(self.mlp(x)), *shared
 
 
 class HybridPhi4FlashModel(HybridModel):

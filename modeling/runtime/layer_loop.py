@@ -30,7 +30,7 @@ class Decoder(Protocol):
 
     def begin(self, embeddings: Tensor) -> Tensor: ...
 
-    def finish(self, hidden: Tensor, branch: Tensor | None, batch: Batch, *shared: Tensor) -> Tensor: ...
+    def finish(self, residual: Tensor, hidden: Tensor | None, batch: Batch, *shared: Tensor) -> Tensor: ...
 
     def cut_shared(self, shared: list[Tensor], tail: Tail) -> list[Tensor]: ...
 
@@ -39,15 +39,15 @@ def roots(model: Decoder) -> list[nn.Module]:
     return [*model.blocks, *model.final_modules()]
 
 
-class Residual(NamedTuple):
-    """What goes from one layer to the next: the hidden states as a sum not yet formed, and what the layers share."""
+class Activations(NamedTuple):
+    """What goes to the next layer: the residual stream, the output to be added to it, and what the layers share."""
 
-    hidden: Tensor
-    branch: Tensor | None
+    residual: Tensor
+    hidden: Tensor | None
     shared: list[Tensor]
 
     def formed(self) -> Tensor:
-        return self.hidden if self.branch is None else self.hidden + self.branch
+        return self.residual if self.hidden is None else self.residual + self.hidden
 
 
 def run_layers(
@@ -60,51 +60,53 @@ def run_layers(
     hidden, pipeline = model.begin(embeddings), None if model.peers is None else model.peers.pipeline
     if pipeline is None:
         everything = range(len(model.blocks))
-        residual, inner = advance(model, everything, Residual(hidden, None, []), batch, tail, direct, inputs_of)
-        return [finish(model, residual, batch, tail), *inner]
+        activations, inner = advance(model, everything, Activations(hidden, None, []), batch, tail, direct, inputs_of)
+        return [finish(model, activations, batch, tail), *inner]
     received, *shared = pipeline.receive(hidden, batch.dtype)
-    residual, _ = advance(model, pipeline.layers, Residual(received, None, shared), batch, tail, direct)
+    activations, _ = advance(model, pipeline.layers, Activations(received, None, shared), batch, tail, direct)
     if pipeline.is_last:
-        return [pipeline.broadcast(finish(model, residual, batch, tail).to(batch.dtype))]
-    pipeline.send([residual.formed(), *residual.shared], hidden.dtype)
+        return [pipeline.broadcast(finish(model, activations, batch, tail).to(batch.dtype))]
+    pipeline.send([activations.formed(), *activations.shared], hidden.dtype)
     return [pipeline.broadcast(torch.empty_like(embeddings if tail is None else tail.take(embeddings)))]
 
 
 def advance(
     model: Decoder,
     layers: range,
-    residual: Residual,
+    activations: Activations,
     batch: Batch,
     tail: Tail | None,
     direct: bool,
     inputs_of: Container[int] = (),
-) -> tuple[Residual, list[Tensor]]:
+) -> tuple[Activations, list[Tensor]]:
     """Runs some layers. Also returns the wanted inputs, and then the routers' logits if the batch collects them."""
-    (hidden, branch, shared), narrow_from, inputs, router_logits = residual, model.positionwise_from, [], []
+    (residual, hidden, shared), narrow_from, inputs, router_logits = activations, model.positionwise_from, [], []
     for index, layer in islice(enumerate(model.blocks), layers.start, layers.stop):
         if tail is not None and tail.batch is not None and narrow_from is not None and index >= narrow_from:
             if index == narrow_from:
-                hidden, branch, shared = _cut(model, tail, Residual(hidden, branch, shared))
+                residual, hidden, shared = _cut(model, tail, Activations(residual, hidden, shared))
             batch, tail = tail.batch, None
         if index in inputs_of:
-            inputs.append(Residual(hidden, branch, shared).formed().to(batch.dtype))
+            inputs.append(Activations(residual, hidden, shared).formed().to(batch.dtype))
         if direct:
-            hidden, branch, *shared = layer.run(hidden, branch, batch, *shared)
+            residual, hidden, *shared = layer.run(residual, hidden, batch, *shared)
         else:
-            result = layer(hidden, batch, *shared)
-            hidden, *shared = result if isinstance(result, tuple) else (result,)
+            result = layer(residual, batch, *shared)
+            residual, *shared = result if isinstance(result, tuple) else (result,)
         if batch.router_logits is not None and model.routed[index]:
             router_logits.append(shared.pop())
-    return Residual(hidden, branch, shared), inputs + router_logits
+    return Activations(residual, hidden, shared), inputs + router_logits
 
 
-def finish(model: Decoder, residual: Residual, batch: Batch, tail: Tail | None) -> Tensor:
+def finish(model: Decoder, activations: Activations, batch: Batch, tail: Tail | None) -> Tensor:
     narrows = model.positionwise_from is not None and model.positionwise_from < len(model.blocks)
     if tail is not None and not (narrows and tail.batch is not None):
-        residual = _cut(model, tail, residual)
-    return model.finish(residual.hidden, residual.branch, batch, *residual.shared)
+        activations = _cut(model, tail, activations)
+    return model.finish(activations.residual, activations.hidden, batch, *activations.shared)
 
 
-def _cut(model: Decoder, tail: Tail, residual: Residual) -> Residual:
-    hidden, branch, shared = residual
-    return Residual(tail.take(hidden), None if branch is None else tail.take(branch), model.cut_shared(shared, tail))
+def _cut(model: Decoder, tail: Tail, activations: Activations) -> Activations:
+    residual, hidden, shared = activations
+    return Activations(
+        tail.take(residual), None if hidden is None else tail.take(hidden), model.cut_shared(shared, tail)
+    )

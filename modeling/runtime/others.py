@@ -11,7 +11,7 @@ class Limits(NamedTuple):
 
     observed: bool = False
     no_kernels: bool = False
-    no_prompt_kernels: bool = False
+    no_prefill_kernels: bool = False
     no_graphs: bool = False
 
 

@@ -9,7 +9,7 @@ from ..compat.torch_modules import tensors
 from ..ops.backends import has_kernels
 from ..ops.copy.entry import row_copier
 from ..ops.linear.weight import dense_weight
-from ..ops.rehearsal import rehearsing
+from ..ops.precompiler import precompiling
 from ..ops.sampling.entry import sample
 from ..ops.sampling.settings import Needs
 from ..state.flat_batch import ForwardBatch
@@ -33,7 +33,7 @@ def precompile(model: Decoder, resolved: ResolvedModel, like: Tensor, launch: La
     key = (type(model), like.dtype, like.device, weights, frozenset(resolved.specs.values()))
     if key not in _COMPILED:
         _COMPILED.add(key)
-        with rehearsing():
+        with precompiling():
             launch_every_kernel(model, resolved, like, launch)
 
 

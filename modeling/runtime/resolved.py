@@ -69,14 +69,14 @@ class ResolvedModel:
     @property
     def prefills_in_place(self) -> bool:
         """Whether the in-place kernels also take several tokens of a sequence."""
-        return self._has_prompt_kernels() and not self._limits.no_prompt_kernels
+        return self._has_prefill_kernels() and not self._limits.no_prefill_kernels
 
-    def _has_prompt_kernels(self) -> bool:
-        return all(mixer is None or mixer.has_prompt_kernels for mixer in (kind() for kind in self._kinds))
+    def _has_prefill_kernels(self) -> bool:
+        return all(mixer is None or mixer.has_prefill_kernels for mixer in (kind() for kind in self._kinds))
 
     def own_limits(self) -> Limits:
         observed, reason = self._own
-        return Limits(observed, reason is not None, not self._has_prompt_kernels(), not self._graphable)
+        return Limits(observed, reason is not None, not self._has_prefill_kernels(), not self._graphable)
 
     def follow(self, limits: Limits) -> None:
         """Takes on the limits of all processes together."""

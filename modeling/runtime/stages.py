@@ -13,7 +13,7 @@ from ..layers.layer import Mixer
 from ..ops.backends import has_kernels
 from ..state.flat_batch import FlatBatch
 from ..state.specs import KeyValueSpec, Specs
-from .layer_loop import Decoder, Residual, advance, finish
+from .layer_loop import Activations, Decoder, advance, finish
 from .watch import walk
 
 
@@ -37,31 +37,27 @@ class PipelineStage(NamedTuple):
         self, model: Decoder, read: Callable[[Tensor, int], FlatBatch], rows: int, inputs_of: Container[int],
         unformed: bool, metadata: Tensor, *tensors: Tensor,
     ) -> list[Tensor]:  # fmt: skip
-        """Takes a residual's tensors, with a branch if it is `unformed`.
+        """Takes the tensors of `Activations`. They include `hidden` if the residual sum is `unformed`.
 
-        Returns the inputs of the layers in `inputs_of`, and then the next residual's tensors or the final states.
+        Returns the inputs of the layers in `inputs_of`, and then such tensors again or the final states.
         """
         rows *= self.observed  # a hook sees each sequence as a row
         batch, last, inner = read(metadata, rows), len(model.blocks), []
-        hidden, *shared = (x[0].unflatten(0, (rows, -1)) for x in tensors) if rows else tensors
-        residual, tail = Residual(hidden, shared.pop(0) if unformed else None, shared), batch.tail()
+        residual, *shared = (x[0].unflatten(0, (rows, -1)) for x in tensors) if rows else tensors
+        activations, tail = Activations(residual, shared.pop(0) if unformed else None, shared), batch.tail()
         if self.is_called:
             for index in range(self.layers.start, min(self.layers.stop, last)):
                 with _kernel_weights_loaded(model.blocks[index]) if self.offloaded else nullcontext():
-                    residual = Residual(residual.formed(), None, residual.shared)
-                    residual, found = advance(model, range(index, index + 1), residual, batch, tail, False, inputs_of)
+                    activations = Activations(activations.formed(), None, activations.shared)
+                    one = range(index, index + 1)
+                    activations, found = advance(model, one, activations, batch, tail, False, inputs_of)
                     inner += found
         else:
-            residual, inner = advance(model, self.layers, residual, batch, tail, True, inputs_of)
+            activations, inner = advance(model, self.layers, activations, batch, tail, True, inputs_of)
         if last in self.layers:
-            outputs = [*inner, finish(model, residual, batch, tail)]
+            outputs = [*inner, finish(model, activations, batch, tail)]
         else:
-            outputs = [
-                *inner,
-                residual.hidden,
-                *([] if residual.branch is None else [residual.branch]),
-                *residual.shared,
-            ]
+            outputs = [*inner, *(x for x in activations[:2] if x is not None), *activations.shared]
         return [x.contiguous().flatten(0, 1)[None] for x in outputs] if rows else outputs
 
 

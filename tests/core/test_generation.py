@@ -250,7 +250,7 @@ def test_generate_on_a_forward_that_compiles_whole():
 
 def test_phi4flash_sends_only_the_kept_positions_through_its_cross_decoder(monkeypatch):
     model = tiny_model("phi4flash").to(DEVICE)
-    run(model, *prompt(rows=1, time=16), new=1)  # on a GPU this rehearses
+    run(model, *prompt(rows=1, time=16), new=1)  # on a GPU this precompiles
     before, after = (lengths_at(layer, monkeypatch) for layer in model.model.layers[5:7])
     run(model, *prompt(rows=1, time=16), new=1)
     assert (before, after) == ([16], [1])

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from modeling.ops.backends import PACKAGES, obstacle
+from modeling.ops.backends import PACKAGES, fallback_reason
 
 from ..hub.conftest import TOKENIZER_WRITERS, exports, sources  # noqa: F401
 from ..hub.helpers import command
@@ -19,7 +19,7 @@ def test_doctor_names_the_card_and_its_kernels(monkeypatch, capsys):
     rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines() if line)
     assert rows["device"] == torch.cuda.get_device_name()
     assert {rows[operation] for operation in ("conv", "scan", "ssd", "norm", "experts", "loss", "step")} == {"triton"}
-    assert rows["kda"].endswith(PACKAGES["kda"].install if obstacle(PACKAGES["kda"]) else "package")
+    assert rows["kda"].endswith(PACKAGES["kda"].install if fallback_reason(PACKAGES["kda"]) else "package")
 
 
 @pytest.mark.parametrize(("name", "device"), [*((name, "cuda") for name in TOKENIZER_WRITERS), ("jamba", "auto")])

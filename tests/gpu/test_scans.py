@@ -98,5 +98,5 @@ def test_scan_package():
 def test_ssd_package(layout, full, monkeypatch):
     require("ssd")
     if layout == "padded":
-        monkeypatch.setattr(ssd_package, "MOST_ELEMENTS", 2 * 32 * 128 * 128)  # two pieces
+        monkeypatch.setattr(ssd_package, "MAX_ELEMENTS", 2 * 32 * 128 * 128)  # two pieces
     check(ssd, "package", ssd_inputs(2, 201, *PLAMO, BF16, full), layout, tolerance=4e-2, dt_limit=(0.01, 2.0))

@@ -166,7 +166,9 @@ def test_doctor_advises_only_what_the_default_path_uses(monkeypatch, capsys, ins
     monkeypatch.delenv("HYBRIDLM_BACKEND", raising=False)
     for module in (backends, doctor):
         monkeypatch.setattr(module, "has_kernels", lambda device: True)
-        monkeypatch.setattr(module, "obstacle", lambda package: None if package.distribution in installed else "absent")
+        monkeypatch.setattr(
+            module, "fallback_reason", lambda package: None if package.distribution in installed else "absent"
+        )
     command("doctor")
     out = capsys.readouterr().out
     rows = dict(line.split(maxsplit=1) for line in out.splitlines() if line)

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from modeling.ops.backends import PACKAGES, obstacle
+from modeling.ops.backends import PACKAGES, fallback_reason
 from modeling.ops.segments import Segments
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -16,7 +16,7 @@ LAYOUTS = ("plain", "padded", "packed", "both")
 
 
 def require(operation):
-    if reason := obstacle(PACKAGES[operation]):
+    if reason := fallback_reason(PACKAGES[operation]):
         pytest.skip(reason)
 
 

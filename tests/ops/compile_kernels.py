@@ -2,7 +2,7 @@
 
 Models of published widths train, read prompts and decode on the meta device, and a launch compiles instead of
 running. Prints each kernel's name and bytes of shared memory, then "late" and the name of any kernel that a shape
-of inference needs in a variant that the runner's rehearsal did not compile. TRITON_INTERPRET must be unset.
+of inference needs in a variant that precompilation did not compile. TRITON_INTERPRET must be unset.
 """
 
 import argparse
@@ -26,8 +26,9 @@ from modeling.ops.linear import split_k, tiled
 from modeling.ops.linear.entry import project
 from modeling.ops.linear.formats import BITSANDBYTES
 from modeling.ops.linear.weight import Weight
-from modeling.ops.rehearsal import REHEARSAL
+from modeling.ops.precompiler import PRECOMPILER
 from modeling.ops.transfer import Readback
+from modeling.runtime.padded_pass import Wanted, padded_pass
 from modeling.runtime.precompile import launch_every_kernel
 from modeling.runtime.runner import ModelRunner
 from modeling.state.flat_batch import ForwardBatch
@@ -159,11 +160,11 @@ def exercise(name, changes, launcher, change=lambda model: model):
         return torch.ones(rows, time, dtype=torch.long, device="meta")
 
     with torch.no_grad():
-        outer = REHEARSAL.set(launcher)
+        outer = PRECOMPILER.set(launcher)
         runner, like = ModelRunner(model.model), torch.empty(1, 1, config.hidden_size, dtype=model.dtype, device="meta")
         launch_every_kernel(model.model, runner.resolved, like, functools.partial(runner.launch, like))
-        REHEARSAL.reset(outer)
-        rehearsed, rng = set(launcher.variants), random.Random(0)
+        PRECOMPILER.reset(outer)
+        precompiled, rng = set(launcher.variants), random.Random(0)
         for rows, time in [(1, 1), (3, 1), (4, 17), (7, 900), (33, 64), (70, 3), (600, 2)] + [
             (rng.randint(1, 9), rng.randint(2, 300)) for _ in range(3)
         ]:
@@ -174,9 +175,9 @@ def exercise(name, changes, launcher, change=lambda model: model):
             for more, kept in ((1, 0), (5, 3)):
                 model(ids(2 * rows, more), past_key_values=cache, logits_to_keep=kept)
             model(ids(rows, time), use_cache=False)
-        for kernel, _ in launcher.variants - rehearsed:
+        for kernel, _ in launcher.variants - precompiled:
             print("late", kernel)
-        model(ids(1, 8), use_cache=False, position_ids=torch.arange(8)[None] % 4)
+        padded_pass(model.model, like.expand(1, 8, -1), None, None, Wanted(), None)
         draft(model)
         checksums_in_triton([like])
     model.train()(ids(1, TOKENS), labels=ids(1, TOKENS)).loss.backward()

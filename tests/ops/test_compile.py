@@ -22,7 +22,7 @@ def entry_kernels():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)
-def test_every_kernel_compiles_fits_and_is_rehearsed(architecture, tmp_path):
+def test_every_kernel_compiles_fits_and_is_precompiled(architecture, tmp_path):
     pytest.importorskip("triton")
     env = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-m", "tests.ops.compile_kernels", str(architecture)]

@@ -8,7 +8,7 @@ from modeling.layers.conv import CausalConv
 from modeling.layers.norm import Norm
 from modeling.ops.access import LOG_PERIOD
 from modeling.ops.attention import entry as attention
-from modeling.ops.attention import prompts as prompts_module
+from modeling.ops.attention import prefill as prefill_module
 from modeling.ops.conv.entry import causal_conv
 from modeling.ops.kda.entry import kda
 from modeling.ops.scan.entry import selective_scan
@@ -171,7 +171,7 @@ def test_kda(lower_bound, rate, dtype, monkeypatch):
 @pytest.mark.parametrize("window, passes", [(None, PASSES), (5, PASSES), (66, PASSES), (None, TURNS), (150, TURNS)])
 def test_attention(window, passes, dtype, monkeypatch):
     if passes is TURNS and not WIDE:
-        monkeypatch.setattr(prompts_module, "processors", lambda device: 16)
+        monkeypatch.setattr(prefill_module, "processors", lambda device: 16)
     heads, kv_heads, size = (20, 4, 128) if WIDE else (6, 2, 12)
 
     def call(w, state, q, k, v):

@@ -8,7 +8,7 @@ import torch
 from triton.compiler import CompiledKernel
 
 from modeling.ops import launch as launching
-from modeling.ops import rehearsal
+from modeling.ops import precompiler
 from modeling.ops.launch import launch
 
 pytestmark = pytest.mark.once
@@ -77,12 +77,12 @@ def test_ever_new_lengths_take_bounded_memory(monkeypatch):
     assert 0 < len(launching._compiled) <= 3
 
 
-def test_a_rehearsal_loads_its_kernels_on_one_thread_after_all_are_built(monkeypatch):
+def test_the_precompiler_loads_its_kernels_on_one_thread_after_all_are_built(monkeypatch):
     """Triton's launchers share a module object, so threads that load at once can take each other's."""
     kernel = Kernel()
     monkeypatch.setattr(torch.cuda, "device", lambda device: contextlib.nullcontext())
-    monkeypatch.setattr(rehearsal, "build_launcher", lambda *_: kernel.events.append(("built",)))
-    with rehearsal.rehearsing():
+    monkeypatch.setattr(precompiler, "build_launcher", lambda *_: kernel.events.append(("built",)))
+    with precompiler.precompiling():
         for block in (4, 8, 4, 16):
             launch(kernel, (1,), X, None, size=1, BLOCK=block)
     assert kernel.events == [("built",)] * 3 + [("loaded", threading.current_thread())] * 3

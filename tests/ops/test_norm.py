@@ -27,9 +27,9 @@ def check_norm(backend, shape, dtype, groups=1, gate=False, bias=False, **option
 
 
 def check_add_norm(backend, shape, stream, dtype, center):
-    x, branch = torch.randn(2, *shape, device=DEVICE)
+    x, addend = torch.randn(2, *shape, device=DEVICE)
     weight, bias = torch.randn(2, shape[-1], device=DEVICE).to(dtype)
-    inputs = {"x": x.to(stream), "branch": branch.to(dtype), "weight": weight, "bias": bias if center else None}
+    inputs = {"x": x.to(stream), "addend": addend.to(dtype), "weight": weight, "bias": bias if center else None}
     y, total = compare(
         op, backend, lambda **t: op.add_norm(**t, eps=1e-5, center=center, dtype=t["weight"].dtype), inputs
     )
@@ -63,20 +63,20 @@ def test_add_norm(backend, stream, dtype, center):
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_add_norm_norms_the_rounded_sum(backend):
-    x, branch = torch.randn(2, 3, 40, device=DEVICE).half()
+    x, addend = torch.randn(2, 3, 40, device=DEVICE).half()
     weight = torch.randn(40, device=DEVICE)
     with using(op, backend):
-        y, total = op.add_norm(x, branch, weight, 1e-5, dtype=torch.float32)
+        y, total = op.add_norm(x, addend, weight, 1e-5, dtype=torch.float32)
         alone, same = op.add_norm(total, None, weight, 1e-5, dtype=torch.float32)
-    assert same is total and torch.equal(total, x + branch)
+    assert same is total and torch.equal(total, x + addend)
     torch.testing.assert_close(y, alone)
 
 
 @pytest.mark.parametrize("output", [0, 1])
 def test_one_output_unused_and_the_weight_frozen(output):
-    x, branch = torch.randn(2, 5, 24, device=DEVICE)
+    x, addend = torch.randn(2, 5, 24, device=DEVICE)
     weight = torch.randn(24, device=DEVICE)
-    compare(op, "triton", lambda **t: op.add_norm(**t, weight=weight, eps=1e-5)[output], {"x": x, "branch": branch})
+    compare(op, "triton", lambda **t: op.add_norm(**t, weight=weight, eps=1e-5)[output], {"x": x, "addend": addend})
 
 
 def test_traces_whole():

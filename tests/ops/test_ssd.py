@@ -107,7 +107,7 @@ def test_package_adapter_carries_the_state_through_addressable_pieces(monkeypatc
 
     package = types.SimpleNamespace(mamba_chunk_scan_combined=combined)
     monkeypatch.setitem(sys.modules, "mamba_ssm.ops.triton.ssd_combined", package)
-    monkeypatch.setattr(ssd_package, "MOST_ELEMENTS", limit)
+    monkeypatch.setattr(ssd_package, "MAX_ELEMENTS", limit)
     monkeypatch.setattr(ssd_package, "CHUNK", 8)
     arguments = ssd_inputs(rows=2, time=19) | {"segments": make_segments("padded", 2, 19), "dt_limit": (0.05, 0.3)}
     x = arguments["x"].requires_grad_()

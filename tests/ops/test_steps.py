@@ -199,7 +199,7 @@ def test_normed_rotary(heads, size, positions, dtype):
 
 @pytest.mark.parametrize("programs", [2, 32])
 def test_copy_rows(programs, monkeypatch):
-    monkeypatch.setattr(copy_kernels, "MOST_PROGRAMS_A_ROW", programs)
+    monkeypatch.setattr(copy_kernels, "MAX_PROGRAMS_A_ROW", programs)
     longest = 2 * copy_kernels.WORDS + 4
     tensors = [random(6, 3, 8, dtype=torch.bfloat16), random(5, longest, dtype=torch.float32)]
     want = [tensor[[3, 3, 4, 3, 4, 5][: len(tensor)]] for tensor in tensors]

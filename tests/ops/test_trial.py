@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from modeling.ops import backends
-from modeling.ops.backends import TRITON, choose, obstacle
+from modeling.ops.backends import TRITON, choose, fallback_reason
 
 from ..tiny import close, random_ids, tiny_model, using
 from .compare import DEVICE
@@ -22,9 +22,9 @@ def installed(monkeypatch):
     def pretend(version):
         monkeypatch.setattr(importlib.metadata, "version", lambda name: version if name == "triton" else real(name))
 
-    obstacle.cache_clear()
+    fallback_reason.cache_clear()
     yield pretend
-    obstacle.cache_clear()
+    fallback_reason.cache_clear()
 
 
 @pytest.mark.slow
@@ -57,11 +57,11 @@ def test_a_newer_triton_that_raises_or_miscomputes_gives_way_to_torch(installed,
     monkeypatch.setattr(launch, "_run", run)
     with using("triton"):
         close(model.generate(ids, max_new_tokens=3), want)
-    assert said("triton 3.10.0 is newer than we know, and failed a trial") >= 1 and words in obstacle(TRITON)
+    assert said("triton 3.10.0 is newer than we know, and failed a trial") >= 1 and words in fallback_reason(TRITON)
 
 
 @pytest.mark.parametrize(("version", "usable"), [("3.4.0", False), ("3.9.1", True)])
 def test_an_older_triton_gets_no_trial(installed, monkeypatch, version, usable):
     installed(version)
     monkeypatch.setattr(backends, "TRITON_TRIALS", [lambda: 1 / 0])
-    assert (obstacle(TRITON) is None) == usable
+    assert (fallback_reason(TRITON) is None) == usable

@@ -97,15 +97,15 @@ def test_placements_that_the_kernels_cannot_run_are_named(monkeypatch):
     monkeypatch.setattr("modeling.runtime.stages.has_kernels", lambda device: device.type == "cuda")
     specs = {0: KeyValueSpec(8), 1: KeyValueSpec(8, source=0)}
 
-    def obstacle(*devices):
+    def fallback_reason(*devices):
         spans = [
             PipelineStage(range(index, index + 1), torch.device(device), False) for index, device in enumerate(devices)
         ]
         return placement_fallback_reason(spans, specs, torch.nn.Embedding(2, 2))
 
-    assert obstacle("cuda:0", "cuda:0", "cuda:1") is None
-    assert "layer 1 attends on the keys of layer 0" in obstacle("cuda:0", "cuda:1")
-    assert "different kinds" in obstacle("cuda:0", "cuda:0", "cpu")
+    assert fallback_reason("cuda:0", "cuda:0", "cuda:1") is None
+    assert "layer 1 attends on the keys of layer 0" in fallback_reason("cuda:0", "cuda:1")
+    assert "different kinds" in fallback_reason("cuda:0", "cuda:0", "cpu")
 
 
 def test_states_and_page_tables_lie_where_their_layers_run():

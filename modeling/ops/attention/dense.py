@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backends import PACKAGES, choose, forced, has_kernels, obstacle, say_once
+from ..backends import PACKAGES, choose, fallback_reason, forced, has_kernels, say_once
 from ..numerics import at_least_float32, matmul_dtype, without_autocast
 from ..segments import Segments
 from .flash import attention_flash, flash_serves, package_serves
@@ -78,7 +78,9 @@ def _has_package(q: Tensor) -> bool:
         return True
     package = PACKAGES["attention"]
     if forced() != "torch" and has_kernels(q.device):
-        say_once(f"{obstacle(package)}, so torch's own flash attention runs instead. To use it: {package.install}")
+        say_once(
+            f"{fallback_reason(package)}, so torch's own flash attention runs instead. To use it: {package.install}"
+        )
     return False
 
 

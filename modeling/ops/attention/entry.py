@@ -84,7 +84,7 @@ def latent_attention(
         return kv[..., :nope], kv[..., nope:], entries[..., rank:]
 
     if isinstance(state, Slots):
-        from .prompts import attend_gathered, store_prompts
+        from .prefill import attend_gathered, store_prefills
         from .step import attention_in_place
 
         if state.gather is None:
@@ -92,14 +92,14 @@ def latent_attention(
             rotary = (q[..., nope:], rope)
             o = attention_in_place(absorbed.queries, latent[:, :, None], None, state, settings.scale, rotary)
             return absorbed.output(o)
-        assert state.prompts is not None
-        store_prompts(latent, rope, state)
+        assert state.prefills is not None
+        store_prefills(latent, rope, state)
         k, v, k_rope = expanded(state.gather())
-        o = attend_gathered(q[..., :nope], k, v, (q[..., nope:], k_rope), state.prompts, settings.scale)
-        if state.steps is not None:  # their tokens come first
-            steps, count = state._replace(prompts=None, gather=None), len(state.steps)
+        o = attend_gathered(q[..., :nope], k, v, (q[..., nope:], k_rope), state.prefills, settings.scale)
+        if state.decodes is not None:  # their tokens come first
+            decodes, count = state._replace(prefills=None, gather=None), len(state.decodes)
             o[:, :count] = latent_attention(
-                q[:, :count], latent[:, :count], rope[:, :count], kv_b_proj, steps, settings
+                q[:, :count], latent[:, :count], rope[:, :count], kv_b_proj, decodes, settings
             )
         return o
 

@@ -25,7 +25,7 @@ from .pages import (
     sequence_pages,
     tile_scores,
 )
-from .prompts import attend_prompts
+from .prefill import attend_prefills
 
 try:
     import triton
@@ -34,7 +34,7 @@ except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
 PROGRAMS_A_PROCESSOR, STAGES = 2, 3
-MOST_PARTS = tl.constexpr(64)
+MAX_PARTS = tl.constexpr(64)
 _MERGED = tl.constexpr(16)  # parts that a merge loads together
 
 
@@ -143,7 +143,7 @@ def _merge_pairs(
     tl.store(Y + (token * pairs + pair) * size + d, o, (d < size) & (count > 0))
 
 
-def _attend_steps(operands: Operands, slots: Slots, records: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def _attend_decodes(operands: Operands, slots: Slots, records: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """Each part's output (records, heads, parts, size), and the base-2 log of its sum of weights."""
     q, constants = operands.q, operands.constants(slots.window)
     padded, group = constants["SIZE"], constants["group"]
@@ -151,7 +151,7 @@ def _attend_steps(operands: Operands, slots: Slots, records: Tensor, scale: floa
     if slots.drafts is not None:
         kernel, width, members = attend_drafts, slots.drafts.width, 16 if padded > 128 else 32
     sequences, blocks = len(records) // width, constants["kv_heads"] * ceil_div(width * group, members)
-    parts = min(max(1, PROGRAMS_A_PROCESSOR * processors(q.device) // (sequences * blocks)), MOST_PARTS.value)
+    parts = min(max(1, PROGRAMS_A_PROCESSOR * processors(q.device) // (sequences * blocks)), MAX_PARTS.value)
     outputs = q.new_empty(len(records), q.shape[2], parts, constants["value"], dtype=torch.float32)
     log_sums = outputs.new_empty(outputs.shape[:3])
     keys = min(64, max(16, 32768 // (padded * q.itemsize * (1 if operands.v is None else 2))))  # 32 KB a stage
@@ -168,12 +168,12 @@ def attention_in_place(
 ) -> Tensor:
     """Attends on the stored entries and the new ones, and stores those. `Operands` describes the arguments."""
     operands, size = Operands(q, k, v, rotary), k.shape[-1]
-    y = q.new_empty(*q.shape[:3], size) if slots.prompts is None else attend_prompts(operands, slots, scale)
-    if slots.steps is not None:
-        outputs, log_sums = _attend_steps(operands, slots, slots.steps, scale)
+    y = q.new_empty(*q.shape[:3], size) if slots.prefills is None else attend_prefills(operands, slots, scale)
+    if slots.decodes is not None:
+        outputs, log_sums = _attend_decodes(operands, slots, slots.decodes, scale)
         block = min(128, power_of_two(size))
         launch(
-            _merge_parts, (ceil_div(size, block), q.shape[2], len(slots.steps)), outputs, log_sums, slots.steps, y,
+            _merge_parts, (ceil_div(size, block), q.shape[2], len(slots.decodes)), outputs, log_sums, slots.decodes, y,
             outputs.shape[2], size=size, WINDOW=slots.window or 0, BLOCK=block, num_warps=1, overlap=True,
         )  # fmt: skip
     return y
@@ -184,14 +184,14 @@ def differential_in_place(
 ) -> Tensor:
     """As `attention_in_place` for paired heads, followed by `difference`."""
     operands, pairs, size = Operands(q, k, v, paired=True), q.shape[2] // 2, k.shape[-1]
-    if slots.prompts is None:
+    if slots.prefills is None:
         y = q.new_empty(1, q.shape[1], pairs, size)
     else:
-        y = difference(attend_prompts(operands, slots, scale)).contiguous()
-    if slots.steps is not None:
-        outputs, log_sums = _attend_steps(operands, slots, slots.steps, scale)
+        y = difference(attend_prefills(operands, slots, scale)).contiguous()
+    if slots.decodes is not None:
+        outputs, log_sums = _attend_decodes(operands, slots, slots.decodes, scale)
         launch(
-            _merge_pairs, (pairs, len(slots.steps)), outputs, log_sums, slots.steps, tuple(difference.lambdas),
+            _merge_pairs, (pairs, len(slots.decodes)), outputs, log_sums, slots.decodes, tuple(difference.lambdas),
             difference.subln.weight, y, outputs.shape[2], difference.lambda_init, difference.subln.eps, size=size,
             WINDOW=slots.window or 0, SIZE=power_of_two(size), num_warps=1, overlap=True,
         )  # fmt: skip

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ..recurrence import MOST_ELEMENTS, GradientLayout, fresh
+from ..recurrence import MAX_ELEMENTS, GradientLayout, fresh
 from ..segments import Segments
 
 
@@ -12,7 +12,7 @@ def serves(x: Tensor, weight: Tensor, segments: Segments, state: Tensor | None) 
     aligned = x.stride(2) == 1 and all(n % 8 == 0 for n in (channels, *x.stride()[:2], x.storage_offset()))
     extent = max(rows * x.stride(0), time * x.stride(1), x.numel())
     packed_with_state = segments.documents is not None and state is not None
-    return aligned and time > 1 and 2 <= weight.shape[1] <= 4 and extent <= MOST_ELEMENTS and not packed_with_state
+    return aligned and time > 1 and 2 <= weight.shape[1] <= 4 and extent <= MAX_ELEMENTS and not packed_with_state
 
 
 def conv_package(

@@ -14,7 +14,7 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-STEP_BLOCK, PROMPT_BLOCK, SPAN, AHEAD = 256, 128, 32, 16  # channels, channels, tokens, and tokens that load together
+STEP_BLOCK, PREFILL_BLOCK, SPAN, AHEAD = 256, 128, 32, 16  # channels, channels, tokens, and tokens that load together
 
 
 @triton.jit(do_not_specialize=["sequences", "index"])
@@ -78,8 +78,8 @@ def convolved(inputs: tl.tuple, taps: tl.tuple, offset: tl.tensor, SILU: tl.cons
 def conv_in_place(x: Tensor, weight: Tensor, bias: Tensor | None, slots: Slots, index: int, silu: bool) -> Tensor:
     tokens, (channels, width) = x.shape[1], weight.shape
     y = x.new_empty(1, tokens, channels)
-    prompts = slots.prompts, SPAN * ceil_div(width, SPAN), PROMPT_BLOCK, 1
-    for records, span, block, warps in (prompts, (slots.steps, 1, STEP_BLOCK, 4)):
+    prefills = slots.prefills, SPAN * ceil_div(width, SPAN), PREFILL_BLOCK, 1
+    for records, span, block, warps in (prefills, (slots.decodes, 1, STEP_BLOCK, 4)):
         if records is not None:
             spans = len(records) if span == 1 else most_chunks(tokens, len(records), span)
             launch(

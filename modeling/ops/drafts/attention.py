@@ -3,7 +3,7 @@
 The new entries stay out of the pages until the commit, since in a window a rejected one would destroy a live one.
 """
 
-from ..access import MOST_VERIFIED
+from ..access import MAX_VERIFIED
 from ..access_triton import address, record
 from ..attention.pages import (
     ENTRIES_AT,
@@ -25,7 +25,7 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-_OWN_KEYS = tl.constexpr(MOST_VERIFIED)
+_OWN_KEYS = tl.constexpr(MAX_VERIFIED)
 
 
 @triton.jit

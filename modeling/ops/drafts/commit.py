@@ -6,7 +6,7 @@ No kernel here overlaps its neighbours, since the step kernels after it load the
 
 from torch import Tensor
 
-from ..access import ADDRESSES, MOST_VERIFIED, page_size
+from ..access import ADDRESSES, MAX_VERIFIED, page_size
 from ..access_triton import CONV_AT, LOG_AT, address, load_float, record
 from ..attention.pages import ENTRIES_AT, cells, sequence_pages
 from ..launch import launch
@@ -19,7 +19,7 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-_ADDRESSES, _TOKENS = tl.constexpr(ADDRESSES), tl.constexpr(MOST_VERIFIED)
+_ADDRESSES, _TOKENS = tl.constexpr(ADDRESSES), tl.constexpr(MAX_VERIFIED)
 _CHANNELS, _VALUES = 1024, 256  # that a program takes, of a convolution and of an entry
 
 

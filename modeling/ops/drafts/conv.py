@@ -49,7 +49,7 @@ def conv_drafts(x: Tensor, weight: Tensor, bias: Tensor | None, slots: Slots, in
     y = x.new_empty(1, tokens, channels)
     launch(
         _conv_drafts, (tokens, ceil_div(channels, STEP_BLOCK)), x, weight, bias, slots.table, pending,
-        slots.steps, y, x.stride(1), width, index, CHANNELS=channels, RUN=x.shape[-1], RUN_STRIDE=x.stride(2),
+        slots.decodes, y, x.stride(1), width, index, CHANNELS=channels, RUN=x.shape[-1], RUN_STRIDE=x.stride(2),
         PAST=taps - 1, SILU=silu, BLOCK=STEP_BLOCK, overlap=True,
     )  # fmt: skip
     return y

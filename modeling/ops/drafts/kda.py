@@ -60,12 +60,12 @@ def kda_drafts(
     lower_bound: float | None, slots: Slots,
 ) -> Tensor:  # fmt: skip
     """q, k, v and the result are (1, tokens, heads, size), and contiguous."""
-    assert slots.steps is not None and slots.drafts is not None
+    assert slots.decodes is not None and slots.drafts is not None
     y, (pending, width), (heads, size) = v.new_empty(v.shape), slots.drafts, v.shape[2:]
     launch(
-        _kda_drafts, (ceil_div(size, COLUMNS_A_PROGRAM), heads, len(slots.steps) // width), q, k, v, decay, beta, A_log,
-        dt_bias, slots.table, pending, slots.steps, y, decay.stride(1), beta.stride(1), width, float(lower_bound or 0),
-        heads=heads, size=size, BOUNDED=lower_bound is not None, SIZE=power_of_two(size), BLOCK=COLUMNS_A_PROGRAM,
-        overlap=True,
+        _kda_drafts, (ceil_div(size, COLUMNS_A_PROGRAM), heads, len(slots.decodes) // width), q, k, v, decay, beta,
+        A_log, dt_bias, slots.table, pending, slots.decodes, y, decay.stride(1), beta.stride(1), width,
+        float(lower_bound or 0), heads=heads, size=size, BOUNDED=lower_bound is not None, SIZE=power_of_two(size),
+        BLOCK=COLUMNS_A_PROGRAM, overlap=True,
     )  # fmt: skip
     return y

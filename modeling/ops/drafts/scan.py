@@ -17,7 +17,7 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-MOST_ROWS = 32  # of a tile. Mamba-1's states are so narrow that larger tiles would leave most of a GPU idle
+MAX_ROWS = 32  # of a tile. Mamba-1's states are so narrow that larger tiles would leave most of a GPU idle
 
 
 @triton.jit(do_not_specialize=["width"])
@@ -75,14 +75,14 @@ def scan_drafts(
     z: Tensor | None, dt_limit: tuple[float, float] = (0.0, math.inf),
 ) -> Tensor:  # fmt: skip
     """The arguments have the shapes that `scan_dense` takes, or those that `ssd_dense` takes."""
-    assert slots.steps is not None and slots.drafts is not None
+    assert slots.decodes is not None and slots.drafts is not None
     y, (pending, width), size = x.new_empty(x.shape), slots.drafts, B.shape[-1]
     rows, groups, head_dim = (x.shape[2], 1, 0) if x.ndim == 3 else (x.shape[2] * x.shape[3], B.shape[2], x.shape[3])
-    block = min(MOST_ROWS, max(1, TILE // power_of_two(size)))
+    block = min(MAX_ROWS, max(1, TILE // power_of_two(size)))
     strides = tuple(0 if t is None else t.stride(1) for t in (x, dt, B, C, z))
     launch(
-        _scan_drafts, (groups * ceil_div(rows // groups, block), len(slots.steps) // width), x, z, dt, dt_bias, B, C,
-        A_log, D, slots.table, pending, slots.steps, y, strides, 0 if z is None else z.stride(2), width,
+        _scan_drafts, (groups * ceil_div(rows // groups, block), len(slots.decodes) // width), x, z, dt, dt_bias, B, C,
+        A_log, D, slots.table, pending, slots.decodes, y, strides, 0 if z is None else z.stride(2), width,
         float(dt_limit[0]), min(dt_limit[1], 3e38), R=rows, G=groups, N=size, P=head_dim, SIZE=power_of_two(size),
         BLOCK=block, num_warps=1, overlap=True,
     )  # fmt: skip

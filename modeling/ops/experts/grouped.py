@@ -13,7 +13,7 @@ from ..launch import launch, pdl_launch, pdl_wait
 from ..linear.grid import GemmConfig
 from ..linear.step import store_activated
 from ..numerics import ceil_div, power_of_two
-from ..rehearsal import REHEARSAL
+from ..precompiler import PRECOMPILER
 
 try:
     import triton
@@ -115,7 +115,7 @@ def grouped_gemm(x: Tensor, w: Tensor, ends: Tensor) -> Tensor:
 
     w is contiguous or the transpose of a contiguous tensor.
     """
-    if len(x) >= TORCH_FROM * len(w) and _torch_serves(x, w, len(w)) and REHEARSAL.get() is None:
+    if len(x) >= TORCH_FROM * len(w) and _torch_serves(x, w, len(w)) and PRECOMPILER.get() is None:
         return torch.nn.functional.grouped_mm(x, w, offs=ends)
     return _product(x, None, w, ends, NO_ACTIVATION, gated=False)
 
@@ -129,7 +129,7 @@ def grouped_activated(
 
 def fitting(choices: Mapping[float, _Choice], rows: int, experts: int) -> list[_Choice]:
     """Returns the first choice whose key covers an expert's average rows, if any. Precompilation gets all choices."""
-    if REHEARSAL.get():
+    if PRECOMPILER.get():
         return list(choices.values())
     return [choice for most, choice in choices.items() if rows <= most * experts][:1]
 

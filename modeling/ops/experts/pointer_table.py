@@ -22,7 +22,7 @@ from ..linear.tiled import reordered, tiled_dot
 from ..linear.unpack import table_row
 from ..linear.weight import Weight
 from ..numerics import ceil_div, power_of_two
-from ..rehearsal import REHEARSAL
+from ..precompiler import PRECOMPILER
 from .grouped import find_tile, fitting, launches
 
 try:
@@ -108,7 +108,7 @@ def table_gemm(
             tables, out, ends, experts, **arguments, x_stride=x.stride(0), N=like.N, LAYOUT=skinny_layout(like),
             EXPERTS=power_of_two(experts), **each._asdict(), num_warps=each.WARPS, overlap=True,
         )  # fmt: skip
-    if skinny and not REHEARSAL.get():
+    if skinny and not PRECOMPILER.get():
         return out
     for config, grid in launches(x, rows, experts, like.N, CONFIGS):
         # With the usual warps, a gate's and an up projection's accumulators of the largest block would spill.

@@ -118,7 +118,7 @@ def _kda_carry(
     tl.store(states, state, within & is_kept(table))
 
 
-def kda_prompts(
+def kda_prefills(
     q: Tensor, k: Tensor, v: Tensor, gate: Tensor, beta: Tensor, A_log: Tensor, dt_bias: Tensor,
     lower_bound: float | None, table: Tensor, records: Tensor,
 ) -> Tensor:  # fmt: skip

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..backends import PACKAGES, choose, forced, has_kernels, obstacle, say_once
+from ..backends import PACKAGES, choose, fallback_reason, forced, has_kernels, say_once
 from ..numerics import needs_grad, without_autocast
 from ..recurrence import check_shapes
 from ..segments import Segments
@@ -71,5 +71,5 @@ def _backend(v: Tensor, training: bool) -> str:
     backend = choose("kda", v, triton=fits and not training, package=package)
     if backend == "triton" and package and forced() is None and has_kernels(v.device):
         fla = PACKAGES["kda"]
-        say_once(f"KDA reads long inputs token by token, because {obstacle(fla)}. For full speed: {fla.install}")
+        say_once(f"KDA reads long inputs token by token, because {fallback_reason(fla)}. For full speed: {fla.install}")
     return backend

@@ -59,15 +59,15 @@ def kda(
 
         q, k, v = convolved(state)
         return normed(kda_drafts(q, k, v, decay, beta, A_log, dt_bias, lower_bound, state))
-    from .chunks import kda_prompts
+    from .chunks import kda_prefills
     from .step import kda_step
 
-    if state.prompts is None:
+    if state.prefills is None:
         y = gate.new_empty(gate.shape)
     else:
-        q, k, v = convolved(state._replace(steps=None))
-        y = normed(kda_prompts(q, k, v, decay, beta, A_log, dt_bias, lower_bound, state.table, state.prompts))
-    if state.steps is not None:
+        q, k, v = convolved(state._replace(decodes=None))
+        y = normed(kda_prefills(q, k, v, decay, beta, A_log, dt_bias, lower_bound, state.table, state.prefills))
+    if state.decodes is not None:
         taps = [conv.weight for conv in convs]
-        kda_step(qkv, taps, decay, beta, gate, A_log, dt_bias, lower_bound, norm, state.table, state.steps, y)
+        kda_step(qkv, taps, decay, beta, gate, A_log, dt_bias, lower_bound, norm, state.table, state.decodes, y)
     return y

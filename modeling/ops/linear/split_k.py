@@ -15,7 +15,7 @@ from ..activation.entry import NO_ACTIVATION, Activation
 from ..activation.kernels import activated
 from ..launch import launch, pdl_launch, pdl_wait, processors
 from ..numerics import as_rows, ceil_div, power_of_two
-from ..rehearsal import REHEARSAL
+from ..precompiler import PRECOMPILER
 from .formats import DENSE
 from .grid import GemmConfig, item_at, locate
 from .skinny import (
@@ -171,7 +171,7 @@ def split_k_gemm(
     elif rows == 1 and dense:
         configs = [gemv_config(N, first.K, x)]
     else:
-        configs = CONFIGS if REHEARSAL.get() else [tiled_config(rows)]
+        configs = CONFIGS if PRECOMPILER.get() else [tiled_config(rows)]
         if x.itemsize == 4:
             configs = [config._replace(BLOCK_K=32, num_stages=2) for config in configs]
     y, x = x.new_empty(*x.shape[:-1], N // (1 + gated)), as_rows(x)

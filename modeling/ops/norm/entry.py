@@ -31,9 +31,9 @@ def norm(
     group, dtype = group or x.shape[-1], dtype or x.dtype
     _check(x, gate, weight, group)
     if _has_kernel(x, group):
-        from .kernels import Settings, norm_triton
+        from .kernels import NormSettings, norm_triton
 
-        return norm_triton(x, None, gate, weight, bias, Settings(eps, center, offset, group, gate_first, dtype))[0]
+        return norm_triton(x, None, gate, weight, bias, NormSettings(eps, center, offset, group, gate_first, dtype))[0]
     h = at_least_float32(x)
     if gate is not None and gate_first:
         h = h * F.silu(at_least_float32(gate))
@@ -51,7 +51,7 @@ def norm(
 
 def add_norm(
     x: Tensor,
-    branch: Tensor | None,
+    addend: Tensor | None,
     weight: Tensor,
     eps: float,
     *,
@@ -60,15 +60,17 @@ def add_norm(
     offset: float = 0.0,
     dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """(norm(total), total), where total is x + branch rounded to x's dtype."""
+    """(norm(total), total), where total is x + addend rounded to x's dtype."""
     width = x.shape[-1]
-    _check(x, branch, weight, width)
+    _check(x, addend, weight, width)
     if _has_kernel(x, width):
-        from .kernels import Settings, norm_triton
+        from .kernels import NormSettings, norm_triton
 
-        return norm_triton(x, branch, None, weight, bias, Settings(eps, center, offset, width, False, dtype or x.dtype))
-    if branch is not None:
-        x = (x + branch).to(x.dtype)
+        return norm_triton(
+            x, addend, None, weight, bias, NormSettings(eps, center, offset, width, False, dtype or x.dtype)
+        )
+    if addend is not None:
+        x = (x + addend).to(x.dtype)
     return norm(x, weight, eps, bias=bias, center=center, offset=offset, dtype=dtype), x
 
 
@@ -78,9 +80,9 @@ def gated_norm_gradients(
     """The RMS norm with `gate_first` once more, then the gradients of x, gate and weight."""
     group = group or x.shape[-1]
     if _has_kernel(x, group):
-        from .kernels import Settings, norm_backward
+        from .kernels import NormSettings, norm_backward
 
-        y, settings = x.new_empty(*x.shape), Settings(eps, False, 0.0, group, True, x.dtype)
+        y, settings = x.new_empty(*x.shape), NormSettings(eps, False, 0.0, group, True, x.dtype)
         return y, *norm_backward(grad, x, gate, weight, None, settings, True, y=y)[:3]
     x, gate, weight = (t.detach().requires_grad_() for t in (x, gate, weight))
     with torch.enable_grad():
@@ -100,4 +102,4 @@ def _check(x: Tensor, other: Tensor | None, weight: Tensor, group: int) -> None:
             f"but the weight is {tuple(weight.shape)} and the group {group}."
         )
     if other is not None and other.shape != x.shape:
-        raise ValueError(f"A norm's gate or branch must have x's shape {tuple(x.shape)}, not {tuple(other.shape)}.")
+        raise ValueError(f"A norm's gate or addend must have x's shape {tuple(x.shape)}, not {tuple(other.shape)}.")

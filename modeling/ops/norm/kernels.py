@@ -19,12 +19,12 @@ except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
 TILE = 1024  # values that a block holds at least
-VALUES_A_THREAD, MOST_WARPS = 8, 16
+VALUES_A_THREAD, MAX_WARPS = 8, 16
 # The backward's programs must all be resident at once. A thread needs up to 64 registers, or 96 with a first gate.
 BACKWARD_WARPS_A_PROCESSOR, GATED_WARPS_A_PROCESSOR = 32, 20
 
 
-class Settings(NamedTuple):
+class NormSettings(NamedTuple):
     eps: float
     center: bool
     offset: float
@@ -56,8 +56,8 @@ def _normalised(
 
 @triton.jit(do_not_specialize=["rows"])
 def _norm_forward(
-    X: tl.tensor, BRANCH: tl.tensor, GATE: tl.tensor, WEIGHT: tl.tensor, BIAS: tl.tensor, Y: tl.tensor,
-    TOTAL: tl.tensor, x_stride: int, branch_stride: int, gate_stride: int, rows: int, width: int, group: int,
+    X: tl.tensor, ADDEND: tl.tensor, GATE: tl.tensor, WEIGHT: tl.tensor, BIAS: tl.tensor, Y: tl.tensor,
+    TOTAL: tl.tensor, x_stride: int, addend_stride: int, gate_stride: int, rows: int, width: int, group: int,
     eps: float, offset: float, CENTER: tl.constexpr, GATE_FIRST: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -70,8 +70,8 @@ def _norm_forward(
         bias = tl.load(BIAS + column, lane < group, 0.0)
     pdl_wait(OVERLAP)
     x = tl.load(X + row * x_stride + column, inside, 0.0).to(tl.float32)
-    if BRANCH is not None:
-        total = (x + tl.load(BRANCH + row * branch_stride + column, inside, 0.0).to(tl.float32)).to(X.dtype.element_ty)
+    if ADDEND is not None:
+        total = (x + tl.load(ADDEND + row * addend_stride + column, inside, 0.0).to(tl.float32)).to(X.dtype.element_ty)
         tl.store(TOTAL + row * width + column, total, inside)
         x = total.to(tl.float32)
     if GATE is not None:
@@ -90,7 +90,7 @@ def _norm_forward(
 @triton.jit(do_not_specialize=["rows"])
 def _norm_backward(
     X: tl.tensor, GATE: tl.tensor, WEIGHT: tl.tensor, BIAS: tl.tensor, DY: tl.tensor, DTOTAL: tl.tensor,
-    DX: tl.tensor, DBRANCH: tl.tensor, DGATE: tl.tensor, SUMS: tl.tensor, Y: tl.tensor, x_stride: int,
+    DX: tl.tensor, DADDEND: tl.tensor, DGATE: tl.tensor, SUMS: tl.tensor, Y: tl.tensor, x_stride: int,
     gate_stride: int, dgate_stride: int, rows: int, width: int, group: int, eps: float, offset: float,
     CENTER: tl.constexpr, GATE_FIRST: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -139,8 +139,8 @@ def _norm_backward(
         if DTOTAL is not None:
             dx += dtotal.to(tl.float32)
         tl.store(DX + at, dx, inside)
-        if DBRANCH is not None:
-            tl.store(DBRANCH + at, dx, inside)
+        if DADDEND is not None:
+            tl.store(DADDEND + at, dx, inside)
     if SUMS is not None:
         share = SUMS + tl.program_id(0).to(tl.int64) * width * (1 if BIAS is None else 2) + column
         tl.store(share, tl.sum(dweight, 0)[None, :], lane < group)
@@ -160,7 +160,7 @@ class _Options(TypedDict):
 
 
 @functools.cache
-def _options(settings: Settings) -> _Options:
+def _options(settings: NormSettings) -> _Options:
     block = power_of_two(settings.group)
     rows = max(TILE // block, 1)
     return {
@@ -171,25 +171,25 @@ def _options(settings: Settings) -> _Options:
         "GATE_FIRST": settings.gate_first,
         "ROWS": rows,
         "BLOCK": block,
-        "num_warps": min(rows * block // (32 * VALUES_A_THREAD), MOST_WARPS),
+        "num_warps": min(rows * block // (32 * VALUES_A_THREAD), MAX_WARPS),
     }
 
 
 def norm_triton(
-    x: Tensor, branch: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor | None, settings: Settings
+    x: Tensor, addend: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor | None, settings: NormSettings
 ) -> tuple[Tensor, Tensor]:
-    """The norm, and what was normed: x + branch, or x."""
-    run = _Norm.apply if needs_grad(x, branch, gate, weight, bias) else _forward
-    y, total = run(x, branch, gate, weight.contiguous(), None if bias is None else bias.contiguous(), settings)
+    """The norm, and what was normed: x + addend, or x."""
+    run = _Norm.apply if needs_grad(x, addend, gate, weight, bias) else _forward
+    y, total = run(x, addend, gate, weight.contiguous(), None if bias is None else bias.contiguous(), settings)
     return y, x if total is None else total
 
 
 def _forward(
-    x: Tensor, branch: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor | None, settings: Settings
+    x: Tensor, addend: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor | None, settings: NormSettings
 ) -> tuple[Tensor, Tensor | None]:
     shape, options = x.shape, _options(settings)
-    y, total = x.new_empty(*shape, dtype=settings.dtype), None if branch is None else x.new_empty(*shape)
-    (inputs, strides), rows = zip(*map(with_row_stride, (x, branch, gate))), x.numel() // shape[-1]
+    y, total = x.new_empty(*shape, dtype=settings.dtype), None if addend is None else x.new_empty(*shape)
+    (inputs, strides), rows = zip(*map(with_row_stride, (x, addend, gate))), x.numel() // shape[-1]
     launch(
         _norm_forward, (ceil_div(rows, options["ROWS"]), shape[-1] // settings.group), *inputs, weight, bias, y, total,
         *strides, rows, shape[-1], **options, overlap=True,
@@ -198,10 +198,10 @@ def _forward(
 
 
 def norm_backward(
-    dy: Tensor, x: Tensor, gate: Tensor | None, weight: Tensor, bias: Tensor | None, settings: Settings, trained: bool,
-    *, dtotal: Tensor | None = None, dbranch: Tensor | None = None, y: Tensor | None = None,
+    dy: Tensor, x: Tensor, gate: Tensor | None, weight: Tensor, bias: Tensor | None, settings: NormSettings,
+    trained: bool, *, dtotal: Tensor | None = None, daddend: Tensor | None = None, y: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
-    """The gradients of x and gate, and if `trained` of weight and bias. `dbranch` gets a copy of x's, `y` the norm."""
+    """The gradients of x and gate, and if `trained` of weight and bias. `daddend` gets a copy of x's, `y` the norm."""
     width, options = x.shape[-1], _options(settings)
     rows, groups = x.numel() // width, width // settings.group
     dx, dgate = x.new_empty(*x.shape), None if gate is None else empty_gradient(gate)
@@ -213,7 +213,7 @@ def norm_backward(
     inputs, strides = zip(*map(with_row_stride, (x, gate)))
     launch(
         _norm_backward, (programs, groups), *inputs, weight.contiguous(), bias, dy.contiguous(),
-        None if dtotal is None else dtotal.contiguous(), dx, dbranch, dgate, sums, y, *strides,
+        None if dtotal is None else dtotal.contiguous(), dx, daddend, dgate, sums, y, *strides,
         with_row_stride(dgate)[1], rows, width, **options,
     )  # fmt: skip
     dweight, dbias = (None, None) if sums is None else (*summed_shares(sums, weights), None)[:2]
@@ -221,21 +221,21 @@ def norm_backward(
 
 
 class _Context(Context, Protocol):
-    settings: Settings
-    branch_dtype: torch.dtype | None
+    settings: NormSettings
+    addend_dtype: torch.dtype | None
 
 
 class _Norm(torch.autograd.Function):
-    """Without a branch it hands x on as the total, so that the kernel adds the residual stream's gradient too."""
+    """Without an addend it hands x on as the total, so that the kernel adds the residual stream's gradient too."""
 
     @staticmethod
     def forward(
-        ctx: _Context, x: Tensor, branch: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor | None,
-        settings: Settings,
+        ctx: _Context, x: Tensor, addend: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor | None,
+        settings: NormSettings,
     ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-        y, total = _forward(x, branch, gate, weight, bias, settings)
+        y, total = _forward(x, addend, gate, weight, bias, settings)
         ctx.save_for_backward(x if total is None else total, gate, weight, bias)
-        ctx.settings, ctx.branch_dtype = settings, None if branch is None else branch.dtype
+        ctx.settings, ctx.addend_dtype = settings, None if addend is None else addend.dtype
         ctx.set_materialize_grads(False)
         return y, x.detach() if total is None and gate is None and x.requires_grad else total
 
@@ -244,7 +244,7 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: _Context, dy: Tensor | None, dtotal: Tensor | None) -> tuple[Tensor | None, ...]:
         x, gate, weight, bias = ctx.saved_tensors
         dy = x.new_zeros(x.shape, dtype=ctx.settings.dtype) if dy is None else dy
-        dbranch = None if ctx.branch_dtype in (None, x.dtype) else x.new_empty(*x.shape, dtype=ctx.branch_dtype)
+        daddend = None if ctx.addend_dtype in (None, x.dtype) else x.new_empty(*x.shape, dtype=ctx.addend_dtype)
         trained = any(ctx.needs_input_grad[3:5])
-        dx, *others = norm_backward(dy, x, gate, weight, bias, ctx.settings, trained, dtotal=dtotal, dbranch=dbranch)
-        return dx, dx if ctx.branch_dtype == x.dtype else dbranch, *others, None
+        dx, *others = norm_backward(dy, x, gate, weight, bias, ctx.settings, trained, dtotal=dtotal, daddend=daddend)
+        return dx, dx if ctx.addend_dtype == x.dtype else daddend, *others, None

@@ -19,25 +19,25 @@ except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
 MANY_TOKENS = 512  # fewer need small tiles to occupy the GPU, and those are slow for a float32 weight
-FEW_TILE = {"M": 16, "N": 16, "K": 256, "num_warps": 2, "num_stages": 3}
-MANY_TILE = {"M": 64, "N": 64, "K": 64, "num_warps": 4, "num_stages": 3}
+FEW_TILE = {"M": 16, "N": 16, "BLOCK_K": 256, "num_warps": 2, "num_stages": 3}
+MANY_TILE = {"M": 64, "N": 64, "BLOCK_K": 64, "num_warps": 4, "num_stages": 3}
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _wide_logits(
-    X: tl.tensor, W: tl.tensor, LOGITS: tl.tensor, tokens: int, experts: int, depth: int, M: tl.constexpr,
-    N: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
+    X: tl.tensor, W: tl.tensor, LOGITS: tl.tensor, tokens: int, experts: int, K: int, M: tl.constexpr,
+    N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """float32 products of 16-bit inputs. Three TF32 products keep 22 bits of a float32 weight."""
     pdl_launch(OVERLAP)
     pdl_wait(OVERLAP)
     row = tl.program_id(0).to(tl.int64) * M + tl.arange(0, M)[:, None]
-    expert, term = tl.program_id(1) * N + tl.arange(0, N)[None, :], tl.arange(0, K)
+    expert, term = tl.program_id(1) * N + tl.arange(0, N)[None, :], tl.arange(0, BLOCK_K)
     total = tl.zeros((M, N), tl.float32)
-    for first in range(0, depth, K):
-        inside = term < depth - first
-        x = tl.load(X + row * depth + first + term[None, :], (row < tokens) & inside[None, :], 0.0)
-        w = tl.load(W + expert * depth + first + term[:, None], (expert < experts) & inside[:, None], 0.0)
+    for first in range(0, K, BLOCK_K):
+        inside = term < K - first
+        x = tl.load(X + row * K + first + term[None, :], (row < tokens) & inside[None, :], 0.0)
+        w = tl.load(W + expert * K + first + term[:, None], (expert < experts) & inside[:, None], 0.0)
         total += tl.dot(x.to(w.dtype), w, input_precision="tf32x3")
     tl.store(LOGITS + row * experts + expert, total, (row < tokens) & (expert < experts))
 

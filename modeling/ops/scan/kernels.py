@@ -71,7 +71,7 @@ def scan_triton(
     )
 
 
-def scan_prompts(
+def scan_prefills(
     x: Tensor, dt: Tensor, A_log: Tensor, B: Tensor, C: Tensor, D: Tensor, dt_bias: Tensor | None, z: Tensor | None,
     table: Tensor, records: Tensor, y: Tensor,
 ) -> None:  # fmt: skip

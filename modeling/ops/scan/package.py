@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..recurrence import MOST_ELEMENTS, fresh
+from ..recurrence import MAX_ELEMENTS, fresh
 from ..segments import Segments
 
 LARGEST_STATE = 256
@@ -12,7 +12,7 @@ LARGEST_STATE = 256
 def serves(x: Tensor, B: Tensor, segments: Segments, state: Tensor | None, state_needs_gradient: bool) -> bool:
     """The package takes no initial state and no documents, and its final state has no gradient."""
     plain = state is None and segments.documents is None and not state_needs_gradient
-    return plain and B.shape[2] <= LARGEST_STATE and x.numel() <= MOST_ELEMENTS
+    return plain and B.shape[2] <= LARGEST_STATE and x.numel() <= MAX_ELEMENTS
 
 
 def scan_package(

@@ -11,7 +11,7 @@ from ..linear.weight import Weight
 from ..numerics import ceil_div, power_of_two
 from ..recurrence_triton import softplus
 from ..selection import Selection
-from .kernels import scan_prompts
+from .kernels import scan_prefills
 
 try:
     import triton
@@ -97,7 +97,7 @@ def _readable(dt_proj: nn.Linear) -> Weight | None:
 
 def scan_in_place(x: Tensor, selection: Selection, A_log: Tensor, D: Tensor, slots: Slots, z: Tensor | None) -> Tensor:
     y, (channels, size), rank = x.new_empty(x.shape), A_log.shape, selection.sizes[0]
-    weight = _readable(selection.dt_proj) if slots.prompts is None and x.shape[1] <= FEW_TOKENS else None
+    weight = _readable(selection.dt_proj) if slots.prefills is None and x.shape[1] <= FEW_TOKENS else None
     factors, lora_rank, lora_scale = None, 1, 0.0
     if weight is None:
         dt, dt_bias, B, C = selection.evaluate()
@@ -107,13 +107,13 @@ def scan_in_place(x: Tensor, selection: Selection, A_log: Tensor, D: Tensor, slo
         dt_weight, norms, block = weight.data.contiguous(), tuple(selection.norms) or None, CHANNELS_A_PROGRAM
         if lora := weight.lora:
             factors, lora_rank, lora_scale = (lora.A.data, lora.B.data), lora.A.N, lora.scale
-    if slots.prompts is not None:
-        scan_prompts(x, dt, A_log, B, C, D, dt_bias, z, slots.table, slots.prompts, y)
-    if slots.steps is not None:
+    if slots.prefills is not None:
+        scan_prefills(x, dt, A_log, B, C, D, dt_bias, z, slots.table, slots.prefills, y)
+    if slots.decodes is not None:
         strides = (0 if t is None else t.stride(1) for t in (z, dt, B, C))
         launch(
-            _scan_step, (ceil_div(channels, block), len(slots.steps)), x, z, dt, B, C, dt_weight, dt_bias, factors,
-            norms, A_log, D, slots.table, slots.steps, y, *strides, channels, float(selection.eps), lora_scale,
+            _scan_step, (ceil_div(channels, block), len(slots.decodes)), x, z, dt, B, C, dt_weight, dt_bias, factors,
+            norms, A_log, D, slots.table, slots.decodes, y, *strides, channels, float(selection.eps), lora_scale,
             rank=rank, size=size, lora_rank=lora_rank, RANK=power_of_two(rank), SIZE=power_of_two(size),
             LORA_RANK=power_of_two(lora_rank), BLOCK=block, overlap=True,
         )  # fmt: skip

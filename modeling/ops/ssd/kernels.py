@@ -53,16 +53,16 @@ def ssd_triton(
     )
 
 
-def ssd_prompts(
+def ssd_prefills(
     x: Tensor, dt: Tensor, A_log: Tensor, B: Tensor, C: Tensor, D: Tensor, dt_bias: Tensor, z: Tensor | None,
     dt_limit: tuple[float, float], addresses: Tensor, records: Tensor, y: Tensor,
 ) -> None:  # fmt: skip
     """Writes the prompts' outputs to y, and carries their slots' states on. All tokens lie in one row."""
-    plan = _Plan(dt_limit, (x, dt, A_log, B, C, D, dt_bias, z, None, None), records)
-    states = x.new_empty(plan.chunks, *plan.state_shape)
-    grid = (plan.heads * plan.p_blocks * plan.n_blocks, len(records))
-    plan.run(ssd_states, grid, STATES, *_strided(x), *_strided(B), addresses, 0, 0, states, None, records)
-    plan.outputs(states, out=y)
+    launcher = _Launcher(dt_limit, (x, dt, A_log, B, C, D, dt_bias, z, None, None), records)
+    states = x.new_empty(launcher.chunks, *launcher.state_shape)
+    grid = (launcher.heads * launcher.p_blocks * launcher.n_blocks, len(records))
+    launcher.run(ssd_states, grid, STATES, *_strided(x), *_strided(B), addresses, 0, 0, states, None, records)
+    launcher.outputs(states, out=y)
 
 
 def _strided(tensor: Tensor) -> tuple:
@@ -70,7 +70,7 @@ def _strided(tensor: Tensor) -> tuple:
     return tensor, tensor.stride(0) if tensor.shape[0] > 1 else 0, *tensor.stride()[1:3]
 
 
-class _Plan:
+class _Launcher:
     """The sizes and the table of one call, and the launches of its forward and backward."""
 
     def __init__(self, limit: tuple[float, float], inputs: tuple, records: Tensor | None = None):
@@ -160,26 +160,26 @@ class _Context(Context, Protocol):
 class _Ssd(torch.autograd.Function):
     @staticmethod
     def forward(ctx: _Context, limit: tuple[float, float], *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        plan = _Plan(limit, inputs)
-        states, final = plan.carry(plan.x, plan.B, inputs[-2], reverse=False)
+        launcher = _Launcher(limit, inputs)
+        states, final = launcher.carry(launcher.x, launcher.B, inputs[-2], reverse=False)
         ctx.save_for_backward(*inputs)
         ctx.limit = limit
         ctx.set_materialize_grads(False)
-        return plan.outputs(states), final
+        return launcher.outputs(states), final
 
     @staticmethod
     @once_differentiable
     def backward(ctx: _Context, dy: Tensor | None, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
         x, dt, _, B, C, _, _, z, state, _ = inputs = ctx.saved_tensors
-        plan = _Plan(ctx.limit, inputs)
-        states, _ = plan.carry(x, B, state, reverse=False)
+        launcher = _Launcher(ctx.limit, inputs)
+        states, _ = launcher.carry(x, B, state, reverse=False)
         dy, dz = x.new_zeros(x.shape) if dy is None else dy.contiguous(), None
         if z is not None:
             dz = z.new_empty(z.shape)
-            dy = plan.outputs(states, dy, dz)
-        dstates, dstate = plan.carry(dy, C, None if dfinal is None else dfinal.contiguous(), reverse=True)
+            dy = launcher.outputs(states, dy, dz)
+        dstates, dstate = launcher.carry(dy, C, None if dfinal is None else dfinal.contiguous(), reverse=True)
         dx, ddt, dB, dC = map(empty_gradient, (x, dt, B, C))
-        sums = plan.gradients(dy, states, dstates, dx, ddt, dB, dC)
+        sums = launcher.gradients(dy, states, dstates, dx, ddt, dB, dC)
         trained = ctx.needs_input_grad[3] or any(ctx.needs_input_grad[6:8])
         dA_log, dD, dbias = sums.sum(0).unbind() if trained else [None] * 3
         return None, dx, ddt, dA_log, dB, dC, dD, dbias, dz, None if state is None else dstate, None

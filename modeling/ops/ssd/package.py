@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..recurrence import MOST_ELEMENTS, GradientLayout, fresh, time_steps
+from ..recurrence import MAX_ELEMENTS, GradientLayout, fresh, time_steps
 from ..segments import Segments
 
 CHUNK = 128
@@ -15,7 +15,7 @@ def longest_piece(x: Tensor, B: Tensor) -> int:
     size = B.shape[3]
     # A chunk's tokens, its states, and the per-head partial gradients of B and C and of the (CHUNK, CHUNK) scores.
     per_chunk = rows * heads * max(CHUNK * head_dim, head_dim * size, CHUNK * size, CHUNK * CHUNK)
-    return MOST_ELEMENTS // per_chunk * CHUNK
+    return MAX_ELEMENTS // per_chunk * CHUNK
 
 
 def serves(x: Tensor, B: Tensor, segments: Segments, state: Tensor | None) -> bool:
@@ -28,7 +28,7 @@ def serves(x: Tensor, B: Tensor, segments: Segments, state: Tensor | None) -> bo
 def _addressable(view: Tensor) -> Tensor:
     """A slice of a wider tensor is copied if its strides reach too far."""
     extent = max(size * stride for size, stride in zip(view.shape, view.stride()))
-    return view if extent <= MOST_ELEMENTS and view.stride(-1) == 1 else fresh(view)
+    return view if extent <= MAX_ELEMENTS and view.stride(-1) == 1 else fresh(view)
 
 
 def ssd_package(

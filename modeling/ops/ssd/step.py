@@ -11,7 +11,7 @@ from ..recurrence_triton import softplus
 from ..selection import Selection
 from .dense import ssd_inputs
 from .forward import log_columns
-from .kernels import ssd_prompts
+from .kernels import ssd_prefills
 
 try:
     import triton
@@ -91,19 +91,19 @@ def ssd_in_place(
 ) -> Tensor:  # fmt: skip
     y, (heads, head_dim), limit = x.new_empty(x.shape), x.shape[2:], (float(dt_limit[0]), min(dt_limit[1], 3e38))
     dt_weight, norms, eps = None, None, 0.0
-    if isinstance(selection, Selection) and slots.prompts is None and (weight := resolve_dense(selection.dt_proj)):
+    if isinstance(selection, Selection) and slots.prefills is None and (weight := resolve_dense(selection.dt_proj)):
         dt, B, C = selection.ordered(selection.projected[:, :, None].split(selection.sizes, dim=-1))
         dt_weight, norms, eps = weight.data.contiguous(), selection.ordered(selection.norms), float(selection.eps)
     else:
         dt, B, C = ssd_inputs(selection)
-    if slots.prompts is not None:
-        ssd_prompts(x, dt, A_log, B, C, D, dt_bias, z, limit, slots.table, slots.prompts, y)
-    if slots.steps is not None:
+    if slots.prefills is not None:
+        ssd_prefills(x, dt, A_log, B, C, D, dt_bias, z, limit, slots.table, slots.prefills, y)
+    if slots.decodes is not None:
         (groups, size), rank = B.shape[2:], 1 if dt_weight is None else dt.shape[-1]
         block = min(max(1, TILE // power_of_two(size)), head_dim & -head_dim if head_dim % 16 == 0 else 16)
         launch(
-            _ssd_step, (ceil_div(head_dim, block), heads, len(slots.steps)), x, z, dt, dt_weight, dt_bias, B, C, norms,
-            A_log, D, slots.table, slots.steps, y, x.stride(1), *((0, 0) if z is None else z.stride()[1:3]),
+            _ssd_step, (ceil_div(head_dim, block), heads, len(slots.decodes)), x, z, dt, dt_weight, dt_bias, B, C,
+            norms, A_log, D, slots.table, slots.decodes, y, x.stride(1), *((0, 0) if z is None else z.stride()[1:3]),
             dt.stride(1), B.stride(1), C.stride(1), *limit, eps, H=heads, P=head_dim, G=groups, N=size, rank=rank,
             RANK=power_of_two(rank), SIZE=power_of_two(size), BLOCK=block, PERIOD=LOG_PERIOD,
             num_warps=1, maxnreg=REGISTERS, overlap=True,

@@ -12,7 +12,7 @@ from torch import nn
 
 from ...compat.torch_modules import tensors
 from ...layers.router import Router
-from ...ops.access import MOST_VERIFIED
+from ...ops.access import MAX_VERIFIED
 from ...ops.backends import has_kernels
 from ...state.specs import slot_bytes
 from ..layer_loop import roots
@@ -20,7 +20,7 @@ from ..resolved import ResolvedModel
 from ..runner import ModelRunner
 from ..watch import walk
 
-MAX_DRAFTS = MOST_VERIFIED - 1
+MAX_DRAFTS = MAX_VERIFIED - 1
 _COUNTS = (1, 3, 7)  # beside the caller's limit. Each count has graphs of its own
 _MEMORY = 0.9  # what remains of a measurement after each round or step
 _DOUBT = 0.5  # rejections that are added to those measured, so that one lucky draft does not start long rounds

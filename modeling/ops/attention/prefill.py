@@ -136,13 +136,13 @@ def _store_prompts(
     tl.store(entry, tl.load(SECOND + (start + t) * second_stride + (i - cut), rest), rest)
 
 
-def store_prompts(first: Tensor, second: Tensor, slots: Slots) -> None:
+def store_prefills(first: Tensor, second: Tensor, slots: Slots) -> None:
     """Stores two (1, tokens, size) tensors side by side as the prompts' entries."""
-    assert slots.prompts is not None
-    sequences, cut, width = len(slots.prompts), first.shape[-1], first.shape[-1] + second.shape[-1]
+    assert slots.prefills is not None
+    sequences, cut, width = len(slots.prefills), first.shape[-1], first.shape[-1] + second.shape[-1]
     launch(
         _store_prompts, (most_chunks(first.shape[1], sequences, _STORED_TOKENS), ceil_div(width, _STORED_VALUES)),
-        first, second, slots.table, slots.prompts, first.stride(1), second.stride(1), sequences, cut=cut, width=width,
+        first, second, slots.table, slots.prefills, first.stride(1), second.stride(1), sequences, cut=cut, width=width,
         WINDOW=slots.window or 0, PAGE=page_size(slots.window), TOKENS=_STORED_TOKENS, BLOCK=_STORED_VALUES,
     )  # fmt: skip
 
@@ -183,19 +183,19 @@ def _run(
     return out
 
 
-def attend_prompts(operands: Operands, slots: Slots, scale: float) -> Tensor:
+def attend_prefills(operands: Operands, slots: Slots, scale: float) -> Tensor:
     """The outputs (1, tokens, heads, value size), written at the prompts' tokens only."""
-    assert slots.prompts is not None
-    out = _run(operands, slots.table, slots.prompts, slots.window, scale, stored=not slots.writes)
+    assert slots.prefills is not None
+    out = _run(operands, slots.table, slots.prefills, slots.window, scale, stored=not slots.writes)
     if slots.writes:
         second = operands.rotary[1] if operands.rotary else operands.v
         assert second is not None
-        store_prompts(operands.k.flatten(2), second.flatten(2), slots)
+        store_prefills(operands.k.flatten(2), second.flatten(2), slots)
     return out
 
 
 def attend_gathered(
     q: Tensor, k: Tensor, v: Tensor, rotary: tuple[Tensor, Tensor], records: Tensor, scale: float
 ) -> Tensor:
-    """As `attend_prompts`, on keys and values that hold all tokens of each prompt's sequence, end to end."""
+    """As `attend_prefills`, on keys and values that hold all tokens of each prompt's sequence, end to end."""
     return _run(Operands(q, k, v, rotary), None, records, None, scale, stored=False)

@@ -19,7 +19,7 @@ class Kernel(Protocol):
     def run(self, *args: object, grid: tuple[int, ...], warmup: bool, **options: object) -> Compiled: ...
 
 
-class Rehearsal:
+class Precompiler:
     def __init__(self, workers: ThreadPoolExecutor) -> None:
         self._workers = workers
         self._started: dict[Hashable, tuple[torch.device, Future[Compiled]]] = {}
@@ -56,7 +56,7 @@ def _specialisation(value: object) -> Hashable:
 
 
 class _Zeroed(TorchFunctionMode):
-    """No kernel fills its output in a rehearsal, and torch's own operations may take that output as indices."""
+    """No kernel fills its output in precompilation, and torch's own operations may take that output as indices."""
 
     def __torch_function__(
         self,
@@ -70,16 +70,16 @@ class _Zeroed(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-REHEARSAL: ContextVar[Rehearsal | None] = ContextVar("rehearsal", default=None)
+PRECOMPILER: ContextVar[Precompiler | None] = ContextVar("precompiler", default=None)
 
 
 @contextmanager
-def rehearsing() -> Iterator[None]:
+def precompiling() -> Iterator[None]:
     """Within it, this thread's launches only start their compilation. It ends when all have finished."""
     with ThreadPoolExecutor(thread_name_prefix="hybridlm-compile") as workers, _Zeroed():
-        outer = REHEARSAL.set(rehearsal := Rehearsal(workers))
+        outer = PRECOMPILER.set(precompiler := Precompiler(workers))
         try:
             yield
         finally:
-            REHEARSAL.reset(outer)
-    rehearsal.load()
+            PRECOMPILER.reset(outer)
+    precompiler.load()
