@@ -92,10 +92,10 @@ def test_the_long_sample_is_checkpointed_and_its_gradients_are_checked(tiny_work
         work.WORK["train_64k"](model, False)
 
 
-@pytest.mark.parametrize(("format", "key"), [("fp8", "ignored_layers"), ("nvfp4", "ignore"), ("int4", "ignore")])
-def test_vllm_is_told_to_leave_out_what_we_leave_out(format, key, tmp_path):
+@pytest.mark.parametrize("format", ["fp8", "nvfp4", "int4"])
+def test_vllm_is_told_to_leave_out_what_we_leave_out(format, tmp_path):
     for_vllm.main(f"Jamba-Reasoning-3B:8@{format}", tmp_path)
-    left = json.loads((tmp_path / "config.json").read_text())["quantization_config"][key]
+    left = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["ignore"]
     assert {"lm_head", "model.layers.0.mamba.in_proj"} <= set(left)
     assert not any("feed_forward" in path or "self_attn" in path for path in left)
 
