@@ -15,7 +15,7 @@ def dropped_mask_length(config: GenerationConfig, default: int) -> int:
 
 
 def pad_token(config: GenerationConfig, device: torch.device) -> Tensor | None:
-    """What fills a row after its end: the pad token, or else the first end token."""
+    """Returns the token that fills a row after its end: the pad token, or else the first end token."""
     return None if config._pad_token_tensor is None else config._pad_token_tensor.to(device)
 
 

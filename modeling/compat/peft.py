@@ -138,7 +138,7 @@ def is_adapted(module: nn.Module) -> bool:
 
 
 def lora_tensors(model: PreTrainedModel, name: str) -> Tensors:
-    """What an injected LoRA adapter would save. Sharded tensors are not gathered, as not every process may be here."""
+    """Returns an injected LoRA adapter's tensors. It gathers no shards, since not every process may call it."""
     try:
         from peft import get_peft_model_state_dict
     except ImportError as error:

@@ -83,7 +83,7 @@ class Contents(NamedTuple):
 
 
 def contents(modules: Iterable[nn.Module]) -> Contents:
-    """It visits each module once and reads `vars`, since it runs on thousands of modules before a pass."""
+    """Lists the modules' contents through `vars`, for speed: it runs on thousands of modules before a pass."""
     hooks, training, below, held = _has_global_hooks(), [], [], []
     for own in map(vars, modules):
         if own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]:
@@ -142,7 +142,7 @@ def is_offloaded(module: nn.Module) -> bool:
 
 
 def version(tensor: Tensor) -> int:
-    """It rises with each change in place. A tensor that inference mode made keeps no count."""
+    """Returns the count of a tensor's changes in place. A tensor that inference mode made keeps no count."""
     return 0 if tensor.is_inference() else tensor._version
 
 

@@ -28,7 +28,7 @@ _STANDARD_KINDS = {"mamba": "linear_attention", "attention": "full_attention", "
 
 
 def rotary_options(settings: object) -> object:
-    """What a `rope_scaling` or `rope_parameters` asks for beyond plain rotation with one base, if anything."""
+    """Returns the options in `rope_scaling` or `rope_parameters` that go beyond plain rotation with one base."""
     if not isinstance(settings, dict):
         return settings
     plain = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1}

@@ -172,7 +172,7 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
         return head.data if len(head.data) == size else head.data[:size]
 
     def drafting_head(self) -> Decoder:
-        """What `use_mtp=True` drafts with. It is loaded now, if it has not been yet."""
+        """Returns the head that `use_mtp=True` drafts with, and loads it first if need be."""
         raise ValueError(
             f"use_mtp=True needs a multi-token prediction head, and a {self.config.model_type} model has none. "
             "Draft with prompt_lookup_num_tokens or assistant_model."
@@ -181,7 +181,7 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
     def drafting_loss(
         self, inputs: Inputs, extra: Mapping[str, object], hidden: Tensor, targets: Tensor | None
     ) -> Tensor | None:
-        """What training adds to the loss for a drafting head."""
+        """Returns the drafting head's term of the training loss."""
         return None
 
     def _forward(

@@ -22,7 +22,7 @@ _MEDIA = (
 
 
 class Mask(NamedTuple):
-    """What an attention mask says, on the host.
+    """An attention mask, parsed on the host.
 
     real: (rows, time) bool for this call's tokens, or None when all are real.
     samples: (rows, time), if the mask numbers packed samples as 1, 1, 2, 2, 2.

@@ -13,7 +13,7 @@ def labelled(targets: Tensor, ignored: int) -> Tensor:
 
 
 def divisor(targets: Tensor, ignored: int, count: Tensor | int | None) -> Tensor:
-    """What a summed loss is divided by: Trainer's `count` over all accumulated batches, or this batch's. Never 0."""
+    """Returns a summed loss's divisor, at least 1: Trainer's `count` over accumulated batches, or this batch's."""
     count = labelled(targets, ignored) if count is None else torch.as_tensor(count, device=targets.device)
     return count + (count == 0)
 

@@ -43,7 +43,7 @@ class HybridModel(HybridPreTrainedModel):
         return getattr(self, self.norm_name)
 
     def final_modules(self) -> list[nn.Module]:
-        """What `finish` calls."""
+        """Returns the modules that `finish` calls."""
         return [self.final_norm]
 
     def begin(self, embeddings: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ class HybridModel(HybridPreTrainedModel):
         return self.final_norm(residual, hidden, batch.dtype)[0]
 
     def cut_shared(self, shared: list[Tensor], tail: Tail) -> list[Tensor]:
-        """What the tail's tokens read of the shared tensors."""
+        """Cuts the shared tensors down to the parts that the tail's tokens read."""
         return [tail.take(tensor) for tensor in shared]
 
     def new_embedding(self) -> nn.Embedding:
@@ -141,7 +141,7 @@ class HybridModel(HybridPreTrainedModel):
         return bool(getattr(self.config, name, False) if value is None else value)
 
     def hidden_states_on_cache(self, cache: HybridCache, embeddings: Tensor, mask: Tensor | None, kept: int) -> Tensor:
-        """What a compiled forward calls back."""
+        """Runs the layers on a cache. A compiled forward calls this from its custom operator."""
         with torch.no_grad():
             return self._read(embeddings, mask, None, cache, True, Wanted(kept), {}).last_hidden_state
 

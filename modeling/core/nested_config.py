@@ -83,7 +83,7 @@ class NestedConfig(HybridConfig):
             )
 
     def to_diff_dict(self) -> Keys:
-        """What a save writes. `to_dict` stays flat, since transformers reads settings from it."""
+        """Returns the nested keys for a save. `to_dict` stays flat, since transformers reads settings from it."""
         text = super().to_diff_dict()
         text.pop("_nesting", None)
         outer = {name: value for name, value in self.outer_keys().items() if not name.startswith("_")}

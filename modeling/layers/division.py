@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Division:
-    """What a block's `division()` returns. Weights that it does not name are whole in every process.
+    """Says how tensor parallelism divides a block. Weights that it does not name are whole in every process.
 
     units: the number of processes must divide it.
     columns: projections or stacked weights whose outputs divide. In `paired` ones each half does.

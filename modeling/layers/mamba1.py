@@ -75,7 +75,7 @@ class Mamba1(RecurrentMixer, KeepsFloat32):
         return selective_scan(x, self._selection(x), self.A_log, self.D, state, z)
 
     def _selection(self, x: Tensor) -> Selection:
-        """It avoids `_replace`, whose result torch 2.11's compiler cannot carry across a graph break."""
+        """Builds the tuple without `_replace`, whose result torch 2.11 cannot compile across a graph break."""
         projected = project(x, self.x_proj)
         if not self.normed:
             return Selection(projected, self.sizes, self.dt_proj)

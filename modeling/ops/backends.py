@@ -146,7 +146,7 @@ def sums_in_float32(device: torch.device) -> bool:
 
 
 def has_step_kernels(like: Tensor) -> bool:
-    """They have no backward, and compute in their inputs' dtype, so autocast must not ask for another."""
+    """Says whether the in-place kernels can run. They have no backward pass, and autocast cannot change their dtype."""
     return not torch.is_grad_enabled() and choose("step", like) == "triton" and matmul_dtype(like) == like.dtype
 
 

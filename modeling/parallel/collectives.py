@@ -16,7 +16,7 @@ def over_nccl(group: ProcessGroup) -> bool:
 
 
 class _Context(Protocol):
-    """What the functions below keep for the backward pass."""
+    """The autograd context of the collectives below."""
 
     group: ProcessGroup
     gradient: bool

@@ -92,7 +92,7 @@ class _Share:
 
     @torch.compiler.disable
     def _held_twin(self) -> nn.Module:
-        """It is made anew only when a weight has moved or a module's mode has changed."""
+        """Returns the cached twin, which is rebuilt only when a weight has moved or a module's mode has changed."""
         source = [local_shard(w).data_ptr() for w in tensors(self.modules)], [m.training for m in self.modules]
         if self._held is None or self._held[1] != source:
             joined: list[tuple[list[Tensor], Tensor]] = []

@@ -13,7 +13,7 @@ from ..ops.transfer import upload
 
 @dataclass(eq=False)
 class Callbacks:
-    """They see the texts `ids` as generate() shows them: all its rows together, or the one of a request.
+    """Runs logits processors and stopping criteria on the texts `ids`: all rows of generate(), or one request's.
 
     fill: follows the end of a row. together: no row ends before all have, so each goes on reading its fill.
     scores, logits: those of every step so far, if they are kept.

@@ -16,7 +16,7 @@ OnError = Callable[[Request, Exception], None]
 
 
 class Edits:
-    """It keeps a row of biases and of token counts for each request index, once a request needs them."""
+    """Edits logits. A request index gets a row of biases and of token counts once a request needs them."""
 
     def __init__(self, requests: int, vocabulary: int, device: torch.device, on_error: OnError) -> None:
         self._shape, self._device, self._on_error = (requests, vocabulary), device, on_error

@@ -60,7 +60,7 @@ class Schedule(Protocol):
 
 
 class Engine:
-    """Only one thread calls it at a time. A subclass says how to run the model, and whom to tell of new tokens.
+    """Steps the scheduled requests, on one thread at a time. A subclass supplies the runner and takes the tokens.
 
     runs_ahead: whether a pass may be queued before the tokens of the one before have arrived.
     """

@@ -28,7 +28,7 @@ _FEWEST_ROWS = 16  # a graph for each smaller number of rows would cost more to 
 
 
 class GenerateCall(NamedTuple):
-    """What transformers has prepared for its loop. mask: of the ids' shape, or None."""
+    """The arguments that transformers prepares for its loop. `mask` has the shape of `ids`, or is None."""
 
     ids: Tensor
     mask: Tensor | None

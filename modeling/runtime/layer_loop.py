@@ -13,7 +13,7 @@ from .others import Others
 
 
 class Decoder(Protocol):
-    """What the runtime needs of an inner model."""
+    """The interface that the runtime needs of an inner model."""
 
     positionwise_from: int | None
     routed: list[bool]
@@ -40,7 +40,7 @@ def roots(model: Decoder) -> list[nn.Module]:
 
 
 class Activations(NamedTuple):
-    """What goes to the next layer: the residual stream, the output to be added to it, and what the layers share."""
+    """A layer's inputs: the residual stream, the last block's output to be added to it, and any shared tensors."""
 
     residual: Tensor
     hidden: Tensor | None

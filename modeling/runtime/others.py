@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Limits(NamedTuple):
-    """What decides the form of a pass. Processes that exchange hidden states must all choose the same."""
+    """Flags that rule out the faster forms of a pass. Processes that exchange hidden states must agree on them."""
 
     observed: bool = False
     no_kernels: bool = False

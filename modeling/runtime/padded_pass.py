@@ -16,7 +16,7 @@ from .watch import is_observed
 
 @dataclass
 class Wanted:
-    """What a caller wants of a forward.
+    """Says which hidden states a forward returns.
 
     kept: the number of final positions, or 0 for all. hidden_layers: the layers whose inputs are wanted too.
     weights: collects each attention layer's weights and window, if they are wanted.

@@ -25,7 +25,7 @@ _COMPILED: set[Hashable] = set()
 
 
 def precompile(model: Decoder, resolved: ResolvedModel, like: Tensor, launch: Launch) -> None:
-    """It passes over a model with hooks, which would take these passes for real ones."""
+    """Compiles a model's kernels once. It skips a model with hooks, which would take these passes for real ones."""
     if like.dtype in resolved.compiled or resolved.observed or not has_kernels(like.device):
         return
     resolved.compiled.add(like.dtype)

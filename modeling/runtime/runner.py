@@ -47,7 +47,7 @@ class ForwardOutput(NamedTuple):
 
 
 class ModelRunner:
-    """It is valid for as long as the model stays as it is. With `ends` it reads token ids, and returns logits."""
+    """Runs passes on a model for as long as that is unchanged. With `ends` it reads token ids, and returns logits."""
 
     def __init__(self, model: Decoder, ends: Ends | None = None, postpone: bool = False) -> None:
         self.model, self.ends, self.resolved = model, ends, resolve_model(model, postpone)

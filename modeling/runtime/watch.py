@@ -36,7 +36,7 @@ def is_observed(roots: Sequence[nn.Module]) -> bool:
 
 
 class Watch:
-    """It holds its modules weakly, so that a replaced one is freed. `changed` runs before every pass."""
+    """Detects changes to modules before every pass. It holds them weakly, so that a replaced one is freed."""
 
     def __init__(self, roots: Sequence[nn.Module], into_experts: bool = True) -> None:
         modules = walk(roots, into_experts)

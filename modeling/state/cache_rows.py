@@ -135,7 +135,7 @@ class CacheRows:
         return before if due else None
 
     def open(self, specs: Specs, rows: int) -> StatePool:
-        """The pool, which the first forward makes. Raises a ValueError unless this model can go on with these rows."""
+        """Returns the pool, which the first forward makes. Raises a ValueError unless the model fits these rows."""
         if self.interrupted:
             raise ValueError(
                 "A forward on this cache failed or was interrupted, so only some of its layers have read the last "

@@ -83,7 +83,7 @@ class PageTable:
         return sources, targets
 
     def unowned(self, writes: Iterable[tuple[int, int, int]]) -> Iterator[tuple[int, int, int]]:
-        """The slot, the column and the present page, if any, wherever a write has no page to itself."""
+        """Finds the writes that lack an unshared page. Returns their slots, their columns and any present pages."""
         for slot, past, count in writes:
             needed = self.pages_for(past + count)
             if needed > self.rows.shape[1]:
@@ -104,7 +104,7 @@ class PageTable:
         return self.rows[slots, positions // self.size].astype(np.int64) * self.size + positions % self.size
 
     def compacted(self, slots: list[int]) -> tuple["PageTable", list[int]]:
-        """A table of just these slots, numbered from 0, and the pages of this one that its pages stand for."""
+        """Returns a table of just these slots, numbered from 0, and the old number of each of its pages."""
         rows, table = self.rows[slots], PageTable(self.window)
         pages, numbers, table._users = np.unique(rows[rows != _NONE], return_inverse=True, return_counts=True)
         rows[rows != _NONE] = numbers

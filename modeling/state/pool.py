@@ -203,7 +203,7 @@ class StatePool:
                 self._tensors[layer, column] = grown
 
     def _detach_unless_training(self) -> None:
-        """What is written without gradients must not inherit the history of what stood in its place."""
+        """Detaches the pool outside training, so that a new state does not inherit the old one's autograd history."""
         if self._has_gradients and not torch.is_grad_enabled():
             with _outside_inference_mode():
                 self._tensors = {part: tensor.detach() for part, tensor in self._tensors.items()}

@@ -47,7 +47,7 @@ class PrefixIndex(Generic[Value]):
         del self._keys[place], self._values[place]
 
     def nearest(self, key: bytes) -> Iterator[tuple[int, Value]]:
-        """The neighbours, each with the number of tokens that it shares."""
+        """Yields the neighbouring prefixes in sorted order, each with the number of tokens that it shares."""
         place = bisect.bisect_left(self._keys, key)
         for other in range(max(place - 1, 0), min(place + 1, len(self._keys))):
             yield shared_length(key, self._keys[other]), self._values[other]

@@ -67,7 +67,7 @@ def adopted(specs: Specs) -> Specs:
 
 
 def part_dtype(column: int, dtype: torch.dtype) -> torch.dtype:
-    """Of a part of a slot, in a model of `dtype`."""
+    """Returns the dtype of one part of a slot, in a model of `dtype`."""
     return dtype if column >= CONV else torch.float32
 
 

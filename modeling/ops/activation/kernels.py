@@ -17,7 +17,7 @@ BLOCK, WARPS = 1024, 4
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
-    """With full relative precision near 0, where the quotient would cancel."""
+    """Computes tanh with full relative precision near 0, where the usual quotient would cancel."""
     e, s = tl.exp(-2 * tl.abs(x)), x * x
     series = x * (1 - s * (1 / 3 - s * (2 / 15 - s * (17 / 315))))
     return tl.where(s < 0.04, series, tl.where(x < 0, e - 1, 1 - e) / (1 + e))

@@ -11,7 +11,7 @@ from ..backends import choose
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
-    """It waits for the devices. Results are comparable only between calls on tensors of the same sizes and places."""
+    """Hashes the tensors, and waits for their devices. Only results for the same sizes and devices are comparable."""
     by_kernel: dict[torch.device, list[Tensor]] = {}
     others = []
     for tensor in tensors:

@@ -29,7 +29,7 @@ def kda(
     state: Recurrent,
     lower_bound: float | None,
 ) -> Tensor:
-    """All between a mixer's projections, which a step does in one kernel: convolutions, `kda_dense`, a gated norm.
+    """Runs the convolutions, `kda_dense` and the gated norm of a mixer. A decode step fuses them into one kernel.
 
     q, k, v, decay, gate and the result are (rows, time, heads * size). beta is (rows, time, heads).
     """

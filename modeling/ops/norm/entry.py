@@ -77,7 +77,7 @@ def add_norm(
 def gated_norm_gradients(
     grad: Tensor, x: Tensor, gate: Tensor, weight: Tensor, eps: float, group: int | None
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-    """The RMS norm with `gate_first` once more, then the gradients of x, gate and weight."""
+    """Recomputes the RMS norm with `gate_first`, and returns it with the gradients of x, gate and weight."""
     group = group or x.shape[-1]
     if _has_kernel(x, group):
         from .kernels import NormSettings, norm_backward

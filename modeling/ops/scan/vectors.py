@@ -61,5 +61,5 @@ def unstack(values: tl.tensor) -> tuple:
 
 @triton.jit
 def rate_of(A_log: tl.tensor) -> tl.tensor:
-    """A in base 2, and never so near 0 that the step of a document's first token would leave something."""
+    """Returns A in base 2, kept far enough from 0 that a document's first token still wipes the state."""
     return tl.exp(tl.maximum(A_log, -60.0)) * -LOG2_E

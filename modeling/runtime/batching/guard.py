@@ -12,7 +12,7 @@ from ..watch import Watch, walk
 
 
 class Guard:
-    """It holds the model as it was when the guard was made.
+    """Records a model's modules, hooks and weights, so that a later change can be named.
 
     observed: the model has a hook, whose effect can change without a trace.
     compared: when the weights' values were last read.

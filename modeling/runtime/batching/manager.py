@@ -141,7 +141,7 @@ class Manager(ServerView):
             self._keep(self)
 
     def join(self, stop_trigger_time: float | None = None, timeout: float | None = None) -> None:
-        """It waits on the outbox first, because Python takes a thread for ended once a join was interrupted."""
+        """Waits on the outbox first, because Python takes a thread for ended once a join was interrupted."""
         if self._thread is not None and self._thread.ident is not None and self._outbox.wait_closed(timeout):
             self._thread.join(timeout)
 

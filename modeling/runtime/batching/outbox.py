@@ -121,7 +121,7 @@ class Outbox:
         return report.output()
 
     def register(self, request_id: str, handler: Handler) -> None:
-        """It is called on the caller's event loop, for the outputs that are already waiting too."""
+        """Calls the handler on the caller's event loop, for the outputs that are already waiting too."""
         with self._changed:
             waiting = self.forget(request_id)
             self._handlers[request_id] = handler, asyncio.get_running_loop()

@@ -28,7 +28,7 @@ _SHORTEST_TEXT, _LONGEST_TEXT = 256, 32768  # the latest tokens that prompt look
 
 
 class Drafter(Protocol):
-    """It keeps a text for each request index, empty at first. With the in-place kernels no method waits for new work.
+    """Proposes tokens for a text at each request index. With the in-place kernels, no method waits for the device.
 
     reads_hidden: whether it wants, with each token, the target's final hidden state from which that was chosen.
     """

@@ -24,7 +24,7 @@ class Method(NamedTuple):
 
     @property
     def specs(self) -> Specs:
-        """What the drafter keeps for each sequence."""
+        """Returns the specs of the state that the drafter keeps for each sequence."""
         return {} if isinstance(self.source, int) else ModelRunner(self.source.decoder).resolved.specs
 
     @property
