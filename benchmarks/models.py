@@ -20,8 +20,8 @@ def config_keys(name: str) -> dict[str, object]:
     keys = json.loads(json.dumps(SHAPES[name]))
     if cut:
         layers = keys["num_hidden_layers"] = int(cut)
-        if "hybrid_override_pattern" in keys:
-            keys["hybrid_override_pattern"] = keys["hybrid_override_pattern"][:layers]
+        for key in keys.keys() & {"hybrid_override_pattern", "block_configs"}:
+            keys[key] = keys[key][:layers]
         for key in ("kda_layers", "full_attn_layers") if "linear_attn_config" in keys else ():
             keys["linear_attn_config"][key] = [layer for layer in keys["linear_attn_config"][key] if layer <= layers]
     return keys
@@ -74,12 +74,19 @@ def weight_bytes(model: PreTrainedModel) -> int:
     return sum(weight.nbytes for weight in model.parameters())
 
 
+def _chosen_share(keys: dict[str, object], name: str) -> float:
+    """The share of its experts that a token chooses, in the layer that holds the weight `name`."""
+    if "block_configs" in keys:
+        keys = keys | keys["block_configs"][int(name.partition(".layers.")[2].partition(".")[0])]
+    top_k = keys.get("num_experts_per_tok") or keys["num_experts_per_token"]
+    return top_k / (keys.get("n_routed_experts") or keys["num_experts"])
+
+
 def active_bytes(model: PreTrainedModel, keys: dict[str, object]) -> int:
     """The weights that one token's step reads: no embedding table unless it is the head, and the chosen experts."""
-    top_k = keys.get("num_experts_per_tok") or keys.get("num_experts_per_token") or 0
-    share = top_k / (keys.get("n_routed_experts") or keys.get("num_experts") or 1)
     total = sum(
-        math.ceil(weight.nbytes * (share if ".experts." in name else 1)) for name, weight in model.named_parameters()
+        math.ceil(weight.nbytes * (_chosen_share(keys, name) if ".experts." in name else 1))
+        for name, weight in model.named_parameters()
     )
     table = model.get_input_embeddings().weight
     return total if table is model.get_output_embeddings().weight else total - table.nbytes

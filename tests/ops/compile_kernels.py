@@ -45,6 +45,7 @@ MODELS = {
     "Jamba-Reasoning-3B:2": {"attn_layer_offset": 1},
     "plamo-2-8b:2": {},
     "Phi-4-mini-flash:8": {},
+    "Nemotron-3-Puzzle-75B-A9B:2": {},
 }
 TOKENS = 2048
 # The constants by which one function is several kernels, or takes tiles of another size.
@@ -87,7 +88,8 @@ class Launcher:
 
     def __call__(self, kernel, *args, **options):
         name = kernel.__name__
-        kind = (name, *(options[key] for key in KINDS.get(name, ())))
+        masked_state = name.startswith(("_ssd", "ssd")) and options.get("N") == 96  # Puzzle's is no power of two
+        kind = (name, masked_state, *(options[key] for key in KINDS.get(name, ())))
 
         def skip(key, **_):
             new = (name, key) not in self.variants
