@@ -10,8 +10,7 @@ from torch import Tensor
 
 from ..launch import launch, pdl_launch, pdl_wait
 from ..numerics import ceil_div, power_of_two
-from . import settings as columns
-from .settings import MIXERS, NO_TOKEN, Choice, Needs
+from .settings import COLUMNS, MIXERS, NO_TOKEN, Choice, Needs
 
 try:
     import triton
@@ -21,7 +20,7 @@ except ImportError as error:
 
 BLOCK = 2048
 _DIGITS = {torch.bfloat16: 4, torch.float16: 5, torch.float32: 8}  # of four bits, in which two scores can differ
-_TEMPERATURE, _TOP_P, _LOG_MIN_P, _TOP_K, _SEED_LOW, _SEED_HIGH, _POSITION = map(tl.constexpr, range(columns.COLUMNS))
+_TEMPERATURE, _TOP_P, _LOG_MIN_P, _TOP_K, _SEED_LOW, _SEED_HIGH, _POSITION = map(tl.constexpr, range(COLUMNS))
 _FIRST_MIXER, _SECOND_MIXER, _NO_TOKEN = map(tl.constexpr, (*MIXERS, NO_TOKEN))
 _NEVER = tl.constexpr(float("-inf"))
 
