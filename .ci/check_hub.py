@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from modeling.loading.names import checkpoint_shapes
 
-SKIPPED = ("mtp.", "vision_tower.", "mm_projector.")  # drafting and vision
+SKIPPED = ("vision_tower.", "mm_projector.")
 
 
 def published_shapes(path: Path) -> dict[str, tuple[int, ...]]:
@@ -36,10 +36,11 @@ def main(hub: Path) -> None:
     if not lists:
         sys.exit(f"No subfolder of {hub} has a tensors.json.")
     for path in lists:
+        published = published_shapes(path)
+        head = {"mtp_loss_coef": 1.0} if any("mtp." in name for name in published) else {}  # this builds the head
         with torch.device("meta"), warnings.catch_warnings():
             warnings.simplefilter("error")
-            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(path.parent))
-        ours, published = checkpoint_shapes(model), published_shapes(path)
+            ours = checkpoint_shapes(AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(path.parent, **head)))
         wrong = sorted(name for name in ours.keys() | published.keys() if ours.get(name) != published.get(name))
         print(f"{path.parent.name}: {len(published)} tensors, {len(wrong)} differ")
         for name in wrong[:5]:
