@@ -65,12 +65,17 @@ NAMES = {
     "compat/generation.py": [
         "transformers:GenerationMixin._prepare_generation_config(generation_config)",
         "transformers:GenerationConfig._get_default_generation_params",
+        "transformers:GenerationMixin._get_logits_processor(generation_config, input_ids_seq_length, "
+        "encoder_input_ids, prefix_allowed_tokens_fn, logits_processor, device, model_kwargs, negative_prompt_ids, "
+        "negative_prompt_attention_mask)",
+        "transformers:GenerationMixin._get_stopping_criteria(generation_config, stopping_criteria, tokenizer)",
         "sampling:generation_config._pad_token_tensor",
         "sampling:generation_config._eos_token_tensor",
         "callers_cache:_is_user_defined",
     ],
     "compat/peft_layers.py": [
         "lora:_active_adapter",
+        "lora:_modules",
         "lora:_disable_adapters",
         "lora:merged_adapters",
         "lora:scaling",
@@ -116,6 +121,7 @@ NAMES = {
     "core/generation.py": [
         "transformers:GenerationMixin._prepare_generated_length(generation_config, input_ids_length, inputs_tensor)",
         "transformers:GenerationMixin._prefill(is_first_iteration)",
+        "transformers:GenerationMixin._get_candidate_generator(logits_processor, assistant_tokenizer)",
         "transformers:GenerationMixin.prepare_inputs_for_generation(next_sequence_length, is_first_iteration)",
     ],
 }
@@ -190,6 +196,7 @@ OVERRIDES = [
     "transformers:GenerationMixin._validate_generation_mode(self, generation_mode, generation_config)",
     "transformers:GenerationMixin._assisted_decoding(self, input_ids, logits_processor, stopping_criteria, "
     "generation_config, synced_gpus, streamer, inputs_tensor, assistant_model, assistant_tokenizer, tokenizer)",
+    "transformers:GenerationMixin._get_candidate_generator(self, generation_config)",
     "transformers:GenerationMixin._beam_search(self, input_ids, logits_processor, stopping_criteria)",
     "transformers:PreTrainedTokenizer._tokenize(self, text)",
     "transformers:PreTrainedTokenizer._convert_token_to_id(self, token)",

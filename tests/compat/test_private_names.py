@@ -142,7 +142,7 @@ def test_the_table_has_every_private_name_in_compat():
 @pytest.mark.once
 def test_the_table_has_every_private_method_that_we_override():
     listed, unlisted = {parse(row)[1].rpartition(".")[2] for row in OVERRIDES}, set()
-    for name, module in list(sys.modules.items()):
+    for name, module in sys.modules.copy().items():
         classes = inspect.getmembers(module, inspect.isclass) if name.startswith(f"{modeling.__name__}.") else []
         for cls in (cls for _, cls in classes if cls.__module__ == name):
             theirs = [base for base in cls.__mro__ if not base.__module__.startswith(modeling.__name__)]

@@ -10,7 +10,7 @@ from transformers import DynamicCache, StaticCache
 
 from modeling import HybridCache
 from modeling.core.cache import CACHE_KEY, rows_of
-from modeling.runtime import reading
+from modeling.runtime import prefill
 
 from ..ops.compare import DEVICE
 from ..tiny import TINY, close, lengths_at, random_ids, tiny_model
@@ -73,8 +73,8 @@ def test_a_long_prompt_in_pieces_equals_one_pass(name, monkeypatch):
     options = {"attention_mask": mask, "use_cache": False}
     want = model(ids, **options, output_hidden_states=True)
     close(want.logits[1, -1], want.logits[1, 29])
-    monkeypatch.setattr(reading, "CHUNK_TOKENS", 3 * 16)
-    monkeypatch.setattr(reading, "_MIN_CHUNK", 1)
+    monkeypatch.setattr(prefill, "CHUNK_TOKENS", 3 * 16)
+    monkeypatch.setattr(prefill, "_MIN_CHUNK", 1)
     lengths = lengths_at(model.base_model.blocks[0], monkeypatch)
     got = model(ids, **options, output_hidden_states=True)
     assert lengths == [16, 16, 16, 2]

@@ -116,10 +116,10 @@ def test_a_cache_that_the_input_contradicts_is_read_again(model):
     ids, mask = prompt()
     with torch.no_grad():
         whole, unpadded = (model(x, m, use_cache=True)[CACHE_KEY] for x, m in ((ids, mask), (ids[:, :8], None)))
-    for cache in (whole, unpadded):
+    for cache in (whole, unpadded, whole):  # the last holds more than the input
         same(run(model, ids, mask, past_key_values=cache), run(model, ids, mask, use_cache=False))
     with pytest.raises(ValueError, match="Pass the whole conversation"):
-        run(model, ids, mask, past_key_values=whole)
+        run(model, ids[:, 2:5], mask[:, 2:5], past_key_values=whole)
 
 
 @pytest.mark.parametrize("beams", [1, 3])

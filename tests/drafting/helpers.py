@@ -40,6 +40,9 @@ class Scripted:
         drafts = [[draft(seat, start + depth) for depth in range(count)] for seat, start in zip(seats, starts)]
         return torch.tensor(drafts, device=DEVICE)
 
+    def forget(self, seat):
+        self.read_so_far[seat] = []
+
 
 def script(monkeypatch, sequences, mask, wrong, checked=True):
     """Puts a `Scripted` in the place of every drafter. `sequences` are what plain decoding returned."""

@@ -75,7 +75,7 @@ def test_random_traffic(name, drafter, monkeypatch, rounds):
     """A seeded request draws the same numbers with drafts, so sampled tokens are equal too."""
     model, counts = with_head() if name is None else tiny_model(name).to(DEVICE), random.Random(0)
     config = GenerationConfig(prompt_lookup_num_tokens=3 if drafter == "lookup" else None, use_mtp=drafter == "head")
-    method = batching_method(model, config, perturbed(model, 0.02) if drafter == "assistant" else None)
+    method = batching_method(model, config, perturbed(model, 0.01) if drafter == "assistant" else None)
     monkeypatch.setattr(DraftPolicy, "drafts", lambda *_: counts.choice([0, 1, 3, 3]))
     monkeypatch.setattr(speculator, "_MAX_UNREAD", 50)
     assert_same(play(model, method, len(drafter)), play(model, None, len(drafter)))

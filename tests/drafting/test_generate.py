@@ -58,7 +58,8 @@ def test_each_drafter_in_a_padded_batch_whose_rows_end_apart(drafter, rounds, mo
     assert model.generate(**prompt, **settings, **{**CONSTANT, **options[drafter]}).tolist() == want.tolist()
     assert len(rounds[0][1]) == 4 > len(rounds[-1][1])
     if drafter == "assistant":  # it is the model itself, so it is wrong only if it has lost track of a text
-        assert all(set(accepted) == {drafted} for drafted, accepted in rounds)
+        for (drafted, accepted), (_, later) in itertools.pairwise(rounds):
+            assert accepted.count(drafted) >= len(later), "only a row that ends may accept fewer"
 
 
 class Collected:
@@ -174,7 +175,7 @@ def test_another_librarys_model_drafts_by_transformers_loop(small, said):
     "name, options, message",
     [
         ("kimi_k3", {"use_mtp": True}, "kimi_k3 model has none"),
-        ("nemotron_h", {"use_mtp": True}, "`num_nextn_predict_layers` is 0"),
+        ("nemotron_h", {"use_mtp": True}, "its config declares no head"),
         ("jamba", {"prompt_lookup_num_tokens": 0}, "`prompt_lookup_num_tokens` is 0"),
         ("jamba", {**LOOKUP, "num_assistant_tokens_schedule": "often"}, "'often'. It must be one of"),
     ],

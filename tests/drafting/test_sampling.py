@@ -12,6 +12,8 @@ from transformers import (
     TopKLogitsWarper,
 )
 
+from modeling.runtime import sampler
+
 from ..ops.compare import DEVICE
 from ..tiny import tiny_model
 from .helpers import CONSTANT
@@ -48,9 +50,9 @@ def test_rows_that_go_at_their_own_speed(broken, rounds):
     """The second and third token come from a round."""
     model = tiny_model("nemotron_h", hybrid_override_pattern="M*", vocab_size=VOCABULARY).to(DEVICE)
     ids, settings = torch.tensor([PROMPT] * 1500, device=DEVICE), {"do_sample": True, "temperature": 0.8, "top_k": 3}
-    texts = model.generate(ids, max_new_tokens=LENGTH, prompt_lookup_num_tokens=2, **settings, **CONSTANT)
+    texts = model.generate(ids, max_new_tokens=LENGTH + 1, prompt_lookup_num_tokens=2, **settings, **CONSTANT)
     processors = LogitsProcessorList([TemperatureLogitsWarper(0.8), TopKLogitsWarper(3)])
-    assert fits(texts[:, len(PROMPT) :].tolist(), lambda ids: model(ids).logits, processors) != broken
+    assert fits(texts[:, len(PROMPT) : -1].tolist(), lambda ids: model(ids).logits, processors) != broken
     assert broken or set(rounds[0][1]) == {0, 1, 2}
 
 

@@ -138,11 +138,11 @@ def test_a_request_that_is_cancelled_as_it_resumes_from_a_snapshot_leaves_nothin
     driver = Driver(max_requests_per_batch=1)
     driver.ask(prompt(20))
     resumed = driver.add(prompt(20))
-    driver.scheduler.admit()
+    driver.scheduler.admit(lambda _: 0)
     restored = resumed.state
     driver.engine.end(resumed, "cancelled")
     fresh = driver.add([5])
-    driver.scheduler.admit()
+    driver.scheduler.admit(lambda _: 0)
     assert restored.length == 19 and fresh.state.slot == restored.slot
     driver.finish(fresh)
     driver.ask(prompt(20))

@@ -120,13 +120,12 @@ def test_only_a_long_prompt_without_padding_begins_before_its_experts_are_looked
 
 
 @torch.no_grad()
-def test_a_long_prompt_returns_to_the_kernels_when_an_experts_hook_is_removed(model, passes):
+def test_a_long_prompt_keeps_only_its_last_position_again_when_an_experts_hook_is_removed(model, passes):
     with using("triton"):
         with CHANGES["hook"](last_experts(model)):
-            model(LONG)
-        assert not passes
-        model(LONG)
-    assert passes
+            model(LONG, logits_to_keep=1)
+        model(LONG, logits_to_keep=1)
+    assert [shape.kept for shape in passes] == [0, 1]
 
 
 @torch.no_grad()
