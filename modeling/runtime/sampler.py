@@ -95,6 +95,8 @@ class Sampler:
         )
         if groups:
             self._call(groups, requests, partial(_accept, results, width))
+            for row in (rows[0] for rows in groups.values() if width > 1 and requests[rows[0]].ended):
+                results[row, -1] = 0  # its criterion failed and its pages are free, so it must commit nothing
         tokens, counts = results[:, :width], None if drafts is None else results[:, -1].contiguous()
         raw = [request.params.raw_logprobs for request in requests]
         if logprobs and any(raw) and (needs.draws or scores is not logits):
