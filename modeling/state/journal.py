@@ -81,4 +81,6 @@ def token_keys(tokens: Tensor) -> Tensor:
     if tokens.ndim == 2:
         return tokens.to(torch.int64, copy=True)
     raw = tokens.detach().contiguous().view(torch.uint8)
-    return raw.view(torch.int64 if raw.shape[2] % 8 == 0 else torch.uint8).sum(dim=2) | -(2**63)
+    words = raw.view(torch.int64) if raw.shape[2] % 8 == 0 else raw.long()
+    weights = torch.arange(1, 2 * words.shape[2], 2, device=words.device)  # a plain sum misses signs and order
+    return (words >> 29).bitwise_xor_(words).mul_(weights).sum(dim=2) | -(2**63)
