@@ -13,7 +13,8 @@ from ..layers.layer import Layer, Mixer
 from ..ops.backends import forced
 
 _DENSE = {Tensor, nn.Parameter}
-_TRANSPARENT = (__name__.rpartition("runtime")[0], "torch.nn.", "peft.")  # their modules treat every token alike
+# The modules of these packages treat every token alike, and depend only on their tensors.
+_TRANSPARENT = (__name__.rpartition("runtime")[0], "torch.nn.", "torch.ao.", "peft.", "bitsandbytes.", "transformers.")
 
 
 def walk(roots: Sequence[nn.Module], into_experts: bool = True) -> list[nn.Module]:
@@ -28,11 +29,14 @@ def walk(roots: Sequence[nn.Module], into_experts: bool = True) -> list[nn.Modul
 
 def is_observed(roots: Sequence[nn.Module]) -> bool:
     """Whether the caller's own code sees what enters or leaves these layers or their parts, by a hook or a wrapper."""
-    for module in (module for module in (*roots, *children(roots)) if module is not None):
-        foreign = not isinstance(module, (Layer, Mixer)) and not type(module).__module__.startswith(_TRANSPARENT)
-        if foreign or ("forward" in vars(module) and not is_offloaded(module)):
-            return True
-    return any_observed(walk(roots))
+    parts = (part for part in (*roots, *children(roots)) if part is not None)
+    return any(map(is_foreign, parts)) or any_observed(walk(roots))
+
+
+def is_foreign(module: nn.Module) -> bool:
+    """Whether the module's class or forward is the caller's own code."""
+    known = isinstance(module, (Layer, Mixer)) or type(module).__module__.startswith(_TRANSPARENT)
+    return not known or ("forward" in vars(module) and not is_offloaded(module))
 
 
 class Watch:

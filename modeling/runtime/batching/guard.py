@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from ...compat.torch_modules import any_observed, tensors, version
 from ...layers.experts import ExpertList
 from ...ops.checksum.entry import checksums
-from ..watch import Watch, walk
+from ..watch import Watch, is_foreign, walk
 
 
 class Guard:
     """Records a model's modules, hooks and weights, so that a later change can be named.
 
-    observed: the model has a hook, whose effect can change without a trace.
+    observed: the model has a hook or a part of the caller's own, whose effect can change without a trace.
     compared: when the weights' values were last read.
     """
 
@@ -24,7 +24,8 @@ class Guard:
         self._roots = [model, *(next(module.children()) for module in outer if isinstance(module, ExpertList))]
         self._watch, self._watched = Watch(self._roots, into_experts=False), tensors(walk(self._roots, False))
         self._versions, self._model = list(map(version, self._watched)), model
-        self.observed, self.compared = any_observed(walk([model])), time.perf_counter()
+        parts = walk([model])[1:]  # the model's own forward is not called
+        self.observed, self.compared = any_observed(parts) or any(map(is_foreign, parts)), time.perf_counter()
         self._values = self._read_values() if compares_values else None
 
     def change(self) -> str | None:
