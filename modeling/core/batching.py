@@ -1,7 +1,9 @@
 """transformers' entry points for continuous batching, on our manager."""
 
+import copy
 import logging
 import queue
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -54,12 +56,13 @@ class BatchingMixin(GenerationMixin):
         workload_hints: Hints | None = None,
         assistant_model: PreTrainedModel | None = None,
     ) -> Manager:
-        """Returns an unstarted manager: the one that an earlier call kept, if it fits and nobody is using it."""
+        """Returns an unstarted manager: the one that this thread kept, if it fits and is not running."""
         check_batchable(self)
         config = without_defaults(self, generation_config)
         batching = continuous_batching_config or getattr(config, "continuous_batching_config", None)
-        batching = batching or ContinuousBatchingConfig()
-        purpose = (config, batching, self.device, self.dtype, self.config.vocab_size, assistant_model)
+        batching = copy.copy(batching) or ContinuousBatchingConfig()
+        caller = threading.current_thread()  # another may still be reading its outputs
+        purpose = (config, batching, self.device, self.dtype, self.config.vocab_size, assistant_model, caller)
         kept: _Kept | None = self.__dict__.pop(_KEPT, None)  # it has one caller, until that one keeps it again
         if kept is not None and kept.manager.is_idle:
             if kept.purpose == purpose:

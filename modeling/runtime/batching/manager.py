@@ -154,6 +154,7 @@ class Manager(ServerView):
         """Readies an idle manager for another caller, who gets none of the outputs that the last one left."""
         self._outbox, self._children, self._stopping, self.fatal_error = Outbox(), {}, False, None
         self.watches_model = self.compares_values = True
+        self._factory = RequestFactory(self.model, self.generation_config, self.continuous_batching_config)
 
     @contextmanager
     def pause(self, release_memory: bool = False) -> Iterator[int | None]:
