@@ -17,6 +17,8 @@ from transformers import ContinuousBatchingConfig, GenerationConfig, GenerationM
 
 from ..compat.generation import default_settings, without_defaults
 from ..compat.peft import check_batchable
+from ..compat.torch_modules import any_observed
+from ..ops.backends import say_once
 from ..runtime.batching.evaluating import evaluating
 from ..runtime.batching.manager import Manager
 from ..runtime.batching.outbox import RequestOutput
@@ -24,6 +26,7 @@ from ..runtime.batching.settings import SETTINGS
 from .drafting import batching_method
 
 _KEPT = "_hybridlm_manager"
+_WHEN_PAGED = ("assistant_model", *(name for name in SETTINGS if "logprobs" not in name))  # it returns only ids
 
 
 class Hints(Protocol):
@@ -58,6 +61,11 @@ class BatchingMixin(GenerationMixin):
     ) -> Manager:
         """Returns an unstarted manager: the one that this thread kept, if it fits and is not running."""
         check_batchable(self)
+        if any_observed([self, self.get_decoder()]):
+            say_once(
+                "continuous batching does not call the model or its inner model, so a hook on those has no effect. "
+                "Hook the embedding, a layer, the final norm or the head."
+            )
         config = without_defaults(self, generation_config)
         batching = continuous_batching_config or getattr(config, "continuous_batching_config", None)
         batching = copy.copy(batching) or ContinuousBatchingConfig()
@@ -156,7 +164,8 @@ class BatchingMixin(GenerationMixin):
         ids, mask = kwargs.pop("input_ids", inputs), kwargs.pop("attention_mask", None)
         config = without_defaults(self, generation_config)
         vars(config).update({name: kwargs.pop(name) for name in list(kwargs) if hasattr(config, name)})
-        unused = [name for name in kwargs if name not in (*SETTINGS, "assistant_model") and kwargs[name] is not False]
+        known = {name: kwargs.pop(name) for name in _WHEN_PAGED if name in kwargs}
+        unused = [name for name, value in kwargs.items() if value is not False]
         if unused := unused + ["return_dict_in_generate"] * bool(config.return_dict_in_generate):
             raise ValueError(f'generate(cache_implementation="paged") does not support {", ".join(unused)}.')
         if not isinstance(ids, Tensor) or ids.ndim not in (1, 2):
@@ -171,7 +180,6 @@ class BatchingMixin(GenerationMixin):
         if config.min_new_tokens is None and config.min_length:
             config.min_new_tokens = max(0, config.min_length - ids.shape[-1])
         prompts = [[token for token, kept in zip(row, marks) if kept] for row, marks in zip(rows, real)]
-        known = {name: value for name, value in kwargs.items() if name in (*SETTINGS, "assistant_model")}
         outputs, texts = list(self.generate_batch(prompts, config, **known).values()), []  # type: ignore[arg-type]
         longest, ends = max(len(output.generated_tokens) for output in outputs), config.eos_token_id
         pad = config.pad_token_id if config.pad_token_id is not None else ends[0] if isinstance(ends, list) else ends
