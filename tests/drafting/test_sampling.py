@@ -13,7 +13,9 @@ from transformers import (
 )
 
 from modeling.runtime import sampler
+from modeling.state.cache_rows import CacheRows
 
+from ..core.test_generation import letter_tokenizer
 from ..ops.compare import DEVICE
 from ..tiny import tiny_model
 from .helpers import CONSTANT
@@ -64,3 +66,15 @@ def test_requests_whose_penalty_reads_the_text(broken, rounds):
     processors = LogitsProcessorList([RepetitionPenaltyLogitsProcessor(2.0), TemperatureLogitsWarper(0.8)])
     texts = [output.generated_tokens for output in outputs.values()]
     assert rounds and fits(texts, lambda ids: model(ids).logits, processors) != broken
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_drafter_with_a_larger_vocabulary(spy):
+    """Its first four ids are tokens that the model lacks, so the same token has another id in each."""
+    model, draft = (tiny_model("nemotron_h", hybrid_override_pattern="*", vocab_size=n).to(DEVICE) for n in (4, 8))
+    options = {"tokenizer": letter_tokenizer(124), "assistant_tokenizer": letter_tokenizer(120), "do_sample": True}
+    ids, rollbacks = torch.tensor([PROMPT], device=DEVICE), spy((CacheRows, "roll_back"))
+    texts = [model.generate(ids, max_new_tokens=LENGTH, assistant_model=draft, **options) for _ in range(400)]
+    samples = [text[0, len(PROMPT) :].tolist() for text in texts]
+    assert rollbacks and fits(samples, lambda ids: model(ids).logits, LogitsProcessorList())

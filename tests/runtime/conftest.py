@@ -2,6 +2,8 @@ import pytest
 
 from modeling.runtime.batching.scheduler import Scheduler
 
+from ..drafting.conftest import rounds  # noqa: F401
+
 
 @pytest.fixture
 def read(monkeypatch):

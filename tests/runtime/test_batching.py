@@ -4,6 +4,7 @@ import asyncio
 import copy
 import queue
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -25,9 +26,9 @@ def prompt(length, seed=0):
 
 
 @torch.no_grad()
-def assert_greedy(model, ids, generated, logprobs=None):
-    """One forward without a cache confirms every token."""
-    with using("torch"):
+def assert_greedy(model, ids, generated, logprobs=None, backend="torch"):
+    """One forward without a cache confirms every token. Beside running requests, the back end must not change."""
+    with using(backend) if backend else nullcontext():
         logits = model(torch.tensor([ids + generated[:-1]], device=DEVICE), use_cache=False).logits[0, len(ids) - 1 :]
     want = logits.log_softmax(-1).gather(1, torch.tensor(generated, device=DEVICE)[:, None])[:, 0]
     assert (logits.log_softmax(-1).amax(-1) - want).max() < 1e-4, "a token is not the best"

@@ -1,13 +1,19 @@
 """A hook sees and changes each token at the caller's position."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 
 from modeling import HybridCache
+from modeling.layers.layer import Mixer
 from modeling.runtime import prefill
 
-from ..tiny import TINY, random_ids, tiny_model
+from ..ops.compare import DEVICE
+from ..tiny import TINY, close, random_ids, tiny_model, using
+from .test_batching import assert_greedy
+from .test_runner import SHORT
 
 MASK = torch.tensor([[1] * 10, [0, 0, 0, 1, 1, 0, 1, 1, 1, 1], [0, 1, 1, 1, 1, 1, 1, 1, 0, 0]])
 
@@ -81,3 +87,77 @@ def test_a_replay_after_a_rollback_is_a_call_of_its_own():
     cache.crop(-2)
     model(random_ids(1, 50), past_key_values=cache)
     assert lengths == [60, 58, 50]
+
+
+def observe(model, seen):
+    """Steers the first mixer and the last layer, and records what they give out."""
+    decoder = model.get_decoder()
+    mixer = next(module for module in decoder.modules() if isinstance(module, Mixer))
+
+    def steer(_, __, output):
+        seen.append(first(output))
+        changed = first(output) * torch.linspace(0.5, 1.5, first(output).shape[-1], device=DEVICE)
+        return (changed, *output[1:]) if isinstance(output, tuple) else changed
+
+    for module in (mixer, decoder.blocks[-1]):
+        module.register_forward_hook(steer)
+
+
+@pytest.mark.slow
+@pytest.mark.once
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("name", TINY)
+def test_hidden_states_and_hooks_on_the_in_place_path(name, hooked, passes, said):
+    model, seen = tiny_model(name, **SHORT[name]).to(DEVICE), {"torch": [], "triton": []}
+    options = {"max_new_tokens": 2, "output_hidden_states": True, "return_dict_in_generate": True}
+    outputs = []
+    for backend, own in seen.items():
+        twin = copy.deepcopy(model)
+        observe(twin, own) if hooked else None
+        with using(backend):
+            outputs.append(twin.generate(random_ids(2, 3).to(DEVICE), **options))
+    assert outputs[1].sequences.tolist() == outputs[0].sequences.tolist()
+    close((outputs[1].hidden_states, seen["triton"]), (outputs[0].hidden_states, seen["torch"]))
+    assert [shape.decodes for shape in passes] == [0, 2] and len(seen["torch"]) == 4 * hooked and not said("slower")
+
+
+@pytest.mark.once
+@torch.no_grad()
+def test_only_the_hooked_layer_is_left_out_of_the_graphs(log):
+    model, calls = tiny_model("nemotron_h", hybrid_override_pattern="M--").to(DEVICE), []
+    model.backbone.layers[1].register_forward_hook(lambda _, __, output: calls.append(output.shape) or -output)
+    ids = random_ids(1, 2).to(DEVICE)
+    with using("torch"):
+        want = model.generate(ids, max_new_tokens=5)
+    calls.clear()
+    with using("triton"):
+        assert model.generate(ids, max_new_tokens=5).tolist() == want.tolist()
+    assert calls == [(1, 2, 32), *[(1, 1, 32)] * 4] and log.count("capture") == 2 and log[-2:] == ["replay"] * 2
+
+
+@pytest.mark.once
+def test_a_hook_in_batching_sees_each_request_as_a_row(passes):
+    model, shapes = tiny_model("nemotron_h", hybrid_override_pattern="M-").to(DEVICE), []
+    model.backbone.layers[0].register_forward_hook(lambda _, __, output: shapes.append(output.shape[:2]) or -output)
+    prompts = [[5], [6], [7, 8, 9]]
+    with using("triton"):
+        outputs = model.generate_batch(prompts, max_new_tokens=2, logprobs=0, prompt_logprobs=0, warmup=False)
+    assert shapes == [(2, 1), (1, 2), (3, 1), (1, 1)] and len(passes) == 4
+    for ids, output in zip(prompts, outputs.values()):
+        assert_greedy(model, ids, output.generated_tokens, output.logprobs)
+
+
+@pytest.mark.parametrize(
+    "name, part",
+    [("nemotron_h", "conv1d"), ("jamba", "dt_proj"), ("kimi_linear", "kv_b_proj"), ("phi4flash", "inner_cross_attn")],
+)
+def test_a_hook_on_a_part_that_the_kernels_fuse_is_honoured_by_the_padded_pass(name, part, passes, said):
+    model, ids = tiny_model(name, **SHORT[name]).to(DEVICE), random_ids(1, 3).to(DEVICE)
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    module = next(module for key, module in model.named_modules() if key.endswith(part))
+    module.register_forward_hook(lambda _, __, output: 1.5 * output)
+    with using("torch"):
+        want = model.generate(ids, use_cache=False, **options).logits
+    with using("triton"):
+        close(model.generate(ids, **options).logits, want)
+    assert not passes and said(part) == 1
