@@ -7,6 +7,10 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 from transformers.cache_utils import Cache
+from transformers.generation.candidate_generator import (
+    AssistedCandidateGeneratorDifferentTokenizers,
+    CandidateGenerator,
+)
 
 
 def dropped_mask_length(config: GenerationConfig, default: int) -> int:
@@ -62,3 +66,18 @@ def build_callbacks(
     )
     criteria = settings.get("stopping_criteria") or StoppingCriteriaList()
     return processors, model._get_stopping_criteria(config, criteria, settings.get("tokenizer"))
+
+
+def crop_by_own_tokens(generator: CandidateGenerator) -> None:
+    """transformers 5.27 crops a drafter's cache by a count of the model's tokens, and fails where the counts differ."""
+    if type(generator) is not AssistedCandidateGeneratorDifferentTokenizers:
+        return
+    get_candidates = generator.get_candidates
+
+    def noting_length(*arguments: object, **options: object) -> object:
+        candidates = get_candidates(*arguments, **options)
+        if generator.prev_assistant_ids is not None:
+            generator._last_ids_length = generator.prev_assistant_ids.shape[1]
+        return candidates
+
+    generator.get_candidates = noting_length

@@ -30,7 +30,7 @@ from transformers.generation import (
 )
 from transformers.utils import ModelOutput
 
-from ..compat.generation import dropped_mask_length, end_and_pad_tokens, is_callers, mark_as_callers
+from ..compat.generation import crop_by_own_tokens, dropped_mask_length, end_and_pad_tokens, is_callers, mark_as_callers
 from ..compat.torch_modules import any_observed, is_compiled
 from ..ops.backends import say_once
 from ..ops.graphs import CAPTURE_LOCK
@@ -301,7 +301,9 @@ class HybridGenerationMixin(BatchingMixin):
         if options.get("assistant_tokenizer") is not None:
             generation_config = copy.copy(generation_config)
             generation_config.do_sample, options["logits_processor"] = False, LogitsProcessorList()
-        return super()._get_candidate_generator(generation_config=generation_config, **options)
+        generator = super()._get_candidate_generator(generation_config=generation_config, **options)
+        crop_by_own_tokens(generator)
+        return generator
 
     def _may_skip_forward(self) -> bool:
         """Whether the model runner, which calls the layers itself, computes what `forward` would."""
