@@ -177,7 +177,7 @@ OPERATORS = {
 }
 
 # Only some of the supported versions have these, so each has a test of its own.
-IN_SOME_VERSIONS = ["_mask_length"]
+IN_SOME_VERSIONS = ["_mask_length", "_last_ids_length"]
 
 # Private methods of other libraries that one of our classes overrides, with their first parameters in order.
 OVERRIDES = [

@@ -1,6 +1,7 @@
 """Every mode of generate() against the same call without a cache."""
 
 import copy
+import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -8,7 +9,14 @@ from unittest import mock
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models
-from transformers import GenerationConfig, PreTrainedTokenizerFast, TextIteratorStreamer, pipeline
+from transformers import (
+    GenerationConfig,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedTokenizerFast,
+    TextIteratorStreamer,
+    pipeline,
+)
 
 from modeling import HybridCache
 from modeling.core.cache import CACHE_KEY
@@ -190,13 +198,38 @@ def test_drafting_ends_only_the_recording_that_it_began():
     same(run(model, out[:, :-4], torch.ones_like(out[:, :-4]), 4, past_key_values=cache), out)
 
 
-def test_a_drafter_with_another_vocabulary_samples_what_greedy_search_finds(tokenizer):
+def llama(vocabulary):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=vocabulary, eos_token_id=None, **sizes))
+
+
+def test_drafting_for_another_librarys_model_with_another_vocabulary(tokenizer):
     """transformers then cuts the drafter's head, and wraps its embedding in a module that maps one token a call."""
-    model, draft = tiny_model("jamba").to(DEVICE), tiny_model("nemotron_h", vocab_size=100).to(DEVICE)
+    model, draft = llama(96).to(DEVICE), tiny_model("nemotron_h", vocab_size=100).to(DEVICE)
     draft.generation_config.update(assistant_confidence_threshold=0.0, num_assistant_tokens=3)
     options = {"tokenizer": tokenizer, "assistant_tokenizer": letter_tokenizer(28)}
     got = run(model, *prompt(rows=1), do_sample=True, top_k=1, assistant_model=draft, **options)
     same(got, run(model, *prompt(rows=1)))
+
+
+@pytest.mark.parametrize("library", ["ours", "transformers'"])
+def test_a_drafter_with_another_vocabulary_samples_what_greedy_search_finds(library):
+    """The two cut a text into different numbers of tokens, and the drafter has a letter that the model lacks."""
+
+    def tokenizer(letters, merges):
+        ids = {token: number for number, token in enumerate([*letters, *map("".join, merges)])}
+        pieces = Tokenizer(models.BPE(ids, merges))
+        pieces.decoder = decoders.Fuse()
+        return PreTrainedTokenizerFast(tokenizer_object=pieces)
+
+    pairs = list(itertools.product("abcdef", repeat=2))
+    options = {"tokenizer": tokenizer("abcdef", pairs[30:]), "assistant_tokenizer": tokenizer("xabcdef", pairs[:20])}
+    model = tiny_model("nemotron_h", hybrid_override_pattern="M*", vocab_size=12).to(DEVICE)
+    draft = (tiny_model("jamba", vocab_size=27) if library == "ours" else llama(27)).to(DEVICE)
+    draft.generation_config.update(assistant_confidence_threshold=0.0, num_assistant_tokens=3)
+    for ids in (random_ids(3, 30) % 11 + 1).to(DEVICE).split(1):
+        got = run(model, ids, torch.ones_like(ids), do_sample=True, top_k=1, assistant_model=draft, **options)
+        same(got, run(model, ids, torch.ones_like(ids)))
 
 
 def test_early_exit_finds_kimi_k3s_inner_model():

@@ -74,6 +74,7 @@ def test_a_drafter_with_a_larger_vocabulary(spy):
     """Its first four ids are tokens that the model lacks, so the same token has another id in each."""
     model, draft = (tiny_model("nemotron_h", hybrid_override_pattern="*", vocab_size=n).to(DEVICE) for n in (4, 8))
     options = {"tokenizer": letter_tokenizer(124), "assistant_tokenizer": letter_tokenizer(120), "do_sample": True}
+    draft.generation_config.num_assistant_tokens = 2
     ids, rollbacks = torch.tensor([PROMPT], device=DEVICE), spy((CacheRows, "roll_back"))
     texts = [model.generate(ids, max_new_tokens=LENGTH, assistant_model=draft, **options) for _ in range(400)]
     samples = [text[0, len(PROMPT) :].tolist() for text in texts]

@@ -1,4 +1,4 @@
-"""A setting means the same in generate() and in a request. transformers' processors on an uncached forward define it."""
+"""A setting means the same in generate() and in a request. transformers' processors and a forward define it."""
 
 import random
 from unittest import mock
