@@ -219,6 +219,7 @@ class HybridGenerationMixin(BatchingMixin):
         generation_config: GenerationConfig,
         synced_gpus: bool = False,
         streamer: BaseStreamer | None = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,  # it is for stop strings, and no argument of the model
         **model_kwargs: object,
     ) -> ModelOutput | Tensor:
         arguments = (input_ids, logits_processor, stopping_criteria, generation_config)
@@ -317,6 +318,7 @@ class HybridGenerationMixin(BatchingMixin):
         stopping_criteria: StoppingCriteriaList,
         generation_config: GenerationConfig,
         synced_gpus: bool = False,
+        tokenizer: PreTrainedTokenizerBase | None = None,
         **model_kwargs: object,
     ) -> ModelOutput | Tensor:
         config, arguments = generation_config, (logits_processor, stopping_criteria, generation_config)
