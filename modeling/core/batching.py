@@ -6,7 +6,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -213,7 +213,7 @@ def _run_job(
 ) -> dict[str, RequestOutput]:
     names = [name for index, (_, own) in enumerate(requests) for name in manager.names(f"req_{index}", own)]
     unsent, outputs = deque(enumerate(requests)), dict[str, RequestOutput]()
-    with tqdm(total=len(names), unit="request", disable=not progress_bar) as progress:
+    with tqdm(total=len(names), unit="request") if progress_bar else nullcontext() as progress:  # it starts a thread
         while len(outputs) < len(names):
             with suppress(queue.Full), manager.together():
                 while unsent:
@@ -227,7 +227,8 @@ def _run_job(
                 raise manager.fatal_error
             if output is not None and output.is_finished():
                 outputs[output.request_id] = output
-                progress.update()
+                if progress is not None:
+                    progress.update()
     return {name: outputs[name] for name in names}
 
 

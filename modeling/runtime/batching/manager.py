@@ -21,6 +21,7 @@ from .settings import RequestFactory
 
 DEFAULT_QUEUE = 65536
 _WORTH_CAPTURING = 32  # requests from which a job wins back the capture of all graphs at its start
+_START_SECONDS = 10
 
 
 class Manager(ServerView):
@@ -109,10 +110,12 @@ class Manager(ServerView):
         if not self.is_running():
             self._stopping, self._hard, self.fatal_error = False, False, None
             self._outbox.set_open(True)
-            modes = ExitStack()
-            self._thread = threading.Thread(target=self._run, args=(modes,), name="hybridlm-batching", daemon=True)
-            modes.enter_context(evaluating(self.model))
-            self._thread.start()
+            begun = threading.Event()
+            self._thread = threading.Thread(target=self._run, args=(begun,), name="hybridlm-batching", daemon=True)
+            try:
+                self._thread.start()
+            finally:  # also after an interrupt, since a thread that has not begun cannot be joined
+                begun.wait(_START_SECONDS)
 
     def is_running(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
@@ -308,9 +311,11 @@ class Manager(ServerView):
                 raise ValueError(request.overflow)
         return request
 
-    def _run(self, modes: ExitStack) -> None:
-        error = "The manager was stopped before this request had finished."
+    def _run(self, begun: threading.Event) -> None:
+        error, modes = "The manager was stopped before this request had finished.", ExitStack()
         try:
+            modes.enter_context(evaluating(self.model))
+            begun.set()
             with torch.no_grad():
                 with self._stepping:
                     engine = self.engine
