@@ -53,7 +53,7 @@ class Manager(ServerView):
         self._stepping = threading.RLock()  # held by whoever drives the engine
         self._changed = threading.Condition()  # it guards all the attributes below
         self._open: dict[str, Request] = {}
-        self._children: dict[str, int] = {}  # the number of further copies of each request that has some
+        self._copies: dict[str, tuple[list[str], int]] = {}  # of a request with `n`: all ids, and how many are open
         self._arrived: list[Request] = []
         self._cancelled: list[Request] = []
         self._stopping, self._hard, self._pauses, self._arrival, self._together = False, False, 0, 0, 0
@@ -155,7 +155,7 @@ class Manager(ServerView):
 
     def reset(self) -> None:
         """Readies an idle manager for another caller, who gets none of the outputs that the last one left."""
-        self._outbox, self._children, self._stopping, self.fatal_error = Outbox(), {}, False, None
+        self._outbox, self._copies, self._stopping, self.fatal_error = Outbox(), {}, False, None
         self.watches_model = self.compares_values = True
         self._factory = RequestFactory(self.model, self.generation_config, self.continuous_batching_config)
 
@@ -222,7 +222,7 @@ class Manager(ServerView):
                     self._open[request.id] = request
                     self._arrived.append(request)
             if len(names) > 1 and request_id in self._open:
-                self._children[request_id] = len(names) - 1
+                self._copies[request_id] = names, len(names)
         return request_id
 
     def add_requests(
@@ -256,15 +256,15 @@ class Manager(ServerView):
 
     def names(self, request_id: str, settings: dict[str, object]) -> list[str]:
         """Returns the ids of a request's outputs, one for each of its `n` copies."""
-        return _names(request_id, self._factory.copies(settings) - 1)
+        return [*(f"{request_id}__child#{copy}" for copy in range(self._factory.copies(settings) - 1)), request_id]
 
     def cancel_request(self, request_id: str) -> None:
         """No last output is sent, and those that nobody has taken yet are dropped."""
         with self._changed:
-            for name in _names(request_id, self._children.pop(request_id, 0)):
+            for name in self._copies.pop(request_id, ([request_id], 1))[0]:
                 self._outbox.forget(name)
                 if name in self._open:
-                    self._cancelled.append(self._open.pop(name))
+                    self._cancelled.append(self._close(name))
             self._changed.notify_all()
 
     def get_result(self, request_id: str | None = None, timeout: float | None = None) -> RequestOutput | None:
@@ -367,15 +367,14 @@ class Manager(ServerView):
                 reports = [report for report in self._reports if self._open.get(report.request.id) is report.request]
                 self._outbox.put(reports)
                 for name in {report.request.id for report in reports if report.request.ended}:
-                    del self._open[name]
-                    parent = name.rpartition("__child#")[0] or name
-                    if not any(map(self._open.__contains__, _names(parent, self._children.get(parent, 0)))):
-                        self._children.pop(parent, None)
+                    self._close(name)
             self._reports.clear()
 
-
-def _names(request_id: str, children: int) -> list[str]:
-    return [*(f"{request_id}__child#{copy}" for copy in range(children)), request_id]
+    def _close(self, name: str) -> Request:
+        names, still_open = self._copies.pop(parent := name.rpartition("__child#")[0] or name, ([], 0))
+        if still_open > 1:
+            self._copies[parent] = names, still_open - 1
+        return self._open.pop(name)
 
 
 def _died(error: BaseException) -> str:
