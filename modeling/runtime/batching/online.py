@@ -58,9 +58,8 @@ class OnlineEngine(Engine):
         self._guard: Guard | None = None
         self._runners: dict[str | None, ModelRunner] = {}
         self._adapters: dict[str | None, int] = {None: 0}
-        sampler = Sampler(budget.requests, model.config.vocab_size, self._device, self._fail)
         scheduler = Scheduler(pool, budget, config.allow_block_sharing)
-        super().__init__(scheduler, sampler, None, has_kernels(self._device) if ahead is None else ahead)
+        super().__init__(scheduler, self._new_sampler(), None, has_kernels(self._device) if ahead is None else ahead)
 
     @property
     def busy(self) -> bool:
@@ -149,6 +148,9 @@ class OnlineEngine(Engine):
         drafter.read(indices, [tokens], [output.hidden] if drafter.reads_hidden else None)
         drafter.forget(*indices)
 
+    def _new_sampler(self) -> Sampler:
+        return Sampler(self.budget.requests, self._model.config.vocab_size, self._device, self._fail)
+
     def _new_speculator(self) -> Speculator | None:
         def pad(shape: BatchShape) -> BatchShape | None:  # a drafter catches up on any number of prompts at once
             return padded(shape) if shape.prefills and self._graphs else self.pad(shape)
@@ -192,4 +194,6 @@ class OnlineEngine(Engine):
                 self._fail(request, ValueError(message))
             self.expect_changes()
         if self.watches_model:
-            self._guard = Guard(cast(nn.Module, self._model), self.compares_values)
+            self._guard, self.sampler = Guard(cast(nn.Module, self._model), self.compares_values), self._new_sampler()
+            for request in scheduler.running.values():  # the vocabulary may have grown within a pause
+                self.sampler.add(request)

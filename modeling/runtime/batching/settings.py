@@ -79,7 +79,7 @@ class RequestFactory:
 
     def __init__(self, model: PreTrainedModel, config: GenerationConfig, batching: ContinuousBatchingConfig) -> None:
         _refuse_unusable(config, batching)
-        self._model, self._config, self._vocabulary = model, config, model.config.vocab_size
+        self._model, self._config = model, config
         self.context_length: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         defaults = _checked({name: getattr(config, name, None) for name in SETTINGS})
         self._defaults = {"logprobs": 0, **defaults} if batching.return_logprobs else defaults
@@ -143,7 +143,7 @@ class RequestFactory:
 
     def _add_callbacks(self, request: Request, settings: dict[str, Any]) -> None:
         """transformers builds the processors in generate()'s order, and the sampler takes over those that it can."""
-        params, length = request.params, len(request.prompt)
+        params, length, vocabulary = request.params, len(request.prompt), self._model.config.vocab_size
         if request.adapter is not None and settings.get("guidance_scale", 1) != 1:
             raise ValueError(
                 "`guidance_scale` reads the active adapters, so the request cannot name one. Leave one out."
@@ -166,7 +166,7 @@ class RequestFactory:
             raise ValueError(f"One of {names} is invalid: {error}") from error
         params = replace(params, temperature=float(params.temperature > 0), top_k=0, top_p=1.0, min_p=0.0)
         params = replace(params, repetition_penalty=1.0, min_tokens=0)
-        processors, request.params = absorb_first(*absorb_last(processors, params), length, self._vocabulary)
+        processors, request.params = absorb_first(*absorb_last(processors, params), length, vocabulary)
         max_length, request.stop_token_ids, others = split_criteria(criteria)
         request.max_tokens = max(1, max_length - length)
         request.callbacks = Callbacks(ids, processors, others) if processors or others else None
@@ -178,10 +178,8 @@ class RequestFactory:
             ids = np.frombuffer(struct.pack(f"{len(given)}q", *given), np.int64)
         except (TypeError, struct.error):
             raise ValueError(f"`{name}` must be a flat list of token ids. Tokenize the text first.") from None
-        if len(wrong := ids[(ids < lowest) | (ids >= self._vocabulary)]):
-            raise ValueError(
-                f"`{name}` holds the token id {wrong[0]}, but the vocabulary's ids are 0 to {self._vocabulary - 1}."
-            )
+        if len(wrong := ids[(ids < lowest) | (ids > (last := self._model.config.vocab_size - 1))]):
+            raise ValueError(f"`{name}` holds the token id {wrong[0]}, but the vocabulary's ids are 0 to {last}.")
         return ids.tolist()
 
 
