@@ -130,7 +130,7 @@ class BatchingMixin(GenerationMixin):
             )
         own = {name: kwargs.pop(name) for name in (*SETTINGS, "max_new_tokens", "eos_token_id") if name in kwargs}
         config = without_defaults(self, generation_config)
-        if unknown := [name for name in kwargs if not hasattr(config, name)]:
+        if unknown := [name for name in kwargs if name not in vars(config)]:
             raise ValueError(f"generate_batch() does not know {', '.join(unknown)}. Pass settings of generate().")
         vars(config).update(kwargs)
         if not len(inputs):

@@ -185,7 +185,11 @@ class RequestFactory:
 
 def _checked(settings: Mapping[str, object]) -> dict[str, Any]:
     """Returns the settings that are not None. Raises a ValueError that names an invalid one."""
-    given: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
+    given: dict[str, Any] = {
+        name: value.tolist() if isinstance(value, np.ndarray) else value
+        for name, value in settings.items()
+        if value is not None
+    }
     for name, value in given.items():
         if name not in SETTINGS:
             raise ValueError(f"`{name}` is not a setting of a request. They are {', '.join(SETTINGS)}.")
