@@ -159,6 +159,31 @@ def test_each_request_has_its_own_n_and_its_copies_differ(model, read):
     assert len(set(texts.values())) == 3 and texts["a"] == texts["c"] and sum(read) == 19 + 7 * 6
 
 
+def test_cancelling_a_request_cancels_its_copies_after_one_has_gone(model):
+    with model.continuous_batching_context_manager() as manager:
+        name = manager.add_request([5], max_new_tokens=10**5, n=3, streaming=True)
+        manager.cancel_request(f"{name}__child#1")
+        assert manager.get_result(f"{name}__child#0", timeout=60).generated_tokens
+        manager.cancel_request(name)
+    assert not list(manager)
+
+
+@pytest.mark.parametrize("kind", [tuple, np.array, torch.tensor])
+def test_banned_tokens_may_come_in_any_container(model, kind):
+    outputs = model.generate_batch([[5]], max_new_tokens=2, suppress_tokens=kind(range(1, 96)))
+    assert tokens_of(outputs) == [[0, 0]]
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_stop_strings_leave_generate_on_our_own_loops(model, beams, said):
+    settings = {"max_new_tokens": 6, "num_beams": beams, "tokenizer": TOKENIZER}
+    settings["stop_strings"] = TOKENIZER.decode(generate(model, [5], **settings)[0, 2:4])
+    want = generate(model, [5], use_cache=False, **settings).tolist()
+    with mock.patch.multiple(GenerationMixin, _sample=None, _beam_search=None):
+        assert generate(model, [5], **settings).tolist() == want
+    assert not said("`tokenizer`")
+
+
 def test_openais_bias_and_penalties_count_only_the_generated_tokens(model):
     ids, settings = prompt(9), {"frequency_penalty": 0.7, "presence_penalty": -3.0, "max_new_tokens": 10, "logprobs": 2}
     for drafts in ({}, LOOKUP):

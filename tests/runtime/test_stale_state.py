@@ -12,6 +12,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
+from tqdm.auto import tqdm
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from modeling import HybridCache
@@ -199,11 +200,12 @@ def assert_own_outputs(model, seed):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-def test_an_interrupt_leaves_no_thread_no_output_and_no_other_training_mode(persistent):
+def test_an_interrupt_leaves_no_thread_no_output_and_no_other_training_mode(persistent, monkeypatch):
     def interrupt(generated):
         if len(generated) == 2 and not sent:
             sent.append(_thread.interrupt_main())
 
+    monkeypatch.setattr(tqdm, "monitor", None)  # as if no progress bar had started its thread yet
     model, sent, threads = small().train(), [], set(threading.enumerate())
     model.backbone.layers[1].eval()
     modes = [module.training for module in model.modules()]
@@ -212,6 +214,33 @@ def test_an_interrupt_leaves_no_thread_no_output_and_no_other_training_mode(pers
     assert set(threading.enumerate()) <= threads
     assert_own_outputs(model, 0)
     assert [module.training for module in model.modules()] == modes
+
+
+def test_an_interrupt_while_the_thread_starts_leaves_none(monkeypatch):
+    def interrupted(thread):
+        late.append(threading.Timer(0.05, start, [thread]))
+        start(late[0])
+        raise KeyboardInterrupt
+
+    model, start, late = small().train(), threading.Thread.start, []
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        model.generate_batch([[5]], max_new_tokens=1)
+    (thread,) = late[0].args
+    assert thread.ident is not None and not thread.is_alive() and model.training
+
+
+def test_a_session_follows_a_vocabulary_that_grows():
+    model = small()
+    with model.continuous_batching_context_manager() as manager:
+        running = manager.add_request(IDS, streaming=True, logit_bias={7: 99}, presence_penalty=0.1, **ENDLESS)
+        manager.get_result(running, timeout=60)
+        with manager.pause():
+            model.resize_token_embeddings(120, mean_resizing=False)
+        assert ask(manager, [110], logit_bias={119: 99}, presence_penalty=0.1).generated_tokens == [119] * 4
+        manager.stop(hard_stop=True)
+    *_, last = manager.request_id_iter(running)
+    assert set(last.generated_tokens) == {7} and "stopped" in last.error
 
 
 def test_two_threads_with_a_kept_manager_get_their_own_outputs():
