@@ -17,7 +17,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig, GenerationM
 
 from ..compat.generation import default_settings, without_defaults
 from ..compat.peft import check_batchable
-from ..compat.torch_modules import any_observed
+from ..compat.torch_modules import any_observed, is_compiled
 from ..ops.backends import say_once
 from ..runtime.batching.evaluating import evaluating
 from ..runtime.batching.manager import Manager
@@ -61,10 +61,10 @@ class BatchingMixin(GenerationMixin):
     ) -> Manager:
         """Returns an unstarted manager: the one that this thread kept, if it fits and is not running."""
         check_batchable(self)
-        if any_observed([self, self.get_decoder()]):
+        if not self._may_skip_forward():
             say_once(
-                "continuous batching does not call the model or its inner model, so a hook on those has no effect. "
-                "Hook the embedding, a layer, the final norm or the head."
+                "continuous batching does not call the forward of the model or of its inner model, so what hooks, "
+                "wraps or replaces those has no effect. Hook the embedding, a layer, the final norm or the head."
             )
         config = without_defaults(self, generation_config)
         batching = continuous_batching_config or getattr(config, "continuous_batching_config", None)
@@ -154,6 +154,11 @@ class BatchingMixin(GenerationMixin):
             if output.error is not None:
                 logging.getLogger("hybridlm").error("hybridlm: %s failed: %s", output.request_id, output.error)
         return outputs
+
+    def _may_skip_forward(self) -> bool:
+        """Whether the model runner, which calls the layers itself, computes what `forward` would."""
+        outer = (self, self.get_decoder())
+        return self._has_our_forward() and not (any_observed(outer) or any(map(is_compiled, outer)))
 
     def _generate_paged(
         self, inputs: Tensor | None = None, generation_config: GenerationConfig | None = None, **kwargs: object

@@ -306,11 +306,6 @@ class HybridGenerationMixin(BatchingMixin):
         crop_by_own_tokens(generator)
         return generator
 
-    def _may_skip_forward(self) -> bool:
-        """Whether the model runner, which calls the layers itself, computes what `forward` would."""
-        outer = (self, self.get_decoder())
-        return self._has_our_forward() and not (any_observed(outer) or any(map(is_compiled, outer)))
-
     def _beam_search(
         self,
         input_ids: Tensor,

@@ -99,11 +99,12 @@ def test_no_prefix_outlives_a_steering_vector_that_is_no_weight(name, how):
         assert [manager.get_result(name, timeout=60).cached_tokens for name in together] == [0, 39]
 
 
-def test_a_hook_on_the_whole_model_is_reported_since_batching_calls_only_its_parts(said):
+@pytest.mark.parametrize("how", ["hook", "forward"])
+def test_steering_the_whole_inner_model_is_reported_since_batching_calls_only_its_parts(how, said):
     model = small()
     model.generate_batch([[5]], max_new_tokens=1)
     assert not said("does not call")
-    model.register_forward_hook(lambda *_: None)
+    steer(model, "backbone", how, 0)
     model.generate_batch([[5]], max_new_tokens=1)
     assert said("does not call") == 1
 
