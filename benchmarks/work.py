@@ -61,7 +61,8 @@ def decode(model: PreTrainedModel, warming: bool, rows: int = 1, prompt: int = P
     is_peer = type(model).__module__.startswith("transformers.")
     if is_peer and prompt == PROMPT and short > 0.2 * (1 + rows / 32):  # fewer steps are enough to time a slow model
         many = 32
-    step = (seconds(partial(call, many), 2) - short) / (many - few)
+    long = seconds(partial(call, many), 2)
+    step = (long - min(short, seconds(partial(call, few), 2))) / (many - few)
     figures = {"step_ms": 1e3 * step, "tokens_a_second": rows / step}
     if not is_peer:
         with torch.no_grad():
@@ -94,7 +95,7 @@ def decode_returning_cache(model: PreTrainedModel, warming: bool) -> Figures:
 
 def first_token(model: PreTrainedModel, warming: bool) -> Figures:
     calls = {length: partial(generate, model, random_ids(model, 1, length), 1) for length in FIRST_TOKEN_PROMPTS}
-    return {f"after_{length}_ms": 1e3 * seconds(call, 2 if warming else 3) for length, call in calls.items()}
+    return {f"after_{length}_ms": 1e3 * seconds(call, 2 if warming else 7) for length, call in calls.items()}
 
 
 @torch.no_grad()

@@ -1,7 +1,9 @@
 """The private attributes that generate() leaves on its config and its cache, and its builders of callbacks."""
 
 import copy
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +13,14 @@ from transformers.generation.candidate_generator import (
     AssistedCandidateGeneratorDifferentTokenizers,
     CandidateGenerator,
 )
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+def with_signature(function: Function) -> Function:
+    """Stores the function's signature, which generate() would otherwise work out several times in every call."""
+    function.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+    return function
 
 
 def dropped_mask_length(config: GenerationConfig, default: int) -> int:

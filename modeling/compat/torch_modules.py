@@ -141,9 +141,9 @@ def is_offloaded(module: nn.Module) -> bool:
     return "_hf_hook" in vars(module)
 
 
-def version(tensor: Tensor) -> int:
-    """Returns the count of a tensor's changes in place. A tensor that inference mode made keeps no count."""
-    return 0 if tensor.is_inference() else tensor._version
+def versions(tensors: Iterable[Tensor]) -> list[int]:
+    """Returns each tensor's count of changes in place. A tensor that inference mode made has none, and raises."""
+    return [tensor._version for tensor in tensors]
 
 
 def with_children(module: nn.Module, replaced: Mapping[str, nn.Module]) -> nn.Module:

@@ -30,7 +30,14 @@ from transformers.generation import (
 )
 from transformers.utils import ModelOutput
 
-from ..compat.generation import crop_by_own_tokens, dropped_mask_length, end_and_pad_tokens, is_callers, mark_as_callers
+from ..compat.generation import (
+    crop_by_own_tokens,
+    dropped_mask_length,
+    end_and_pad_tokens,
+    is_callers,
+    mark_as_callers,
+    with_signature,
+)
 from ..compat.torch_modules import any_observed, is_compiled
 from ..ops.backends import say_once
 from ..ops.graphs import CAPTURE_LOCK
@@ -183,6 +190,7 @@ class HybridGenerationMixin(BatchingMixin):
         with torch.compiler.set_stance("force_eager") if is_compiled(self) else nullcontext():
             return super()._prefill(input_ids, generation_config, model_kwargs, **options)
 
+    @with_signature
     def prepare_inputs_for_generation(
         self,
         input_ids: Tensor,

@@ -12,6 +12,7 @@ from transformers.modeling_outputs import SequenceClassifierOutputWithPast, Toke
 from transformers.utils import ModelOutput
 
 from ..compat.architectures import list_as_causal
+from ..compat.generation import with_signature
 from ..compat.torch_modules import is_offloaded
 from ..ops.linear.entry import project
 from ..ops.linear.resolve import resolve_dense
@@ -127,6 +128,7 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
             self.set_output_embeddings(self.resized_head(self.get_output_embeddings(), rows))
         return embeddings
 
+    @with_signature
     def forward(
         self,
         input_ids: Tensor | None = None,

@@ -105,7 +105,8 @@ class Engine:
         whole = (speculator is not None and speculator.reads_hidden) or any(
             r.is_scoring for r in requests[output.decodes :]
         )
-        sequences, widths = [request.state for request in requests], [own + count for own in output.counts]
+        sequences = [request.state for request in requests]
+        widths = [own + count for own in output.counts] if count else output.counts
         kept = int(not (whole or count))
         batch = ForwardBatch(
             self.scheduler.pool, sequences, widths, output.decodes, kept, count > 0, self.hidden_layers
@@ -154,12 +155,14 @@ class Engine:
 
     def _schedule(self) -> tuple[SchedulerOutput, ModelRunner | None, int]:
         """Returns the next pass, its runner unless it is empty, and its number of drafts."""
-        scheduler, count = self.scheduler, None
+        scheduler, count, runners = self.scheduler, None, dict[str | None, ModelRunner]()
         if not self._runs_ahead and self._pending is not None:
             self.synchronize()
         while (output := scheduler.schedule()).indices:
             requests, pending = [scheduler.running[index] for index in output.indices], self._pending
-            runner, unseen = self.runner(requests[0].adapter), pending.tokens.shape[1] if pending else 0
+            if (adapter := requests[0].adapter) not in runners:  # this may walk the model, so it overlaps the last pass
+                runners[adapter] = self.runner(adapter)
+            runner, unseen = runners[adapter], pending.tokens.shape[1] if pending else 0
             if self.speculator is None or not output.only_decodes:
                 count = 0
             elif count is None:
@@ -202,18 +205,20 @@ class Engine:
         self.scheduler.pool.pending.synchronize()
         if pending is None:
             return []
-        width, now, arrived, accepted = pending.tokens.shape[1], time.perf_counter(), [], {}
+        width, now, arrived, accepted = pending.tokens.shape[1], time.perf_counter(), [], []
         values, tops = (part.result().tolist() for part in pending.logprobs) if pending.logprobs else ([], [])
         for row, (request, result) in enumerate(zip(pending.requests, pending.results.result().tolist())):
             request.in_flight = False
             if request.ended:
                 continue
-            count = accepted[request] = result[-1] if width > 1 else 1
+            count = result[-1] if width > 1 else 1
             failed = result[count - 1] == NO_TOKEN  # only the last token of a run can end it
+            if width > 1 and request.callbacks is None:
+                accepted.append(count - 1)
             tokens = result[: count - failed]
             request.tokens += tokens
             request.generated += tokens
-            if (top := request.params.logprobs) is not None:
+            if values and (top := request.params.logprobs) is not None:
                 for place in range(row * width, row * width + len(tokens)):
                     request.logprobs.append(values[place][0])
                     request.top_logprobs.append(top_logprobs(values[place], tops[place], top))
@@ -222,10 +227,10 @@ class Engine:
             arrived.append(request)
             if result[width] == NO_TOKEN:
                 self.end(request, NO_CHOICE if failed else None, "stop")
-            elif request.room <= 0:
+            elif len(request.generated) >= request.max_tokens:
                 self.end(request, request.overflow, "length")
         if width > 1 and self.speculator is not None:
-            self.speculator.record(width - 1, [count - 1 for r, count in accepted.items() if r.callbacks is None])
+            self.speculator.record(width - 1, accepted)
         return arrived
 
     def _verify_in_turn(

@@ -72,7 +72,7 @@ class FixedBatch:
         self._length, self._positions = cache.rows.sequences[0].length, cache.rows.positions
 
     def schedule(self) -> SchedulerOutput:
-        indices = [index for index, request in self.running.items() if request.room > request.in_flight]
+        indices = [index for index, r in self.running.items() if len(r.generated) + r.in_flight < r.max_tokens]
         if self._cache.private and indices and len(indices) < len(self._in_cache):
             rows = {index: row for row, index in enumerate(self._in_cache)}
             self._cache.rows.select([rows[index] for index in indices])

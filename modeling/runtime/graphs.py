@@ -30,6 +30,7 @@ class Graphs:
         self._seen: OrderedDict[Hashable, None] = OrderedDict()
         self._pools: dict[torch.device, GraphPool] = {}
         self._lock, self._delay = threading.Lock(), 0
+        self.misses = 0  # the calls in which the function itself ran, or was captured
 
     def run(self, key: Hashable, function: Callable[..., Result], *arguments: Tensor) -> Result:
         """The first argument lies on the device. The others may be staged on the host. A key of None gets no graph."""
@@ -39,10 +40,12 @@ class Graphs:
             with self._lock:
                 graph, again = self.kept.get(key), key in self._seen
                 _use(self._seen if graph is None else self.kept, key, _REMEMBERED)
+            self.misses += graph is None
             if graph is None and again:
                 graph = self._capture(key, function, arguments)
             if graph is not None:
                 return graph(*arguments)
+        self.misses += 1
         return function(*(arrived(argument, device) for argument in arguments))
 
     def _capture(self, key: Hashable, function: Callable[..., Result], arguments: Sequence[Tensor]) -> Graph | None:

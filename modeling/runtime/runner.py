@@ -253,6 +253,7 @@ class ModelRunner:
                 real = (embeddings >= 0).cpu()
             embeddings = self.ends.embed(arrived(embeddings, self.ends.like.device).clamp(min=0))
         wanted = Wanted(batch.kept, batch.hidden_layers)
+        self.resolved.graphs.misses += 1
         with self.resolved.lending_stacks():
             if batch.verifies:
                 store = DeferredStore(batch.pool, batch.sequences, batch.counts[0])

@@ -11,19 +11,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..ops.numerics import ceil_div
+from ..ops.numerics import power_of_two
 from ..ops.sampling.entry import sample
-from ..ops.sampling.settings import COLUMNS, NO_TOKEN, Choice, Needs, pack_settings
+from ..ops.sampling.settings import COLUMNS, NO_TOKEN, POSITION, Choice, Needs, pack_settings
 from ..ops.transfer import Readback, arrived, staged, upload
 from .callbacks import Callbacks
 from .edits import Edits, OnError
 from .graphs import Graphs
 from .request import Request
 
-_ROOM, _STOPS = COLUMNS, COLUMNS + 1  # the columns that follow the sampling operation's own
+# These columns follow the sampling operation's own. The host alone reads those from _NEEDS to _SPECIAL.
+_ROOM, _NEEDS, _SPECIAL, _STOPS = COLUMNS, COLUMNS + 1, COLUMNS + 5, COLUMNS + 6
 _GREEDY = (*pack_settings(0.0, 0, 1.0, 0.0, 0), 0)
 _GRAPHS = Graphs(most=64)  # for all models together
-_MAX_GRAPH_ROWS = 16  # with more, a step takes long enough for the host to launch each kernel
+# A graph copies its scores. With more rows than this, only a full batch of limited size recurs often enough to get one.
+_MAX_GRAPH_ROWS, _MAX_GRAPH_SCORES = 16, 2**24
 
 
 class PendingOutput(NamedTuple):
@@ -52,14 +54,21 @@ class Sampler:
         self, requests: int, vocabulary: int, device: torch.device, on_error: OnError, torch_noise: bool = False
     ) -> None:
         self._requests, self.device, self._on_error, self._torch_noise = requests, device, on_error, torch_noise
-        self._edits, self._settings = Edits(requests, vocabulary, device, on_error), dict[int, tuple[int, ...]]()
+        self._edits = Edits(requests, vocabulary, device, on_error)
+        # A row for each request index. Stop tokens are padded with NO_TOKEN, which also ends a text.
+        self._settings = np.full((requests, _STOPS + 4), NO_TOKEN, dtype=np.int32)
 
     def add(self, request: Request) -> None:
         """Call it whenever a request gets an index."""
-        params = request.params
-        self._settings[request.index] = pack_settings(
-            params.temperature, params.top_k, params.top_p, params.min_p, request.seed
-        )
+        params, stops, draws = request.params, list(request.stop_token_ids), request.params.temperature > 0
+        if (missing := _STOPS + power_of_two(len(stops) + 1) - self._settings.shape[1]) > 0:
+            self._settings = np.pad(self._settings, ((0, 0), (0, missing)), constant_values=NO_TOKEN)
+        own = pack_settings(params.temperature, params.top_k, params.top_p, params.min_p, request.seed)
+        top = -1 if params.logprobs is None else params.logprobs
+        needs = (draws, draws and params.top_k > 0, draws and params.top_p < 1, top)
+        edited = params.logit_bias or params.penalises or params.min_tokens or request.token_mask
+        row = (*own, 0, 0, *needs, bool(edited or request.callbacks), *stops)
+        self._settings[request.index, : len(row)], self._settings[request.index, len(row) :] = row, NO_TOKEN
         self._edits.add(request)
 
     def __call__(
@@ -70,40 +79,38 @@ class Sampler:
         A request that has ended emits nothing, and one with callbacks accepts no draft.
         """
         logits, (rows, width, _) = arrived(logits, self.device), logits.shape
-        live = {row: request for row, request in enumerate(requests) if not request.ended}
-        scores = self._edits.apply(
-            logits, live, drafts, cache(lambda: host_drafts.result().tolist() if host_drafts else [])
-        )
+        table = self._table(requests, width)
+        *flags, top, any_special = table[:, _NEEDS:_STOPS].max(axis=0).tolist()
+        needs = Needs(*map(bool, flags), None if top < 0 else top)
+        rows_special = np.flatnonzero(table[::width, _SPECIAL]).tolist() if any_special else ()
+        special = {row: requests[row] for row in rows_special if not requests[row].ended}
+        read_drafts = cache(lambda: host_drafts.result().tolist() if host_drafts else []) if special else list
+        scores = self._edits.apply(logits, special, drafts, read_drafts) if special else logits
         groups: dict[Callbacks, list[int]] = {}
-        for row, request in live.items():
+        for row, request in special.items():
             if request.callbacks is not None:
                 groups.setdefault(request.callbacks, []).append(row)
         if groups:
             scores = scores.to(torch.float32, copy=scores is logits)
             self._call(groups, requests, partial(_process, scores[:, 0], requests))
-        needs, arguments = (
-            _needs(live),
-            [scores.flatten(0, 1), staged(self._table(requests, width), self.device, np.int32)],
-        )
+        arguments = [scores.flatten(0, 1), staged(table, self.device, np.int32)]
         arguments += [] if drafts is None else [drafts]
         arguments += [self._noise(requests, scores)] if needs.draws and self._torch_noise else []
         key = (needs, width, scores.dtype, self.device, *(tensor.shape for tensor in arguments))
-        results, *logprobs = _GRAPHS.run(
-            key if scores.is_cuda and rows * width <= _MAX_GRAPH_ROWS else None,
-            partial(_choose, needs, width),
-            *arguments,
-        )
+        recurs = rows * width <= _MAX_GRAPH_ROWS or (rows == self._requests and scores.numel() <= _MAX_GRAPH_SCORES)
+        choose = partial(_choose, needs, width)
+        results, *logprobs = _GRAPHS.run(key if scores.is_cuda and recurs else None, choose, *arguments)
         if groups:
             self._call(groups, requests, partial(_accept, results, width))
             for row in (rows[0] for rows in groups.values() if width > 1 and requests[rows[0]].ended):
                 results[row, -1] = 0  # its criterion failed and its pages are free, so it must commit nothing
         tokens, counts = results[:, :width], None if drafts is None else results[:, -1].contiguous()
-        raw = [request.params.raw_logprobs for request in requests]
-        if logprobs and any(raw) and (needs.draws or scores is not logits):
+        changed = logprobs and (needs.draws or scores is not logits)
+        if changed and any(raw := [request.params.raw_logprobs for request in requests]):
             own = self.logprobs(logits.flatten(0, 1), tokens.flatten().clamp(min=0), needs.logprobs or 0)
             rows_raw = upload(np.repeat(raw, width), self.device, np.bool_)[:, None]
             logprobs = [torch.where(rows_raw, new, old) for new, old in zip(own, logprobs)]
-        self._edits.count(live, tokens, counts)
+        self._edits.count(special, tokens, counts)
         readbacks = (Readback.of(logprobs[0]), Readback.of(logprobs[1])) if logprobs else None
         return PendingOutput(requests, tokens, results[:, width], counts, Readback.of(results), readbacks)
 
@@ -113,19 +120,13 @@ class Sampler:
         return _reported(sample(logits, settings, Needs(logprobs=top), targets=arrived(tokens, logits.device)))
 
     def _table(self, requests: list[Request], width: int) -> np.ndarray:
-        """Makes a row of settings for each position. Stop tokens are padded with NO_TOKEN, which also ends a text."""
-        stops = 4 * ceil_div(max(len(request.stop_token_ids) for request in requests) + 1, 4)
-        table = np.full((len(requests), _STOPS + stops), NO_TOKEN, dtype=np.int32)
-        table[:, :_STOPS] = [
-            (*self._settings[r.index], len(r.generated), 0 if r.ended else min(r.room, 1 if r.callbacks else width))
-            for r in requests
-        ]
-        for row, request in enumerate(requests):
-            if request.stop_token_ids:
-                table[row, _STOPS : _STOPS + len(request.stop_token_ids)] = list(request.stop_token_ids)
+        """Returns a row of settings for each position."""
+        table = self._settings[[request.index for request in requests]]
+        table[:, POSITION] = [len(request.generated) for request in requests]
         if width > 1:
+            table[:, _ROOM] = [0 if r.ended else min(r.room, 1 if r.callbacks else width) for r in requests]
             table = table.repeat(width, axis=0)
-            table[:, COLUMNS - 1] += np.tile(np.arange(width, dtype=np.int32), len(requests))
+            table[:, POSITION] += np.tile(np.arange(width, dtype=np.int32), len(requests))
         return table
 
     def _noise(self, requests: list[Request], scores: Tensor) -> Tensor:
@@ -162,16 +163,6 @@ def _accept(results: Tensor, width: int, callbacks: Callbacks, rows: list[int]) 
     results[index, 0], results[index, width] = tokens, following
 
 
-def _needs(live: dict[int, Request]) -> Needs:
-    params = [request.params for request in live.values()]
-    drawing, tops = (
-        [one for one in params if one.temperature],
-        [one.logprobs for one in params if one.logprobs is not None],
-    )
-    cuts = any(one.top_k for one in drawing), any(one.top_p < 1 for one in drawing)
-    return Needs(bool(drawing), *cuts, max(tops, default=None))
-
-
 def _choose(needs: Needs, width: int, scores: Tensor, settings: Tensor, *others: Tensor) -> list[Tensor]:
     """`others` are the drafts if the width is above 1, and then any noise. Returns `results` and `logprobs`."""
     choice = sample(scores, settings, needs, *others[width > 1 :])
@@ -195,4 +186,6 @@ def _reported(choice: Choice) -> list[Tensor]:
 
 def top_logprobs(values: list[float], tokens: list[int], count: int) -> dict[int, float]:
     """Maps the likeliest tokens of one position to their log-probabilities, without those that cannot be chosen."""
+    if values[-1] > -np.inf:
+        return dict(zip(tokens[:count], values[1:]))
     return {token: value for token, value in zip(tokens[:count], values[1:]) if value > -np.inf}

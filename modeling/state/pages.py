@@ -38,11 +38,12 @@ class PageTable:
     def resize(self, slots: int = 0, columns: int = 0, pages: int = 0) -> None:
         """Grows the table to at least these sizes."""
         if slots > len(self.rows) or columns > self.rows.shape[1]:
-            more = [(0, max(0, want - have)) for want, have in zip((slots, columns), self.rows.shape)]
-            self.rows, self.version = np.pad(self.rows, more, constant_values=_NONE), self.version + 1
+            old, (height, width) = self.rows, self.rows.shape
+            self.rows = np.full((max(slots, height), max(columns, width)), _NONE, old.dtype)  # np.pad is far slower
+            self.rows[:height, :width], self.version = old, self.version + 1
         if pages > self.capacity:
             self._free.extend(range(self.capacity, pages))
-            self._users = np.pad(self._users, (0, pages - self.capacity))
+            self._users = np.append(self._users, np.zeros(pages - self.capacity, self._users.dtype))
 
     def held(self, slot: int) -> NDArray[np.int32]:
         return self.rows[slot][self.rows[slot] != _NONE]

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -215,12 +215,13 @@ def _short(sequences: list[Sequence], counts: list[int]) -> list[tuple[Sequence,
     return [(s, count) for s, count in zip(sequences, counts) if count and s.progress.length + count > s.room]
 
 
-@contextmanager
-def _outside_inference_mode() -> Iterator[None]:
+def _outside_inference_mode() -> AbstractContextManager[None]:
     """A tensor that inference mode made could be neither written nor differentiated after it."""
-    if torch.is_inference_mode_enabled():
-        training = torch.is_grad_enabled()
-        with torch.inference_mode(False), torch.set_grad_enabled(training):
-            yield
-    else:
+    return _leaving_inference_mode() if torch.is_inference_mode_enabled() else nullcontext()
+
+
+@contextmanager
+def _leaving_inference_mode() -> Iterator[None]:
+    training = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(training):
         yield

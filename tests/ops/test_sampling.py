@@ -50,6 +50,7 @@ def test_tokens_and_log_probabilities_are_those_of_transformers_warpers(backend,
     logits[1], logits[2, ::2], logits[3, :8] = logits[1].div(3).round(), -torch.inf, torch.tensor([0.0, -0.0] * 4)
     logits, noise = logits.to(dtype)[:, :size], torch.empty(len(rows), size, device=DEVICE).exponential_()
     tokens, logprobs, top = (x.cpu() for x in sample(logits, packed(rows), Needs(True, True, True, 4), noise))
+    assert sample(logits, packed(rows), Needs(True, True, True), noise).tokens.tolist() == tokens.tolist()
     for index, row in enumerate(rows):
         want = warped(logits[index], *row)
         assert tokens[index] == (want - noise[index].log().cpu() if row[0] else want).argmax(), row
@@ -70,6 +71,18 @@ def test_only_a_row_without_a_valid_choice_fails(backend):
     logits[0, 70], logits[1], logits[2:4, 40], logits[4, [9, 50]] = torch.nan, -torch.inf, torch.inf, 99.0
     rows = [(0, 0, 1, 0), (1, 2, 0.5, 0), (1, 2, 0.5, 0), (0, 0, 1, 0), (0, 0, 1, 0)]
     assert sample(logits, packed(rows), Needs(True, True, True, 1)).tokens.tolist() == [NO_TOKEN] * 3 + [40, 9]
+
+
+def test_a_token_drawn_before_the_cut_is_drawn_again_unless_the_cut_keeps_it():
+    """Half the rows have ties at the cut, and a top-p of 0.5 rejects about half of the first draws."""
+    rows = [(1.0, top_k, 0.5, 0.0) for top_k in (0, 0, 30, 30) * 2]
+    logits = torch.randn(8, 40, device=DEVICE).half().float()
+    logits[::2], noise = logits[::2].round(), torch.empty(8, 40, device=DEVICE).exponential_()
+    with using("torch"):
+        want = sample(logits, packed(rows), Needs(True, True, True), noise).tokens.tolist()
+    assert want != (logits - noise.log()).argmax(dim=1).tolist()
+    with using("triton"):
+        assert sample(logits.half(), packed(rows), Needs(True, True, True), noise).tokens.tolist() == want
 
 
 def test_both_forms_make_the_same_noise_from_a_seed_and_a_position():

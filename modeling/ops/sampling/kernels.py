@@ -3,6 +3,9 @@
 Top-k and top-p each find their lowest score by a radix search: a pass counts or weighs the tokens by four more bits of
 their scores. The search is exact, and takes four passes in bfloat16 and eight in float32. Nothing is summed by
 atomics, so a result repeats.
+
+Where no log-probability is wanted, top-p first draws without its cut. That token is also the winner under the cut if
+the cut keeps it, which one pass can tell. So only the other rows, about 1 - p of them, are searched and drawn again.
 """
 
 import torch
@@ -22,7 +25,8 @@ BLOCK = 2048
 _DIGITS = {torch.bfloat16: 4, torch.float16: 5, torch.float32: 8}  # of four bits, in which two scores can differ
 _TEMPERATURE, _TOP_P, _LOG_MIN_P, _TOP_K, _SEED_LOW, _SEED_HIGH, _POSITION = map(tl.constexpr, range(COLUMNS))
 _FIRST_MIXER, _SECOND_MIXER, _NO_TOKEN = map(tl.constexpr, (*MIXERS, NO_TOKEN))
-_NEVER = tl.constexpr(float("-inf"))
+_ONCE, _UNCUT, _AGAIN = map(tl.constexpr, range(3))  # the modes of `_draw`
+_COLUMNS, _NEVER = tl.constexpr(COLUMNS), tl.constexpr(float("-inf"))
 
 
 @triton.jit
@@ -162,12 +166,12 @@ def _seeded_noise(settings: tl.tensor, token: tl.tensor) -> tl.tensor:
     return tl.where(u < 2.0**-5, u * (1 + u * (0.5 + u * (1 / 3 + u * 0.25))), -tl.log(1 - u))
 
 
-@triton.jit(do_not_specialize=["top", "settings_stride"])
+@triton.jit(do_not_specialize=["top", "mode", "settings_stride"])
 def _draw(
     scores: tl.tensor, stride: int, settings: tl.tensor, settings_stride: int, highest: tl.tensor, searches: tl.tensor,
     noise: tl.tensor, bids: tl.tensor, bidders: tl.tensor, masses: tl.tensor, top_values: tl.tensor,
-    top_tokens: tl.tensor, top: int, DIGITS: tl.constexpr, V: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    top_tokens: tl.tensor, top: int, mode: int, DIGITS: tl.constexpr, V: tl.constexpr, BLOCK: tl.constexpr,
+    SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Applies the cuts. Leaves the block's best bid, the mass of the tokens that it keeps, and its `top` likeliest."""
     pdl_launch(OVERLAP)
@@ -176,15 +180,17 @@ def _draw(
     size: tl.constexpr = DIGITS * (blocks + 1) * 16
     row, part = tl.program_id(0).to(tl.int64), tl.program_id(0) * blocks + tl.program_id(1)
     settings += row * settings_stride
-    token, x = _block(scores, stride, V, BLOCK)
     temperature, top_p = _setting(settings, _TEMPERATURE), _setting(settings, _TOP_P)
+    if (mode == _AGAIN) & (top_p >= 1):
+        return
+    token, x = _block(scores, stride, V, BLOCK)
     scaled = (x - tl.max(_of_blocks(highest, _NEVER, SPLITS, blocks), 0)) / tl.where(temperature > 0, temperature, 1.0)
     weight = tl.exp(scaled)
     if temperature > 0:
         key = _key(x) >> (32 - 4 * DIGITS)
         kept = key >= _top_k_floor(searches + row * 2 * size, settings, DIGITS, SPLITS, blocks)
         kept &= scaled >= _setting(settings, _LOG_MIN_P)
-        if top_p < 1:
+        if (top_p < 1) & (mode != _UNCUT):
             floor, left, tied = _narrowed(searches + (row * 2 + 1) * size, DIGITS - 1, top_p, True, SPLITS, blocks)
             ties = (key == floor).to(tl.int32)
             before = tl.sum(tl.where(tl.arange(0, SPLITS) > tl.program_id(1), tied, 0.0), 0)
@@ -201,6 +207,45 @@ def _draw(
         tl.store(top_values + part * top + place, value)
         tl.store(top_tokens + part * top + place, where)
         scaled = tl.where(token == where, _NEVER, scaled)
+
+
+@triton.jit(do_not_specialize=["settings_stride"])
+def _weigh_ahead(
+    scores: tl.tensor, stride: int, settings: tl.tensor, settings_stride: int, highest: tl.tensor, searches: tl.tensor,
+    bids: tl.tensor, bidders: tl.tensor, ahead: tl.tensor, totals: tl.tensor, DIGITS: tl.constexpr, V: tl.constexpr,
+    BLOCK: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """Sums the block's weights that top-k keeps, and apart from that those which may rank before the drawn token."""
+    pdl_launch(OVERLAP)
+    pdl_wait(OVERLAP)
+    blocks: tl.constexpr = (V + BLOCK - 1) // BLOCK
+    row, part = tl.program_id(0).to(tl.int64), tl.program_id(0) * blocks + tl.program_id(1)
+    settings += row * settings_stride
+    if _setting(settings, _TOP_P) >= 1:
+        return
+    token, x = _block(scores, stride, V, BLOCK)
+    drawn = _first_highest(_of_blocks(bids, _NEVER, SPLITS, blocks), _of_blocks(bidders, 0, SPLITS, blocks))[1]
+    own = tl.load(scores + row * stride + drawn, drawn < V, 0.0).to(tl.float32)
+    floor = _top_k_floor(searches + row * 2 * DIGITS * (blocks + 1) * 16, settings, DIGITS, SPLITS, blocks)
+    weight = tl.exp((x - tl.max(_of_blocks(highest, _NEVER, SPLITS, blocks), 0)) / _setting(settings, _TEMPERATURE))
+    tl.store(totals + part, tl.sum(tl.where(_key(x) >> (32 - 4 * DIGITS) >= floor, weight, 0.0), 0))
+    tl.store(ahead + part, tl.sum(tl.where((x >= own) & (token != drawn), weight, 0.0), 0))
+
+
+@triton.jit(do_not_specialize=["settings_stride"])
+def _drop_idle_cuts(
+    settings: tl.tensor, settings_stride: int, ahead: tl.tensor, totals: tl.tensor, remaining: tl.tensor,
+    V: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """Copies a row's settings, with a top-p of 1 if that cut keeps the drawn token beyond any doubt from rounding."""
+    pdl_launch(OVERLAP)
+    pdl_wait(OVERLAP)
+    blocks: tl.constexpr = (V + BLOCK - 1) // BLOCK
+    settings += tl.program_id(0) * settings_stride
+    column, goal = tl.arange(0, 8), _setting(settings, _TOP_P) * tl.sum(_of_blocks(totals, 0.0, SPLITS, blocks), 0)
+    idle = tl.sum(_of_blocks(ahead, 0.0, SPLITS, blocks), 0) < 0.9999 * goal
+    copied = tl.where(idle & (column == _TOP_P), 0x3F800000, tl.load(settings + column, column < _COLUMNS))
+    tl.store(remaining + tl.program_id(0) * _COLUMNS + column, copied, column < _COLUMNS)
 
 
 @triton.jit(do_not_specialize=["settings_stride"])
@@ -246,12 +291,27 @@ def sample_in_triton(
     drawn = (highest, tokens, highest)  # greedy rows never read these
     if needs.draws or needs.logprobs is not None:
         searches = empty(torch.float32, 2, digits, blocks + 1, 16)
-        for by_mass, wanted in ((False, needs.top_k), (True, needs.top_p)):
-            for digit in range(digits * wanted):
-                launch(_search_pass, grid, *inputs, searches, digit, BY_MASS=by_mass, DIGITS=digits, **sizes)
         drawn = (empty(torch.float32, blocks), empty(torch.int32, blocks), empty(torch.float32, blocks))
         likeliest = [empty(dtype, blocks * max(top, 1)) for dtype in (torch.float32, torch.int64)]
-        launch(_draw, grid, *inputs, searches, noise, *drawn, *likeliest, top, DIGITS=digits, **sizes)
+
+        def search(by_mass: bool) -> None:
+            for digit in range(digits):
+                launch(_search_pass, grid, *inputs, searches, digit, BY_MASS=by_mass, DIGITS=digits, **sizes)
+
+        def draw(mode: tl.constexpr) -> None:
+            launch(_draw, grid, *inputs, searches, noise, *drawn, *likeliest, top, mode.value, DIGITS=digits, **sizes)
+
+        if needs.top_k:
+            search(by_mass=False)
+        if drawn_first := needs.top_p and needs.logprobs is None:
+            draw(_UNCUT)
+            sums, remaining = (empty(torch.float32, blocks), drawn[2]), empty(torch.int32, COLUMNS)
+            launch(_weigh_ahead, grid, *inputs, searches, *drawn[:2], *sums, DIGITS=digits, **sizes)
+            launch(_drop_idle_cuts, (rows,), *inputs[2:4], *sums, remaining, num_warps=1, **sizes)
+            inputs = (*inputs[:2], remaining, COLUMNS, highest)
+        if needs.top_p:
+            search(by_mass=True)
+        draw(_AGAIN if drawn_first else _ONCE)
     logs = None if needs.logprobs is None else empty(torch.float32, 2)
     launch(_finish, (rows,), *inputs, tokens, *drawn, targets, chosen, logs, num_warps=1, **sizes)
     if logs is None:

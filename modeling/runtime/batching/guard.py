@@ -5,10 +5,12 @@ import time
 import torch
 from torch import Tensor, nn
 
-from ...compat.torch_modules import any_observed, tensors, version
+from ...compat.torch_modules import any_observed, tensors, versions
 from ...layers.experts import ExpertList
 from ...ops.checksum.entry import checksums
 from ..watch import Watch, is_foreign, walk
+
+_WALK_PERIOD = 0.2  # seconds
 
 
 class Guard:
@@ -23,15 +25,24 @@ class Guard:
         # Separate experts are too many to read at every pass, so there each layer's first stands for them all.
         self._roots = [model, *(next(module.children()) for module in outer if isinstance(module, ExpertList))]
         self._watch, self._watched = Watch(self._roots, into_experts=False), tensors(walk(self._roots, False))
-        self._versions, self._model = list(map(version, self._watched)), model
+        self._watched = [tensor for tensor in self._watched if not tensor.is_inference()]
+        self._versions, self._model, self._misses, self._walked = versions(self._watched), model, -1, 0.0
         parts = walk([model])[1:]  # the model's own forward is not called
         self.observed, self.compared = any_observed(parts) or any(map(is_foreign, parts)), time.perf_counter()
         self._values = self._read_values() if compares_values else None
 
-    def change(self) -> str | None:
-        """Names what has changed, as far as the host can tell quickly."""
-        changed = self._watch.changed(self._roots)
-        return changed or ("a weight" if list(map(version, self._watched)) != self._versions else None)
+    def change(self, misses: int, newest: float) -> str | None:
+        """Names what has changed, as far as the host can tell quickly.
+
+        A graph's replay follows changes in place and no others, and walking the modules takes as long as a small step.
+        So they are walked only after one of `misses` passes that ran them, for a request made at `newest`, or when due.
+        """
+        now = time.perf_counter()
+        if misses != self._misses or max(newest, now - _WALK_PERIOD) > self._walked:
+            self._misses, self._walked = misses, now
+            if changed := self._watch.changed(self._roots):
+                return changed
+        return "a weight" if versions(self._watched) != self._versions else None
 
     def values_changed(self) -> bool:
         """A change through `.data` leaves no trace, so this reads every weight, which takes about as long as a step."""

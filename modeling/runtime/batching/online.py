@@ -10,6 +10,7 @@ from transformers import ContinuousBatchingConfig
 
 from ...compat.peft_layers import with_adapter
 from ...ops.backends import has_kernels
+from ...ops.checksum.entry import checksums
 from ...state.flat_batch import BatchShape, ForwardBatch
 from ...state.pool import StatePool
 from ..buckets import batched, batched_shapes, padded
@@ -134,7 +135,7 @@ class OnlineEngine(Engine):
         pool.free(batch.sequences)
         if self.speculator is not None:
             self._warm_up_drafts(self.speculator, runner, token)
-        token.tolist()  # or the first request would wait for these passes
+        checksums([token])  # this compiles the guard's kernel, and waits for the passes so that no request has to
 
     def _warm_up_drafts(self, speculator: Speculator, runner: ModelRunner, token: torch.Tensor) -> None:
         """Runs a round on a spare sequence, at an index that no request has."""
@@ -172,16 +173,12 @@ class OnlineEngine(Engine):
     def _look_for_changes(self) -> None:
         scheduler, guard = self.scheduler, self._guard
         if guard is not None:
-            change, starting = guard.change(), islice(scheduler.waiting, self.budget.requests - len(scheduler.running))
+            starting = islice(scheduler.waiting, self.budget.requests - len(scheduler.running))
             new = [request for request in starting if request.created > guard.compared]
-            if (
-                not change
-                and new
-                and (
-                    not scheduler.running
-                    or (self.compares_values and any(scheduler.finds_prefix(r, self._salt) for r in new))
-                )
-            ):
+            misses = sum(runner.resolved.graphs.misses for runner in self._runners.values())
+            change = guard.change(misses, max((request.created for request in new), default=0.0))
+            sharing = (scheduler.finds_prefix(request, self._salt) for request in new if self.compares_values)
+            if not change and new and (not scheduler.running or any(sharing)):
                 stale = resolve_model(self._model.get_decoder()) is not self.runner(None).resolved
                 change = "an expert" if stale else "a weight" if guard.values_changed() else None
             if change is None:

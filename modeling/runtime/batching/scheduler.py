@@ -136,9 +136,9 @@ class Scheduler:
         for request in self.running.values():
             if request.state.length < len(request.tokens) - 1:
                 prefills.append(request)
-            elif request.room > request.in_flight:
+            elif len(request.generated) + request.in_flight < request.max_tokens:
                 decodes.append(request)
-        if len(adapters := dict.fromkeys(request.adapter for request in (*decodes, *prefills))) > 1:
+        if len(adapters := dict.fromkeys([request.adapter for request in (*decodes, *prefills)])) > 1:
             due = min(adapters, key=lambda adapter: self._served.get(adapter, 0))
             self._served[due] = max(self._served.values(), default=0) + 1
             decodes, prefills = ([r for r in group if r.adapter == due] for group in (decodes, prefills))
