@@ -46,6 +46,13 @@ def mxfp4(weight):
     return {"weight_packed": codes, "weight_scale": (exponents + 127).to(torch.uint8)}, values
 
 
+def mxfp8(weight):
+    exponents = (weight.unflatten(1, (-1, 32)).abs().amax(-1) / 448).log2().ceil()
+    spread = 2 ** exponents.repeat_interleave(32, dim=1)
+    codes = (weight / spread).to(FLOAT8)
+    return {"weight": codes, "weight_scale": (exponents + 127).to(torch.uint8)}, codes.float() * spread
+
+
 def nvfp4(weight):
     scale = weight.abs().max() / (6 * 448)
     blocks = (weight.unflatten(1, (-1, 16)).abs().amax(-1) / (6 * scale)).to(FLOAT8)

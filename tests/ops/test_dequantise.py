@@ -15,6 +15,7 @@ ENCODERS = {
     "FP8": checkpoints.fp8,
     "NVFP4": checkpoints.nvfp4,
     "MXFP4": checkpoints.mxfp4,
+    "MXFP8": checkpoints.mxfp8,
     "FP8 by channel": checkpoints.fp8_by_row,
     "FP8 in blocks": checkpoints.fp8_in_blocks,
     "AWQ": checkpoints.awq,
@@ -36,6 +37,12 @@ def test_known_mxfp4_bytes():
     codes, scale = torch.tensor([[0x21, 0xF7, 0x9C, 0x05]], dtype=torch.uint8), torch.tensor([[125]], dtype=torch.uint8)
     values = ops.dequantise(quantised_weight(MXFP4, codes, scale), torch.float32)
     assert values.tolist() == [[0.125, 0.25, 1.5, -1.5, -0.5, -0.125, 0.75, 0]]
+
+
+def test_known_mxfp8_bytes():
+    codes = torch.tensor([[0x38, 0xC4, 0x7E, 0x01] * 16], dtype=torch.uint8).view(checkpoints.FLOAT8)
+    weight = quantised_weight(BY_NAME["MXFP8"], codes, torch.tensor([[127, 125]], dtype=torch.uint8))
+    assert ops.dequantise(weight, torch.float32)[0, 28:36].tolist() == [1, -3, 448, 2**-9, 0.25, -0.75, 112, 2**-11]
 
 
 def test_a_known_awq_word():

@@ -268,6 +268,7 @@ def stacked(names, dtype):
         ("NVFP4", UNGATED, 1, HALF, False, False),
         ("NVFP4", GATED, 8, HALF, False, False),
         ("MXFP4", GATED, 40, HALF, False, False),
+        ("MXFP8", UNGATED, 40, HALF, False, False),
         ("AWQ", GATED, 130 if GPU else 9, HALF, False, False),
         ("FP8", GATED, 5, torch.float32, True, False),
         (None, UNGATED, 3, HALF, True, False),

@@ -16,7 +16,7 @@ _AT_ONCE = 2**25  # values are dequantised this many at a time, to bound the flo
 
 @functools.cache
 def _powers(device: torch.device) -> Tensor:
-    """Returns the power of two that each byte stands for as an MXFP4 scale."""
+    """Returns the power of two that each byte stands for as an MXFP4 or MXFP8 scale."""
     return torch.tensor([2.0 ** (byte - 127) for byte in range(255)] + [torch.nan], dtype=torch.float32, device=device)
 
 

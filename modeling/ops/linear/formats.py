@@ -115,6 +115,7 @@ FP8 = replace(_FP8, scale="weight_scale")
 FP8_BY_CHANNEL = replace(_FP8, name="FP8 by channel", kernel="e4m3_rows", blocks="weight_scale", block=(1, 0))
 # `weight_scale_inv` multiplies the codes too, despite its name.
 FP8_IN_BLOCKS = replace(_FP8, name="FP8 in blocks", kernel="e4m3_blocks", blocks="weight_scale_inv", block=FLOAT8_BLOCK)
+MXFP8 = replace(_FP8, name="MXFP8", kernel="mxfp8", blocks="weight_scale", block=(1, 32), block_type=torch.uint8)
 NVFP4 = Format("NVFP4", "nvfp4", "weight", torch.uint8, 2, _float4, "weight_scale", (1, 16), FLOAT8, "weight_scale_2")
 MXFP4 = Format("MXFP4", "mxfp4", "weight_packed", torch.uint8, 2, _float4, "weight_scale", (1, 32), torch.uint8)
 INT4 = Format("INT4", "int4", "weight_packed", torch.int32, 8, _int4, "weight_scale", (1, 0))
@@ -135,5 +136,5 @@ GPTQ = Format(
 AWQ = replace(GPTQ, name="AWQ", kernel="awq", values=_awq, zero_values=_awq, code_axis=1, together=2, shuffled=1)
 GPTQ_V2 = replace(GPTQ, name="GPTQ v2", kernel="gptq_v2", zero_values=_along_rows)
 # A checkpoint's tensors tell these formats apart. The other formats need its `quantization_config`.
-SELF_EVIDENT = (FP8, NVFP4, MXFP4, FP8_BY_CHANNEL, FP8_IN_BLOCKS, AWQ)
+SELF_EVIDENT = (FP8, NVFP4, MXFP4, FP8_BY_CHANNEL, FP8_IN_BLOCKS, MXFP8, AWQ)
 FORMATS = (*SELF_EVIDENT, COMPRESSED_FP8_IN_BLOCKS, COMPRESSED_NVFP4, INT4, INT4_WITH_ZEROS, GPTQ, GPTQ_V2)

@@ -213,7 +213,7 @@ def load_stored(
             stored += (load_columns(T[1] + row // group * blocks + block, chunk, chunks, inside),)
         elif (FORMAT == "nvfp4" or FORMAT == "nvfp4_divided") and inside is not None:  # loads two scales at once
             stored += (tl.load(T[1].to(tl.pointer_type(tl.uint16)) + row * (K // 32) + start // 32, inside, 0),)
-        elif EACH == 8 or (FORMAT == "e4m3_rows" and blocks > 1):
+        elif EACH == 8 or FORMAT == "mxfp8" or (FORMAT == "e4m3_rows" and blocks > 1):
             stored += (load_columns(T[1] + row * blocks + block, chunk, chunks, inside),)
             if FORMAT == "int4" and len(T) == 3:
                 stored += (load_columns(T[2] + row // 8 * blocks + block, chunk, chunks, inside),)
@@ -246,9 +246,9 @@ def unpacked(stored: tl.tuple, T: tl.tuple, row: tl.tensor, LAYOUT: tl.constexpr
             tile = _scaled(tile, stored[1], dtype)
     elif FORMAT == "nvfp4" or FORMAT == "nvfp4_divided":
         tile = _scaled(_e2m1(stored[0], HALF), _nvfp4_factors(stored[1], HALF), dtype)
-    elif FORMAT == "mxfp4":
+    elif FORMAT == "mxfp4" or FORMAT == "mxfp8":
         factors = tl.maximum(stored[1].to(tl.uint32) << 23, 1 << 22).to(tl.float32, bitcast=True)
-        tile = _e2m1(stored[0], HALF) * 2.0 ** (HALF.exponent_bias - 1)
+        tile = _e4m3(stored[0], HALF) if FORMAT == "mxfp8" else _e2m1(stored[0], HALF) * 2.0 ** (HALF.exponent_bias - 1)
         tile = _scaled(tile, factors.to(tl.bfloat16) if dtype == tl.bfloat16 else factors, dtype)
     elif FORMAT == "codebook":  # bitsandbytes' NF4 and FP4
         factors = stored[1]
