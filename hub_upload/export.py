@@ -13,7 +13,16 @@ from huggingface_hub.utils import validate_repo_id
 from tokenizers import Tokenizer
 from transformers import GenerationConfig
 
-from modeling.loading.files import INDEX, WEIGHTS, CheckpointError, check_present, read_json, read_text, weight_files
+from modeling.loading.files import (
+    GENERATION_CONFIG,
+    INDEX,
+    WEIGHTS,
+    CheckpointError,
+    check_present,
+    read_json,
+    read_text,
+    weight_files,
+)
 from modeling.loading.quantised.settings import unmistakable
 from modeling.tokenization import TOKENIZER_CONFIG, TOKENIZER_FILE
 
@@ -23,7 +32,6 @@ from .checkpoint import ADAPTER_CONFIG, CONFIG, FAMILY_NAMES, Checkpoint, Settin
 from .flatten import code_licence
 from .staging import check_destination, check_spared, staged
 
-GENERATION_CONFIG = "generation_config.json"
 # Written again as UTF-8 without a byte-order mark, which is all that transformers reads.
 TEXT_FILES = [
     GENERATION_CONFIG,

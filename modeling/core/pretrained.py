@@ -31,7 +31,7 @@ from ..compat.torch_modules import everything_in, keep_mode
 from ..layers.time_step import like_parameter
 from ..loading.adapters import AdapterFitter
 from ..loading.checked_load import checked_load
-from ..loading.files import CheckpointError, check_folder, listed
+from ..loading.files import CheckpointError, check_folder, listed, skipped_generation_settings
 from ..loading.quantised.fp8 import requested_fp8
 from ..loading.quantised.library import NeedsLibrary
 from ..loading.quantised.modules import (
@@ -147,6 +147,9 @@ class HybridPreTrainedModel(SavingModel):
         )
         if folder and not other_files:
             check_folder(Path(folder))
+        from_file = cls.can_generate() and kwargs.get("generation_config") is None
+        if from_file and folder and (keys := skipped_generation_settings(Path(folder))):
+            kwargs["generation_config"] = GenerationConfig.from_dict(keys)
         if kwargs.get("gguf_file"):
             raise unsupported("GGUF")
         if (fp8 := requested_fp8(kwargs.get("quantization_config"))) is not None:
@@ -181,7 +184,7 @@ class HybridPreTrainedModel(SavingModel):
                 del model._modelopt_settings
         elif folder and (shards := distributed_shards(Path(folder))):
             model.unused.read(None, shards, unused_test(model, ()), copy=model.should_save_on_this_rank(True))
-        if model.can_generate() and kwargs.get("generation_config") is None:
+        if from_file:
             _complete_tokens(model.generation_config, model.config)
         return result
 

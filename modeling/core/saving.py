@@ -170,7 +170,9 @@ class SavingModel(TransformersModel):
         kinds = auto_classes_of(save.architectures)
         if self.base_model is not self:
             return f"AutoModel{self.loss_type}" in kinds
-        return "AutoModel" in kinds or bool(kinds and self._renamings(save.keep_unused))
+        heads = (tensor for name, tensor in self.unused.items() if name.endswith("lm_head.weight"))
+        resized = any(len(head) != self.config.vocab_size for head in heads)
+        return "AutoModel" in kinds or bool(kinds and self._renamings(save.keep_unused) and not resized)
 
 
 def _has_code(folder: Path, auto_map: object) -> bool:

@@ -11,6 +11,7 @@ from transformers.modeling_utils import load_state_dict
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+GENERATION_CONFIG = "generation_config.json"
 Shapes = dict[str, tuple[int, ...]]
 Types = dict[str, str]  # as safetensors spells them
 
@@ -118,6 +119,15 @@ def stored_where(
                 yield from ((name, file.get_tensor(name)) for name in filter(wanted, file.keys()))
         else:
             yield from stored_where(load_state_dict(path), [], wanted)
+
+
+def skipped_generation_settings(folder: Path) -> dict[str, object] | None:
+    """The keys of a generation_config.json that transformers would skip without a word. Raises if it is damaged."""
+    path = folder / GENERATION_CONFIG
+    if not path.is_file() or not read_text(path).strip():
+        return None
+    keys = read_json(path)
+    return None if json.detect_encoding(path.read_bytes()) == "utf-8" else keys
 
 
 def check_folder(folder: Path) -> None:

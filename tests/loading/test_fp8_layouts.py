@@ -1,4 +1,4 @@
-"""The FP8 layouts of ModelOpt and of transformers, and formats that occur only in a part that the model does not use."""
+"""The FP8 layouts of ModelOpt and of transformers, and formats that occur only in unused parts of a checkpoint."""
 
 import json
 

@@ -107,6 +107,15 @@ def test_every_class_keeps_the_tensors_of_the_others(source, tmp_path):
     assert not any("lm_head" in key or key.startswith(inner.base_model_prefix) for key in read(tmp_path / "inner"))
 
 
+@pytest.mark.parametrize("name", ["bolt"])
+def test_an_inner_model_with_new_tokens_is_not_saved_as_the_causal_model_whose_head_lacks_them(source):
+    inner, before = AutoModel.from_pretrained(source), read(source)
+    inner.resize_token_embeddings(128, mean_resizing=False)
+    inner.save_pretrained(source)
+    assert config_of(source)["architectures"] == [type(inner).__name__] and read(source).keys() == before.keys()
+    command("verify", source, "--headers-only")
+
+
 def test_a_tied_head_is_not_kept_beside_an_embedding_that_trains(tmp_path):
     tiny_model("plamo2").save_pretrained(tmp_path)
     write(tmp_path, {**read(tmp_path), "lm_head.weight": read(tmp_path)["model.embed_tokens.weight"]})
@@ -272,6 +281,22 @@ def test_a_generation_config_without_an_end_token_keeps_the_configs(tmp_path, na
     tiny_model(name, eos_token_id=7).save_pretrained(tmp_path)
     (tmp_path / "generation_config.json").write_text(text)
     assert load(tmp_path).generation_config.eos_token_id == end
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_generation_config_is_read_as_windows_saves_it_and_a_damaged_one_is_named(tmp_path, encoding):
+    tiny_model("jamba", eos_token_id=7).save_pretrained(tmp_path)
+    (path := tmp_path / "generation_config.json").write_text('{"eos_token_id": [4, 5]}\r\n', encoding)
+    assert load(tmp_path).generation_config.eos_token_id == [4, 5]
+    path.write_text('{"max_new_tokens": 3}', encoding)
+    settings = load(tmp_path).generation_config
+    assert (settings.eos_token_id, settings.max_new_tokens) == (7, 3)
+    for text in ('{"eos_token_id": 4,}', "[4]"):
+        path.write_text(text)
+        with pytest.raises(ValueError, match="generation_config.json .*Mend it"):
+            load(tmp_path)
+    own = transformers.GenerationConfig(eos_token_id=9)
+    assert load(tmp_path, generation_config=own).generation_config.eos_token_id == 9
 
 
 @pytest.mark.parametrize("name", [*TINY, *list(VARIANTS)[:1]])
