@@ -91,6 +91,13 @@ class HybridConfig(PreTrainedConfig):
         self.check()
 
     @classmethod
+    def from_dict(cls, config_dict: dict[str, object], **kwargs: object) -> object:
+        """A model's from_pretrained(quantization_config=None) asks for nothing, so it must not erase the file's."""
+        if kwargs.get("return_unused_kwargs") and kwargs.get("quantization_config", ...) is None:
+            del kwargs["quantization_config"]
+        return super().from_dict(config_dict, **kwargs)
+
+    @classmethod
     def _declared(cls) -> Iterator[tuple[str, object, object]]:
         """Each key's name, annotation and default, the base class's first."""
         for owner in reversed(cls.__mro__):

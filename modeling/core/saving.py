@@ -19,7 +19,7 @@ from ..compat.loader import has_adapters, renamed_on_save
 from ..compat.quantisers import prepare_gptq_for_saving
 from ..loading.names import auto_classes_of
 from ..loading.quantised.modules import quantised_layers
-from ..loading.quantised.settings import stored_settings, unmistakable
+from ..loading.quantised.settings import unmistakable
 from ..loading.unused import UnusedTensors, as_buffers
 from ..loading.writing import CONFIG, MODELOPT_FILE, replacing
 from ..parallel.checkpoints import gather_portions
@@ -159,7 +159,7 @@ class SavingModel(TransformersModel):
             config.architectures = save.architectures
         if not self.is_remote_code() and not _has_code(save.destination, vars(config).get("auto_map")):
             config.__dict__.pop("auto_map", None)
-        if (settings := stored_settings(config)) is not None:
+        if (settings := vars(config).pop("quantization_config", None)) is not None:  # TRL fails on a null
             config.quantization_config = unmistakable(settings, names)
         config.to_json_file(folder / CONFIG)
         if modelopt:

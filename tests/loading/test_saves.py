@@ -13,6 +13,7 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from transformers import (
     AutoModel,
+    AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
     BitsAndBytesConfig,
@@ -23,7 +24,18 @@ from ..hub.helpers import command, contents, edit_json, fails
 from ..tiny import TINY, VARIANTS, close, random_ids, tiny_config, tiny_model
 from ..tuning.conftest import fresh_accelerate  # noqa: F401
 from ..tuning.helpers import trainer
-from .checkpoints import QUANTISED, WIDE_NEMOTRON, as_bytes, load, nvfp4, quantise, read, with_unused, write
+from .checkpoints import (
+    QUANTISED,
+    WIDE_NEMOTRON,
+    as_bytes,
+    load,
+    nvfp4,
+    quantise,
+    read,
+    settings_of,
+    with_unused,
+    write,
+)
 
 NAMES = ["nemotron_h-moe", "kimi_linear", "kimi_k3", "puzzle", "bolt"]
 IDS = random_ids(1, 6)
@@ -249,6 +261,14 @@ def test_quantisation_files_stay_only_while_they_are_true(tmp_path):
     assert [path.name for path in tmp_path.glob("*quant*")] == ["my_quant_config.json"]
 
 
+@pytest.mark.parametrize("case", ["nemotron_compressed", "k3_mxfp4"])
+def test_a_quantization_config_of_none_leaves_the_checkpoints_own(case, tmp_path):
+    plain = QUANTISED[case](tmp_path)
+    for loader in (AutoModelForCausalLM, type(plain)):
+        loader.from_pretrained(tmp_path, quantization_config=None).save_pretrained(tmp_path / "saved")
+        assert settings_of(tmp_path / "saved") == settings_of(tmp_path)
+
+
 def test_a_variant_replaces_only_its_own_files(tmp_path):
     model = tiny_model("jamba")
     model.save_pretrained(tmp_path, variant="half", max_shard_size="60KB")
@@ -304,7 +324,7 @@ def test_a_cast_gives_the_dtypes_and_values_of_loading_in_that_dtype(name):
     model = tiny_model(name)
     model.train()(IDS, labels=IDS).loss.backward()
     for dtype in (torch.bfloat16, torch.float16):
-        built = transformers.AutoModelForCausalLM.from_config(tiny_config(name), dtype=dtype)
+        built = AutoModelForCausalLM.from_config(tiny_config(name), dtype=dtype)
         built.load_state_dict(model.state_dict())
         cast = get_peft_model(copy.deepcopy(model), LoraConfig(target_modules="all-linear")).double().to(dtype).unload()
         torch.testing.assert_close(cast.state_dict(), built.state_dict(), atol=0, rtol=0)
