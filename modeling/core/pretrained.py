@@ -285,11 +285,14 @@ class HybridPreTrainedModel(SavingModel):
 
 def _complete_tokens(settings: GenerationConfig, config: HybridConfig) -> None:
     """transformers takes a generation_config.json in place of the config's tokens, even one that names none."""
-    if settings.eos_token_id is None:
+    ends = settings.eos_token_id
+    if any(isinstance(token, str) for token in (ends if isinstance(ends, list) else [ends])):
+        raise CheckpointError(f"In generation_config.json, `eos_token_id` is {ends!r}. Give token ids, without quotes.")
+    if ends is None:
         for name in ("bos_token_id", "pad_token_id"):
             if getattr(settings, name) is None:
                 setattr(settings, name, getattr(config, name))
-    settings.eos_token_id = config.end_tokens(settings.eos_token_id)
+    settings.eos_token_id = config.end_tokens(ends)
 
 
 def _adapter_fitter(model: HybridPreTrainedModel) -> AdapterFitter:

@@ -311,9 +311,9 @@ def test_a_generation_config_is_read_as_windows_saves_it_and_a_damaged_one_is_na
     path.write_text('{"max_new_tokens": 3}', encoding)
     settings = load(tmp_path).generation_config
     assert (settings.eos_token_id, settings.max_new_tokens) == (7, 3)
-    for text in ('{"eos_token_id": 4,}', "[4]"):
+    for text in ('{"eos_token_id": 4,}', "[4]", '{"eos_token_id": ["4"]}'):
         path.write_text(text)
-        with pytest.raises(ValueError, match="generation_config.json .*Mend it"):
+        with pytest.raises(ValueError, match="generation_config.json.*(Mend it|without quotes)"):
             load(tmp_path)
     own = transformers.GenerationConfig(eos_token_id=9)
     assert load(tmp_path, generation_config=own).generation_config.eos_token_id == 9
