@@ -1,11 +1,25 @@
 """`FineGrainedFP8Config` as an argument of from_pretrained."""
 
+from unittest import mock
+
 import pytest
 import torch
 from transformers import FineGrainedFP8Config
 
 from ..tiny import TINY, random_ids, tiny_model
-from .checkpoints import QUANTISED, as_bytes, fp8, fp8_in_blocks, load, packed, placed, read, settings_of, write
+from .checkpoints import (
+    QUANTISED,
+    as_bytes,
+    fp8,
+    fp8_in_blocks,
+    load,
+    packed,
+    placed,
+    read,
+    settings_of,
+    stock_class,
+    write,
+)
 
 UP = "backbone.layers.1.mixer.up_proj"
 
@@ -48,6 +62,20 @@ def test_the_block_size_and_the_modules_to_leave_are_honoured_and_saved(nemotron
         assert as_bytes(again.state_dict()) == as_bytes(model.state_dict())
     with pytest.raises(ValueError, match=f"{UP} in FP8, which `modules_to_not_convert` names"):
         load_fp8(tmp_path, modules_to_not_convert=["up_proj"])
+
+
+@pytest.mark.parametrize("width", [96, 256, 144, 145])
+def test_transformers_own_class_reads_saved_blocks_rightly_or_refuses(width, tmp_path):
+    tiny_model("nemotron_h", hybrid_override_pattern="*-", intermediate_size=width).save_pretrained(tmp_path)
+    model, ids = load_fp8(tmp_path), random_ids(1, 5)
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(load_fp8(tmp_path, dequantize=True)(ids).logits, model(ids).logits)
+    with mock.patch("torch.cuda.is_available", lambda: False):  # transformers then dequantises
+        if width in (96, 256):
+            torch.testing.assert_close(stock_class("nemotron_h").from_pretrained(tmp_path)(ids)[0], model(ids).logits)
+        else:
+            with pytest.raises((ValueError, RuntimeError), match="scale_fmt|conversion"):
+                stock_class("nemotron_h").from_pretrained(tmp_path)
 
 
 def test_dequantize_gives_plain_weights(nemotron, tmp_path):

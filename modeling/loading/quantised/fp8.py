@@ -66,6 +66,13 @@ def prepare_fp8(
     return load_config
 
 
+def _hides_short_block(shape: torch.Size) -> bool:
+    """Whether transformers would misread such a matrix. It takes blocks to be of one size wherever they could be."""
+    counts = [ceil_div(size, side) for size, side in zip(shape, FLOAT8_BLOCK)]
+    even = all(size % count == 0 for size, count in zip(shape, counts))
+    return even and any(size > side and size % side for size, side in zip(shape, FLOAT8_BLOCK))
+
+
 def _convert(
     model: PreTrainedModel, request: FineGrainedFP8Config, stored: Shapes, load_config: LoadConfig
 ) -> LoadConfig:
@@ -90,12 +97,15 @@ def _convert(
         model.set_submodule(path, QuantisedLinear(module, form, tensors))
         chosen.add(f"{path}.weight")
     model._modelopt_settings = None
-    model.config.quantization_config = {
+    declared: dict[str, object] = {
         "quant_method": "fp8",
         "activation_scheme": "dynamic",
         "weight_block_size": list(FLOAT8_BLOCK) if form.blocks else None,
         "modules_to_not_convert": sorted(left),
     }
+    if form.blocks and any(_hides_short_block(model.get_parameter(name).shape) for name in chosen):
+        declared["scale_fmt"] = "short_last_block"  # transformers refuses a value that it does not know
+    model.config.quantization_config = declared
     place_quantised(model, load_config)
     for name in chosen:  # transformers 5.17 casts a weight to its parameter's type before it is rounded
         codes = model.get_parameter(name)
