@@ -159,7 +159,7 @@ class SavingModel(TransformersModel):
             config.architectures = save.architectures
         if not self.is_remote_code() and not _has_code(save.destination, vars(config).get("auto_map")):
             config.__dict__.pop("auto_map", None)
-        if (settings := vars(config).pop("quantization_config", None)) is not None:  # TRL fails on a null
+        if (settings := config.__dict__.pop("quantization_config", None)) is not None:  # TRL fails on a null
             config.quantization_config = unmistakable(settings, names)
         config.to_json_file(folder / CONFIG)
         if modelopt:

@@ -11,10 +11,16 @@ from .backends import TRIAL_BACKEND, interpreting
 from .conv.dense import conv_dense
 from .experts.entry import experts
 from .kda.dense import kda_dense
+from .linear.entry import project
+from .linear.formats import FLOAT8, FP8
+from .linear.quantised import quantised_linear
+from .linear.weight import quantised_weight
 from .loss.entry import linear_cross_entropy
 from .norm.entry import norm
 from .routing.entry import route
 from .routing.torch_form import Routing
+from .sampling.entry import sample
+from .sampling.settings import Needs, pack_settings
 from .scan.dense import scan_dense
 from .segments import Segments
 from .ssd.dense import ssd_dense
@@ -36,6 +42,20 @@ def _cases(time: int, device: torch.device) -> Iterator[Case]:
     def mixed(x: Tensor, weights: Tensor, up: Tensor, down: Tensor) -> Tensor:
         return experts(x, chosen, weights.float(), up, down, relu2, gated=False)
 
+    def projected(x: Tensor, weight: Tensor) -> Tensor:
+        linear = nn.Linear(_WIDTH, _WIDTH, bias=False, device="meta")
+        linear.weight = nn.Parameter(weight, requires_grad=False)
+        return project(x, linear)
+
+    def in_fp8(x: Tensor, weight: Tensor) -> Tensor:
+        return quantised_linear(x, quantised_weight(FP8, weight.detach().to(FLOAT8), torch.ones((), device=device)))
+
+    def likeliest(scores: Tensor) -> Tensor:
+        settings = torch.tensor([[*pack_settings(0.7, 8, 0.9, 0.0, 0), 0]], dtype=torch.int32, device=device)
+        logprobs = sample(scores, settings, Needs(True, True, True, 2)).logprobs
+        assert logprobs is not None
+        return logprobs[:, 1:]
+
     def dense(operation: Callable[..., tuple[Tensor, Tensor | None]]) -> Callable[..., Tensor]:
         return lambda *inputs: operation(*inputs, segments)[0]
 
@@ -48,6 +68,10 @@ def _cases(time: int, device: torch.device) -> Iterator[Case]:
     yield "router", routed, [x, (_EXPERTS, _WIDTH)]
     yield "experts", mixed, [(time, _WIDTH), (time, 2), stack, stack]
     yield "loss", lambda x, weight: linear_cross_entropy(x, weight, labels), [(time, _WIDTH), (_WIDTH, _WIDTH)]
+    yield "projection", projected, [x, (_WIDTH, _WIDTH)]
+    yield "FP8", in_fp8, [x, (_WIDTH, _WIDTH)]
+    if time == 1:  # sampling has no backward pass
+        yield "sampling", likeliest, [(1, _WIDTH)]
 
 
 def _results(backend: str, case: Case, device: torch.device, training: bool) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """A Triton above the versions that we know is tried, and dropped only if it fails."""
 
 import importlib.metadata
+from unittest import mock
 
 import pytest
 import torch
@@ -28,14 +29,17 @@ def installed(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_newer_triton_that_works_is_used_without_a_word(installed, said, spy):
+def test_a_newer_triton_that_works_is_used_without_a_word(installed, said, monkeypatch):
     from modeling.ops import launch
 
     installed("4.1.0+git1234")
-    launches, state = spy((launch, "_run")), torch.get_rng_state()
+    monkeypatch.setattr(launch, "_run", launches := mock.Mock(wraps=launch._run))
+    state = torch.get_rng_state()
     with using("triton"), torch.inference_mode(), torch.autocast(DEVICE.type):
         assert choose("step", torch.empty(0, device=DEVICE)) == "triton"
-    assert len(launches) > 18 and not said("triton") and torch.equal(torch.get_rng_state(), state)
+    tried = {call.args[0].fn.__module__.split(".")[2] for call in launches.call_args_list}
+    assert tried >= {"norm", "activation", "conv", "scan", "ssd", "kda", "routing", "experts", "linear", "sampling"}
+    assert not said("triton") and torch.equal(torch.get_rng_state(), state)
 
 
 @pytest.mark.parametrize(
