@@ -27,7 +27,7 @@ for name in sys.argv[1:]:
         if source.startswith("org/"):
             model.save_pretrained(f"saved-{name}")
         expected, options = torch.load(f"{name}.pt"), {}
-        assert torch.equal(model.generate(expected[:, :9], max_new_tokens=5, do_sample=False), expected), source
+        assert torch.equal(model.generate(expected[:, :9], max_new_tokens=5, eos_token_id=None), expected), source
     assert name != "k3_mxfp4" or "compressed_tensors" not in sys.modules
 """
 # PEFT is imported only after the export's code, and by then several exports have been loaded.

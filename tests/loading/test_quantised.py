@@ -34,7 +34,7 @@ def test_generates_as_dequantised_and_saves_what_it_read(case, tmp_path):
     model, info = load(folder, output_loading_info=True)
     assert not any(info.values())
     assert_same(model, plain)
-    assert as_bytes(model.state_dict()) == as_bytes(read(folder))
+    assert as_bytes(model.state_dict() | model.unused) == as_bytes(read(folder))
     model.save_pretrained(tmp_path, max_shard_size="40KB")
     assert as_bytes(read(tmp_path)) == as_bytes(read(folder))
     assert_same(load(tmp_path), plain)
