@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 from modeling.compat.loader import config_from_json
 from modeling.compat.tokenizers import TokenizerClass
@@ -17,9 +16,8 @@ from modeling.loading.quantised.library import NeedsLibrary, check_readable
 from modeling.loading.quantised.schemes import schemes_of
 from modeling.loading.quantised.settings import check_modelopt, settings_in_use, without_parts
 from modeling.loading.quantised.tensors import check_declared, dequantised_shapes, find_quantised, quantised_parts
-from modeling.loading.spellings import Spellings
 from modeling.loading.tensors import check_tensors
-from modeling.loading.unused import unused_test
+from modeling.loading.unused import used_names
 from modeling.loading.writing import CONFIG, MODELOPT_FILE
 from modeling.tokenization import TOKENIZER_CONFIG, TOKENIZERS, tokenizer_class
 
@@ -144,9 +142,3 @@ class Checkpoint:
                 unpacked = dequantised_shapes(shapes, find_quantised(shapes, used_types, schemes_of(declared), where))
         check_tensors(model, unpacked, where)
         return files, shapes
-
-
-def used_names(model: PreTrainedModel, shapes: Shapes) -> set[str]:
-    """The stored tensors that the model reads."""
-    is_unused = unused_test(model, get_model_conversion_mapping(model))
-    return {source.name for name, source in Spellings(model).sources(shapes).items() if not is_unused(name)}

@@ -20,13 +20,14 @@ from modeling.loading.quantised.modules import unstack_experts
 from modeling.loading.quantised.rounding import to_fp8_by_row, to_nvfp4
 from modeling.loading.spellings import Spellings
 from modeling.loading.tensors import quantised_module
+from modeling.loading.unused import used_names
 from modeling.loading.writing import MODELOPT_FILE
 from modeling.ops.linear.dequantise import dequantise
 from modeling.ops.linear.formats import FP8_BY_CHANNEL, NVFP4, Format
 from modeling.ops.linear.weight import Weight
 
 from . import documents
-from .checkpoint import CONFIG, Checkpoint, Settings, used_names
+from .checkpoint import CONFIG, Checkpoint, Settings
 from .export import fetched, hub_id, write_card, write_code, write_json, write_settings
 from .shards import write_shards
 from .staging import staged

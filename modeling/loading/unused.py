@@ -7,12 +7,14 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightTransform
 
 from ..compat.loader import may_be_skipped
-from .files import stored_where
+from .files import Shapes, stored_where
 from .names import checkpoint_shapes, renamer
 from .quantised.tensors import is_spare
+from .spellings import Spellings
 from .tensors import quantised_module
 
 _EXPERTS = re.compile(r"(.+\.experts)\.(\d)?")
@@ -59,6 +61,12 @@ def unused_test(model: PreTrainedModel, rules: Iterable[WeightTransform]) -> Cal
         return any(re.search(pattern, name) for pattern in declared) or not may_be_skipped(model, name)
 
     return is_unused
+
+
+def used_names(model: PreTrainedModel, shapes: Shapes) -> set[str]:
+    """The stored tensors that the model reads."""
+    is_unused = unused_test(model, get_model_conversion_mapping(model))
+    return {source.name for name, source in Spellings(model).sources(shapes).items() if not is_unused(name)}
 
 
 @contextmanager

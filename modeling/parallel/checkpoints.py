@@ -12,9 +12,16 @@ from ..layers.experts import ExpertList
 from ..loading.checked_load import checked_load, stored_tensors
 from ..loading.names import unstack_on_save
 from ..loading.quantised.tensors import quantised_parts
+from ..loading.unused import used_names
 from .experts import keep_own_experts
 from .modes import refuse_separate_experts, size_of
 from .peers import Peers
+
+
+def _is_quantised(model: PreTrainedModel, tensors: dict[str, Tensor] | None, files: list[str]) -> bool:
+    """A quantised drafting head or a tower's integers do not count."""
+    shapes, types = stored_tensors(tensors, files)
+    return bool(quantised_parts({name: types[name] for name in used_names(model, shapes)}))
 
 
 def load_divided(
@@ -24,8 +31,7 @@ def load_divided(
     settings = model.config.distributed_config
     sharded = size_of(settings, "tp") > 1
     if size_of(settings, "ep") > 1 and (
-        any(isinstance(module, ExpertList) for module in model.modules())
-        or quantised_parts(stored_tensors(tensors, files)[1])
+        any(isinstance(module, ExpertList) for module in model.modules()) or _is_quantised(model, tensors, files)
     ):
         refuse_separate_experts(settings)
         peers.portion, sharded = keep_own_experts(model, group_of(model, "tp")), False
