@@ -69,6 +69,7 @@ def test_it_generates_as_dequantised_and_is_saved_and_exported_as_it_was_read(la
 
 
 @pytest.mark.once
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["FP8_PB_WO", "MXFP8", "transformers"])
 @torch.no_grad()
 def test_the_kernels_read_it(layout, tmp_path, passes):
