@@ -38,7 +38,7 @@ class ResolvedModel:
 
     def __init__(self, model: Decoder) -> None:
         modules = walk(roots(model))
-        units: list[list[nn.Module]] = [*([layer] for layer in model.blocks), model.final_modules()]
+        units = [*(list[nn.Module]([layer]) for layer in model.blocks), model.final_modules()]
         mixers = [module for module in modules if isinstance(module, Mixer)]
         self.specs: Specs = {mixer.index: mixer.spec for mixer in mixers}
         self._kinds = [weakref.ref(mixer) for mixer in {type(mixer): mixer for mixer in mixers}.values()]
