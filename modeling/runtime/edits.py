@@ -104,8 +104,9 @@ class Edits:
     ) -> tuple[list[int], list[NDArray[np.uint8]]]:
         """Returns the flat rows that have a mask, and the masks as bits. No mask is asked for after a banned draft."""
         rows, masks = [], []
+        self._prepare_masks(live)
         for row, request in live.items():
-            if request.token_mask is None:
+            if request.token_mask is None or request.ended:
                 continue
             generated, length = request.generated, len(request.generated)
             try:
@@ -124,6 +125,19 @@ class Edits:
             finally:
                 del generated[length:]
         return rows, masks
+
+    def _prepare_masks(self, live: dict[int, Request]) -> None:
+        """Masks that share a `prepare` function are first shown to it together, so that it can work in parallel."""
+        groups: dict[Callable[..., None], list[Request]] = {}
+        for request in live.values():
+            if (prepare := getattr(request.token_mask, "prepare", None)) is not None:
+                groups.setdefault(prepare, []).append(request)
+        for prepare, requests in groups.items():
+            try:
+                prepare([(request.token_mask, request.generated) for request in requests])
+            except Exception as error:
+                for request in requests:
+                    self._on_error(request, error)
 
     def _as_bits(self, mask: NDArray[np.generic]) -> NDArray[np.uint8]:
         if mask.dtype not in (np.bool_, np.int32, np.uint32) or mask.shape[-1:] != (mask.size,):
