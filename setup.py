@@ -9,8 +9,9 @@ KERNELS = {
     "mamba": ["mamba-ssm>=2.3,<2.4", "causal-conv1d>=1.7,<1.8"],
     "flash": ["flash-attn>=2.8,<2.9"],
 }
-# transformers' own `serving` extra also brings `kernels`, which these models never use.
-SERVE = ["transformers>=5.27.1", "fastapi", "openai>=1.98", "pydantic>=2", "rich", "uvicorn"]
+# uvicorn finds httptools by itself, and then sends a chunk in a fraction of the time.
+SERVE = ["fastapi>=0.115", "httptools", "llguidance>=1.9,<2", "prometheus-client", "pydantic>=2.7", "uvicorn>=0.30"]
+EVAL = ["lm-eval[api]>=0.4.13,<0.5"]
 
 setup(
     name="hybridlm",
@@ -34,14 +35,20 @@ setup(
         **KERNELS,
         "kernels": [requirement for group in KERNELS.values() for requirement in group],
         "serve": SERVE,
+        "eval": EVAL,
         "test": [
             *SERVE,
+            *EVAL,
             f"triton>=3.5,<3.10{LINUX}",
             "numpy<2.4",  # for Triton's interpreter
+            "anthropic",
             "bitsandbytes",
             "compressed-tensors",
+            "jsonschema",
             "matplotlib",
             "mypy",
+            "openai",
+            "openai-agents",
             "parameterized",
             "peft",
             "pytest",

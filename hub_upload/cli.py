@@ -3,7 +3,43 @@
 import argparse
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
+
+
+def _at_least(low: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if int(text) < low:
+            raise argparse.ArgumentTypeError(f"it must be at least {low}")
+        return int(text)
+
+    return whole_number
+
+
+def _add_serving(add_command: Callable[..., argparse.ArgumentParser]) -> None:
+    serve = add_command("serve", help="run a server with OpenAI's and Anthropic's APIs")
+    chat = add_command("chat", help="chat with a model in the terminal")
+    add_command("eval", help="run lm-eval's command line, in which `--model hybridlm` is our engine")
+    for add in (serve.add_argument, chat.add_argument):
+        add("model", metavar="MODEL", help="a checkpoint's folder or hub id")
+        add("--device", default="auto", help="where to run: auto (the default), cuda or cpu")
+        add("--dtype", default="auto", help="such as bfloat16 (default: the checkpoint's)")
+        add("--drafter", help="for speculative decoding: lookup, mtp, or a smaller model's folder or hub id")
+        add("--chat-template", metavar="FILE", type=Path, help="a Jinja template in place of the tokenizer's")
+        add("--max-model-len", type=_at_least(2), help="tokens of a prompt and its answer (default: the model's)")
+    add = serve.add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default: this machine only)")
+    add("--port", type=int, default=8000, help="default: 8000; 0 takes any free one")
+    add("--api-key", help="the key that clients must send (default: HYBRIDLM_API_KEY, or none)")
+    add("--served-model-name", help="the name that clients ask for (default: MODEL)")
+    add("--max-requests-per-batch", "--max-num-seqs", type=_at_least(1), help="sequences at once (default: 256)")
+    add("--max-batch-tokens", "--max-num-batched-tokens", type=_at_least(1), help="tokens in one pass")
+    add("--max-memory-percent", type=float, help="the cache's share of the free memory (default: 0.8)")
+    add("--max-queue-size", type=_at_least(0), default=2048, help="sequences that may wait (default: 2048)")
+    add("--drain-seconds", type=_at_least(0), default=25, help="for open requests after SIGTERM (default: 25)")
+    chat.add_argument("--system", help="the system message")
+    chat.add_argument("--max-tokens", type=_at_least(1), help="of one answer (default: until the context is full)")
+    chat.add_argument("--temperature", type=float, help="default: the checkpoint's")
 
 
 def parser() -> argparse.ArgumentParser:
@@ -51,19 +87,17 @@ def parser() -> argparse.ArgumentParser:
     upload.add_argument("--pull-request", action="store_true", help="open a pull request")
     upload.add_argument("--dry-run", action="store_true", help="verify and list the files, but send nothing")
 
-    serve = commands.add_parser("serve", help="run an OpenAI-compatible server with continuous batching")
-    serve.add_argument("model", metavar="MODEL", help="a checkpoint's folder or hub id")
-    serve.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: this machine only)")
-    serve.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes any free one")
-    serve.add_argument("--device", default="auto", help="where to run: auto (the default), cuda or cpu")
-    serve.add_argument("--dtype", default="auto", help="such as bfloat16 (default: the checkpoint's)")
-    serve.add_argument("--drafter", help="for speculative decoding: lookup, mtp, or a smaller model's folder or hub id")
-
+    _add_serving(commands.add_parser)
     commands.add_parser("doctor", help="show the versions, the device and each operation's back end")
     return root
 
 
 def run(arguments: list[str] | None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments[:1] == ["eval"]:  # the rest is lm-eval's to parse
+        from .serve import evaluate
+
+        return evaluate(arguments[1:])
     options = vars(parser().parse_args(arguments))
     command = options.pop("command")
     if command == "export":
@@ -101,6 +135,10 @@ def run(arguments: list[str] | None) -> None:
         from .serve import serve
 
         serve(**options)
+    elif command == "chat":
+        from .serve import chat
+
+        chat(**options)
     else:
         from .doctor import doctor
 

@@ -126,44 +126,6 @@ NAMES = {
     ],
 }
 
-# What `hybridlm serve` relies on. It needs the newest transformers, so these are checked under that alone.
-SERVER = {
-    "hub_upload/server.py": [
-        "transformers.cli.serve:Serve(force_model, continuous_batching, device, dtype, host, port)",
-        "transformers.cli.serve:Serve.run(socket)",
-        "serve:loader",
-        "serve:force_model",
-        "serve:host",
-        "serve:port",
-        "transformers.cli.serving.model_manager:CBGenerateRunner",
-        "transformers.cli.serving.model_manager:ModelLoader.load_config(model_id)",
-        "transformers.cli.serving.model_manager:ModelLoader.load_processor(model_id)",
-        "transformers.cli.serving.model_manager:ModelLoader.load_model_and_processor(model_id, on_progress)",
-        "runner:generate(request_id, inputs, generation_kwargs, stream)",
-        "runner:cancel(request_id)",
-        "runner:count_tokens(prompt)",
-        "runner:_collect_output(output, ids, tokens, finished)",
-        "runner:_fail_if_worker_died(request_id)",
-        "runner:active_requests",
-        "runner:lock",
-        "runner:manager",
-        "runner:processor",
-        "tokenizer:_tokenizer",
-        "transformers.convert_slow_tokenizer:bytes_to_unicode",
-        "uvicorn:Server.startup(sockets)",
-    ],
-    # We stand in for these members of transformers' manager, so one that has gone means that its server reads others.
-    "modeling/compat/serving.py": [
-        "runner:manager.background_thread_status.fatal_error",
-        "runner:manager.logit_processor.supported_keys",
-        "runner:manager.batch_processor.cache.can_hold_request",
-        "runner:manager.batch_processor.cache.max_single_request_tokens",
-        "runner:manager.batch_processor.cache.compute_free_capacity",
-        "runner:manager.batch_processor.scheduler.active_requests",
-        "runner:manager.batch_processor.scheduler.waiting_requests",
-    ],
-}
-
 # torch's private operators, with the arguments that compat/torch_ops.py passes by position, then those by name.
 OPERATORS = {
     "_flash_attention_forward": (

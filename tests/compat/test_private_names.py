@@ -1,6 +1,5 @@
 """A failure here names what a new release of a library has taken away. The table is in private_names.py."""
 
-import copy
 import importlib
 import inspect
 import operator
@@ -13,14 +12,12 @@ import pytest
 import torch
 from accelerate import cpu_offload
 from torch import nn
-from transformers import ContinuousBatchingConfig, DynamicCache, LlamaConfig, LlamaForCausalLM
+from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
 
 import modeling
 
 from ..snippets import ROOT
-from ..tiny import tiny_model
-from ..tuning.helpers import tokenizer
-from .private_names import IN_SOME_VERSIONS, NAMES, OPERATORS, OVERRIDES, SERVER
+from .private_names import IN_SOME_VERSIONS, NAMES, OPERATORS, OVERRIDES
 
 ROWS = [(file, row) for file, rows in NAMES.items() for row in rows]
 
@@ -56,23 +53,6 @@ def instances(tmp_path_factory):
     }
 
 
-def server_runner(model):
-    """transformers' own runner. Its threads never end, so none is started."""
-    from transformers.cli.serving.utils import CBGenerateRunner
-
-    with mock.patch("threading.Thread.start"):
-        return CBGenerateRunner(model, None, None, ContinuousBatchingConfig(num_blocks=4, max_batch_tokens=8))
-
-
-@pytest.fixture(scope="module")
-def server_instances(instances):
-    from transformers.cli.serve import Serve
-
-    with mock.patch.object(Serve, "run"), mock.patch("transformers.cli.serving.utils.set_serve_log_level"):
-        serve = Serve(device="cpu")
-    return {"serve": serve, "runner": server_runner(copy.deepcopy(instances["llama"])), "tokenizer": tokenizer()}
-
-
 def parse(row):
     owner, path, parameters = re.fullmatch(r"([\w.]+):([\w.]+)(?:\((.*)\))?", row).groups()
     return owner, path, parameters.split(", ") if parameters else []
@@ -89,23 +69,6 @@ def find(row, instances):
 def test_the_name_is_still_there(file, row, instances):
     wanted, present = find(row, instances)
     assert set(wanted) <= set(present), f"modeling/{file} passes these"
-
-
-@pytest.mark.once
-@pytest.mark.parametrize("file, row", [(file, row) for file, rows in SERVER.items() for row in rows])
-def test_the_servers_name_is_still_there(file, row, server_instances):
-    wanted, present = find(row, server_instances)
-    assert set(wanted) <= set(present), f"{file} passes these"
-
-
-@pytest.mark.once
-def test_transformers_own_runner_finds_all_that_it_reads_of_our_manager():
-    runner = server_runner(tiny_model("jamba"))
-    settings = {"max_new_tokens": 1, "eos_token_id": 2, "do_sample": True, "temperature": 2, "top_k": 3, "top_p": 1}
-    runner.generate(0, {"input_ids": [5]}, settings, False)
-    assert runner.state() == (0, 0, ", KV cache: 0.0% used")
-    with pytest.raises(ValueError, match="at most 1025 tokens"):
-        runner.generate(1, {"input_ids": [5] * 1025}, settings, False)
 
 
 @pytest.mark.parametrize("row", OVERRIDES)

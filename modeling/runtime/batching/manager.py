@@ -10,7 +10,6 @@ from itertools import count
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
 
-from ...compat.serving import ServerView
 from ..drafting.method import Method
 from ..request import Request
 from .evaluating import evaluating
@@ -24,7 +23,7 @@ _WORTH_CAPTURING = 32  # requests from which a job wins back the capture of all 
 _START_SECONDS = 10
 
 
-class Manager(ServerView):
+class Manager:
     """Every method may be called from any thread.
 
     watches_model: set it to False before `start` if nothing can change the model, which saves looking for changes.

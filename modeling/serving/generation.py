@@ -1,0 +1,99 @@
+"""Runs a request's choices on the engine, and brings their outputs to the event loop."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from functools import partial
+from itertools import count
+
+from ..runtime.batching.manager import Manager
+from ..runtime.batching.outbox import RequestOutput
+from .choice import Choice, Delta
+from .limits import RequestError
+
+# Parsing and sending take the GIL from the engine. So each running sequence adds this much to the time between two
+# chunks of a stream, which then hold several tokens. The first token and the last never wait.
+_PAUSE_A_SEQUENCE, _LONGEST_PAUSE = 0.0004, 0.05
+_NUMBERS = count()
+
+
+def shutting_down() -> RequestError:
+    return RequestError("The server is shutting down. Send the request again later.", status=503)
+
+
+class Generation:
+    """It may be made on any thread. Whoever makes it has to close it."""
+
+    def __init__(self, manager: Manager, choices: list[Choice]) -> None:
+        self._manager, self._open = manager, {choice: f"choice_{next(_NUMBERS)}" for choice in choices}
+        self._outputs: dict[Choice, list[RequestOutput]] = {}
+        self._arrived, self._due = asyncio.Event(), 0.0
+        self._error: RequestError | None = None
+        try:
+            for choice in choices:
+                self._add(choice)
+        except BaseException:
+            self.close()
+            raise
+
+    def _add(self, choice: Choice) -> None:
+        settings, copy = choice.settings, choice.index % choice.settings.n
+        name = self._manager.add_request(
+            choice.prompt,
+            self._open[choice],
+            max(1, choice.max_tokens),  # a prompt is scored on the way to its first token
+            streaming=True,
+            eos_token_id=sorted(choice.end_tokens) or -1,
+            deltas=True,
+            n=1,
+            seed=None if settings.seed is None else settings.seed + (copy << 66),
+            min_new_tokens=settings.min_tokens or None,
+            logprobs=settings.logprobs,
+            raw_logprobs=True,
+            prompt_logprobs=settings.logprobs if settings.echo else None,
+            token_mask=choice.mask,
+            **settings.sampling,
+        )
+        if name is None:
+            raise shutting_down()
+
+    async def __aiter__(self) -> AsyncIterator[list[Delta]]:
+        """Raises a RequestError if a choice fails."""
+        for choice, name in self._open.items():
+            self._manager.register_result_handler(name, partial(self._receive, choice))
+        while self._open:
+            await self._arrived.wait()
+            self._arrived.clear()
+            if self._error is not None:
+                raise self._error
+            outputs, self._outputs = self._outputs, {}
+            deltas = [self._read(choice, own) for choice, own in outputs.items() if choice in self._open]
+            self._due = time.monotonic() + min(_LONGEST_PAUSE, _PAUSE_A_SEQUENCE * self._manager.running)
+            yield deltas
+
+    def fail(self, error: RequestError) -> None:
+        self._error = error
+        self._arrived.set()
+
+    def close(self) -> None:
+        while self._open:
+            self._manager.cancel_request(self._open.popitem()[1])
+
+    def _receive(self, choice: Choice, output: RequestOutput) -> None:
+        self._outputs.setdefault(choice, []).append(output)
+        if output.finish_reason or output.error or time.monotonic() >= self._due:
+            self._arrived.set()
+
+    def _read(self, choice: Choice, outputs: list[RequestOutput]) -> Delta:
+        if (error := outputs[-1].error) is not None:
+            if choice.mask is not None and choice.mask.error is not None:
+                raise RequestError(f"The schema is too complex to enforce: {choice.mask.error}. Simplify it.")
+            if outputs[-1].lifespan[0] < 0 and self._manager.fatal_error is None:  # the manager has refused it
+                raise RequestError(error)
+            raise RequestError(error, status=500)
+        delta = choice.read(outputs)
+        if choice.finish_reason is not None:
+            name = self._open.pop(choice)
+            if not outputs[-1].is_finished():
+                self._manager.cancel_request(name)
+        return delta

@@ -1,0 +1,95 @@
+"""Loads a model, and keeps its engine running for the server or the terminal chat."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    ContinuousBatchingConfig,
+    GenerationConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from ..families import FAMILIES
+from ..loading.files import read_json, read_text
+from .service import Service
+
+_LOOKUP_DRAFTS = 7
+_UNBOUNDED = 2**31  # the server bounds its queue itself, before it reads a request
+
+
+@dataclass(frozen=True)
+class Options:
+    """The command line's options, under their names."""
+
+    model: str
+    device: str = "auto"
+    dtype: str = "auto"
+    drafter: str | None = None
+    chat_template: Path | None = None
+    served_model_name: str | None = None
+    max_model_len: int | None = None
+    max_requests_per_batch: int | None = None
+    max_batch_tokens: int | None = None
+    max_memory_percent: float | None = None
+
+
+def load(options: Options) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """Whatever is quick to check is checked before the weights load."""
+    if options.dtype not in ("auto", "float32", "bfloat16", "float16"):
+        raise ValueError(f"--dtype is {options.dtype}. Choose auto, float32, bfloat16 or float16.")
+    template = options.chat_template and read_text(options.chat_template).replace("\r\n", "\n")
+    source = _base_of(options.model)
+    if (kind := AutoConfig.from_pretrained(source, trust_remote_code=False).model_type) not in FAMILIES:
+        raise ValueError(f"{options.model} is a {kind} model. Serve it with `transformers serve`.")
+    has_own = source == options.model or Path(options.model, "tokenizer_config.json").exists()
+    tokenizer = AutoTokenizer.from_pretrained(options.model if has_own else source, trust_remote_code=False)
+    if template is not None:
+        tokenizer.chat_template = template
+        try:
+            tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
+        except Exception as error:  # a template is a program, which may raise anything
+            raise ValueError(f"--chat-template {options.chat_template} does not render: {error}") from None
+    return _load_model(options.model, options.dtype, options.device), tokenizer
+
+
+def _base_of(name: str) -> str:
+    """An adapter's folder has no config of its own."""
+    adapter = Path(name, "adapter_config.json")
+    return str(read_json(adapter)["base_model_name_or_path"]) if adapter.exists() else name
+
+
+def _load_model(name: str, dtype: str | torch.dtype, device: str | torch.device) -> PreTrainedModel:
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=device, trust_remote_code=False)
+
+
+@contextmanager
+def running(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, options: Options) -> Iterator[Service]:
+    drafting, assistant = GenerationConfig(), None
+    if options.drafter == "lookup":
+        drafting.prompt_lookup_num_tokens = _LOOKUP_DRAFTS
+    elif options.drafter == "mtp":
+        drafting.use_mtp = True
+    elif options.drafter is not None:
+        assistant = _load_model(options.drafter, model.dtype, model.device)
+    batching = ContinuousBatchingConfig(
+        max_requests_per_batch=options.max_requests_per_batch,
+        max_batch_tokens=options.max_batch_tokens,
+        max_memory_percent=options.max_memory_percent,
+        max_queue_size=_UNBOUNDED,
+    )
+    manager = model.eval().init_continuous_batching(drafting, batching, assistant_model=assistant)
+    manager.watches_model = False
+    service = Service(manager, tokenizer, options.served_model_name or options.model, options.max_model_len)
+    manager.warmup()
+    manager.start()
+    try:
+        yield service
+    finally:
+        manager.stop(hard_stop=True)
