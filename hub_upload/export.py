@@ -13,6 +13,7 @@ from huggingface_hub.utils import validate_repo_id
 from tokenizers import Tokenizer
 from transformers import GenerationConfig
 
+from modeling.chat_formats import response_template, template_text
 from modeling.loading.files import (
     GENERATION_CONFIG,
     INDEX,
@@ -189,6 +190,18 @@ def write_settings(
             raise ValueError(str(error).replace(str(target), str(source))) from error
         if tokenizer.is_fast:  # so that transformers splits text rightly even without trust_remote_code
             tokenizer.backend_tokenizer.save(str(target / TOKENIZER_FILE))
+    _write_response_template(target, tokenizer_settings, template_text(tokenizer) if cls else "")
+
+
+def _write_response_template(target: Path, settings: Settings, own_template: str) -> None:
+    """It lets `tokenizer.parse_response` and TRL read the model's reasoning and calls without hybridlm."""
+    texts = [read_text(target / name) for name in files_matching(target, ["chat_template.jinja", "*/*.jinja"])]
+    given, eos = settings.get("chat_template") or "", settings.get("eos_token")
+    texts = texts or ([entry["template"] for entry in given] if isinstance(given, list) else [str(given)])
+    eos = eos.get("content") if isinstance(eos, dict) else eos
+    parsing = response_template(own_template or "\n".join(texts), eos if isinstance(eos, str) else None)
+    if parsing and not settings.get("response_template"):
+        write_json(target / TOKENIZER_CONFIG, {**settings, "response_template": parsing})
 
 
 def write_card(source: Path, target: Path, replaced: Path, origin: str | None, code_repo: str | None) -> None:
