@@ -54,8 +54,9 @@ def chat(system: str | None, max_tokens: int | None, temperature: float | None, 
 def evaluate(arguments: list[str]) -> None:
     """lm-eval has no plug-ins, so this registers our model and then runs lm-eval's own command line."""
     _require("eval", "lm_eval")
-    import modeling.serving.evaluation  # noqa: F401
     from lm_eval.__main__ import cli_evaluate
+
+    import modeling.serving.evaluation  # noqa: F401
 
     sys.argv = ["hybridlm eval", *arguments]
     cli_evaluate()

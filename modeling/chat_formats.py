@@ -92,7 +92,6 @@ _SIGNS = (
     (("<tool_calls>",), JAMBA_1_5),
     (("<tool_call>",), HERMES),
 )
-_K3_MARKERS = {"<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"}
 # A sign in the template, then what begins an assistant's turn and what ends it.
 _TURNS = (
     ("<|open|>", '<|open|>message role="assistant"<|sep|>', "<|end_of_msg|>"),
@@ -105,10 +104,8 @@ _TURNS = (
 
 
 def template_text(tokenizer: PreTrainedTokenizerBase) -> str:
-    """The text of all its chat templates. Kimi-K3 renders in Python, so its markers stand in for one."""
+    """The text of all its chat templates."""
     template = tokenizer.chat_template
-    if not template and tokenizer.added_tokens_encoder.keys() >= _K3_MARKERS:
-        return "".join(sorted(_K3_MARKERS))
     return "\n".join(template.values()) if isinstance(template, dict) else template or ""
 
 
@@ -118,15 +115,20 @@ def chat_format(template: str) -> ChatFormat:
     return replace(found, reasons=True) if "think>" in template or is_phi else found
 
 
-def response_template(tokenizer: PreTrainedTokenizerBase) -> dict[str, object] | None:
+def add_response_template(tokenizer: PreTrainedTokenizerBase) -> None:
+    """A response template of the publisher's stays."""
+    if tokenizer.response_template is None:
+        tokenizer.response_template = response_template(template_text(tokenizer), tokenizer.eos_token)
+
+
+def response_template(template: str, eos_token: str | None) -> dict[str, object] | None:
     """What `tokenizer.parse_response` needs. None if the chat template has nothing to parse, or unknown turns."""
-    template = template_text(tokenizer)
     format = chat_format(template)
     turn = next((turn for sign, *turn in _TURNS if sign in template), None)
     if turn is None or not (format.calls or format.reasons):
         return None
     gap, lead = (r"\s*", r"(?:\s*\n| (?! ))?") if format.padded else ("", "")
-    ends = [*format.framing, turn[1], *filter(None, [tokenizer.eos_token])]
+    ends = [*format.framing, turn[1], *filter(None, [eos_token])]
     think_end = re.escape(format.think_end) + lead
     if format.calls and format.call_ends_reasoning:
         think_end += rf"|(?={re.escape(format.calls.begin)}\s*<function=)"
@@ -139,15 +141,14 @@ def response_template(tokenizer: PreTrainedTokenizerBase) -> dict[str, object] |
         },
         "content": {
             **text,
-            "close_pattern": f"{gap}(?:{'|'.join(map(re.escape, ends))}){gap}",
+            "close_pattern": f"{gap}(?:{'|'.join(map(re.escape, ends))}){gap}" + r"|\A (?! )" * format.padded,
             "repeats": True,
             "join": "",
         },
     }
     if format.calls:
         fields["tool_calls"] = _calls_field(format.calls, gap)
-    anchor = re.escape(turn[0]) + " ?" * (format.calls == JAMBA_1_5.calls)
-    return {"defaults": {"role": "assistant", "content": ""}, "start_anchor_pattern": anchor, "fields": fields}
+    return {"defaults": {"role": "assistant", "content": ""}, "start_anchor": turn[0], "fields": fields}
 
 
 def _calls_field(calls: CallFormat, gap: str) -> dict[str, object]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from transformers import TokenizersBackend
 
+from .chat_formats import add_response_template
 from .compat.tokenizers import (
     Options,
     Repo,
@@ -86,5 +87,5 @@ def register_tokenizers() -> None:
     for tokenizer in TOKENIZERS.values():
         register_by_name(tokenizer)
     for auto_name in ("AutoTokenizer", "AutoProcessor"):  # our models read only text, and trainers call the second
-        redirect(auto_name, _choose)
+        redirect(auto_name, _choose, add_response_template)
     keep_text_pipelines_from_video()

@@ -41,8 +41,12 @@ def register_by_name(tokenizer: TokenizerClass) -> None:
     tokenization_auto.REGISTERED_TOKENIZER_CLASSES[tokenizer.__name__] = tokenizer
 
 
-def redirect(auto_name: str, choose: Callable[[Repo, Options], TokenizerClass | None]) -> None:
-    """Makes an Auto class load the tokenizer that `choose` names. Where it names none, nothing changes."""
+def redirect(
+    auto_name: str,
+    choose: Callable[[Repo, Options], TokenizerClass | None],
+    complete: Callable[[PreTrainedTokenizerBase], None],
+) -> None:
+    """Makes an Auto class load the tokenizer that `choose` names, if it names one, and `complete` it."""
     auto = getattr(transformers, auto_name)
     original = auto.from_pretrained.__func__
 
@@ -54,6 +58,7 @@ def redirect(auto_name: str, choose: Callable[[Repo, Options], TokenizerClass | 
         options = {key: value for key, value in options.items() if key not in AUTO_OPTIONS}
         tokenizer = chosen.from_pretrained(pretrained_model_name_or_path, *inputs, **options)
         tokenizer.init_kwargs.pop("auto_map", None)  # a save would name code that it does not copy
+        complete(tokenizer)
         return tokenizer
 
     from_pretrained.without_hybridlm = getattr(original, "without_hybridlm", original)  # type: ignore[attr-defined]

@@ -1,17 +1,35 @@
 """Kimi-K3's chat format. Each piece is encoded alone and text never becomes a marker, which Jinja cannot express."""
 
-from typing import TypeAlias, TypedDict, cast
+import json
+from collections.abc import Callable
+from itertools import groupby
+from typing import Any, TypeAlias, TypedDict, cast
 
 from torch import Tensor
 from transformers import BatchEncoding, TokenizersBackend
+from transformers.utils import get_json_schema
 
 MARKERS = ("<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>")
 OPEN, CLOSE, SEP, END = range(len(MARKERS))
+# It stands in for a template, because tools such as TRL take a tokenizer without one for that of a base model.
+PLACEHOLDER = '{{ raise_exception("Only the tokenizer\'s own class renders a chat with <|open|> and <|sep|>.") }}'
 EFFORTS = ("low", "high", "max")
 EFFORT_PROMPT = (
     "`thinking_effort` guides on how much to think in your thinking channel (not including the response channel), "
     "supported values include `low`, `medium`, `high`, and `max`.\nNow the system is invoked with `thinking_effort={}`."
 )
+TOOLS_PROMPT = "# Tools\nHere are the available tools, described in JSONSchema.\n\n```json\n{}\n```"
+CHOICE_PROMPTS = {
+    "required": "The system is invoked with `tool_choice=required`.\nYou MUST call tools in the next message.",
+    "none": "The system is invoked with `tool_choice=none`.\nYou MUST NOT call any tools in the next message.",
+}
+JSON_PROMPT = (
+    "The system is invoked with `response_format={}`.\n"
+    "Your response must be raw JSON data without markdown code blocks (```json) or any additional formatting."
+)
+SCHEMA_PROMPT = "\nThe JSON data must match the following schema:\n```json\n{}\n```"
+TYPES = {str: "string", bool: "boolean", int: "number", float: "number", dict: "object", type(None): "null"}
+Json = dict[str, Any]
 Pieces = list[str | int]  # text, or an index into MARKERS
 
 
@@ -22,7 +40,8 @@ class Message(TypedDict, total=False):
     reasoning: str | None
     reasoning_content: str | None
     tools: list[object]
-    tool_calls: list[object]
+    tool_calls: list[Json]
+    tool_call_id: str
 
 
 Chat = list[Message]
@@ -41,28 +60,90 @@ def element(tag: str, inside: Pieces, **attributes: str | None) -> Pieces:
     return [*opening(tag, **attributes), *inside, CLOSE, tag, SEP]
 
 
-def turn(message: Message, thinking: bool) -> Pieces:
+def compact(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"), sort_keys=True)
+
+
+def notice(kind: str, text: str) -> Pieces:
+    return [*element("message", [text], role="system", type=kind), END]
+
+
+def texts_of(message: Message) -> Pieces:
     role, content = message["role"], message.get("content") or ""
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    uses_tools = message.get("tool_calls") or message.get("tools")
-    if role not in ("system", "user", "assistant") or uses_tools or any(part["type"] != "text" for part in parts):
+    has_media = any(part["type"] != "text" for part in parts)
+    if role not in ("system", "user", "assistant", "tool") or message.get("tools") or has_media:
         raise ValueError(
-            f"Our Kimi-K3 chat format has text turns of system, user and assistant, and this {role} turn is not one. "
-            "For tools or media, pass a chat_template."
+            f"Our Kimi-K3 chat format has text turns of system, user, assistant and tool, and this {role} turn is not "
+            "one. For media, or tools that a turn declares, pass a chat_template."
         )
-    inside: Pieces = [part["text"] for part in parts]
-    if role == "assistant":
+    return [part["text"] for part in parts]
+
+
+def call_of(call: Json, index: int) -> Pieces:
+    function, inside = call.get("function", call), Pieces()
+    arguments = function.get("arguments") or {}
+    for key, value in (json.loads(arguments) if isinstance(arguments, str) else arguments).items():
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        inside += element("argument", [text], key=key, type=TYPES.get(type(value), "array"))
+    return element("call", inside, tool=function["name"], index=str(index))
+
+
+def turn(message: Message, thinking: bool) -> Pieces:
+    inside = texts_of(message)
+    if message["role"] == "assistant":
         reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
         thought = element("think", [reasoning] if reasoning.strip() else [])  # as the publisher's code does
-        inside = (thought if thinking else []) + element("response", inside)
-    return [*element("message", inside, role=role, name=message.get("name")), END]
+        calls = [piece for at, call in enumerate(message.get("tool_calls") or (), 1) for piece in call_of(call, at)]
+        inside = thought * thinking + element("response", inside) + element("tools", calls) * bool(calls)
+    return [*element("message", inside, role=message["role"], name=message.get("name")), END]
+
+
+def results(messages: Chat, calls: list[Json]) -> Pieces:
+    """The results stand in the order of their calls, if all have a call's id. The model knows them by their index."""
+    places, pieces = {call["id"]: place for place, call in enumerate(calls) if call.get("id")}, Pieces()
+    if by_id := all(message.get("tool_call_id") in places for message in messages):
+        messages = sorted(messages, key=lambda message: places[message["tool_call_id"]])
+    for index, message in enumerate(messages):
+        place = places[message["tool_call_id"]] if by_id else index
+        name = message.get("name") or (calls[place].get("function", calls[place])["name"] if calls[place:] else None)
+        if not name:
+            raise ValueError("A tool turn follows no call. Put the assistant's call before it, or give it a `name`.")
+        pieces += [*element("message", texts_of(message), role="tool", tool=name, index=str(index + 1)), END]
+    return pieces
+
+
+def turns(chat: Chat, thinking: bool) -> Pieces:
+    pieces, calls = Pieces(), list[Json]()
+    for is_result, group in groupby(chat, lambda message: message["role"] == "tool"):
+        messages = list(group)
+        pieces += results(messages, calls) if is_result else [p for one in messages for p in turn(one, thinking)]
+        calls = next((m.get("tool_calls") or [] for m in reversed(messages) if m["role"] == "assistant"), calls)
+    return pieces
+
+
+def demands(tool_choice: str | None, response_format: Json | None) -> Pieces:
+    """The notices that follow the chat."""
+    kind = response_format.get("type") if response_format else "text"
+    if tool_choice not in (None, "auto", *CHOICE_PROMPTS) or kind not in ("text", "json_object", "json_schema"):
+        raise ValueError(
+            "`tool_choice` must be auto, required or none, and `response_format` must have the type text, json_object "
+            "or json_schema."
+        )
+    pieces = notice("tool-choice", CHOICE_PROMPTS[tool_choice]) if tool_choice in CHOICE_PROMPTS else []
+    if response_format and kind != "text":
+        schema = SCHEMA_PROMPT.format(compact(response_format["json_schema"]["schema"])) if "schema" in kind else ""
+        pieces += notice("response-format", JSON_PROMPT.format(kind) + schema)
+    return pieces
 
 
 def apply_k3_chat(
     tokenizer: TokenizersBackend,
     conversation: Chat | list[Chat],
-    tools: list[object] | None = None,
+    tools: list[Json | Callable[..., object]] | None = None,
     *,
+    tool_choice: str | None = None,
+    response_format: Json | None = None,
     add_generation_prompt: bool = False,
     thinking: bool = True,
     enable_thinking: bool | None = None,
@@ -75,7 +156,7 @@ def apply_k3_chat(
     return_dict: bool = True,
     **others: object,
 ) -> Rendered:
-    if unserved := [name for name, value in {"tools": tools, **others}.items() if value]:
+    if unserved := [name for name, value in others.items() if value]:
         raise ValueError(f"Our Kimi-K3 chat format does not take `{unserved[0]}`. Drop it, or pass a chat_template.")
     if thinking_effort not in (*EFFORTS, None):
         raise ValueError(f"thinking_effort is {thinking_effort!r}. Choose one of {', '.join(EFFORTS)}.")
@@ -83,14 +164,14 @@ def apply_k3_chat(
         raise ValueError("The conversation is empty. Give it at least one message.")
     if enable_thinking is not None:  # the name that tools know from other models' templates
         thinking = thinking and enable_thinking
-    start: Pieces = []
+    declared = [get_json_schema(tool) if callable(tool) else tool for tool in tools or ()]
+    start = notice("tool-declare", TOOLS_PROMPT.format(compact(declared))) if declared else []
     if thinking and thinking_effort:
-        prompt = EFFORT_PROMPT.format(thinking_effort)
-        start = [*element("message", [prompt], role="system", type="thinking-effort"), END]
-    end = opening("message", role="assistant") + opening("think" if thinking else "response")
-    batched = not isinstance(conversation[0], dict)
+        start += notice("thinking-effort", EFFORT_PROMPT.format(thinking_effort))
+    prompt = opening("message", role="assistant") + opening("think" if thinking else "response")
+    end, batched = demands(tool_choice, response_format), not isinstance(conversation[0], dict)
     chats = [
-        start + [piece for message in chat for piece in turn(message, thinking)] + end * add_generation_prompt
+        start + turns(chat, thinking) + end + prompt * add_generation_prompt
         for chat in cast(list[Chat], conversation if batched else [conversation])
     ]
     if not tokenize:

@@ -10,7 +10,7 @@ from transformers import TokenizersBackend
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ..loading.files import CheckpointError, read_text
-from .chat_kimi_linear import MARKERS, Chat, Rendered, apply_k3_chat
+from .chat_kimi_linear import MARKERS, PLACEHOLDER, Chat, Rendered, apply_k3_chat
 
 RESERVED_IDS = 256
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
@@ -92,6 +92,7 @@ def build_backend(ranks: dict[str, int], named: dict[int, AddedToken]) -> Tokeni
 
 class TikTokenTokenizer(TokenizersBackend):
     vocab_files_names = {"vocab_file": "tiktoken.model", "tokenizer_file": "tokenizer.json"}
+    chat_template: str | dict[str, str] | None
     model_input_names = ["input_ids", "attention_mask"]
 
     @classmethod
@@ -107,9 +108,20 @@ class TikTokenTokenizer(TokenizersBackend):
         elif not kwargs.get("tokenizer_file"):
             raise ValueError(f"{kwargs.get('name_or_path')} has no tiktoken.model. Copy it from the base model.")
         super().__init__(**kwargs)
+        if not self.chat_template and self.added_tokens_encoder.keys() >= set(MARKERS):
+            self.chat_template = PLACEHOLDER
 
     def apply_chat_template(self, conversation: Chat | list[Chat], *args: object, **kwargs: object) -> Rendered:
         """As in transformers. Kimi-K3 has no Jinja template, and its format is known by its markers."""
-        if self.chat_template or kwargs.get("chat_template") or not self.added_tokens_encoder.keys() >= set(MARKERS):
+        if (kwargs.get("chat_template") or self.chat_template) != PLACEHOLDER:
             return super().apply_chat_template(conversation, *args, **kwargs)
-        return apply_k3_chat(self, conversation, *args, **kwargs)  # type: ignore[arg-type]
+        return apply_k3_chat(self, conversation, *args, **{**kwargs, "chat_template": None})  # type: ignore[arg-type]
+
+    def save_pretrained(self, *args: object, **kwargs: object) -> tuple[str, ...]:
+        """The placeholder is not saved, since other engines would take it for the template."""
+        template = self.chat_template
+        try:
+            self.chat_template = None if template == PLACEHOLDER else template
+            return super().save_pretrained(*args, **kwargs)
+        finally:
+            self.chat_template = template

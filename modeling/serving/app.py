@@ -114,9 +114,15 @@ class Server:
 
     async def _models(self, request: Request) -> Response:
         name, length = self._service.name, self._service.context_length
-        model = {"id": name, "object": "model", "created": self._started, "owned_by": "hybridlm"}
+        model = {
+            "id": name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "hybridlm",
+            "max_model_len": length,
+        }
         date = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started))
-        model.update(max_model_len=length, type="model", display_name=name, created_at=date)  # vLLM's and Anthropic's
+        model.update(type="model", display_name=name, created_at=date, lifecycle="active")  # Anthropic's fields
         if "name" not in request.path_params:
             return _json({"object": "list", "data": [model], "has_more": False, "first_id": name, "last_id": name})
         self._check_model(request.path_params["name"])

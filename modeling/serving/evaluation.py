@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from lm_eval.api.instance import Instance
 from lm_eval.api.registry import register_model
@@ -22,10 +24,7 @@ _WINDOWS = 4096  # of perplexity tasks, that HFLM hands over at a time
 
 @register_model("hybridlm")
 class HybridLM(HFLM):
-    """It takes HFLM's arguments. The engine fills its own batches, so a `batch_size` above 1 only bounds them.
-
-    tokens_read: the tokens that have gone through the model, which leaves out those that the prefix cache served.
-    """
+    """It takes HFLM's arguments. The engine fills its own batches, so a `batch_size` above 1 only bounds them."""
 
     def __init__(
         self,
@@ -49,7 +48,6 @@ class HybridLM(HFLM):
             max_memory_percent=max_memory_percent,
             max_queue_size=2**31,
         )
-        self.tokens_read = 0
 
     @contextmanager
     def _engine(self) -> Iterator[Manager]:
@@ -66,27 +64,40 @@ class HybridLM(HFLM):
     def _loglikelihood_tokens(
         self, requests: Sequence[Scoring], disable_tqdm: bool = False, override_bs: int | None = None
     ) -> list[tuple[float, bool]]:
+        """The last token of a text is forced and never read. So choices that differ only there share all the rest."""
         texts = [(context + continuation)[-self.max_length - 1 :] for _, context, continuation in requests]
-        results: dict[int, tuple[float, bool]] = {}
-        with self._engine() as manager, tqdm(total=len(texts), disable=disable_tqdm, desc="Scoring") as progress:
+        groups: dict[tuple[int, ...], list[int]] = {}
+        for index, text in enumerate(texts):
+            if not 0 < (count := len(requests[index][2])) < len(text):
+                raise ValueError(f"A continuation has {count} tokens, but must have 1 to {self.max_length}.")
+            groups.setdefault(tuple(text[:-1]), []).append(index)
+        leaders = {}  # of each request, the one whose prompt is scored for its whole group
+        with self._engine() as manager:
             with manager.together():
-                for index in sorted(range(len(texts)), key=texts.__getitem__):  # shared prefixes become neighbours
-                    if not 0 < (scored := len(requests[index][2])) < len(texts[index]):
-                        raise ValueError(f"A continuation has {scored} tokens, but must have 1 to {self.max_length}.")
-                    scores = {"prompt_logprobs": 1, "prompt_logprobs_from": len(texts[index]) - scored}
-                    manager.add_request(texts[index], str(index), 1, n=1, do_sample=False, **scores)
-            outputs = self._outputs(manager)
-            while len(results) < len(texts):
-                index, output = next(outputs)
-                key, _, continuation = requests[index]
-                logprobs: Any = (output.prompt_logprobs or [])[-len(continuation) :]
-                tops = (output.prompt_top_logprobs or [])[-len(continuation) :]
-                results[index] = sum(logprobs), all(token in (top or ()) for token, top in zip(continuation, tops))
-                self.tokens_read += len(texts[index]) - output.cached_tokens
-                if key is not None:
-                    self.cache_hook.add_partial("loglikelihood", key, results[index])
-                progress.update()
-        return [results[index] for index in range(len(texts))]
+                for prompt in sorted(groups):  # shared prefixes become neighbours
+                    members = sorted(groups[prompt], key=lambda index: -len(requests[index][2]))
+                    leaders.update(dict.fromkeys(members, members[0]))
+                    for index in members:
+                        scored = len(requests[index][2]) if index == members[0] else 1
+                        self._add_scoring(manager, str(index), texts[index], scored)
+            arriving = islice(self._outputs(manager), len(texts))
+            outputs = dict(tqdm(arriving, "Scoring", len(texts), disable=disable_tqdm))
+        results = []
+        for index, (key, _, continuation) in enumerate(requests):
+            leader, own, last = outputs[leaders[index]], outputs[index], slice(-len(continuation), None)
+            logprobs: list[Any] = [*(leader.prompt_logprobs or ()), *own.logprobs][last]
+            tops = [*(leader.prompt_top_logprobs or ()), *own.top_logprobs][last]
+            results.append((sum(logprobs), all(token in (top or ()) for token, top in zip(continuation, tops))))
+            if key is not None:
+                self.cache_hook.add_partial("loglikelihood", key, results[-1])
+        return results
+
+    def _add_scoring(self, manager: Manager, name: str, text: list[int], scored: int) -> None:
+        """Asks for the log-probabilities of the last `scored` tokens."""
+        prompt = {"prompt_logprobs": 1, "prompt_logprobs_from": len(text) - scored} if scored > 1 else {}
+        size, plain = self.model.config.vocab_size, {"n": 1, "do_sample": False, "min_new_tokens": 0}
+        forced = {"token_mask": lambda _: np.arange(size) == text[-1], "logprobs": 1, "raw_logprobs": True}
+        manager.add_request(text[:-1], name, 1, False, False, -1, **plain, **forced, **prompt)
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         vocabulary, eos = Vocabulary(self.tokenizer, self.model.config.vocab_size), self.tokenizer.eos_token
@@ -109,7 +120,6 @@ class HybridLM(HFLM):
                 if output.is_finished() or streams[index].stop is not None:
                     manager.cancel_request(output.request_id)
                     results[index] = self._answer(tokens[index], stops[index])
-                    self.tokens_read += len(output.prompt_ids) - output.cached_tokens + len(tokens[index]) - 1
                     self.cache_hook.add_partial("generate_until", requests[index].args, results[index])
                     progress.update()
         return [results[index] for index in range(len(requests))]

@@ -38,6 +38,11 @@ class Generation:
 
     def _add(self, choice: Choice) -> None:
         settings, copy = choice.settings, choice.index % choice.settings.n
+        if not copy:
+            try:
+                self._manager.validate(choice.prompt, 1)  # the model may lack a token, or have it stand for media
+            except ValueError as error:
+                raise RequestError(str(error)) if self._manager.fatal_error is None else shutting_down() from None
         name = self._manager.add_request(
             choice.prompt,
             self._open[choice],
@@ -88,8 +93,6 @@ class Generation:
         if (error := outputs[-1].error) is not None:
             if choice.mask is not None and choice.mask.error is not None:
                 raise RequestError(f"The schema is too complex to enforce: {choice.mask.error}. Simplify it.")
-            if outputs[-1].lifespan[0] < 0 and self._manager.fatal_error is None:  # the manager has refused it
-                raise RequestError(error)
             raise RequestError(error, status=500)
         delta = choice.read(outputs)
         if choice.finish_reason is not None:

@@ -15,7 +15,7 @@ from .schemas import ANNOTATIONS, alternatives, closed, is_plain, listed_values,
 from .text import Vocabulary
 
 # Without forcing, the model splits fixed text into tokens as it was trained to, and the tokenizer is never called.
-_HEADER = '%llguidance {"no_forcing": true}\nANY: /(?s:.*)/\nGAP: /\\n{1,2}/\nPAD: /[ \\n]{1,5}/\n'
+_HEADER = '%llguidance {"no_forcing": true}\nANY: /(?s:.*)/\nGAP: /\\n{1,2}| /\nPAD: /[ \\n]{1,5}/\n'
 # One space after a comma or a colon is all the white space, so that a model cannot write it for ever.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _PARAMETER_KEYWORDS = {"type", "properties", "required", "additionalProperties", "$defs", "definitions", "$schema"}

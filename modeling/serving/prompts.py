@@ -7,7 +7,8 @@ from functools import cached_property
 
 from transformers import PreTrainedTokenizerBase
 
-from ..chat_formats import KIMI_K3, chat_format, template_text
+from ..chat_formats import chat_format, template_text
+from ..kimi_linear.chat_kimi_linear import PLACEHOLDER
 from .encoding import Encoder
 from .limits import Json, RequestError
 from .parser import State
@@ -40,7 +41,7 @@ class Prompts:
         self._tokenizer, self._template = tokenizer, template_text(tokenizer)
         self.format = chat_format(self._template)
         self.encoder = Encoder(tokenizer, self._template, self.format)
-        self._is_native = self.format == KIMI_K3 and not tokenizer.chat_template  # it renders and encodes in Python
+        self._is_native = self._template == PLACEHOLDER  # Kimi-K3 renders and encodes in Python
         self._words = set(re.findall(r"\w+", _K3_ARGUMENTS if self._is_native else self._template))
 
     @property

@@ -22,9 +22,8 @@ class Vocabulary:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, size: int) -> None:
         added = {index: token for index, token in tokenizer.added_tokens_decoder.items() if index < size}
         self.added = {token.content: index for index, token in added.items()}
-        self.special = frozenset(index for index, token in added.items() if token.special).union(
-            tokenizer.all_special_ids
-        )
+        special = {index for index, token in added.items() if token.special}.union(tokenizer.all_special_ids)
+        self.special = frozenset(index for index in special if index < size)
         names = tokenizer.convert_ids_to_tokens(list(range(min(size, max(tokenizer.get_vocab().values()) + 1))))
         join = tokenizer.convert_tokens_to_string
         # After another token, a token is decoded as it is within a text.

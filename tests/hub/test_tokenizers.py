@@ -123,9 +123,9 @@ def test_kimi_k3_chat(tmp_path):
     assert tokenizer.apply_chat_template(chat[:1], thinking=False).input_ids == want
     batch = tokenizer.apply_chat_template([chat[:1], chat], thinking=False, padding=True, return_tensors="pt")
     assert batch.input_ids[0][batch.attention_mask[0] == 1].tolist() == want
-    with pytest.raises(ValueError, match="`tools`"):
-        tokenizer.apply_chat_template(chat, tools=[{"type": "function"}])
-    with pytest.raises(ValueError, match="this tool turn"):
+    with pytest.raises(ValueError, match="`documents`"):
+        tokenizer.apply_chat_template(chat, documents=[{"text": "a"}])
+    with pytest.raises(ValueError, match="follows no call"):
         tokenizer.apply_chat_template([{"role": "tool", "content": "4"}])
 
 

@@ -12,7 +12,7 @@ def tokenize(body: Fields, service: Service) -> Json:
     special = body.one_of("add_special_tokens", False, *[True] * (not is_chat))
     body.close()
     ids = service.tokenize(prompt, special is not False)
-    names = list(map(service.vocabulary.name, ids)) if with_names else None
+    names = [service.vocabulary.name(token) if token < service.size else "" for token in ids] if with_names else None
     return {"count": len(ids), "max_model_len": service.context_length, "tokens": ids, "token_strs": names}
 
 
