@@ -115,6 +115,11 @@ def chat_format(template: str) -> ChatFormat:
     return replace(found, reasons=True) if "think>" in template or is_phi else found
 
 
+def end_of_turn(template: str) -> str:
+    """The marker that ends an assistant's turn, or "" if it is unknown. A base model's config does not list it."""
+    return next((end for sign, _, end in _TURNS if sign in template), "")
+
+
 def add_response_template(tokenizer: PreTrainedTokenizerBase) -> None:
     """A response template of the publisher's stays."""
     if tokenizer.response_template is None:

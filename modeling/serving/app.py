@@ -54,7 +54,7 @@ class Server:
         self._service, self._capacity, self._api_key = service, capacity, api_key
         self._metrics, self._threads = Metrics(service.manager), ThreadPoolExecutor(_THREADS, "hybridlm-request")
         self._load, self._generations, self._closed, self._started = 0, set[Generation](), False, int(time.time())
-        self.app = FastAPI(openapi_url=None, exception_handlers={HTTPException: self._no_route})
+        self.app = FastAPI(openapi_url=None, exception_handlers={HTTPException: self._no_route, Exception: self._fault})
         for path in _GENERATING:
             self._route(path, "POST", self._generate)
         for path in _COUNTING:
@@ -103,6 +103,9 @@ class Server:
     async def _no_route(self, request: Request, error: HTTPException) -> Response:
         message = f"This server has no {request.method} {request.scope['path'][:200]}."
         return self._refusal(request, RequestError(message, status=error.status_code))
+
+    async def _fault(self, request: Request, error: Exception) -> Response:
+        return self._refusal(request, RequestError("The server has failed. Its log has the cause.", status=500))
 
     async def _health(self, request: Request) -> Response:
         if not self.is_healthy:

@@ -156,11 +156,10 @@ class Choice:
         return parts
 
     def _scores(self, outputs: Sequence[RequestOutput]) -> list[Scored]:
-        scores = []
+        scores: list[Scored] = []
         for output in outputs:
             if output.prompt_logprobs and not self.prompt_scores:
                 tops = output.prompt_top_logprobs or [None] * len(self.prompt)
                 self.prompt_scores = list(map(Scored, self.prompt, output.prompt_logprobs, tops))
-            tops = output.top_logprobs or [{}] * len(output.generated_tokens)
-            scores += map(Scored, output.generated_tokens, output.logprobs, tops)
+            scores += map(Scored, output.generated_tokens, output.logprobs, output.top_logprobs)
         return scores

@@ -72,8 +72,9 @@ class Encoder:
         """Refuses a text that is far too long, at the cost of tokenising little more than `limit` tokens."""
         count = 0
         if len(text) > max(limit, _CHUNK):
-            for start in range(0, len(text), 8 * _CHUNK):
-                chunks = [text[at : at + _CHUNK] for at in range(start, min(len(text), start + 8 * _CHUNK), _CHUNK)]
+            stride = _CHUNK * min(8, limit // _CHUNK + 1)  # a fast tokenizer takes the chunks in parallel
+            for start in range(0, len(text), stride):
+                chunks = [text[at : at + _CHUNK] for at in range(start, min(len(text), start + stride), _CHUNK)]
                 rows = self._tokenizer(chunks, add_special_tokens=False, verbose=False)["input_ids"]
                 count += sum(len(row) - _CHUNK_SLACK for row in rows)
                 if count > limit:

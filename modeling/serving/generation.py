@@ -92,7 +92,7 @@ class Generation:
     def _read(self, choice: Choice, outputs: list[RequestOutput]) -> Delta:
         if (error := outputs[-1].error) is not None:
             if choice.mask is not None and choice.mask.error is not None:
-                raise RequestError(f"The schema is too complex to enforce: {choice.mask.error}. Simplify it.")
+                raise RequestError(f"The schema is too complex, or no answer matches it: {choice.mask.error}.")
             raise RequestError(error, status=500)
         delta = choice.read(outputs)
         if choice.finish_reason is not None:

@@ -2,16 +2,19 @@
 
 import json
 import re
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import llguidance
 
 from ..chat_formats import KIMI_ARGUMENTS, ChatFormat
 from .calls import K3_ARGUMENT_END, is_unquoted, parameters_of
-from .limits import MAX_SCHEMA_BYTES, Json, RequestError
+from .limits import MAX_PROPERTIES, MAX_SCHEMA_BYTES, Json, RequestError
 from .parser import State
 from .request import Chat, Tool
-from .schemas import ANNOTATIONS, alternatives, closed, is_plain, listed_values, standalone, types_of
+from .schemas import ANNOTATIONS, alternatives, closed, is_plain, listed_values, rewritten, standalone, types_of
 from .text import Vocabulary
 
 # Without forcing, the model splits fixed text into tokens as it was trained to, and the tokenizer is never called.
@@ -21,6 +24,8 @@ _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_sep
 _PARAMETER_KEYWORDS = {"type", "properties", "required", "additionalProperties", "$defs", "definitions", "$schema"}
 _ARGUMENT_ENDS = {"xml": "\n</parameter>\n", "k3": K3_ARGUMENT_END}
 _TYPES = ("string", "number", "boolean", "null", "object", "array")
+_STACK_BYTES = 1024 * MAX_SCHEMA_BYTES  # it is only reserved, and is freed with its thread
+_SIZING = threading.Lock()
 
 
 class _Tokens:
@@ -71,9 +76,7 @@ class Grammars:
     def _compile(self, chat: Chat, state: State, guides_all: bool) -> llguidance.LLMatcher:
         assert self._tokenizer is not None
         writer = _Writer(self._format, self._marker_ids, chat, guides_all)
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = llguidance.LLMatcher(self._tokenizer, writer.grammar(state), log_level=0, limits=limits)
-        matcher.compute_bitmask()  # a schema that nothing matches shows only now
+        matcher = _on_deep_stack(partial(_new_matcher, self._tokenizer, writer.grammar(state)))
         if matcher.is_error():
             error = matcher.get_error().splitlines()[0]
             line = re.match(r"at (\d+)\(\d+\): ", error)
@@ -81,6 +84,25 @@ class Grammars:
             reason = error[line.end() if line else 0 :][:400]
             raise RequestError(f"The schema of `{field or 'tools'}` cannot be enforced: {reason}", field or "tools")
         return matcher
+
+
+def _new_matcher(tokenizer: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
+    limits = llguidance.LLParserLimits(max_items_in_row=5 * MAX_PROPERTIES, verbose_errors=False)
+    matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+    matcher.compute_bitmask()  # a schema that nothing matches shows only now
+    return matcher
+
+
+def _on_deep_stack(build: Callable[[], llguidance.LLMatcher]) -> llguidance.LLMatcher:
+    """llguidance follows references by recursion. On a usual stack, a long chain of them would kill the process."""
+    with ThreadPoolExecutor(1) as thread:
+        with _SIZING:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                built = thread.submit(build)
+            finally:
+                threading.stack_size(usual)
+        return built.result()
 
 
 def _quoted(text: str) -> str:
@@ -128,16 +150,28 @@ class _Writer:
                 parts[index - 1 : index + 2] = ["".join(parts[index - 1 : index + 2])]
         return " ".join(f"<[{self._marker_ids[part]}]>" if i % 2 else _quoted(part) for i, part in enumerate(parts))
 
-    def _json(self, schema: Json, lenient: bool = False) -> str:
-        schema = {} if schema is True else schema if isinstance(schema, dict) else {"allOf": [schema]}
-        text = json.dumps({**closed(schema), "x-guidance": {**_JSON_OPTIONS, "lenient": lenient}})
-        self._size += len(text)
+    def _spend(self, size: int) -> None:
+        """A part that several references point at counts each time, since it is written out each time."""
+        self._size += size
         if self._size > MAX_SCHEMA_BYTES:
             raise RequestError(
                 f"With `{self._field}`, the schemas to enforce have more than {MAX_SCHEMA_BYTES:,} bytes. "
                 "Shorten them, or make fewer tools strict.",
                 self._field,
             )
+
+    def _check_width(self, schema: dict[str, Json]) -> dict[str, Json]:
+        """The time to compile an object grows with the square of its optional properties."""
+        if isinstance(properties := schema.get("properties"), dict) and len(properties) > MAX_PROPERTIES:
+            message = f"An object in `{self._field}` has more than {MAX_PROPERTIES:,} properties. Split it."
+            raise RequestError(message, self._field)
+        return schema
+
+    def _json(self, schema: Json, lenient: bool = False) -> str:
+        schema = {} if schema is True else schema if isinstance(schema, dict) else {"allOf": [schema]}
+        self._spend(len(json.dumps(schema, separators=(",", ":"), ensure_ascii=False)))
+        rewritten(schema, self._check_width)
+        text = json.dumps({**closed(schema), "x-guidance": {**_JSON_OPTIONS, "lenient": lenient}})
         self.fields[len(self._lines) + 1] = self._field
         return self._rule(f"%json {text}")
 
@@ -200,11 +234,11 @@ class _Writer:
 
     def _arguments(self, style: str, tool: Tool, guided: bool) -> str:
         """The arguments of a format that writes each between markers of its own, in the order of the schema."""
-        schema = parameters_of(tool)
+        schema = self._check_width(parameters_of(tool))
         properties, required = schema.get("properties", {}), schema.get("required", [])
         unknown = sorted(schema.keys() - ANNOTATIONS - _PARAMETER_KEYWORDS)
         sound = isinstance(properties, dict) and isinstance(required, list)
-        names = [*properties, *required] if sound else [None]
+        names: list[Json] = [*properties, *required] if sound else [None]
         if not all(isinstance(name, str) and re.fullmatch(r"[^<>\n]+", name) for name in names):
             unknown.append("properties")
         if not names and isinstance(schema.get("additionalProperties"), dict):
@@ -217,9 +251,9 @@ class _Writer:
             )
         if not guided or unknown or not (names or tool.strict or "properties" in schema):
             return f"{self._any_argument(style)}*"
-        others = schema.get("additionalProperties", True)
+        others, needed = schema.get("additionalProperties", True), set(required)
         return " ".join(
-            self._argument(style, name, properties.get(name, others), tool) + "?" * (name not in required)
+            self._argument(style, name, properties.get(name, others), tool) + "?" * (name not in needed)
             for name in dict.fromkeys(names)
         )
 
@@ -238,6 +272,7 @@ class _Writer:
         root, is_xml, end = tool.parameters, style == "xml", _ARGUMENT_ENDS[style]
         options, types = alternatives(schema, root, exact=True), types_of(schema, root)
         values: list[tuple[Sequence[str], str]] = []
+        self._spend(len(name) + len(str(alternatives(schema, root))) * is_unquoted(schema, tool))
         if is_unquoted(schema, tool) and not any(is_plain(option, "string") for option in options):
             words = [word for option in options for word in listed_values(option) or ()]
             values.append((["string"], " | ".join(_quoted(word + end) for word in words)))

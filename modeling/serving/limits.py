@@ -9,18 +9,17 @@ Json: TypeAlias = Any
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_DEPTH = 64
-MAX_CONTAINERS = 200_000
-MAX_VALUES = 2_000_000
+MAX_CONTAINERS, MAX_KEYS, MAX_VALUES = 100_000, 250_000, 1_100_000
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 1024
-MAX_SCHEMA_BYTES = 512 * 2**10
+MAX_SCHEMA_BYTES, MAX_PROPERTIES = 512 * 2**10, 2000  # the second is for one object
 MAX_STOPS, MAX_STOP_LENGTH = 64, 256
 MAX_N = 128
 MAX_CHOICES = 1024
 MAX_TOTAL_PROMPT_TOKENS = 2**22
 MAX_TOP_LOGPROBS = 20
 
-_NO_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{},')
+_NO_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{},:')
 
 
 class RequestError(ValueError):
@@ -36,11 +35,13 @@ def read_json(data: bytes, name: str = "The body") -> Json:
     outline = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NO_STRUCTURE), np.uint8)
     outline = outline[~np.logical_xor.accumulate(outline == ord('"'))]
     opens, closes = (outline | 32) == ord("{"), (outline | 32) == ord("}")  # that bit turns a bracket into a brace
-    if np.count_nonzero(opens) > MAX_CONTAINERS or np.count_nonzero(outline == ord(",")) > MAX_VALUES:
-        raise RequestError(
-            f"{name} has more than {MAX_CONTAINERS:,} objects and arrays, or more than {MAX_VALUES:,} values. "
-            "Send less in one request."
-        )
+    for marks, most, what in (
+        (opens, MAX_CONTAINERS, "objects and arrays"),
+        (outline == ord(":"), MAX_KEYS, "keys"),
+        (outline == ord(","), MAX_VALUES, "values"),
+    ):
+        if np.count_nonzero(marks) > most:
+            raise RequestError(f"{name} has more than {most:,} {what}. Send less in one request.")
     if np.cumsum(np.where(opens[opens | closes], 1, -1), dtype=np.int32).max(initial=0) > MAX_DEPTH:
         raise RequestError(f"{name} is nested more than {MAX_DEPTH} levels deep. Flatten it.")
     try:

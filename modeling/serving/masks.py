@@ -103,7 +103,7 @@ class TokenMask:
         self.error: str | None = None
         self._matcher, self._end_tokens = matcher and matcher.deep_copy(), end_tokens
         self._words = (len(vocabulary.pieces) + 31) // 32
-        self._reasoning = budget and _Reasoning(budget, vocabulary.pieces)
+        self._reasoning = None if budget is None else _Reasoning(budget, vocabulary.pieces)
         self._seen: list[int] = []
         self._prepared: NDArray[np.int32] | None = None  # the grammar's mask after `_seen`
 

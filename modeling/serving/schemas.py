@@ -1,5 +1,6 @@
 """What the call formats need to know of a JSON schema. Its validity is llguidance's to judge."""
 
+import re
 from collections.abc import Callable
 from urllib.parse import unquote
 
@@ -21,8 +22,10 @@ def resolve(reference: Json, root: Json) -> Json:
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
     for step in unquote(reference).split("/")[1:]:
-        children = {str(index): item for index, item in enumerate(root)} if isinstance(root, list) else root
-        root = children.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(children, dict) else None
+        if isinstance(root, list):
+            root = root[int(step)] if re.fullmatch("[0-9]{1,9}", step) and int(step) < len(root) else None
+        else:
+            root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
     return root
 
 
@@ -31,7 +34,7 @@ def alternatives(schema: Json, root: Json, exact: bool = False) -> list[dict[str
 
     With `exact`, a schema that says more than its alternatives do is left whole.
     """
-    found, seen, unvisited = [], set(), [schema]
+    found, seen, unvisited = list[dict[str, Json]](), set(), [schema]
     while unvisited:
         node = unvisited.pop()
         if not isinstance(node, dict):
@@ -107,7 +110,7 @@ def standalone(part: Json, root: Json) -> Json:
     while unvisited:
         reference = unvisited.pop()
         definitions[names[reference]] = rewritten(resolve(reference, root), repoint)
-    return {**schema, "$defs": definitions} if definitions else schema
+    return {**schema, "$defs": definitions} if definitions and isinstance(schema, dict) else schema
 
 
 def closed(schema: Json) -> Json:

@@ -18,7 +18,7 @@ _SWITCH_INTERVAL = 0.0002
 
 
 def serve(
-    service: Service, listener: socket.socket, api_key: str | None, max_queue_size: int, drain_seconds: float
+    service: Service, listener: socket.socket, api_key: str | None, max_queue_size: int, drain_seconds: int
 ) -> None:
     """Raises a ValueError once the engine has died."""
     server = Server(service, service.manager.engine.budget.requests + max_queue_size, api_key)
@@ -34,8 +34,6 @@ def serve(
         await asyncio.sleep(drain_seconds if server.is_healthy else _LINGER)
         server.close()
         http.should_exit = True
-        await asyncio.sleep(_LINGER)
-        http.force_exit = True
 
     async def run() -> None:
         supervisor = asyncio.create_task(supervise())
@@ -43,6 +41,7 @@ def serve(
         supervisor.cancel()
 
     config = uvicorn.Config(server.app, log_level="warning", access_log=False, lifespan="off", timeout_keep_alive=75)
+    config.timeout_graceful_shutdown = drain_seconds + _LINGER  # for a client that has stopped reading
     http = uvicorn.Server(config)
     for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again once it has drained
         signal.signal(number, lambda *_: setattr(http, "should_exit", True))

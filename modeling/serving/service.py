@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from transformers import PreTrainedTokenizerBase
 
-from ..chat_formats import ChatFormat
+from ..chat_formats import ChatFormat, end_of_turn, template_text
 from ..runtime.batching.manager import Manager
 from .choice import Choice, random_call_id
 from .encoding import too_long
@@ -34,11 +34,13 @@ class Service:
         self.prompts, self.vocabulary = Prompts(tokenizer), Vocabulary(tokenizer, self.size)
         ends, format = manager.generation_config.eos_token_id, self.prompts.format
         self._ends = [token for token in (ends if isinstance(ends, list) else [ends]) if token in range(self.size)]
+        turn_end = self.vocabulary.added.get(end_of_turn(template_text(tokenizer)))
+        self._turn_ends = self._ends if turn_end is None or turn_end in self._ends else [*self._ends, turn_end]
         # A chat's parser has to see the special tokens that its markers are made of.
         self._hidden = self.vocabulary.special - set(self.vocabulary.marker_ids(format.markers).values())
         angled = (token for token, piece in enumerate(self.vocabulary.pieces) if b"<" in piece or b">" in piece)
-        self._eventful = self.vocabulary.special.union(angled, self._ends)
-        self._grammars = Grammars(self.vocabulary, format, self._hidden, self._ends)
+        self._eventful = self.vocabulary.special.union(angled, self._turn_ends)
+        self._grammars = Grammars(self.vocabulary, format, self._hidden, self._turn_ends)
         self._closing = self.prompts.encoder.encode(format.think_end + format.answer_begin)
 
     def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True, limit: int | None = None) -> list[int]:
@@ -54,7 +56,7 @@ class Service:
 
     def completion(self, prompts: list[str | list[int]], settings: Settings, add_special_tokens: bool) -> list[Choice]:
         choices, total, stops = list[Choice](), 0, _needles(settings)
-        ends, eventful = self._end_tokens(settings)
+        ends, eventful = self._end_tokens(settings, self._ends)
         for prompt in prompts:
             ids = self.tokenize(prompt, add_special_tokens, self.context_length) if isinstance(prompt, str) else prompt
             total += len(ids)
@@ -81,13 +83,13 @@ class Service:
         tools = {tool.name: tool for tool in chat.callable_tools}
         if prompt.budget is not None and prompt.state != "content":
             budget = Budget(prompt.budget, self._closing, format, prompt.state == "reasoning", bool(tools))
-        ends, eventful = self._end_tokens(settings)
+        ends, eventful = self._end_tokens(settings, self._turn_ends)
         return [
             Choice(
                 index, prompt.ids, room, settings, ends, eventful,
                 TextStream(self.vocabulary, stops, self._hidden, starts_text=not chat.continues),
                 AnswerParser(format, prompt.state, tools, chat.schema is not None, chat.continues),
-                mask=(matcher or budget) and TokenMask(self.vocabulary, self._ends, matcher, budget),
+                mask=TokenMask(self.vocabulary, self._turn_ends, matcher, budget) if matcher or budget else None,
                 call_id=self._call_ids(chat),
                 one_call=bool(tools) and not chat.parallel_calls,
                 repeats_reasoning=bool(chat.template_arguments.get("force_nonempty_content")),
@@ -95,9 +97,9 @@ class Service:
             for index in range(settings.n)
         ]  # fmt: skip
 
-    def _end_tokens(self, settings: Settings) -> tuple[frozenset[int], frozenset[int]]:
+    def _end_tokens(self, settings: Settings, own: list[int]) -> tuple[frozenset[int], frozenset[int]]:
         """Returns the tokens that end an answer, and all that have to be read one at a time."""
-        ends = frozenset([*settings.stop_token_ids, *self._ends * (not settings.ignore_eos)])
+        ends = frozenset([*settings.stop_token_ids, *own * (not settings.ignore_eos)])
         return ends, self._eventful if ends <= self._eventful else self._eventful | ends
 
     def _room(self, ids: list[int], total: int, settings: Settings, field: str) -> int:

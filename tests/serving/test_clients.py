@@ -58,7 +58,7 @@ def test_a_tool_round_over_chat(gpt, streams):
     second = ask([*ASK, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "12"}], logprobs=True)
     (choice,), usage = second.choices, second.usage
     assert (choice.message.content, choice.finish_reason) == (ANSWER, "stop")
-    assert "".join(entry.token for entry in choice.logprobs.content) == ANSWER
+    assert "".join(entry.token for entry in choice.logprobs.content) == f"The table knows.</think>{ANSWER}"
     assert (usage.completion_tokens, usage.completion_tokens_details.reasoning_tokens) == (5, 1)
     assert usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens - 1
 
@@ -83,6 +83,8 @@ def test_a_tool_round_over_responses(gpt, streams):
     answers = [ask([*ASK, *reasoning, call, result]) for reasoning in ([thought], [opaque], [])]
     assert {(answer.output_text, answer.status) for answer in answers} == {(ANSWER, "completed")}
     assert answers[0].usage.input_tokens == answers[1].usage.input_tokens > answers[2].usage.input_tokens
+    scores = ask([*ASK, call, result], top_logprobs=2).output[1].content[0].logprobs
+    assert [(entry.token, len(entry.top_logprobs)) for entry in scores] == [("At noon", 2), (", in 東京.", 2)]
     cut = ask(ASK, max_output_tokens=4)
     assert (cut.incomplete_details.reason, [item.type for item in cut.output]) == ("max_output_tokens", ["reasoning"])
 
@@ -228,6 +230,14 @@ def test_bodies_that_are_no_request(served):
     assert served.ask(TEXT, {"model": "other", "prompt": "a"})[1]["error"]["code"] == "model_not_found"
     assert served.ask("/reset", {})[0] == 404
     assert served.ask(TEXT, b'\xef\xbb\xbf{"prompt": "a", "max_tokens": 1}')[0] == 200
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack(served):
+    links = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(8000)}
+    schema = {"$ref": "#/$defs/0", "$defs": {**links, "8000": {"const": 7}}}
+    wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
+    answer = served.ask(CHAT, {"messages": ASK, "reasoning_effort": "none", "response_format": wanted})[1]
+    assert answer["choices"][0]["message"]["content"] == "7"
 
 
 def test_a_client_that_hangs_up_frees_its_slots(served):

@@ -3,6 +3,7 @@
 import io
 import signal
 import socket
+import sys
 
 import pytest
 from transformers import AutoModelForCausalLM, GenerationConfig
@@ -11,7 +12,8 @@ from modeling.serving import launch
 
 from ..drafting.conftest import rounds  # noqa: F401
 from ..drafting.helpers import CONSTANT, with_head
-from ..hub.helpers import command, fails
+from ..hub.helpers import command, fails, run
+from ..snippets import PYTHONPATH
 from .formats import tokenizer_for
 from .helpers import ASK, complete, random_model, serving
 
@@ -99,3 +101,19 @@ def test_the_engine_gets_its_drafter(drafter, tmp_path, rounds):  # noqa: F811
         got = service.manager.get_result(timeout=60).generated_tokens
     assert rounds[0][0] == 7 and (drafter != "itself" or rounds == [(7, [3])])
     assert got == model.generate_batch([[5, 6, 7]], max_new_tokens=4)["req_0"].generated_tokens
+
+
+@pytest.mark.parametrize("name", ["nemotron_3", "kimi_k3"])
+def test_a_chat_ends_with_the_templates_turn_even_if_the_config_has_no_end_token(name):
+    model, tokenizer = random_model(name), tokenizer_for(name)
+    end, model.generation_config.eos_token_id = model.generation_config.eos_token_id, None
+    with launch.running(model, tokenizer, launch.Options(name)) as service:
+        answer = complete(service, max_tokens=5, logit_bias={end: 100})
+    assert (answer["choices"][0]["finish_reason"], answer["usage"]["completion_tokens"]) == ("stop", 1)
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_the_benchmark_runs_on_a_cpu(tmp_path):
+    said = run(sys.executable, "-m", "benchmarks.serving", "--tiny", "--rounds", 1, cwd=tmp_path, PYTHONPATH=PYTHONPATH)
+    assert "server, a schema on every request:" in said

@@ -125,6 +125,7 @@ def test_a_budget_closes_the_reasoning_and_the_answer_follows(name):
         {"type": "array", "uniqueItems": True},
         {"type": "integer", "minimum": 2, "maximum": 1},
         {"enum": [str(number) * 20 for number in range(10_000)]},
+        {"properties": {str(number): {} for number in range(2001)}},
     ],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused(schema):

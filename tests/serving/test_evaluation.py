@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import partialmethod
 
 import pytest
 
@@ -74,13 +75,12 @@ def reference(folder):
 
 
 def test_our_model_gives_the_same_from_a_quarter_of_the_tokens(folder, reference, monkeypatch):
-    from modeling.runtime.runner import ModelRunner
+    from modeling.runtime.batching.scheduler import Scheduler
     from modeling.serving.evaluation import HybridLM
 
-    model, read, execute = HybridLM(str(folder), max_length=256), [], ModelRunner.execute
-    monkeypatch.setattr(ModelRunner, "execute", lambda *given: read.append(given[2].numel()) or execute(*given))
+    model, read, update = HybridLM(str(folder), max_length=256), [], Scheduler.update
+    monkeypatch.setattr(Scheduler, "update", lambda own, done: read.extend(done.counts) or update(own, done))
     chosen = responses(folder, model, ["choose"])
-    print(sum(read), reference[1], read)
     assert 0 < sum(read) <= reference[1] / 4
     for name, got in {**chosen, **responses(folder, model, list(TASKS)[1:])}.items():
         assert got == pytest.approx(reference[0][name], abs=2e-3), name
@@ -101,7 +101,13 @@ def test_local_completions_gives_the_same(folder, reference, monkeypatch):
 
 
 def test_the_command_line_of_lm_eval_has_our_model(folder, reference, tmp_path, monkeypatch):
+    """Indexing the tasks that come with lm-eval would take most of the time."""
+    from lm_eval.tasks import TaskManager
+
     monkeypatch.setattr("sys.argv", [])
+    monkeypatch.setattr(
+        "lm_eval.tasks.TaskManager.__init__", partialmethod(TaskManager.__init__, include_defaults=False)
+    )
     options = ["--tasks", folder / "tasks/choose.yaml", "--device", "cpu", "--output_path", tmp_path, "--log_samples"]
     command("eval", "--model", "hybridlm", "--model_args", f"pretrained={folder}", *options)
     samples = map(json.loads, next(tmp_path.rglob("samples_*")).read_text().splitlines())

@@ -86,6 +86,7 @@ def test_trl_reads_calls_by_import_and_from_an_export(name, family, tmp_path):
     build_tokenizer(name, source).save_pretrained(source)
     assert (source / "chat_template.jinja").exists() == (name != "kimi_k3")
     command("export", "--code-only", source, tmp_path / "export")
+    assert not list((tmp_path / "export").glob("serving*"))
     exported = load_without_hybridlm(tmp_path / "export", trust_remote_code=True)
     for tokenizer in (AutoTokenizer.from_pretrained(source), exported):
         assert supports_tool_calling(tokenizer) and is_chat_template_prefix_preserving(tokenizer)

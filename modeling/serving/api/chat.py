@@ -163,4 +163,6 @@ class _ChatWriter(ChoicesWriter):
         return b"".join(map(self.chunk, chunks))
 
     def _logprobs(self, delta: Delta) -> Json:
-        return {"content": self.content_logprobs(delta.scores), "refusal": None}
+        """As in vLLM, it also lists the tokens of the reasoning and of the calls."""
+        scores = [score for score in delta.scores if score.token not in delta.choice.end_tokens]
+        return {"content": self.logprobs(scores), "refusal": None}

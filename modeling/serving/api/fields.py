@@ -12,7 +12,7 @@ _KINDS = {str: "a string", bool: "true or false", int: "a whole number", float: 
 _LARGEST = 2**63 - 1
 _LEAST_TEMPERATURE = 1e-5  # below it, logits would overflow, and sampling is greedy anyway
 _RANGES = {
-    "temperature": (0, 2),
+    "temperature": (0, 100),
     "top_p": (0, 1),
     "min_p": (0, 1),
     "frequency_penalty": (-2, 2),
@@ -193,5 +193,23 @@ def earlier_call(identifier: str | None, name: str, arguments: dict[str, Json]) 
     return {"id": identifier or "", "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def extend(message: Message, key: str, text: str) -> None:
-    message[key] = f"{message[key]}\n{text}" if message.get(key) and text else message.get(key) or text
+class Turns:
+    """Gathers a chat from the pieces in which some protocols send it. Neighbouring pieces of one role are one turn."""
+
+    def __init__(self) -> None:
+        self._turns: list[Message] = []
+
+    def begin(self, role: str, content: str, **fields: str) -> None:
+        self._turns.append({"role": role, "content": [content], **fields})
+
+    def extend(self, role: str, key: str, piece: str | Message) -> None:
+        if not self._turns or self._turns[-1]["role"] != role:
+            self.begin(role, "")
+        self._turns[-1].setdefault(key, []).append(piece)
+
+    def messages(self) -> list[Message]:
+        texts = ("content", "reasoning_content")
+        return [
+            {key: "\n".join(filter(None, value)) if key in texts else value for key, value in turn.items()}
+            for turn in self._turns
+        ]

@@ -5,14 +5,14 @@ import json
 from ..calls import Call
 from ..choice import Choice, Delta
 from ..limits import MAX_MESSAGES, Json, RequestError
-from ..request import Chat, Message
+from ..request import Chat
 from ..service import Service
 from .fields import (
     EFFORTS,
     Fields,
+    Turns,
     check_tools,
     earlier_call,
-    extend,
     read_part,
     read_settings,
     read_template_settings,
@@ -23,6 +23,7 @@ from .fields import (
 from .writer import Writer, event, new_id
 
 _SIGNATURE = "unsigned"  # clients need one, and the reasoning that comes back is the client's to edit anyway
+_KEEP_THINKING = {"type": "clear_thinking_20251015", "keep": "all"}  # an edit that edits nothing
 _ERROR_TYPES = {
     **{401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error"},
     **{500: "api_error", 503: "overloaded_error"},
@@ -49,10 +50,12 @@ def count_tokens(body: Fields, service: Service) -> Json:
 
 
 def _read_chat(body: Fields) -> Chat:
-    system = read_text(body, "system", required=False)
-    chat = Chat([{"role": "system", "content": system}] if system else [], schema_field="output_config.format")
+    turns = Turns()
+    if system := read_text(body, "system", required=False):
+        turns.begin("system", system)
     for message in body.objects("messages", MAX_MESSAGES, required=True):
-        _read_turn(message, chat.messages)
+        _read_turn(message, turns)
+    chat = Chat(turns.messages(), schema_field="output_config.format")
     chat.continues = bool(chat.messages) and chat.messages[-1]["role"] == "assistant"
     for tool in tools_of(body):
         tool.one_of("type", "custom")
@@ -72,35 +75,29 @@ def _read_chat(body: Fields) -> Chat:
     chat.effort, format = output.one_of("effort", *EFFORTS), output.object("format")
     if format.one_of("type", "json_schema", required=bool(format.value)):
         chat.schema = format.get("schema", dict, required=True)
+    body.one_of("context_management", {"edits": []}, {"edits": [_KEEP_THINKING]})
     body.labels("cache_control")  # every prefix is cached
     read_template_settings(body, chat)
     return chat
 
 
-def _read_turn(given: Fields, messages: list[Message]) -> None:
-    """Neighbouring messages of one role are one turn, and each tool result is a message of its own."""
+def _read_turn(given: Fields, turns: Turns) -> None:
     role = given.one_of("role", "user", "assistant", "system", required=True)
-
-    def turn() -> Message:
-        if not messages or messages[-1]["role"] != role:
-            messages.append({"role": role, "content": ""})
-        return messages[-1]
-
     if isinstance(content := given.get("content", str, list, required=True), str):
-        return extend(turn(), "content", content)
+        return turns.extend(role, "content", content)
     for block in given.objects("content"):
         kind = (role, block.text("type"))
         block.labels("cache_control", "signature", "caller")
         if kind == ("assistant", "thinking"):
-            extend(turn(), "reasoning_content", block.text("thinking"))
+            turns.extend(role, "reasoning_content", block.text("thinking"))
         elif kind == ("assistant", "tool_use"):
             call = earlier_call(block.text("id"), block.text("name"), block.get("input", dict, required=True))
-            turn().setdefault("tool_calls", []).append(call)
+            turns.extend(role, "tool_calls", call)
         elif kind == ("user", "tool_result"):
             text = "Error: " * block.get("is_error", bool, default=False) + read_text(block, "content", required=False)
-            messages.append({"role": "tool", "tool_call_id": block.text("tool_use_id"), "content": text})
+            turns.begin("tool", text, tool_call_id=block.text("tool_use_id"))
         else:
-            extend(turn(), "content", read_part(block, ["text"]))
+            turns.extend(role, "content", read_part(block, ["text"]))
 
 
 class _MessageWriter(Writer):

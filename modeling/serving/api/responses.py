@@ -12,8 +12,8 @@ from .chat import read_format, read_service_fields, read_tool_choice
 from .fields import (
     EFFORTS,
     Fields,
+    Turns,
     earlier_call,
-    extend,
     read_arguments,
     read_settings,
     read_template_settings,
@@ -52,6 +52,7 @@ def read_response(body: Fields, service: Service) -> Writer:
         settings.logprobs = top
     read_template_settings(body, chat)
     read_service_fields(body)
+    body.labels("client_metadata")
     text.one_of("verbosity", "medium")
     reasoning.one_of("summary", "auto")
     body.one_of("truncation", "disabled")
@@ -64,34 +65,26 @@ def read_response(body: Fields, service: Service) -> Writer:
 
 
 def _read_input(body: Fields) -> list[Message]:
-    messages: list[Message] = [{"role": "system", "content": text} for text in [body.get("instructions", str)] if text]
-    if isinstance(given := body.get("input", str, list, required=True), str):
-        return [*messages, {"role": "user", "content": given}]
-
-    def turn() -> Message:
-        """The reasoning, the text and the calls of one turn are items of their own."""
-        if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": ""})
-        return messages[-1]
-
-    for item in body.objects("input", MAX_MESSAGES):
+    turns, given = Turns(), body.get("input", str, list, required=True)
+    if instructions := body.get("instructions", str):
+        turns.begin("system", instructions)
+    if isinstance(given, str):
+        turns.begin("user", given)
+    for item in () if isinstance(given, str) else body.objects("input", MAX_MESSAGES):
         kind = item.one_of("type", "message", "reasoning", "function_call", "function_call_output")
         item.labels("id", "status", "phase", "parsed_arguments")
         if kind == "reasoning":
-            extend(turn(), "reasoning_content", _read_reasoning(item))
+            turns.extend("assistant", "reasoning_content", _read_reasoning(item))
         elif kind == "function_call":
             call = earlier_call(item.text("call_id"), item.text("name"), read_arguments(item))
-            turn().setdefault("tool_calls", []).append(call)
+            turns.extend("assistant", "tool_calls", call)
         elif kind == "function_call_output":
-            output = read_text(item, "output", _TEXTS)
-            messages.append({"role": "tool", "tool_call_id": item.text("call_id"), "content": output})
+            turns.begin("tool", read_text(item, "output", _TEXTS), tool_call_id=item.text("call_id"))
         elif (role := item.one_of("role", "system", "developer", "user", "assistant", required=True)) == "assistant":
-            extend(turn(), "content", read_text(item, "content", _TEXTS))
+            turns.extend(role, "content", read_text(item, "content", _TEXTS))
         else:
-            messages.append(
-                {"role": role.replace("developer", "system"), "content": read_text(item, "content", _TEXTS)}
-            )
-    return messages
+            turns.begin(role.replace("developer", "system"), read_text(item, "content", _TEXTS))
+    return turns.messages()
 
 
 def _read_reasoning(item: Fields) -> str:
@@ -121,7 +114,7 @@ class _ResponseWriter(Writer):
 
     def events(self, delta: Delta) -> bytes:
         self._begin()
-        self._unsent += self.content_logprobs(delta.scores) if delta.scores else ()
+        self._unsent += self.logprobs([score for score in delta.scores if score.is_content])
         for part in delta.parts:
             if isinstance(part, Call):
                 self._add_call(part)

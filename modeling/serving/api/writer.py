@@ -73,13 +73,13 @@ class Writer(ABC):
             sum(choice.reasoning_tokens for choice in self.choices),
         )
 
-    def content_logprobs(self, scores: list[Scored]) -> list[Json]:
+    def logprobs(self, scores: list[Scored]) -> list[Json]:
         def entry(token: int, logprob: float) -> dict[str, Json]:
             name, piece = self.vocabulary.name(token), self.vocabulary.pieces[token]
             return {"token": name, "logprob": finite(logprob), "bytes": list(piece)}
 
         return [
             {**entry(token, logprob), "top_logprobs": [entry(*pair) for pair in (top or {}).items()]}
-            for token, logprob, top, is_content in scores
-            if is_content and logprob is not None
+            for token, logprob, top, _ in scores
+            if logprob is not None
         ]
