@@ -13,7 +13,7 @@ from huggingface_hub.utils import validate_repo_id
 from tokenizers import Tokenizer
 from transformers import GenerationConfig
 
-from modeling.chat_formats import response_template, template_text
+from modeling.chat_formats import is_publishers, response_template, template_text
 from modeling.loading.files import (
     GENERATION_CONFIG,
     INDEX,
@@ -200,8 +200,9 @@ def _write_response_template(target: Path, settings: Settings, own_template: str
     texts = texts or ([entry["template"] for entry in given] if isinstance(given, list) else [str(given)])
     eos = eos.get("content") if isinstance(eos, dict) else eos
     parsing = response_template(own_template or "\n".join(texts), eos if isinstance(eos, str) else None)
-    if parsing and not settings.get("response_template"):
-        write_json(target / TOKENIZER_CONFIG, {**settings, "response_template": parsing})
+    parsing = settings.get("response_template") if is_publishers(settings.get("response_template")) else parsing
+    if settings.pop("response_template", None) or parsing:  # it comes last, so that a second export has the same bytes
+        write_json(target / TOKENIZER_CONFIG, {**settings, **({"response_template": parsing} if parsing else {})})
 
 
 def write_card(source: Path, target: Path, replaced: Path, origin: str | None, code_repo: str | None) -> None:

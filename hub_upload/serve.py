@@ -23,7 +23,7 @@ def _check_folders(options: dict[str, Any]) -> None:
             raise ValueError(f"{name} is no folder. Name a checkpoint's folder or its hub id.")
 
 
-def serve(host: str, port: int, api_key: str | None, max_queue_size: int, drain_seconds: float, **given: Any) -> None:
+def serve(host: str, port: int, api_key: str | None, max_queue_size: int, drain_seconds: int, **given: Any) -> None:
     _require("serve", *_SERVE)
     _check_folders(given)
     api_key = os.environ.get("HYBRIDLM_API_KEY") if api_key is None else api_key

@@ -92,6 +92,7 @@ _SIGNS = (
     (("<tool_calls>",), JAMBA_1_5),
     (("<tool_call>",), HERMES),
 )
+_SIGNATURE = "(?#hybridlm)"  # a comment in a pattern of each response template that we make
 # A sign in the template, then what begins an assistant's turn and what ends it.
 _TURNS = (
     ("<|open|>", '<|open|>message role="assistant"<|sep|>', "<|end_of_msg|>"),
@@ -120,9 +121,13 @@ def end_of_turn(template: str) -> str:
     return next((end for sign, _, end in _TURNS if sign in template), "")
 
 
+def is_publishers(parsing: object) -> bool:
+    """Whether a saved response template is to stay. One of ours is made anew, as the chat template may have changed."""
+    return bool(parsing) and _SIGNATURE not in str(parsing)
+
+
 def add_response_template(tokenizer: PreTrainedTokenizerBase) -> None:
-    """A response template of the publisher's stays."""
-    if tokenizer.response_template is None:
+    if not is_publishers(tokenizer.response_template):
         tokenizer.response_template = response_template(template_text(tokenizer), tokenizer.eos_token)
 
 
@@ -141,7 +146,7 @@ def response_template(template: str, eos_token: str | None) -> dict[str, object]
     fields: dict[str, object] = {
         "reasoning_content": {
             **text,
-            "open_pattern": gap + re.escape(format.think_begin) + lead,
+            "open_pattern": _SIGNATURE + gap + re.escape(format.think_begin) + lead,
             "close_pattern": f"{gap}(?:{think_end})|{re.escape(turn[1])}",
         },
         "content": {

@@ -52,6 +52,7 @@ def recipe(tool):
     return run_python(next(code for code in snippets(DOCS, "python") if tool in code))
 
 
+@pytest.mark.slow
 @needs("lm_eval")
 def test_lm_eval_scores_a_batch_as_the_model_scores_each_text(prepared):
     made = recipe("lm_eval")

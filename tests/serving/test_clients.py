@@ -1,6 +1,7 @@
 """The real server, asked by the publishers' clients, and by a fuzzer."""
 
 import copy
+import http.client
 import json
 import random
 import time
@@ -241,13 +242,19 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(served):
 
 
 def test_a_client_that_hangs_up_frees_its_slots(served):
-    before = served.metric('finished_total{reason="abort"}')
+    names = ['finished_total{reason="abort"}', "num_requests_running", "num_requests_waiting"]
+    before = served.metric(names[0])
     with served.open(TEXT, {"prompt": "a", "ignore_eos": True, "stream": True, "n": 3}) as stream:
         assert stream.readline().startswith(b"data: ")
+    for streams in (True, False):  # these hang up before any answer
+        body = json.dumps({"prompt": "a", "ignore_eos": True, "stream": streams})
+        connection = http.client.HTTPConnection(served.url.removeprefix("http://"))
+        connection.request("POST", TEXT, body, {"x-api-key": served.key})
+        connection.close()
     deadline = time.time() + 30
-    while served.metric("num_requests_running") + served.metric("num_requests_waiting") and time.time() < deadline:
+    while time.time() < deadline and (state := [served.metric(name) for name in names]) != [before + 5, 0, 0]:
         time.sleep(0.02)
-    assert served.metric('finished_total{reason="abort"}') == before + 3 and not served.metric("num_requests_running")
+    assert state == [before + 5, 0, 0]
 
 
 CALL = {"id": "a", "type": "function", "function": {"name": "tide", "arguments": ARGUMENTS}}

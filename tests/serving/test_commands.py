@@ -117,3 +117,13 @@ def test_a_chat_ends_with_the_templates_turn_even_if_the_config_has_no_end_token
 def test_the_benchmark_runs_on_a_cpu(tmp_path):
     said = run(sys.executable, "-m", "benchmarks.serving", "--tiny", "--rounds", 1, cwd=tmp_path, PYTHONPATH=PYTHONPATH)
     assert "server, a schema on every request:" in said
+
+
+def test_an_adapters_folder_is_loaded_with_its_base_models_tokenizer(agent, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    lora = LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(agent), lora).save_pretrained(tmp_path)
+    model, tokenizer = launch.load(options := launch.Options(str(tmp_path)))
+    with launch.running(model, tokenizer, options) as service:
+        assert model.peft_config and complete(service, max_tokens=1)["usage"]["completion_tokens"] == 1

@@ -10,7 +10,7 @@ from modeling.serving.limits import RequestError
 
 from ..hub.helpers import command
 from ..tiny import tiny_model
-from .formats import FORMATS, build_tokenizer, end_of, tokenizer_for, written
+from .formats import FORMATS, NEMOTRON_3, build_tokenizer, end_of, tokenizer_for, written
 from .helpers import ASK, TIDE, idle_service, writer_for
 
 
@@ -95,3 +95,14 @@ def test_trl_reads_calls_by_import_and_from_an_export(name, family, tmp_path):
         call = {"type": "function", "function": {"name": "tide", "arguments": {"port": "3"}}}
         want = {"role": "assistant", "reasoning_content": "Hm.", "content": "", "tool_calls": [call]}
         assert parse_response(tokenizer, ids, prefix, [TIDE]) == want
+
+
+def test_a_saved_response_template_of_ours_follows_the_chat_template_and_a_publishers_stays(tmp_path):
+    tiny_model("jamba").config.save_pretrained(tmp_path)
+    tokenizer_for("jamba_reasoning").save_pretrained(tmp_path)
+    (tokenizer := AutoTokenizer.from_pretrained(tmp_path)).chat_template = NEMOTRON_3
+    tokenizer.save_pretrained(tmp_path)
+    assert AutoTokenizer.from_pretrained(tmp_path).response_template["fields"]["tool_calls"]["content"] == "xml-inline"
+    tokenizer.response_template = {"start_anchor": "a", "fields": {"content": {}}}
+    tokenizer.save_pretrained(tmp_path)
+    assert AutoTokenizer.from_pretrained(tmp_path).response_template == tokenizer.response_template
