@@ -199,7 +199,7 @@ def _write_response_template(target: Path, settings: Settings, own_template: str
     given, eos = settings.get("chat_template") or "", settings.get("eos_token")
     texts = texts or ([entry["template"] for entry in given] if isinstance(given, list) else [str(given)])
     eos = eos.get("content") if isinstance(eos, dict) else eos
-    parsing = response_template(own_template or "\n".join(texts), eos if isinstance(eos, str) else None)
+    parsing: object = response_template(own_template or "\n".join(texts), eos if isinstance(eos, str) else None)
     parsing = settings.get("response_template") if is_publishers(settings.get("response_template")) else parsing
     if settings.pop("response_template", None) or parsing:  # it comes last, so that a second export has the same bytes
         write_json(target / TOKENIZER_CONFIG, {**settings, **({"response_template": parsing} if parsing else {})})
