@@ -80,8 +80,8 @@ class Sampler:
         """
         logits, (rows, width, _) = arrived(logits, self.device), logits.shape
         table = self._table(requests, width)
-        *flags, top, any_special = table[:, _NEEDS:_STOPS].max(axis=0).tolist()
-        needs = Needs(*map(bool, flags), None if top < 0 else top)
+        draws, top_k, top_p, top, any_special = table[:, _NEEDS:_STOPS].max(axis=0).tolist()
+        needs = Needs(bool(draws), bool(top_k), bool(top_p), None if top < 0 else top)
         rows_special = np.flatnonzero(table[::width, _SPECIAL]).tolist() if any_special else ()
         special = {row: requests[row] for row in rows_special if not requests[row].ended}
         read_drafts = cache(lambda: host_drafts.result().tolist() if host_drafts else []) if special else list
@@ -102,8 +102,9 @@ class Sampler:
         results, *logprobs = _GRAPHS.run(key if scores.is_cuda and recurs else None, choose, *arguments)
         if groups:
             self._call(groups, requests, partial(_accept, results, width))
-            for row in (rows[0] for rows in groups.values() if width > 1 and requests[rows[0]].ended):
-                results[row, -1] = 0  # its criterion failed and its pages are free, so it must commit nothing
+        for row in special if width > 1 else ():
+            if requests[row].ended:  # its own code has just failed and its pages are free, so it must commit nothing
+                results[row, -1] = 0
         tokens, counts = results[:, :width], None if drafts is None else results[:, -1].contiguous()
         changed = logprobs and (needs.draws or scores is not logits)
         if changed and any(raw := [request.params.raw_logprobs for request in requests]):

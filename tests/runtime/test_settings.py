@@ -14,6 +14,8 @@ from transformers import (
     WatermarkingConfig,
 )
 
+from modeling.runtime.runner import ModelRunner
+
 from ..core.test_generation import letter_tokenizer
 from ..drafting.helpers import CONSTANT, LOOKUP, perturbed, with_head
 from ..ops.compare import DEVICE
@@ -262,12 +264,18 @@ def test_a_token_mask_means_what_generates_allowed_tokens_mean(model, drafts, ro
 
 @pytest.mark.parametrize("drafts", [{}, LOOKUP], ids=["plain", "drafts"])
 @pytest.mark.parametrize("ahead", [False, True])
-def test_a_requests_own_code_that_fails_costs_no_other_request(model, drafts, ahead):
-    ids, settings = prompt(9), {"max_new_tokens": 8}
+def test_a_requests_own_code_that_fails_costs_no_other_request(model, drafts, ahead, monkeypatch):
+    def checked(runner, output, counts, ended):
+        assert not counts[list(ended)].any(), "it would write into pages that are free"
+        commit(runner, output, counts, ended)
+
+    ids, settings, commit = prompt(9), {"max_new_tokens": 8}, ModelRunner.commit_drafts
+    monkeypatch.setattr(ModelRunner, "commit_drafts", checked)
     faults = {
         "ZeroDivisionError": {"token_mask": lambda generated: None if len(generated) < 3 else 1 / 0},
         "a bool for each token": {"token_mask": lambda _: [5, 6]},
         "allow no token": {"token_mask": lambda generated: np.full(96, len(generated) < 2)},
+        "TypeError": {"token_mask": lambda generated: len(1) if generated else None},
         "KeyError": {"logits_processor": [lambda text, scores: scores if text.shape[1] < 11 else {}[0]]},
         "IndexError": {"stopping_criteria": [lambda text, scores: text.shape[1] > 11 and [][0]]},
     }
