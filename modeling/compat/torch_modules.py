@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+from torch.utils.hooks import RemovableHandle
 
 _HOOKS = itemgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
@@ -34,13 +35,14 @@ def any_observed(modules: Iterable[nn.Module]) -> bool:
 
 
 def hooks_of(modules: Iterable[nn.Module]) -> list[object]:
-    """Returns a value that changes when a hook is added or removed, or a module's forward is replaced."""
-    found = (
-        (place, id(own.get("forward")), list(chain(*hooks)))
-        for place, own in enumerate(map(vars, modules))
-        if any(hooks := _HOOKS(own)) or "forward" in own
-    )
+    """Returns a value that changes when a hook is added or removed."""
+    found = ((place, list(chain(*own))) for place, own in enumerate(map(_HOOKS, map(vars, modules))) if any(own))
     return [_has_global_hooks(), *found]
+
+
+def registered_hooks() -> int:
+    """Returns a number that rises whenever a hook is registered, on any module."""
+    return RemovableHandle.next_id
 
 
 def all_plain(modules: Sequence[nn.Module]) -> bool:
@@ -74,9 +76,9 @@ def children(modules: Iterable[nn.Module]) -> list[nn.Module | None]:
 
 
 class Contents(NamedTuple):
-    """hooked: whether any of the modules is. tensors: their own parameters and buffers."""
+    """forwards: the identities of those that replace their class's. tensors: the own parameters and buffers."""
 
-    hooked: bool
+    forwards: list[int]
     training: list[bool]
     children: list[nn.Module | None]
     tensors: list[Tensor]
@@ -84,12 +86,10 @@ class Contents(NamedTuple):
 
 def contents(modules: Iterable[nn.Module]) -> Contents:
     """Lists the modules' contents through `vars`, for speed: it runs on thousands of modules before a pass."""
-    hooks, training, below, held = _has_global_hooks(), [], [], []
+    forwards, training, below, held = list[int](), [], [], []
     for own in map(vars, modules):
-        if own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]:
-            hooks = True
         if "forward" in own:
-            hooks = True
+            forwards += id(own), id(own["forward"])
         training.append(own["training"])
         if table := own["_modules"]:
             below += table.values()
@@ -97,7 +97,7 @@ def contents(modules: Iterable[nn.Module]) -> Contents:
             held += table.values()
         if table := own["_buffers"]:
             held += table.values()
-    return Contents(hooks, training, below, [tensor for tensor in held if tensor is not None])
+    return Contents(forwards, training, below, [tensor for tensor in held if tensor is not None])
 
 
 def tensors(modules: Iterable[nn.Module]) -> list[Tensor]:

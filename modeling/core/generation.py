@@ -356,7 +356,10 @@ class HybridGenerationMixin(BatchingMixin):
             return output.logits[:, -1:], [states[:, -1] for states in output.hidden_states or ()]
 
         def runner() -> ModelRunner:
-            return ModelRunner(decoder, Ends.of(self)) if self._may_skip_forward() else ForwardRunner(forward, private)
+            if not self._may_skip_forward():
+                return ForwardRunner(forward, private)
+            with fixed(decoder, resolve_model(decoder, mid_call=True)):
+                return ModelRunner(decoder, Ends.of(self))
 
         if unseen and not any(map(_is_callers_code, callbacks)):  # then nothing can change the model meanwhile
             with fixed(decoder, resolved):

@@ -57,12 +57,8 @@ class Ends(NamedTuple):
             like, key = embedding.weight.detach()[:0], graph_key(dense_weight(embedding.weight))
         else:
             like = torch.empty(0, model.config.hidden_size, dtype=model.dtype, device=home_device(model))
-        observed = any_observed(walk([embedding, model.get_output_embeddings()]))
-        return cls(embedding, model.logits, like, model.config.vocab_size, key, _head_key(model, like.device), observed)
-
-
-def _head_key(model: LanguageModel, device: torch.device) -> Hashable | None:
-    head, config = model.get_output_embeddings(), model.config
-    sizes = config.vocab_size, getattr(config, "logit_scale", 1)
-    weight = resolve_weight(head)
-    return (graph_key(weight), sizes) if weight and weight.data.device == device else None
+        config, head = model.config, model.get_output_embeddings()
+        weight, observed, size = resolve_weight(head), any_observed(walk([embedding, head])), config.vocab_size
+        fits = weight is not None and weight.data.device == like.device
+        head_key = (graph_key(weight), size, getattr(config, "logit_scale", 1)) if weight and fits else None
+        return cls(embedding, model.logits, like, size, key, head_key, observed)

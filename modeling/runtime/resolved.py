@@ -157,17 +157,18 @@ def fixed(model: Decoder, resolved: ResolvedModel) -> Iterator[None]:
         _FIXED.reset(outer)
 
 
-def resolve_model(model: Decoder, postpone: bool = False) -> ResolvedModel:
+def resolve_model(model: Decoder, postpone: bool = False, mid_call: bool = False) -> ResolvedModel:
     """postpone: the result is for one pass that is too large for a graph.
 
     Separate experts are then checked during that pass, while the device works on the layers before them.
+    mid_call: it is for a later step of a call that has resolved the model already.
     """
     if (known := _FIXED.get()) is not None and known[0] is model:
         return known[1]
     if (kept := _RESOLVED.get(model)) is not None:
         watch, resolved = kept
         postpone = postpone and resolved.may_postpone
-        if not watch.changed(roots(model), experts_too=not postpone):
+        if not watch.changed(roots(model), not postpone, mid_call):
             return resolved.postponing(watch.holds) if postpone else resolved
     kept = _RESOLVED[model] = DecoderWatch(roots(model)), ResolvedModel(model)
     return kept[1]

@@ -173,15 +173,13 @@ class ModelRunner:
         def read(metadata: Tensor, rows: int = 0) -> FlatBatch:
             return FlatBatch(metadata, shape, resolved.layers, dtype, gather, rows)
 
-        flat = read(metadata)
         if unseen is not None:
-            flat.advance(unseen)
+            read(metadata).advance(unseen)
         with resolved.lending_stacks():
             if resolved.stages:
-                return self._run_stages(
-                    batch, (shape, dtype) if capture and not large else None, read, embeddings, metadata
-                )
-            tail = flat.tail()
+                key = (shape, dtype) if capture and not large else None
+                return self._run_stages(batch, key, read, embeddings, metadata)
+            tail = (flat := read(metadata)).tail()
             if last is not None and shape.width > 1:
                 wanted = flat.records[:: shape.width, START] + last.clamp(min=1) - 1
                 stateless = model.positionwise_from is not None and model.positionwise_from >= resolved.layers

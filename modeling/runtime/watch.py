@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..compat.bitsandbytes import four_bit_addresses
 from ..compat.peft_layers import adapter_settings, is_adapter_layer
-from ..compat.torch_modules import any_observed, children, contents, hooks_of, is_offloaded
+from ..compat.torch_modules import any_observed, children, contents, hooks_of, is_offloaded, registered_hooks
 from ..layers.experts import ExpertList
 from ..layers.layer import Layer, Mixer
 from ..ops.backends import forced
@@ -47,23 +47,34 @@ class Watch:
         self._modules = [weakref.ref(module) for module in modules]
         self._adapters = [place for place, module in enumerate(modules) if is_adapter_layer(module)]
         self._dropouts = [place for place, module in enumerate(modules) if type(module) is nn.Dropout]
+        self._hooked = [place for place, module in enumerate(modules) if any_observed([module])]
+        self._registered, self._hooks = registered_hooks(), hooks_of(modules[place] for place in self._hooked)
         self._seen = self._look(roots, modules)
 
-    def changed(self, roots: Sequence[nn.Module]) -> str | None:
-        """Names what has changed, if anything has."""
+    def changed(self, roots: Sequence[nn.Module], mid_call: bool = False) -> str | None:
+        """Names what has changed, if anything has. `mid_call`, a new hook is sought only if one has been registered."""
         modules = [module for reference in self._modules if (module := reference()) is not None]
         if len(modules) != len(self._modules):
             return "a module"
+        if hooks_of(modules[place] for place in self._hooked) != self._hooks:
+            return "a hook"
+        if not mid_call or registered_hooks() != self._registered:
+            registered, others = registered_hooks(), list(modules)
+            for place in reversed(self._hooked):
+                del others[place]
+            if others and any_observed(others):
+                return "a hook"
+            self._registered = registered
         return next((name for name, seen in self._look(roots, modules).items() if seen != self._seen[name]), None)
 
     def _look(self, roots: Sequence[nn.Module], modules: list[nn.Module]) -> dict[str, object]:
-        hooked, training, below, weights = contents(modules)
+        forwards, training, below, weights = contents(modules)
         all_dense = set(map(type, weights)) <= _DENSE
         dense = weights if all_dense else [weight for weight in weights if type(weight) in _DENSE]
         return {
             "the back end": forced(),
             "an adapter": [adapter_settings(modules[place]) for place in self._adapters],
-            "a hook": hooked and hooks_of(modules),
+            "a hook": forwards,
             "a module": (list(map(id, [*roots, *below])), list(map(type, modules))),
             "the training mode": (training, [modules[place].p for place in self._dropouts]),
             "a weight": (
@@ -87,8 +98,8 @@ class DecoderWatch:
         lists = (module for module in walk(roots, into_experts=False) if isinstance(module, ExpertList))
         self._experts = weakref.WeakKeyDictionary({experts: Watch([experts]) for experts in lists})
 
-    def changed(self, roots: Sequence[nn.Module], experts_too: bool = True) -> bool:
-        stale = self._stale or bool(self._outer.changed(roots))
+    def changed(self, roots: Sequence[nn.Module], experts_too: bool = True, mid_call: bool = False) -> bool:
+        stale = self._stale or bool(self._outer.changed(roots, mid_call))
         return stale or (experts_too and not all(map(self.holds, self._experts)))
 
     def holds(self, experts: ExpertList) -> bool:

@@ -104,6 +104,7 @@ NAMES = {
         "llama:_compiled_call_impl",
         "llama:lm_head.weight._version",
         "torch.nn.modules.module:_global_forward_hooks",
+        "torch.utils.hooks:RemovableHandle.next_id",
         "torch.nn.modules.module:_global_forward_pre_hooks",
         "compiled:_torchdynamo_orig_callable",
         "offloaded:_hf_hook",

@@ -1,6 +1,8 @@
 """Both forms of sampling against transformers' warpers and torch.multinomial's rule."""
 
 import random
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -29,8 +31,9 @@ def packed(rows, seeds=None, positions=None):
     return torch.tensor(table, dtype=torch.int32, device=DEVICE)
 
 
+@mock.patch("torch.sort", partial(torch.sort, stable=True))
 def warped(logits, temperature, top_k, top_p, min_p):
-    """In float64, and by the CPU's sort, which is stable."""
+    """In float64, and by a stable sort, as on a GPU. The CPU's own leaves the order of ties open."""
     scores = logits[None].double().cpu()
     if temperature:
         scores = TemperatureLogitsWarper(temperature)(None, scores)

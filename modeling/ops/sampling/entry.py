@@ -17,7 +17,7 @@ def sample(
     noise: float32, of the scores' shape. Without it, a row's noise is a hash of its seed, its position and the token.
     targets: the tokens whose log-probabilities are reported in place of the chosen ones'.
 
-    As in transformers, top-k keeps all tokens that tie with the last one, and top-p prefers the higher ids of a tie.
+    Top-k keeps all tokens that tie with the last one, and top-p prefers a tie's higher ids, as a stable sort does.
     """
     if choose("sampling", scores, triton=scores.stride(1) == 1) == "triton":
         from .kernels import sample_in_triton
