@@ -1,10 +1,11 @@
 """The sampler's changes to logits before it cuts and draws: biases, penalties, least lengths and token masks."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from ..ops.numerics import ceil_div
@@ -22,6 +23,10 @@ class Edits:
         self._shape, self._device, self._on_error = (requests, vocabulary), device, on_error
         self._bias: Tensor | None = None
         self._seen: Tensor | None = None  # 1 if the prompt has the token, plus 2 for each time that it was generated
+
+    @cached_property
+    def _bits(self) -> Tensor:
+        return upload([1 << bit for bit in range(8)], self._device, np.uint8)
 
     def add(self, request: Request) -> None:
         """Call it whenever a request gets an index."""
@@ -67,8 +72,8 @@ class Edits:
         if early:
             scores[tuple(upload(early, device).T)] = scores.new_full((), -torch.inf)
         if masked:
-            flat, bits = scores.view(-1, scores.shape[2]), upload([1 << bit for bit in range(8)], device, np.uint8)
-            banned = ((upload(masks, device, np.uint8)[..., None] & bits) == 0).flatten(1)[:, : flat.shape[1]]
+            flat = scores.view(-1, scores.shape[2])
+            banned = ((upload(masks, device, np.uint8)[..., None] & self._bits) == 0).flatten(1)[:, : flat.shape[1]]
             if len(masked) == len(flat):
                 flat.masked_fill_(banned, -torch.inf)
             else:
@@ -99,12 +104,11 @@ class Edits:
             scores = scores - frequency * (seen // 2) - presence * (seen > 1)
         return scores
 
-    def _masks(
-        self, live: dict[int, Request], width: int, host_drafts: HostDrafts
-    ) -> tuple[list[int], list[NDArray[np.uint8]]]:
+    def _masks(self, live: dict[int, Request], width: int, host_drafts: HostDrafts) -> tuple[list[int], ArrayLike]:
         """Returns the flat rows that have a mask, and the masks as bits. No mask is asked for after a banned draft."""
         rows, masks = [], []
-        self._prepare_masks(live)
+        if (prepared := self._prepare_masks(live)) is not None and width == 1:
+            return prepared
         for row, request in live.items():
             if request.token_mask is None or request.ended:
                 continue
@@ -126,18 +130,24 @@ class Edits:
                 del generated[length:]
         return rows, masks
 
-    def _prepare_masks(self, live: dict[int, Request]) -> None:
-        """Masks that share a `prepare` function are first shown to it together, so that it can work in parallel."""
-        groups: dict[Callable[..., None], list[Request]] = {}
-        for request in live.values():
-            if (prepare := getattr(request.token_mask, "prepare", None)) is not None:
-                groups.setdefault(prepare, []).append(request)
-        for prepare, requests in groups.items():
+    def _prepare_masks(self, live: dict[int, Request]) -> tuple[list[int], ArrayLike] | None:
+        """Masks that share a `prepare` function are first shown to it together, so that it can work in parallel.
+
+        It may return their bits as one int32 table. If that covers every mask, it is returned here with its rows.
+        """
+        groups: dict[Callable[..., NDArray[np.int32] | None] | None, list[int]] = {}
+        for row, request in live.items():
+            if request.token_mask is not None:
+                groups.setdefault(getattr(request.token_mask, "prepare", None), []).append(row)
+        for prepare, rows in groups.items():
             try:
-                prepare([(request.token_mask, request.generated) for request in requests])
+                table = prepare and prepare([(live[row].token_mask, live[row].generated) for row in rows])
+                if table is not None and len(groups) == 1:
+                    return rows, table.view(np.uint8)
             except Exception as error:
-                for request in requests:
-                    self._on_error(request, error)
+                for row in rows:
+                    self._on_error(live[row], error)
+        return None
 
     def _as_bits(self, mask: NDArray[np.generic]) -> NDArray[np.uint8]:
         if mask.dtype not in (np.bool_, np.int32, np.uint32) or mask.shape[-1:] != (mask.size,):

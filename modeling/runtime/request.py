@@ -90,7 +90,7 @@ class Request:
         self.sequence: Sequence | None = None
         self.prompt_results: tuple[list[float | None], list[dict[int, float] | None]] | None = None
         self.ended = self.in_flight = False
-        self.reported = 0  # how many generated tokens its outputs have held
+        self.reported, self.report_due = 0, 0.0  # how many tokens its outputs have held, and when the next may come
         self.index, self.cached_tokens, self.salt, self.checkpoints = -1, 0, 0, list[int]()
 
     @property

@@ -1,7 +1,6 @@
 """Runs a request's choices on the engine, and brings their outputs to the event loop."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator
 from functools import partial
 from itertools import count
@@ -11,9 +10,6 @@ from ..runtime.batching.outbox import RequestOutput
 from .choice import Choice, Delta
 from .limits import RequestError
 
-# Parsing and sending take the GIL from the engine. So each running sequence adds this much to the time between two
-# chunks of a stream, which then hold several tokens. The first token and the last never wait.
-_PAUSE_A_SEQUENCE, _LONGEST_PAUSE = 0.0004, 0.05
 _NUMBERS = count()
 
 
@@ -27,7 +23,7 @@ class Generation:
     def __init__(self, manager: Manager, choices: list[Choice]) -> None:
         self._manager, self._open = manager, {choice: f"choice_{next(_NUMBERS)}" for choice in choices}
         self._outputs: dict[Choice, list[RequestOutput]] = {}
-        self._arrived, self._due = asyncio.Event(), 0.0
+        self._arrived = asyncio.Event()
         self._error: RequestError | None = None
         try:
             for choice in choices:
@@ -73,7 +69,6 @@ class Generation:
                 raise self._error
             outputs, self._outputs = self._outputs, {}
             deltas = [self._read(choice, own) for choice, own in outputs.items() if choice in self._open]
-            self._due = time.monotonic() + min(_LONGEST_PAUSE, _PAUSE_A_SEQUENCE * self._manager.running)
             yield deltas
 
     def fail(self, error: RequestError) -> None:
@@ -86,8 +81,7 @@ class Generation:
 
     def _receive(self, choice: Choice, output: RequestOutput) -> None:
         self._outputs.setdefault(choice, []).append(output)
-        if output.finish_reason or output.error or time.monotonic() >= self._due:
-            self._arrived.set()
+        self._arrived.set()
 
     def _read(self, choice: Choice, outputs: list[RequestOutput]) -> Delta:
         if (error := outputs[-1].error) is not None:

@@ -86,6 +86,7 @@ def running(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, options:
     )
     manager = model.eval().init_continuous_batching(drafting, batching, assistant_model=assistant)
     manager.watches_model = False
+    manager.pace_streams(0.0008, 0.1)  # parsing and sending a chunk take the GIL from the engine
     service = Service(manager, tokenizer, options.served_model_name or options.model, options.max_model_len)
     manager.warmup()
     manager.start()

@@ -105,11 +105,11 @@ class TokenMask:
         self._words = (len(vocabulary.pieces) + 31) // 32
         self._reasoning = None if budget is None else _Reasoning(budget, vocabulary.pieces)
         self._seen: list[int] = []
-        self._prepared: NDArray[np.int32] | None = None  # the grammar's mask after `_seen`
+        self._prepared: tuple[NDArray[np.int32], int] | None = None  # the table and row of the mask after `_seen`
 
     @staticmethod
-    def prepare(calls: Sequence[tuple["TokenMask", list[int]]]) -> None:
-        """Computes the masks of a whole step on llguidance's threads, so the GIL is given up twice and not for each."""
+    def prepare(calls: Sequence[tuple["TokenMask", list[int]]]) -> NDArray[np.int32] | None:
+        """Computes a step's masks on llguidance's threads, and returns them unless a budget or an error has a say."""
         ready, last_tokens = [], []
         for mask, generated in calls:
             if (matcher := mask._matcher) is not None:
@@ -120,14 +120,17 @@ class TokenMask:
                     matcher.consume_tokens(new)
         if last_tokens:
             consume_token_par(_executor(), last_tokens)
-        if ready:
-            table = np.empty((len(ready), ready[0][0]._words), np.int32)
-            fill_next_token_bitmask_par(_executor(), [(pair[1], row) for row, pair in enumerate(ready)], table)
-            for (mask, _), bits in zip(ready, table):
-                mask._prepared = bits
+        if not ready:
+            return None
+        table = np.empty((len(ready), ready[0][0]._words), np.int32)
+        fill_next_token_bitmask_par(_executor(), [(pair[1], row) for row, pair in enumerate(ready)], table)
+        for row, (mask, _) in enumerate(ready):
+            mask._prepared = table, row
+        is_final = len(ready) == len(calls) and not any([own._reasoning or one.is_error() for own, one in ready])
+        return table if is_final else None
 
     def __call__(self, generated: list[int]) -> NDArray[np.int32] | None:
-        bits, self._prepared, matcher = self._prepared, None, self._matcher
+        bits, self._prepared, matcher = self._prepared and self._prepared[0][self._prepared[1]], None, self._matcher
         if bits is None or len(generated) != len(self._seen):
             bits, new = None, self._follow(generated)
             if matcher is not None and new:
@@ -148,6 +151,10 @@ class TokenMask:
     def _follow(self, generated: list[int]) -> list[int]:
         """Takes back the drafts that were rejected, and returns the tokens that the grammar has yet to consume."""
         seen, ends = self._seen, self._end_tokens
+        is_next = len(generated) == len(seen) + 1 and generated[-_TENTATIVE - 1 : -1] == seen[-_TENTATIVE:]
+        if is_next and self._reasoning is None:
+            seen.append(token := generated[-1])
+            return [] if token in ends else [token]
         kept = min(len(seen), len(generated))
         start = max(0, kept - _TENTATIVE)
         if seen[start:kept] != generated[start:kept]:

@@ -14,7 +14,7 @@ from ..drafting.method import Method
 from ..request import Request
 from .evaluating import evaluating
 from .online import OnlineEngine
-from .outbox import Handler, Outbox, Report, RequestOutput
+from .outbox import Handler, Outbox, Report, Reporter, RequestOutput
 from .scheduler import Scheduler
 from .settings import RequestFactory
 
@@ -46,7 +46,7 @@ class Manager:
         self.fatal_error: BaseException | None = None
         self._factory, self._requests, self._keep = RequestFactory(model, generation_config, config), requests, keep
         self.context_length, self._method, self._numbers = self._factory.context_length, method, count()
-        self._outbox, self._reports = Outbox(), list[Report]()
+        self._outbox, self._reporter = Outbox(), Reporter()
         self._engine: OnlineEngine | None = None
         self._thread: threading.Thread | None = None
         self._stepping = threading.RLock()  # held by whoever drives the engine
@@ -83,19 +83,18 @@ class Manager:
         """The longest text that the cache holds for one request. Its last token is never read."""
         return self.engine.budget.longest + 1
 
+    def pace_streams(self, seconds_a_request: float, longest: float) -> None:
+        """Makes streams wait between outputs, for this long for each decoding request. First and last tokens do not."""
+        self._reporter.pause, self._reporter.longest = seconds_a_request, longest
+
     @property
     def is_idle(self) -> bool:
         return not (self._open or self.is_running())
 
     def _new_engine(self) -> OnlineEngine:
-        reports = self._reports  # the engine must not hold the manager, or a dropped one would keep its pool
-
-        def report(requests: list[Request]) -> None:
-            reports.extend(Report.of(request) for request in requests if request.streaming or request.ended)
-
         with torch.inference_mode(False), evaluating(self.model):  # the thread could not write to an inference tensor
             self._engine = OnlineEngine(
-                self.model, self.continuous_batching_config, self._requests, report, self._method
+                self.model, self.continuous_batching_config, self._requests, self._reporter, self._method
             )
         return self._engine
 
@@ -336,7 +335,7 @@ class Manager:
                 self._engine.release_model()
             for request in self._open.values():
                 request.end(error)
-                self._reports.append(Report.of(request))
+                self._reporter.reports.append(Report.of(request))
             self._stopping, self._arrived, self._cancelled = True, [], []
             self._deliver()
         self._outbox.set_open(False)
@@ -361,13 +360,15 @@ class Manager:
         return go_on
 
     def _deliver(self) -> None:
-        if self._reports:
+        if self._reporter.reports:
             with self._changed:  # a request that was cancelled meanwhile sends no output
-                reports = [report for report in self._reports if self._open.get(report.request.id) is report.request]
+                reports = [
+                    report for report in self._reporter.reports if self._open.get(report.request.id) is report.request
+                ]
                 self._outbox.put(reports)
                 for name in {report.request.id for report in reports if report.request.ended}:
                     self._close(name)
-            self._reports.clear()
+            self._reporter.reports.clear()
 
     def _close(self, name: str) -> Request:
         names, still_open = self._copies.pop(parent := name.rpartition("__child#")[0] or name, ([], 0))

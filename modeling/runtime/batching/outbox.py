@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -67,6 +68,21 @@ def _prompt_scores(request: Request, top: int) -> tuple[list[float | None], list
             [*before, *(top_logprobs(r[0], r[1], top) for r in rows)],
         )
     return request.prompt_results
+
+
+class Reporter:
+    """Collects the engine's reports. It does not hold the manager, or a dropped manager would keep its pool."""
+
+    def __init__(self) -> None:
+        self.reports, self.pause, self.longest = list[Report](), 0.0, 0.0
+
+    def __call__(self, requests: list[Request]) -> None:
+        now = time.perf_counter()
+        following = now + min(self.longest, self.pause * len(requests))
+        for request in requests:
+            if request.ended or (request.streaming and request.report_due <= now):
+                request.report_due = following
+                self.reports.append(Report.of(request))
 
 
 class Outbox:
