@@ -28,6 +28,7 @@ setup(
         "transformers>=5.17,<6",
         "accelerate>=1.10",
         "filelock",
+        "gguf>=0.19",
         "numpy",
         f"fla-core>=0.6.2,<0.7{LINUX}",  # pure Python; it runs on the Triton that comes with a CUDA torch
     ],
