@@ -18,6 +18,9 @@ from .compat.tokenizers import (
 from .families import FAMILIES
 from .kimi_linear.tokenization_kimi_linear import TikTokenTokenizer
 from .loading.files import read_json
+from .loading.gguf.config import model_type as gguf_model_type
+from .loading.gguf.file import ARCHITECTURES, open_gguf
+from .loading.gguf.tokenizer import GgufTokenizer
 from .plamo2.tokenization_plamo2 import Plamo2Tokenizer
 
 TOKENIZER_FILE = "tokenizer.json"
@@ -65,8 +68,10 @@ def _model_type(repo: Repo, options: Options) -> object:
 
 
 def _choose(repo: Repo, options: Options) -> TokenizerClass | None:
-    if any(options.get(key) for key in ("tokenizer_type", "gguf_file", "mistral_format")):
+    if any(options.get(key) for key in ("tokenizer_type", "mistral_format")):
         return None
+    if file := open_gguf(repo, options):
+        return TOKENIZERS.get(gguf_model_type(file), GgufTokenizer) if file.architecture in ARCHITECTURES else None
 
     def has_file(name: str) -> bool:
         return find_file(repo, name, options) is not None

@@ -94,9 +94,14 @@ def place_again(model: PreTrainedModel, config: LoadConfig, strategy: str, max_m
     config.device_map.update(placed)
 
 
+def decode_floats(settings: dict[str, object]) -> dict[str, object]:
+    """Reads transformers' spelling of infinity in the content of a config.json."""
+    return PreTrainedConfig._decode_special_floats(settings)
+
+
 def config_from_json(config_class: type[PreTrainedConfig], settings: dict[str, object]) -> PreTrainedConfig:
-    """Reads the content of a config.json as from_pretrained does, which includes its spelling of infinity."""
-    return config_class.from_dict(config_class._decode_special_floats(settings))
+    """Reads the content of a config.json as from_pretrained does."""
+    return config_class.from_dict(decode_floats(settings))
 
 
 def file_beside_weights(name: str, config: LoadConfig) -> str | None:

@@ -13,6 +13,9 @@ from transformers import PreTrainedConfig
 
 from ..compat.config import ATTENTION_KEY
 from ..compat.generation import generation_keys
+from ..compat.gguf import Keys, Repo, config_options
+from ..loading.gguf.config import check_model_type, config_keys
+from ..loading.gguf.file import open_gguf
 from ..loading.quantised.settings import Loading, QuantizationEntry
 from ..ops.backends import say_once
 
@@ -89,6 +92,13 @@ class HybridConfig(PreTrainedConfig):
         super().__init__(**{name: value for name, value in keys.items() if name not in vars(self)})
         self.complete()
         self.check()
+
+    @classmethod
+    def get_config_dict(cls, pretrained_model_name_or_path: Repo, **kwargs: object) -> tuple[Keys, Keys]:
+        if (file := open_gguf(pretrained_model_name_or_path, kwargs)) is None:
+            return super().get_config_dict(pretrained_model_name_or_path, **kwargs)
+        check_model_type(file, cls.model_type)
+        return config_keys(file, kwargs), config_options(kwargs)
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, object], **kwargs: object) -> object:

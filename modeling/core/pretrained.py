@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from ..compat.bitsandbytes import keep_exact_on_cpus, weight_count
 from ..compat.config import attention_implementation
 from ..compat.dispatch import drop_idle_hooks
 from ..compat.distributed import set_sharding_plan
+from ..compat.gguf import load_requested_adapter
 from ..compat.loader import (
     DeviceMap,
     LoadConfig,
@@ -32,22 +34,26 @@ from ..layers.time_step import like_parameter
 from ..loading.adapters import AdapterFitter
 from ..loading.checked_load import checked_load
 from ..loading.files import CheckpointError, check_folder, listed, skipped_generation_settings
+from ..loading.gguf.file import open_gguf
+from ..loading.gguf.load import gguf_arguments, load_gguf
 from ..loading.quantised.fp8 import requested_fp8
 from ..loading.quantised.library import NeedsLibrary
 from ..loading.quantised.modules import (
     dequantise_float8_head,
     dequantise_for_merge,
+    dequantise_layers,
     dequantise_model,
     dequantise_unused,
+    gguf_layers,
     report_library,
     unstack_experts,
 )
-from ..loading.quantised.settings import Loading, requested, stored_settings, unsupported
+from ..loading.quantised.settings import Loading, requested, stored_settings
 from ..loading.reading import mapped_tensors
 from ..loading.spellings import Spellings
 from ..loading.unused import UnusedTensors, unused_test
 from ..ops.attention.dense import IMPLEMENTATIONS
-from ..ops.backends import TRITON_TRIALS
+from ..ops.backends import TRITON_TRIALS, say_once
 from ..ops.trial import try_kernels
 from ..parallel.checkpoints import load_divided
 from ..parallel.modes import Settings, check_settings, distribute, sharding_plan
@@ -141,6 +147,12 @@ class HybridPreTrainedModel(SavingModel):
         Without `stack_experts` each expert is a module, as in a quantised model, so that a QLoRA adapter fits.
         Tensors that the model does not use stay in host memory for later saves, unless `keep_unused_tensors` is False.
         """
+        source = pretrained_model_name_or_path
+        if isinstance(config, PreTrainedConfig) and _is_foreign(config):
+            config = cls.config_class.from_dict(config.to_dict())
+        if gguf := open_gguf(source, kwargs):
+            config, kwargs = gguf_arguments(gguf, cls.config_class, config, kwargs)
+            pretrained_model_name_or_path = None
         other_files = kwargs.get("variant") or kwargs.get("use_safetensors") is False
         folder = pretrained_model_name_or_path and Path(
             pretrained_model_name_or_path, str(kwargs.get("subfolder") or "")
@@ -150,21 +162,17 @@ class HybridPreTrainedModel(SavingModel):
         from_file = cls.can_generate() and kwargs.get("generation_config") is None
         if from_file and folder and (keys := skipped_generation_settings(Path(folder))):
             kwargs["generation_config"] = GenerationConfig.from_dict(keys)
-        if kwargs.get("gguf_file"):
-            raise unsupported("GGUF")
         if (fp8 := requested_fp8(kwargs.get("quantization_config"))) is not None:
             del kwargs["quantization_config"]
             stack_experts = stack_experts and fp8.dequantize
         by_library = kwargs.get("quantization_config") is not None
         if by_library:
             kwargs["quantization_config"] = requested(kwargs["quantization_config"])
-        if isinstance(config, PreTrainedConfig) and _is_foreign(config):
-            config = cls.config_class.from_dict(config.to_dict())
         loading = getattr(config, "_loading", HybridConfig._loading)
         kwargs.update(config=config, device_map=device_map, max_memory=max_memory)
         load = partial(super().from_pretrained, pretrained_model_name_or_path, *args, **kwargs)
         arguments = Loading(
-            device_map, max_memory, stack_experts, allow_missing_weights, keep_unused_tensors, by_library, fp8
+            device_map, max_memory, stack_experts, allow_missing_weights, keep_unused_tensors, by_library, fp8, gguf
         )
         outer = loading.set(arguments)
         try:
@@ -176,6 +184,9 @@ class HybridPreTrainedModel(SavingModel):
         finally:
             loading.reset(outer)
         model = result[0] if isinstance(result, tuple) else result
+        if gguf:
+            model.name_or_path = model.base_model.name_or_path = model.config.name_or_path = str(source or gguf.repo)
+            load_requested_adapter(model, kwargs)
         keep_exact_on_cpus(model)
         decompress_for_inner_model(model)
         dequantise_float8_head(model)
@@ -189,6 +200,8 @@ class HybridPreTrainedModel(SavingModel):
         return result
 
     def read_checkpoint(self, tensors: dict[str, Tensor] | None, files: list[str], config: LoadConfig) -> LoadResult:
+        if (loading := self.config._loading.get()) and loading.gguf:
+            return load_gguf(self, loading.gguf, loading, config)
         if (peers := self.base_model.peers) is not None:
             return load_divided(self, peers, tensors, files, config)
         return checked_load(self, tensors, files, config)
@@ -272,6 +285,29 @@ class HybridPreTrainedModel(SavingModel):
     def set_use_kernels(self, use_kernels: bool, *args: object, **kwargs: object) -> None:
         """No layer of ours has a kernel on the hub, so loading needs neither the `kernels` package nor a network."""
         super().set_use_kernels(False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "HybridPreTrainedModel":
+        """Only a CPU reads GGUF's types, so they are unpacked on the way to another device."""
+        if recurse and (paths := gguf_layers(self)):
+            if not (moved := fn(torch.empty(0, device="cpu"))).is_cpu:
+                say_once(f"a GGUF file's weights stay packed only on a CPU, so they are unpacked for {moved.device}.")
+                dequantise_layers(self, paths, self._trains_weights(), moved.device)
+        return super()._apply(fn, recurse)
+
+    def _trains_weights(self) -> bool:
+        """Whether the model's own weights train. Under an adapter they do not."""
+        return next(self.base_model.final_norm.parameters()).requires_grad
+
+    def unpack_ends(self) -> None:
+        """Unpacks a GGUF file's embedding and head, for code that reads or changes their weights."""
+        ends = [end for end in (self.get_input_embeddings(), self.get_output_embeddings()) if end is not None]
+        inside = {module for end in ends for module in end.modules()}
+        paths = [path for path in gguf_layers(self) if self.get_submodule(path) in inside]
+        dequantise_layers(self, paths, self._trains_weights())
+
+    def resize_token_embeddings(self, *args: object, **kwargs: object) -> nn.Embedding:
+        self.unpack_ends()
+        return super().resize_token_embeddings(*args, **kwargs)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> PreTrainedModel:
         """As in transformers, and for the weights that our own quantised layers hold too."""

@@ -18,7 +18,7 @@ from ..compat.base_model import TransformersModel
 from ..compat.loader import has_adapters, renamed_on_save
 from ..compat.quantisers import prepare_gptq_for_saving
 from ..loading.names import auto_classes_of
-from ..loading.quantised.modules import quantised_layers
+from ..loading.quantised.modules import gguf_layers, quantised_layers, refuse_offloaded, with_gguf_unpacked
 from ..loading.quantised.settings import unmistakable
 from ..loading.unused import UnusedTensors, as_buffers
 from ..loading.writing import CONFIG, MODELOPT_FILE, replacing
@@ -80,6 +80,7 @@ class SavingModel(TransformersModel):
             raise NotADirectoryError(f"{destination} is a file. Name a folder for the model.")
         if whole:
             prepare_gptq_for_saving(self)
+            refuse_offloaded(self, gguf_layers(self))
         if push_to_hub:
             kwargs.setdefault("repo_id", destination.name)
         writes, by_all = self.should_save_on_this_rank(is_main_process), kwargs.get("distributed_checkpoint")
@@ -120,6 +121,7 @@ class SavingModel(TransformersModel):
             tensors = gather_portions(self, self.base_model.peers, lambda wanted: gather(save_on_this_rank=wanted))
         if (save := self._save) is None or save.written is None:
             return tensors
+        tensors = with_gguf_unpacked(self, tensors)
         if save.keep_unused:
             tensors = tensors | {name: tensor for name, tensor in self.unused.items() if name not in tensors}
         self._describe(save, save.written, tensors)

@@ -4,12 +4,15 @@ import base64
 from pathlib import Path
 from typing import cast
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders
 from tokenizers.models import BPE
 from transformers import TokenizersBackend
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from ..compat.gguf import Repo
 from ..loading.files import CheckpointError, read_text
+from ..loading.gguf.file import open_gguf
+from ..loading.gguf.tokenizer import bpe_tokenizer, byte_level_split, tokenizer_settings
 from .chat_kimi_linear import MARKERS, PLACEHOLDER, Chat, Rendered, apply_k3_chat
 
 RESERVED_IDS = 256
@@ -72,13 +75,7 @@ def merges_of(ranks: dict[str, int]) -> list[tuple[str, str]]:
 
 def build_backend(ranks: dict[str, int], named: dict[int, AddedToken]) -> Tokenizer:
     backend = Tokenizer(BPE(ranks, merges_of(ranks), ignore_merges=True))
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            *(pre_tokenizers.Split(Regex(cut), "merged_with_previous") for cut in CUTS),
-            pre_tokenizers.Split(Regex(PATTERN), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    backend.pre_tokenizer = byte_level_split(PATTERN, CUTS)
     backend.decoder = decoders.ByteLevel()
     ids = range(len(ranks), max(len(ranks) + RESERVED_IDS, max(named, default=0) + 1))
     if len(ids) > len(named) + RESERVED_IDS or min(named, default=len(ranks)) < len(ranks):
@@ -94,6 +91,13 @@ class TikTokenTokenizer(TokenizersBackend):
     vocab_files_names = {"vocab_file": "tiktoken.model", "tokenizer_file": "tokenizer.json"}
     chat_template: str | dict[str, str] | None
     model_input_names = ["input_ids", "attention_mask"]
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Repo, *args: object, **kwargs: object) -> TokenizersBackend:
+        if (file := open_gguf(pretrained_model_name_or_path, kwargs)) is None:
+            return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+        settings = tokenizer_settings(file, pretrained_model_name_or_path, kwargs)
+        return bpe_tokenizer(file, settings, {"kimi-k2": byte_level_split(PATTERN, CUTS)})
 
     @classmethod
     def convert_to_native_format(cls, trust_remote_code: bool = False, **kwargs: object) -> dict[str, object]:

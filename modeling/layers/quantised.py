@@ -1,8 +1,9 @@
-"""A projection whose weight stays in a checkpoint's 8-bit or 4-bit format."""
+"""A projection and an embedding whose weights stay in a checkpoint's 8-bit or 4-bit format."""
 
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..ops.linear.dequantise import dequantise
@@ -59,6 +60,35 @@ class QuantisedLinear(nn.Linear):
         linear = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
         linear.weight, linear.bias = nn.Parameter(dequantise(self.stored(), dtype).contiguous()), self.bias
         return linear
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, {self.form.name}"
+
+
+class QuantisedEmbedding(nn.Embedding):
+    """An embedding in one of GGUF's types, whose rows hold their own scales. It unpacks the rows that it looks up."""
+
+    def __init__(self, embedding: nn.Embedding, form: Format, codes: Tensor) -> None:
+        super().__init__(*embedding.weight.shape, embedding.padding_idx, _weight=embedding.weight.detach())
+        self.form, self.compute_dtype = form, embedding.weight.dtype
+        self.weight = nn.Parameter(codes, requires_grad=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantisedEmbedding":
+        self.compute_dtype = fn(torch.empty(0, dtype=self.compute_dtype, device="cpu")).dtype
+        return super()._apply(fn, recurse)
+
+    def stored(self) -> Weight:
+        return quantised_weight(self.form, self.weight)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        shape = (*ids.shape, self.embedding_dim)
+        if not ids.numel():
+            return ids.new_empty(shape, dtype=self.compute_dtype)
+        return self.form.values(F.embedding(ids.flatten(), self.weight)).to(self.compute_dtype).view(shape)
+
+    def unpacked(self, dtype: torch.dtype) -> nn.Embedding:
+        weight = dequantise(self.stored(), dtype)
+        return nn.Embedding.from_pretrained(weight, freeze=False, padding_idx=self.padding_idx)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self.form.name}"

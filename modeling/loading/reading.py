@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import EllipsisType
+from typing import Protocol
 
 import torch
 from safetensors import safe_open
@@ -23,10 +24,14 @@ from .spellings import Source
 _FIRST_EXPERT = re.compile(r"(.+\.experts)\.0\.")
 
 
-@dataclass
-class _Stored:
+class Unread(Protocol):
     """A tensor that is read when transformers asks for it."""
 
+    def __getitem__(self, index: EllipsisType) -> Tensor: ...
+
+
+@dataclass
+class _Stored:
     file: safe_open
     source: Source
 
@@ -40,7 +45,7 @@ class _Stack:
 
     shape: torch.Size
     dtype: torch.dtype
-    pieces: list[tuple[tuple[int, slice], _Stored]]
+    pieces: list[tuple[tuple[int, slice], Unread]]
 
     def __getitem__(self, index: EllipsisType) -> Tensor:
         stack = torch.empty(self.shape, dtype=self.dtype, device="cpu")
@@ -68,17 +73,13 @@ def read_weights(
     transformers memory-maps the files, which costs nothing for tensors that are used as stored. If it stacks, casts or
     quantises them, the mapped pages stay resident beside the result, so then we read each tensor with `pread`.
     """
-    load_config = without_idle_rules(model, load_config)
-    prefix = f"{model.base_model_prefix}."
-    experts = {
-        path.removeprefix(prefix): module for path, module in model.named_modules() if isinstance(module, Experts)
-    }
+    experts = any(isinstance(module, Experts) for module in model.modules())
     on_disk = state_dict is None and all(str(file).endswith(".safetensors") for file in files)
     whole = load_config.device_mesh is None and not is_deepspeed_zero3_enabled()
     largest = max(shapes, key=lambda name: math.prod(shapes[name]), default="")
     cast = types.get(largest) in FULL_TYPES and FULL_TYPES[types[largest]] != load_config.dtype
     quantiser = load_config.hf_quantizer
-    changed = (bool(experts) or cast) if quantiser is None else not quantiser.pre_quantized
+    changed = (experts or cast) if quantiser is None else not quantiser.pre_quantized
     if changed and on_disk and whole:
         homes: dict[str, safe_open] = {}
         for path in files:
@@ -86,20 +87,37 @@ def read_weights(
             file = safe_open(path, framework="pt", backend="pread")  # type: ignore[call-arg]
             homes.update(dict.fromkeys(file.keys(), file))
         unread = {name: _Stored(homes[source.name], source) for name, source in sources.items()}
-        stacks = _take_stacks(unread, experts, prefix, shapes)
-        result = read_with_transformers(model, {**unread, **stacks}, files, load_config)
-    else:
-        if any(source != Source(name) for name, source in sources.items()):
-            stored = mapped_tensors(files, load_config) if state_dict is None else state_dict
-            state_dict = {name: source.take(stored) for name, source in sources.items()}
-        result = read_with_transformers(model, state_dict, files, load_config)
-    if experts:
+        return read_on_demand(model, unread, shapes, files, load_config)
+    if any(source != Source(name) for name, source in sources.items()):
+        stored = mapped_tensors(files, load_config) if state_dict is None else state_dict
+        state_dict = {name: source.take(stored) for name, source in sources.items()}
+    return _read(model, state_dict, files, load_config)
+
+
+def read_on_demand(
+    model: PreTrainedModel, tensors: Mapping[str, Unread], shapes: Shapes, files: list[str], load_config: LoadConfig
+) -> LoadResult:
+    """Reads each tensor when transformers asks for it, and each expert straight into its stack."""
+    prefix, unread = f"{model.base_model_prefix}.", dict(tensors)
+    experts = {
+        path.removeprefix(prefix): module for path, module in model.named_modules() if isinstance(module, Experts)
+    }
+    stacks = _take_stacks(unread, experts, prefix, shapes)
+    return _read(model, {**unread, **stacks}, files, load_config)
+
+
+def _read(
+    model: PreTrainedModel, tensors: Mapping[str, object] | None, files: list[str], load_config: LoadConfig
+) -> LoadResult:
+    load_config = without_idle_rules(model, load_config)
+    result = read_with_transformers(model, tensors, files, load_config)
+    if any(isinstance(module, Experts) for module in model.modules()):
         unstack_on_save(model, load_config)
     return result
 
 
 def _take_stacks(
-    tensors: dict[str, _Stored], layers: dict[str, Experts], prefix: str, shapes: Shapes
+    tensors: dict[str, Unread], layers: dict[str, Experts], prefix: str, shapes: Shapes
 ) -> dict[str, _Stack]:
     """`layers` go by their paths without `prefix`. One with a gap or a misshapen expert is left for transformers."""
     stacks: dict[str, _Stack] = {}

@@ -3,10 +3,14 @@
 import json
 from pathlib import Path
 
+from tokenizers import AddedToken
 from tokenizers.models import Unigram
 from transformers import PreTrainedTokenizer
 
+from ..compat.gguf import Repo
 from ..loading.files import CheckpointError, read_json, read_text
+from ..loading.gguf.file import open_gguf
+from ..loading.gguf.tokenizer import BYTE, CONTROL, UNKNOWN, tokenizer_settings, unknown_tokenizer, vocabulary
 
 VOCABULARY = "tokenizer.jsonl"
 FALLBACK_SCORE = -10_000_000
@@ -36,13 +40,34 @@ class Plamo2Tokenizer(PreTrainedTokenizer):
     vocab_files_names = {"vocab_file": VOCABULARY}
     model_input_names = ["input_ids", "attention_mask"]
 
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Repo, *args: object, **kwargs: object) -> "Plamo2Tokenizer":
+        if (file := open_gguf(pretrained_model_name_or_path, kwargs)) is None:
+            return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+        if file.setting("tokenizer.ggml.model", None) != "plamo2":
+            raise unknown_tokenizer(file, "tokenizer.ggml.model")
+        rows, names = vocabulary(file), {UNKNOWN: "UNKNOWN", CONTROL: "CONTROL", BYTE: "BYTE"}
+        lines = ([piece, score, names.get(kind, "NORMAL")] for piece, kind, score in rows)
+        markers = {index: row[0] for index, row in enumerate(rows) if row[1] in (UNKNOWN, CONTROL)}
+        return cls(
+            vocabulary_text="".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines),
+            added_tokens_decoder={index: AddedToken(text, special=True) for index, text in markers.items()},
+            **tokenizer_settings(file, pretrained_model_name_or_path, kwargs),  # type: ignore[arg-type]
+        )
+
     def __init__(
-        self, vocab_file: str | None = None, add_bos_token: bool = False, add_eos_token: bool = False, **kwargs: object
+        self,
+        vocab_file: str | None = None,
+        add_bos_token: bool = False,
+        add_eos_token: bool = False,
+        vocabulary_text: str = "",
+        **kwargs: object,
     ) -> None:
-        if vocab_file is None:
+        """`vocabulary_text` stands in for the content of `vocab_file`."""
+        if vocab_file is None and not vocabulary_text:
             raise ValueError(f"{kwargs.get('name_or_path')} has no {VOCABULARY}. Copy it from the base model.")
-        self.vocabulary_text = read_text(Path(vocab_file))
-        self.pieces, scores = parse_vocabulary(self.vocabulary_text, vocab_file)
+        self.vocabulary_text = vocabulary_text if vocab_file is None else read_text(Path(vocab_file))
+        self.pieces, scores = parse_vocabulary(self.vocabulary_text, vocab_file or str(kwargs.get("name_or_path")))
         self.ids = {piece: index for index, piece in enumerate(self.pieces)}
         # Unigram scores an unknown character by its own rule. So each character that a piece could cover gets an entry
         # with PLaMo's score; the rest have no alternative. Entries up to `last_fallback` are spelt in bytes.

@@ -1,11 +1,11 @@
 """Fits a model's modules to quantised weights before they are read."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 
@@ -13,7 +13,8 @@ from ...compat.loader import LoadConfig, file_beside_weights, place_again
 from ...compat.quantisers import is_converted
 from ...compat.torch_modules import is_offloaded
 from ...layers.experts import Experts
-from ...layers.quantised import QuantisedLinear
+from ...layers.quantised import QuantisedEmbedding, QuantisedLinear
+from ...ops.linear.dequantise import dequantise
 from ..files import CheckpointError, Shapes, Types, listed, read_json
 from ..names import renamer
 from ..writing import MODELOPT_FILE
@@ -30,16 +31,52 @@ def unstack_experts(model: nn.Module) -> None:
             model.set_submodule(path, module.separate())
 
 
-def quantised_layers(model: nn.Module) -> dict[str, QuantisedLinear]:
-    return {path: module for path, module in model.named_modules() if isinstance(module, QuantisedLinear)}
+def quantised_layers(model: nn.Module) -> dict[str, QuantisedLinear | QuantisedEmbedding]:
+    kinds = (QuantisedLinear, QuantisedEmbedding)
+    return {path: module for path, module in model.named_modules() if isinstance(module, kinds)}
 
 
-def dequantise_model(model: PreTrainedModel) -> None:
-    paths = list(quantised_layers(model))  # the paths alone, so that each layer is freed once it is replaced
+def gguf_layers(model: nn.Module) -> list[str]:
+    """Returns the paths of the layers that hold one of GGUF's types."""
+    return [path for path, layer in quantised_layers(model).items() if layer.form.block_bytes]
+
+
+def refuse_offloaded(model: nn.Module, paths: Collection[str]) -> None:
     if offloaded := [path for path in paths if model.get_submodule(path).weight.is_meta]:
         raise ValueError(f"{listed(offloaded)} cannot be dequantised while offloaded. Load without offloading.")
+
+
+def dequantise_layers(
+    model: PreTrainedModel, paths: Collection[str], trainable: bool = True, device: torch.device | None = None
+) -> None:
+    """Takes paths, so that each layer is freed once it is replaced. A head that is tied to the embedding stays so."""
+    refuse_offloaded(model, paths)
+    dtype, codes, embedding = model.dtype, None, None
     for path in paths:
-        model.set_submodule(path, model.get_submodule(path).unpacked(model.dtype))
+        layer = model.get_submodule(path)
+        unpacked = layer.unpacked(dtype).to(device).train(layer.training)
+        unpacked.weight.requires_grad_(trainable)
+        if isinstance(layer, QuantisedEmbedding):
+            codes, embedding = layer.weight, unpacked.weight
+        elif layer.weight is codes:
+            unpacked.weight = embedding
+        model.set_submodule(path, unpacked)
+
+
+def with_gguf_unpacked(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Returns a state dict to save, since the hub's layout has no place for GGUF's types. Tied weights stay one."""
+    tensors, done = dict(tensors), {}
+    for path in gguf_layers(model):
+        if (codes := tensors.get(name := f"{path}.weight")) is not None and codes.dtype == torch.uint8:
+            if codes.data_ptr() not in done:
+                weight = model.get_submodule(path).stored()._replace(data=codes)
+                done[codes.data_ptr()] = codes, dequantise(weight, model.dtype)
+            tensors[name] = done[codes.data_ptr()][1]
+    return tensors
+
+
+def dequantise_model(model: PreTrainedModel, trainable: bool = True) -> None:
+    dequantise_layers(model, list(quantised_layers(model)), trainable)
     for module in model.modules():
         for name in [name for name, _ in module.named_buffers(recurse=False) if is_spare(name)]:
             delattr(module, name)
@@ -76,11 +113,9 @@ def dequantise_unused(model: PreTrainedModel, settings: object) -> None:
 
 def dequantise_for_merge(model: PreTrainedModel) -> None:
     """An adapter cannot be added to codes. The new weights are frozen, like the others under an adapter."""
-    if paths := list(quantised_layers(model)):
+    if quantised_layers(model):
         logging.getLogger("hybridlm").warning("hybridlm: merging an adapter dequantises the whole model.")
-        dequantise_model(model)
-        for path in paths:
-            model.get_submodule(path).weight.requires_grad_(False)
+        dequantise_model(model, trainable=False)
 
 
 def dequantise_float8_head(model: PreTrainedModel) -> None:

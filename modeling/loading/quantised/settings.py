@@ -12,6 +12,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from ...compat.loader import DeviceMap, MaxMemory
 from ...ops.linear.formats import FLOAT8_BLOCK
 from ..files import CheckpointError
+from ..gguf.file import GgufFile
 from .library import LIBRARIES
 from .schemes import schemes_of
 
@@ -32,6 +33,7 @@ class Loading:
 
     by_library: transformers' quantiser reads a compressed-tensors or GPTQ checkpoint, even if our layers could.
     fp8: a `quantization_config` that we carry out ourselves.
+    gguf: the file that holds the weights, in place of a checkpoint.
     """
 
     device_map: DeviceMap
@@ -41,6 +43,7 @@ class Loading:
     keep_unused_tensors: bool
     by_library: bool = False
     fp8: FineGrainedFP8Config | None = None
+    gguf: GgufFile | None = None
 
 
 def unsupported(name: object) -> CheckpointError:

@@ -34,7 +34,7 @@ def dequantise(weight: Weight, dtype: torch.dtype) -> Tensor:
         blocks = blocks.reshape(len(blocks), -1)
         height, width = form.block[0] or rows // len(blocks), form.block[1] or columns // blocks.shape[1]
     points = None if zeros is None or form.zero_values is None else form.zero_values(zeros)
-    in_a_code, parts = rows // len(codes), []
+    in_a_code, matrix = rows // len(codes), codes.new_empty(rows, columns, dtype=dtype)
     unit = math.lcm(height, in_a_code)
     step = ceil_div(_AT_ONCE, columns * unit) * unit
     for start in range(0, rows, step):
@@ -46,8 +46,7 @@ def dequantise(weight: Weight, dtype: torch.dtype) -> Tensor:
             _by_block(Tensor.mul_, values, scale_values(blocks[groups]), height, width)
         if scale is not None:
             values = values.div_(scale) if form.divides else values.mul_(scale)
-        parts.append(values.to(dtype))
-    matrix = parts[0] if len(parts) == 1 else torch.cat(parts)
+        matrix[start : start + step] = values
     return matrix.T if form.transposed else matrix
 
 

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...compat.gguf import gguf_package
+
 FLOAT8 = torch.float8_e4m3fn
 FLOAT4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the top bit is the sign
 FLOAT8_BLOCK = (128, 128)
@@ -27,6 +29,7 @@ class Format:
     divides: the matrix is divided by `scale`.
     together: the columns whose codes unpack.py takes at a time.
     shuffled: the columns whose codes share a word, if unpack.py yields those out of order, and otherwise 1.
+    block_bytes: only GGUF's types have it. Each block is then this many bytes of the codes, its scales included.
     """
 
     name: str
@@ -46,6 +49,7 @@ class Format:
     divides: bool = False
     together: int = 8
     shuffled: int = 8
+    block_bytes: int = 0
 
     @property
     def parts(self) -> tuple[str | None, ...]:
@@ -56,6 +60,8 @@ class Format:
 def stored_shape(form: Format, codes: tuple[int, ...]) -> tuple[int, int]:
     """Returns the rows and columns that codes of this shape hold, before any transposition."""
     rows, columns = codes
+    if form.block_bytes:
+        return rows, columns // form.block_bytes * form.block[1]
     return (rows, columns * form.per_code) if form.code_axis else (rows * form.per_code, columns)
 
 
@@ -107,6 +113,19 @@ def _gptq_zeros(words: Tensor) -> Tensor:
     return _along_rows(words + _ONES)
 
 
+@torch.compiler.disable
+def gguf_values(kind: str, codes: Tensor) -> Tensor:
+    """Unpacks rows of one of GGUF's types, such as "Q4_K"."""
+    gguf = gguf_package()
+    values = gguf.dequantize(codes.detach().cpu().contiguous().numpy(), gguf.GGMLQuantizationType[kind])
+    return torch.from_numpy(values).to(codes.device)
+
+
+def _gguf(kind: str, weights: int, size: int) -> Format:
+    values = functools.partial(gguf_values, kind)
+    return Format(kind, kind.lower(), "weight", torch.uint8, 0, values, block=(1, weights), block_bytes=size)
+
+
 DENSE = Format("dense", "dense", "weight", torch.float32, 1, _float, together=1, shuffled=1)  # in any float type
 # Only kernels read this one. `four_bit_tensors` lists its scales, and bitsandbytes computes everything else.
 BITSANDBYTES = replace(DENSE, name="bitsandbytes", kernel="codebook", code_type=torch.uint8, per_code=2, together=8)
@@ -138,3 +157,9 @@ GPTQ_V2 = replace(GPTQ, name="GPTQ v2", kernel="gptq_v2", zero_values=_along_row
 # A checkpoint's tensors tell these formats apart. The other formats need its `quantization_config`.
 SELF_EVIDENT = (FP8, NVFP4, MXFP4, FP8_BY_CHANNEL, FP8_IN_BLOCKS, MXFP8, AWQ)
 FORMATS = (*SELF_EVIDENT, COMPRESSED_FP8_IN_BLOCKS, COMPRESSED_NVFP4, INT4, INT4_WITH_ZEROS, GPTQ, GPTQ_V2)
+# These stay packed on a CPU. Each has the weights and the bytes of a block.
+_GGUF_BLOCKS = {
+    "Q4_0": (32, 18), "Q5_0": (32, 22), "Q5_1": (32, 24), "Q8_0": (32, 34), "IQ4_NL": (32, 18),
+    "Q4_K": (256, 144), "Q5_K": (256, 176), "Q6_K": (256, 210),
+}  # fmt: skip
+GGUF_FORMATS = {kind: _gguf(kind, *sizes) for kind, sizes in _GGUF_BLOCKS.items()}

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..backends import forced
 from .formats import DENSE, FLOAT8, Format, stored_shape
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -45,7 +46,9 @@ class Weight(NamedTuple):
 
     @property
     def readable(self) -> bool:
-        """Whether unpack.py can read it. The codes that it takes together must lie in one row and share a scale."""
+        """Whether kernels can read it. The codes that they take together must lie in one row and share a scale."""
+        if self.format.block_bytes and (not self.data.is_cpu or forced() == "triton"):
+            return False  # no Triton kernel reads GGUF's types
         together, tensors = self.format.together, (self.data, *self.scales)
         if self.N * self.K >= _MAX_WEIGHTS or self.K % together or self.group % together:
             return False
