@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..autograd import Context
-from ..backends import choose
+from ..backends import choose, forced
 from ..numerics import cast, matmul_dtype
 from .dequantise import dequantise
 from .formats import Format
+from .unpacked import unpacked_once
 from .weight import Weight, quantised_weight
 
 
@@ -41,7 +42,17 @@ class _QuantisedProduct(torch.autograd.Function):
         return grad @ _matrix(quantised_weight(ctx.format, *tensors), grad), None, *[None] * len(tensors)
 
 
+def _may_keep_unpacked(x: Tensor) -> bool:
+    """Training multiplies many rows at once, and needs the memory more."""
+    plain = not torch.compiler.is_compiling() and type(x) is Tensor and x.is_cpu
+    return plain and not torch.is_grad_enabled() and forced() not in ("reference", "triton")
+
+
 def quantised_linear(x: Tensor, weight: Weight) -> Tensor:
     """F.linear with the dequantised matrix and the bias. lora.py adds an adapter."""
-    y = _QuantisedProduct.apply(cast(x, matmul_dtype(x)), weight.format, weight.data, *weight.scales)
+    x = cast(x, matmul_dtype(x))
+    if _may_keep_unpacked(x):
+        y = F.linear(x, unpacked_once(weight, x.dtype))
+    else:
+        y = _QuantisedProduct.apply(x, weight.format, weight.data, *weight.scales)
     return y if weight.bias is None else y + weight.bias.to(y.dtype)
