@@ -20,6 +20,7 @@ PROMPT = "The capital of France is"
 
 class Job(TypedDict):
     folder: str
+    gguf_file: str | None  # the path of a file that holds the weights, where the folder has none
     auto_class: str
     dtype: str
     device: str
@@ -90,7 +91,11 @@ def run_ours(job: Job) -> tuple[Report, list[Tensor], Tensor]:
     """Runs the export. Returns the report, the inputs that were read, and the outputs for them."""
     folder, report = job["folder"], Report()
     auto = getattr(transformers, job["auto_class"])
-    model = auto.from_pretrained(folder, trust_remote_code=True, dtype=job["dtype"], device_map=job["device"])
+    options = {"trust_remote_code": True, "dtype": job["dtype"], "device_map": job["device"]}
+    if job["gguf_file"]:  # without hybridlm, AutoConfig cannot read the file
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
+        options.update(config=config, gguf_file=job["gguf_file"])
+    model = auto.from_pretrained(folder, **options)
     rows, tokenizer, passages = model.get_input_embeddings().num_embeddings, None, {}
     prompt = torch.randint(rows, (1, 12), generator=torch.Generator().manual_seed(0))
     if any(Path(folder).glob("tokenizer*")):

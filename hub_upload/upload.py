@@ -79,6 +79,8 @@ def upload(
     validate_repo_id(repo)
     if not dry_run and not get_token():
         raise PermissionError("There is no hub token. Run `hf auth login`, or set HF_TOKEN.")
+    if folder.is_file():
+        raise ValueError(f"{folder} is a file. Name an export's folder, or send a single file with `hf upload`.")
     if reason := verify(folder, code_only=code_only, headers_only=headers_only, device=device):
         raise ValueError(f"{folder} is not an export: {reason}. Run `hybridlm export` on it, and upload the result.")
     names = files_to_send(folder, code_only)

@@ -9,11 +9,18 @@ import sys
 import tempfile
 from pathlib import Path
 
-import psutil
+import torch
+from transformers import AutoTokenizer
 
-from modeling.families import public_name
+from modeling.families import FAMILIES, public_name
 from modeling.loading.files import INDEX, CheckpointError, read_json, read_text
+from modeling.loading.gguf.config import model_type
+from modeling.loading.gguf.file import GgufFile, open_gguf
+from modeling.loading.gguf.load import check_fit
+from modeling.loading.gguf.names import hub_tensors
 from modeling.ops.backends import PACKAGES
+from modeling.ops.linear.formats import GGUF_FORMATS
+from modeling.ops.memory import free_bytes
 from modeling.tokenization import TOKENIZER_CONFIG
 
 from .checkpoint import CONFIG, FAMILY_NAMES, Checkpoint, family_code
@@ -57,16 +64,30 @@ def why_no_export(checkpoint: Checkpoint) -> str | None:
 
 
 def free_memory() -> int:
-    free, limit = psutil.virtual_memory().available, Path("/sys/fs/cgroup/memory.max")
-    if limit.exists() and (text := limit.read_text().strip()).isdigit():
-        return min(free, int(text))
-    return free
+    return free_bytes(torch.device("cpu"))
 
 
 def peer_class(checkpoint: Checkpoint) -> str:
     """The full path of transformers' own class for the checkpoint, since our import replaces the top-level name."""
     name = public_name(checkpoint.model_class)
     return f"transformers.models.{checkpoint.model_type}.modeling_{checkpoint.model_type}.{name}"
+
+
+def trial_job(
+    checkpoint: Checkpoint, repo: Path, exact: bool, device: str, peer: str | None = None, gguf_file: str | None = None
+) -> Job:
+    return Job(
+        folder=str(repo),
+        gguf_file=gguf_file,
+        auto_class=checkpoint.auto_class,
+        dtype="float32" if exact else "auto",
+        device=device,
+        passages=PASSAGES,
+        probes=TOKENIZER_PROBES,
+        placeholders=list(checkpoint.config.placeholders()),
+        peer=peer,
+        kernel_packages=sorted({package.module.partition(".")[0] for package in PACKAGES.values()}),
+    )
 
 
 def run_trial(job: Job, folder: Path) -> Report:
@@ -125,12 +146,48 @@ def judge_comparison(report: Report, peer: str, tolerance: float, folder: Path) 
     print(f"compare: {finding}")
 
 
+def save_gguf_settings(file: GgufFile, folder: Path) -> Checkpoint:
+    """Writes the config and the tokenizer that a GGUF file holds, as a save of its model would."""
+    FAMILIES[model_type(file)].config.from_pretrained(file.repo, gguf_file=file.name).save_pretrained(folder)
+    print(f"config: {model_type(file)}")
+    tokenizer = AutoTokenizer.from_pretrained(file.repo, gguf_file=file.name)
+    tokenizer.save_pretrained(folder)
+    print(f"tokenizer: {len(tokenizer):,} tokens, and {'a' if tokenizer.chat_template else 'no'} chat template")
+    return Checkpoint.read(folder)
+
+
+def verify_gguf(path: Path, headers_only: bool, device: str) -> None:
+    assert (file := open_gguf(path.parent, {"gguf_file": path.name})) is not None
+    with tempfile.TemporaryDirectory() as scratch:
+        checkpoint = save_gguf_settings(file, Path(scratch, "source"))
+        check_fit(checkpoint.empty_model(), file, hub_tensors(file))
+        entries = file.tensors.values()
+        stored, kinds = sum(entry.nbytes for entry in entries), ", ".join(sorted({entry.kind for entry in entries}))
+        print(f"tensors: {len(entries):,} in {kinds}, {stored / 1e6:,.1f} MB; they fit the config")
+        loaded = sum(entry.nbytes if entry.kind in GGUF_FORMATS else 2 * math.prod(entry.shape) for entry in entries)
+        free = free_memory()
+        if headers_only or (device == "cpu" and HEADROOM * loaded > free):
+            print("run: skipped" + ("" if headers_only else f", since only {free / 1e9:.1f} GB of memory is free"))
+            return
+        (repo := Path(scratch, "repo")).mkdir()
+        write_settings(checkpoint, repo, None)
+        write_code(checkpoint.code(), repo)
+        exact = device == "cpu" and HEADROOM * 4 * sum(math.prod(entry.shape) for entry in entries) <= free
+        job = trial_job(checkpoint, repo, exact, device, gguf_file=str(file.path.absolute()))
+        judge_run(run_trial(job, path), TOLERANCE[job["dtype"]], path)
+
+
 def verify(
     folder: Path, *, code_only: bool = False, headers_only: bool = False, device: str = "cpu", compare: bool = False
 ) -> str | None:
     """Raises if the checkpoint is bad. Returns why a sound one must be exported before it is published, or None."""
     if compare and (code_only or headers_only):
         raise ValueError("--compare runs the model. Drop it, or drop --headers-only and --code-only.")
+    if folder.suffix == ".gguf" and not folder.is_dir():
+        if compare or code_only:
+            raise ValueError(f"{folder} has no code, and transformers cannot load it. Drop --compare and --code-only.")
+        verify_gguf(folder, headers_only, device)
+        return None
     if not compare and not (folder / CONFIG).exists() and not any(folder.glob("*.safetensors")):
         for name in FAMILY_NAMES:
             if (folder / f"modeling_{name}.py").exists():
@@ -164,17 +221,7 @@ def verify(
         configs = (checkpoint.config, checkpoint.config.get_text_config())
         quantised = any(hasattr(config, "quantization_config") for config in configs)
         exact = device == "cpu" and not quantised and HEADROOM * 4 * sum(map(math.prod, shapes.values())) <= free
-        job = Job(
-            folder=str(repo),
-            auto_class=checkpoint.auto_class,
-            dtype="float32" if exact else "auto",
-            device=device,
-            passages=PASSAGES,
-            probes=TOKENIZER_PROBES,
-            placeholders=list(checkpoint.config.placeholders()),
-            peer=peer_class(checkpoint) if compare else None,
-            kernel_packages=sorted({package.module.partition(".")[0] for package in PACKAGES.values()}),
-        )
+        job = trial_job(checkpoint, repo, exact, device, peer=peer_class(checkpoint) if compare else None)
         report = run_trial(job, folder)
     if ids is not None:
         check_ids(report["probe_ids"], ids, "Without hybridlm, AutoTokenizer", f"the tokenizer file in {folder}")
