@@ -160,7 +160,8 @@ def verify_gguf(path: Path, headers_only: bool, device: str) -> None:
     assert (file := open_gguf(path.parent, {"gguf_file": path.name})) is not None
     with tempfile.TemporaryDirectory() as scratch:
         checkpoint = save_gguf_settings(file, Path(scratch, "source"))
-        check_fit(checkpoint.empty_model(), file, hub_tensors(file))
+        model = checkpoint.empty_model()
+        check_fit(model, file, hub_tensors(file, model.base_model_prefix))
         entries = file.tensors.values()
         stored, kinds = sum(entry.nbytes for entry in entries), ", ".join(sorted({entry.kind for entry in entries}))
         print(f"tensors: {len(entries):,} in {kinds}, {stored / 1e6:,.1f} MB; they fit the config")

@@ -69,7 +69,7 @@ class QuantisedEmbedding(nn.Embedding):
     """An embedding in one of GGUF's types, whose rows hold their own scales. It unpacks the rows that it looks up."""
 
     def __init__(self, embedding: nn.Embedding, form: Format, codes: Tensor) -> None:
-        super().__init__(*embedding.weight.shape, embedding.padding_idx, _weight=embedding.weight.detach())
+        super().__init__(embedding.num_embeddings, embedding.embedding_dim, embedding.padding_idx, device="meta")
         self.form, self.compute_dtype = form, embedding.weight.dtype
         self.weight = nn.Parameter(codes, requires_grad=False)
 

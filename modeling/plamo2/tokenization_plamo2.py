@@ -44,7 +44,7 @@ class Plamo2Tokenizer(PreTrainedTokenizer):
     def from_pretrained(cls, pretrained_model_name_or_path: Repo, *args: object, **kwargs: object) -> "Plamo2Tokenizer":
         if (file := open_gguf(pretrained_model_name_or_path, kwargs)) is None:
             return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
-        if file.setting("tokenizer.ggml.model", None) != "plamo2":
+        if file.metadata.get("tokenizer.ggml.model") != "plamo2":
             raise unknown_tokenizer(file, "tokenizer.ggml.model")
         rows, names = vocabulary(file), {UNKNOWN: "UNKNOWN", CONTROL: "CONTROL", BYTE: "BYTE"}
         lines = ([piece, score, names.get(kind, "NORMAL")] for piece, kind, score in rows)

@@ -16,6 +16,9 @@ NAMES = {
         "llama:_loss_function",
     ],
     "compat/config.py": ["llama:config._attn_implementation"],
+    "compat/gguf.py": [
+        "gguf:GGUFReader._get_field_parts(self, orig_offs, raw_type)",
+    ],
     "compat/loader.py": [
         "transformers:PreTrainedModel._load_pretrained_model(model, state_dict, load_config, expected_keys)",
         "transformers.integrations.accelerate:_get_device_map(model, device_map, max_memory, hf_quantizer)",
@@ -141,6 +144,8 @@ OPERATORS = {
 
 # Only some of the supported versions have these, so each has a test of its own.
 IN_SOME_VERSIONS = ["_mask_length", "_last_ids_length"]
+# Keys of from_pretrained's options, which loading/test_gguf.py passes through the Auto classes.
+OPTIONS = ["_adapter_model_path", "_commit_hash", "_from_auto", "_from_pipeline"]
 
 # Private methods of other libraries that one of our classes overrides, with their first parameters in order.
 OVERRIDES = [

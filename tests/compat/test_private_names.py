@@ -17,7 +17,7 @@ from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
 import modeling
 
 from ..snippets import ROOT
-from .private_names import IN_SOME_VERSIONS, NAMES, OPERATORS, OVERRIDES
+from .private_names import IN_SOME_VERSIONS, NAMES, OPERATORS, OPTIONS, OVERRIDES
 
 ROWS = [(file, row) for file, rows in NAMES.items() for row in rows]
 
@@ -97,7 +97,7 @@ def test_the_table_has_every_private_name_in_compat():
         source, rows = path.read_text(encoding="utf-8"), NAMES.get(f"compat/{path.name}", [])
         used = set(re.findall(r'(?:[."]|import |, )(_(?!hybridlm)[a-z]\w*)', source))
         used -= set(re.findall(r"(?m)^def (\w+)", source))
-        listed = re.findall(r"\w+", " ".join([*rows, *OVERRIDES, *OPERATORS, *IN_SOME_VERSIONS]))
+        listed = re.findall(r"\w+", " ".join([*rows, *OVERRIDES, *OPERATORS, *IN_SOME_VERSIONS, *OPTIONS]))
         unlisted.update(dict.fromkeys(used - set(listed), path.name))
     assert not unlisted
 

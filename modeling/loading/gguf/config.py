@@ -25,7 +25,8 @@ _NOT_STORED = {
 
 def block_count(file: GgufFile) -> int:
     """Returns the number of the model's own blocks, which a drafting head's may follow."""
-    count, heads = file.setting(".block_count", None), file.setting(".nextn_predict_layers", 0)
+    count: int = file.setting(".block_count")
+    heads = file.setting(".nextn_predict_layers", 0)
     if type(count) is not int or not 0 <= heads < count <= len(file.tensors):
         raise file.lacks(f"the tensors of its {count} blocks")
     return count - heads
@@ -146,7 +147,7 @@ def _jamba(file: GgufFile) -> Keys:
 
 
 def _quotient(file: GgufFile, dividend: str, divisor: str) -> int:
-    return file.setting(dividend, None) // max(file.setting(divisor, None), 1)
+    return file.setting(dividend) // max(file.setting(divisor), 1)
 
 
 def _nemotron_layers(file: GgufFile) -> str:
@@ -168,9 +169,10 @@ def _nemotron(file: GgufFile) -> Keys:
         n_groups=".ssm.group_count",
         ssm_state_size=".ssm.state_size",
         conv_kernel=".ssm.conv_kernel",
-        layer_norm_epsilon=".attention.layer_norm_rms_epsilon",
     )
+    eps = file.setting(".attention.layer_norm_rms_epsilon", 0.0) or file.setting(".attention.layer_norm_epsilon")
     keys |= {
+        **dict.fromkeys(("layer_norm_epsilon", "norm_eps"), eps),  # the converter needs both spellings
         "architectures": ["NemotronHForCausalLM"],
         "hybrid_override_pattern": pattern,
         "num_key_value_heads": keys["num_key_value_heads"] or None,
@@ -250,7 +252,7 @@ def _kimi(file: GgufFile) -> Keys:
     keys |= {
         "architectures": ["KimiLinearForCausalLM"],
         "mla_use_nope": True,
-        "qk_nope_head_dim": file.setting(".attention.key_length_mla", None) - keys["qk_rope_head_dim"],
+        "qk_nope_head_dim": file.setting(".attention.key_length_mla") - keys["qk_rope_head_dim"],
         "q_lora_rank": file.setting(".attention.q_lora_rank", 0) or None,
         "linear_attn_config": {
             "kda_layers": [block + 1 for block in kda],
@@ -273,11 +275,7 @@ def _kimi(file: GgufFile) -> Keys:
         keys["num_expert_group"] = groups
     return keys | {
         "first_k_dense_replace": routed[0],
-        "moe_layer_freq": routed[1] - routed[0]
-        if len(routed) > 1
-        else 1
-        if routed[0] == count - 1
-        else routed[0] or count,
+        "moe_layer_freq": 1 if routed == list(range(routed[0], count)) else math.gcd(*routed) or count,
         "topk_group": file.setting(".expert_group_used_count", 1),
         "moe_renormalize": file.setting(".expert_weights_norm", True),
         "moe_router_activation_func": {1: "softmax", 2: "sigmoid"}.get(file.setting(".expert_gating_func", 2)),

@@ -65,19 +65,22 @@ def gguf_arguments(
         config, options = config_class.from_dict(config.to_dict(), return_unused_kwargs=True, **options)
     assert isinstance(config, PreTrainedConfig)
     if stored_settings(config) is not None:  # it describes another checkpoint's tensors
-        del (config := copy.deepcopy(config)).quantization_config
-    dtype = (config.dtype or torch.bfloat16) if dtype == "auto" else dtype
+        config = copy.deepcopy(config)
+        delattr(config, "quantization_config")
+    dtype = (getattr(config, "dtype", None) or torch.bfloat16) if dtype == "auto" else dtype
     return config, {**options, "state_dict": {}, "dtype": dtype}
 
 
 def load_gguf(model: PreTrainedModel, file: GgufFile, loading: Loading, load_config: LoadConfig) -> LoadResult:
     load_config = without_foreign_rules(model.config.model_type, load_config)
-    tensors, is_unused = hub_tensors(file), unused_test(model, load_config.weight_mapping or ())
-    _check(model, file, tensors, loading, load_config)
+    tensors, is_unused = (
+        hub_tensors(file, model.base_model_prefix),
+        unused_test(model, load_config.weight_mapping or ()),
+    )
+    check_fit(model, file, tensors, load_config.ignore_mismatched_sizes, loading.allow_missing_weights)
+    unused = {name: tensors.pop(name) for name in list(tensors) if is_unused(name)}
     if loading.keep_unused_tensors:
-        unused = {name: tensor for name, tensor in tensors.items() if is_unused(name)}
         model.unused.update({name: tensor.values(load_config.dtype) for name, tensor in unused.items()})
-    tensors = {name: tensor for name, tensor in tensors.items() if not is_unused(name)}
     on_cpu = all(str(device) in ("cpu", "disk") for device in (load_config.device_map or {}).values())
     packed = _pack(model, tensors, load_config) if on_cpu else {}
     _report_unpacked(file, tensors, on_cpu, load_config.dtype)
@@ -89,18 +92,23 @@ def load_gguf(model: PreTrainedModel, file: GgufFile, loading: Loading, load_con
     return read_on_demand(model, unread, {name: tensor.shape for name, tensor in tensors.items()}, [], load_config)
 
 
-def _check(
-    model: PreTrainedModel, file: GgufFile, tensors: Mapping[str, HubTensor], loading: Loading, load_config: LoadConfig
+def check_fit(
+    model: PreTrainedModel,
+    file: GgufFile,
+    tensors: Mapping[str, HubTensor],
+    allow_misshapen: bool = False,
+    allow_missing: bool = False,
 ) -> None:
-    found = compare(model, {name: tensor.shape for name, tensor in tensors.items()}, load_config.weight_mapping or ())
+    """Raises unless the file has every tensor of this model, and no others."""
+    found = compare(model, {name: tensor.shape for name, tensor in tensors.items()}, ())
     if found.unknown:
         raise no_place_for(file, [tensors[name].name for name in found.unknown])
-    for name, (stored, wanted) in () if load_config.ignore_mismatched_sizes else found.misshapen.items():
+    for name, (stored, wanted) in () if allow_misshapen else found.misshapen.items():
         raise CheckpointError(
             f"In {file.path}, {tensors[name].name} has shape {stored}, but the config gives {wanted}. "
             "Leave out any `config` that is another model's, or convert the model again."
         )
-    if not loading.allow_missing_weights and (missing := without_new_head(model, found.missing)):
+    if not allow_missing and (missing := without_new_head(model, found.missing)):
         raise file.lacks(f"the tensor for {listed(missing)}")
 
 
@@ -113,8 +121,8 @@ def _pack(
         unstack_experts(model)
     locate, heads = locator(model, load_config), {source: head for head, source in model.all_tied_weights_keys.items()}
     for name in list(readers):
-        path, tensor = locate(name.removesuffix(".weight")), tensors[name]
-        module, form = path and model.get_submodule(path), GGUF_FORMATS[tensor.kind]
+        path, tensor = locate(name.removesuffix(".weight")) or "", tensors[name]
+        module, form = model.get_submodule(path), GGUF_FORMATS[tensor.kind]
         tied = name in heads or name in heads.values()
         twice = tied and tensors.keys() & heads.values()  # transformers compares their values
         if type(module) not in (nn.Linear, nn.Embedding) or module.weight.shape != tensor.shape or twice:
@@ -136,11 +144,11 @@ def _report_unpacked(file: GgufFile, tensors: Mapping[str, HubTensor], on_cpu: b
     kept = {*FLOATS, *(GGUF_FORMATS if on_cpu else ())}
     if unpacked := [tensor for tensor in tensors.values() if tensor.kind not in kept]:
         logging.getLogger("hybridlm").warning(
-            "hybridlm: the %s weights of %s are unpacked to %s, and take %.2g GB. %s",
+            "hybridlm: the %s weights of %s are unpacked to %s, and take %s MB. %s",
             ", ".join(sorted({tensor.kind for tensor in unpacked})),
             file.path,
             str(dtype).removeprefix("torch."),
-            sum(math.prod(tensor.shape) for tensor in unpacked) * dtype.itemsize / 1e9,
+            f"{sum(math.prod(tensor.shape) for tensor in unpacked) * dtype.itemsize / 1e6:,.1f}",
             f"These types stay packed: {', '.join(GGUF_FORMATS)}."
             if on_cpu
             else "They stay packed only on a CPU; `hybridlm quantize` writes formats for GPUs.",

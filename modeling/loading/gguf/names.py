@@ -78,10 +78,10 @@ _KIMI = {
 }
 # The embedding, the list of layers, the final norm, and the names in a layer.
 _LAYOUTS = {
-    "jamba": ("model.embed_tokens", "model.layers", "model.final_layernorm", _JAMBA),
-    "nemotron_h": ("backbone.embeddings", "backbone.layers", "backbone.norm_f", _NEMOTRON),
-    "plamo2": ("model.embed_tokens", "model.layers.layers", "model.norm", _PLAMO),
-    "kimi-linear": ("model.embed_tokens", "model.layers", "model.norm", _KIMI),
+    "jamba": ("embed_tokens", "layers", "final_layernorm", _JAMBA),
+    "nemotron_h": ("embeddings", "layers", "norm_f", _NEMOTRON),
+    "plamo2": ("embed_tokens", "layers.layers", "norm", _PLAMO),
+    "kimi-linear": ("embed_tokens", "layers", "norm", _KIMI),
 }
 _PLAMO_NORM_OFFSETS = {
     **dict.fromkeys(("output_norm", "attn_norm", "ffn_norm"), 1.0),
@@ -90,10 +90,11 @@ _PLAMO_NORM_OFFSETS = {
 }
 
 
-def hub_tensors(file: GgufFile) -> dict[str, HubTensor]:
-    """Returns every tensor of the file, under its name in a causal model's checkpoint."""
+def hub_tensors(file: GgufFile, inner: str) -> dict[str, HubTensor]:
+    """Returns every tensor of the file, under its name in a causal model's checkpoint. `inner` is the prefix there."""
     family, count = file.architecture.removesuffix("_moe"), block_count(file)
-    embedding, layers, norm, in_layer = _LAYOUTS[family]
+    embedding, layers, norm = (f"{inner}.{name}" for name in _LAYOUTS[family][:3])
+    in_layer = _LAYOUTS[family][3]
     has_head = family == "nemotron_h" and file.setting(".nextn_predict_layers", 0)
     tensors: dict[str, HubTensor] = {}
     unknown = []
@@ -153,7 +154,7 @@ def _restored(file: GgufFile, name: str, stem: str) -> HubTensor:
     if family == "plamo2" and stem in _PLAMO_NORM_OFFSETS:
         return changed(entry.shape, lambda weight: weight - _PLAMO_NORM_OFFSETS[stem])
     if family == "nemotron_h" and stem in ("attn_q", "attn_k"):
-        undo = partial(_halves_apart, head_dim=file.setting(".attention.key_length", None))
+        undo = partial(_halves_apart, head_dim=file.setting(".attention.key_length"))
         return replace(tensor, values=lambda dtype: undo(_values(entry, dtype)), codes=lambda: undo(read_bytes(entry)))
     if stem in ("attn_k_b", "attn_v_b"):
         return _joined_key_value(file, name.rpartition(stem)[0])

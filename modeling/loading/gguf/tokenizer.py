@@ -77,7 +77,7 @@ def bpe_tokenizer(
     file: GgufFile, settings: Keys, splits: Mapping[str, pre_tokenizers.PreTokenizer]
 ) -> TokenizersBackend:
     """`splits` go by the names in `tokenizer.ggml.pre`, since a file does not hold its pattern."""
-    rows, model = vocabulary(file), file.setting("tokenizer.ggml.model", None)
+    rows, model = vocabulary(file), file.metadata.get("tokenizer.ggml.model")
     ids = {text: index for index, (text, _, _) in reversed(list(enumerate(rows)))}
     added = {text: kind != USER_DEFINED for text, kind, _ in rows if kind in (UNKNOWN, CONTROL, USER_DEFINED)}
     if model == "llama":
@@ -89,7 +89,7 @@ def bpe_tokenizer(
         raise unknown_tokenizer(file, "tokenizer.ggml.pre")
     else:
         merges: list[str] = file.setting("tokenizer.ggml.merges")
-        backend = Tokenizer(BPE(ids, [tuple(merge.split(" ")) for merge in merges], ignore_merges=True))
+        backend = Tokenizer(BPE(ids, [merge.partition(" ")[::2] for merge in merges], ignore_merges=True))
         backend.pre_tokenizer, backend.decoder = split, decoders.ByteLevel()
     backend.add_tokens([AddedToken(text, special=special, normalized=False) for text, special in added.items()])
     backend.post_processor = processors.ByteLevel(trim_offsets=False)
