@@ -21,7 +21,7 @@ def _add_serving(add_command: Callable[..., argparse.ArgumentParser]) -> None:
     chat = add_command("chat", help="chat with a model in the terminal")
     add_command("eval", help="run lm-eval's command line, in which `--model hybridlm` is our engine")
     for add in (serve.add_argument, chat.add_argument):
-        add("model", metavar="MODEL", help="a checkpoint's folder or hub id")
+        add("model", metavar="MODEL", help="a checkpoint's folder or hub id, or a GGUF file")
         add("--device", default="auto", help="where to run: auto (the default), cuda or cpu")
         add("--dtype", default="auto", help="such as bfloat16 (default: the checkpoint's)")
         add("--drafter", help="for speculative decoding: lookup, mtp, or a smaller model's folder or hub id")
@@ -73,7 +73,7 @@ def parser() -> argparse.ArgumentParser:
     quantize.add_argument("--revision", help="the branch, tag or commit of a hub id")
     quantize.add_argument("--force", action="store_true", help="replace an earlier model folder")
 
-    verify = commands.add_parser("verify", help="check a checkpoint's tensors, then run it in a clean process")
+    verify = commands.add_parser("verify", help="check a checkpoint or a GGUF file, then run it in a clean process")
     upload = commands.add_parser("upload", help="verify an export, then publish it")
     for command in (verify, upload):
         command.add_argument("folder", metavar="DIR", type=Path)

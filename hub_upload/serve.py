@@ -19,8 +19,9 @@ def _require(extra: str, *packages: str) -> None:
 
 def _check_folders(options: dict[str, Any]) -> None:
     for name in filter(None, (options["model"], options["drafter"])):
-        if Path(name).is_file() or (not Path(name).exists() and name.startswith((".", "/", "~"))):
-            raise ValueError(f"{name} is no folder. Name a checkpoint's folder or its hub id.")
+        path, is_gguf = Path(name), name.endswith(".gguf")
+        if (path.is_file() and not is_gguf) or (not path.exists() and (is_gguf or name.startswith((".", "/", "~")))):
+            raise ValueError(f"{name} is no folder and no GGUF file. Name a checkpoint's folder, its hub id or a file.")
 
 
 def serve(host: str, port: int, api_key: str | None, max_queue_size: int, drain_seconds: int, **given: Any) -> None:

@@ -46,10 +46,10 @@ def load(options: Options) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
         raise ValueError(f"--dtype is {options.dtype}. Choose auto, float32, bfloat16 or float16.")
     template = options.chat_template and read_text(options.chat_template).replace("\r\n", "\n")
     source = _base_of(options.model)
-    if (kind := AutoConfig.from_pretrained(source, trust_remote_code=False).model_type) not in FAMILIES:
+    if (kind := AutoConfig.from_pretrained(**_place(source)).model_type) not in FAMILIES:
         raise ValueError(f"{options.model} is a {kind} model. Serve it with `transformers serve`.")
     has_own = source == options.model or Path(options.model, "tokenizer_config.json").exists()
-    tokenizer = AutoTokenizer.from_pretrained(options.model if has_own else source, trust_remote_code=False)
+    tokenizer = AutoTokenizer.from_pretrained(**_place(options.model if has_own else source))
     if template is not None:
         tokenizer.chat_template = template
         try:
@@ -65,8 +65,15 @@ def _base_of(name: str) -> str:
     return str(read_json(adapter)["base_model_name_or_path"]) if adapter.exists() else name
 
 
+def _place(name: str) -> dict[str, object]:
+    """Returns from_pretrained's arguments for a folder, a hub id or a GGUF file."""
+    path = Path(name)
+    folder, file = (str(path.parent), {"gguf_file": path.name}) if path.is_file() else (name, {})
+    return {"pretrained_model_name_or_path": folder, "trust_remote_code": False, **file}
+
+
 def _load_model(name: str, dtype: str | torch.dtype, device: str | torch.device) -> PreTrainedModel:
-    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=device, trust_remote_code=False)
+    return AutoModelForCausalLM.from_pretrained(**_place(name), dtype=dtype, device_map=device)
 
 
 @contextmanager
