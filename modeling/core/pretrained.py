@@ -300,9 +300,11 @@ class HybridPreTrainedModel(SavingModel):
 
     def unpack_ends(self) -> None:
         """Unpacks a GGUF file's embedding and head, for code that reads or changes their weights."""
+        if not (packed := gguf_layers(self)):
+            return
         ends = [end for end in (self.get_input_embeddings(), self.get_output_embeddings()) if end is not None]
         inside = {module for end in ends for module in end.modules()}
-        paths = [path for path in gguf_layers(self) if self.get_submodule(path) in inside]
+        paths = [path for path in packed if self.get_submodule(path) in inside]
         dequantise_layers(self, paths, self._trains_weights())
 
     def resize_token_embeddings(self, *args: object, **kwargs: object) -> nn.Embedding:

@@ -55,6 +55,9 @@ class AdapterFitter:
 
     def fit_config(self, config: AdapterConfig) -> None:
         """Where the config names a module as other code spells it, adds our name for that module, in place."""
+        copies = any(getattr(config, field, None) for field in ("modules_to_save", "trainable_token_indices"))
+        if copies or not config.inference_mode:  # TRL multiplies by the head's `weight` itself
+            self.model.unpack_ends()
         for field in (*_MODULE_FIELDS, "target_parameters"):
             entries = getattr(config, field, None)
             if isinstance(entries, str) and entries != "all-linear":
