@@ -25,8 +25,9 @@ from .snippets import ROOT, page, run_python, snippets
 from .tiny import tiny_model
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
-# In tuning/test_example.py, hub/test_as_a_user.py, compat/test_tools.py and serving/test_clients.py.
-RUN_ELSEWHERE = ("docs/fine-tuning.md", "docs/publishing.md", "docs/tools.md", "docs/server.md")
+# In loading/test_gguf.py, tuning/test_example.py, hub/test_as_a_user.py, compat/test_tools.py and
+# serving/test_clients.py.
+RUN_ELSEWHERE = ("docs/gguf.md", "docs/fine-tuning.md", "docs/publishing.md", "docs/tools.md", "docs/server.md")
 STAND_INS = {
     "ai21labs/AI21-Jamba-Reasoning-3B": "jamba",
     "nvidia/Nemotron-H-4B-Base-8K": "nemotron_h",

@@ -1,6 +1,7 @@
 """GGUF files, against the models from which they were written."""
 
 import copy
+import io
 import json
 import random
 
@@ -25,6 +26,7 @@ from modeling.ops.linear.weight import quantised_weight
 from modeling.plamo2.tokenization_plamo2 import Plamo2Tokenizer
 
 from ..hub.vocabularies import random_text, write_plamo
+from ..snippets import page, run_python, snippets
 from ..tiny import close, random_ids, using
 from .gguf_files import CASES, TYPES, byte_level, write_file, write_gguf
 
@@ -132,6 +134,7 @@ def test_a_lora_trains_loads_and_merges(tmp_path):
     close(*gradients)
     model.eval().save_pretrained(tmp_path / "adapter")
     again = load(tmp_path / "adapter")
+    assert again.lm_head.weight.dtype == torch.uint8 and any(path.endswith("base_layer") for path in gguf_layers(model))
     same(again, model)
     same(model.merge_and_unload(), again)
 
@@ -282,3 +285,34 @@ def test_verify_takes_a_file_and_runs_it_with_an_exports_code(run, tmp_path, cap
     write_gguf(tmp_path, "nemotron_h-moe", keys=byte_level()[1], edit=lambda tensors: tensors.pop("blk.0.ssm_d"))
     with pytest.raises(SystemExit, match="model.gguf lacks the tensor"):
         main(arguments)
+
+
+@pytest.mark.once
+def test_trl_trains_a_lora(tmp_path):
+    from ..tuning.test_trl import SETTINGS, SFTConfig, SFTTrainer, logged, run
+
+    loss = write_gguf(tmp_path, "jamba-tied")(IDS, labels=IDS).loss.item()
+    settings = SFTConfig(tmp_path / "run", **SETTINGS, max_steps=2, learning_rate=1e-2, router_aux_loss_coef=None)
+    lora = LoraConfig(target_modules=["in_proj"], task_type="CAUSAL_LM")
+    trainer = run(SFTTrainer, load(tmp_path), settings, [{"input_ids": row} for row in IDS.tolist()], peft_config=lora)
+    first, second = logged(trainer)
+    assert second < first == pytest.approx(loss, abs=1e-3) and gguf_layers(trainer.model)
+
+
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_a_device_map(place, tmp_path):
+    want, places = write_gguf(tmp_path, "nemotron_h"), {"backbone": place, "lm_head": "cpu"}
+    same(model := load(tmp_path, device_map=places, offload_folder=tmp_path / "offloaded"), want)
+    assert gguf_layers(model)
+
+
+@pytest.mark.once
+def test_the_docs_snippet_and_the_chat(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_gguf(tmp_path / "my-folder", "nemotron_h", keys=byte_level()[1])
+    assert gguf_layers(run_python("".join(snippets(page("docs/gguf.md"), "python")))["model"])
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
+    main(["chat", "my-folder/model.gguf", "--drafter", "my-folder/model.gguf", "--max-tokens", "3", "--device", "cpu"])
+    assert "tokens in" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="absent.gguf is no folder and no GGUF file"):
+        main(["serve", "absent.gguf"])
