@@ -52,9 +52,13 @@ class Layer(GradientCheckpointingLayer):
         """Takes and returns the residual stream and a block's output apart, so that the next norm can add them."""
         raise NotImplementedError
 
-    def forward(self, residual: Tensor, batch: Batch, *shared: Tensor) -> Tensor | tuple[Tensor, ...]:
+    def outputs(self, residual: Tensor, batch: Batch, *shared: Tensor) -> list[Tensor]:
         residual, hidden, *extra = self.run(residual, None, batch, *shared)
         if batch.router_logits:
             extra.append(batch.router_logits.pop())
-        residual = residual + hidden
-        return (residual, *extra) if extra else residual
+        return [residual + hidden, *extra]
+
+    def forward(self, residual: Tensor, batch: Batch, *shared: Tensor) -> Tensor | tuple[Tensor, ...]:
+        outputs = batch.replay and batch.replay(self, residual, *shared)
+        outputs = outputs or self.outputs(residual, batch, *shared)
+        return tuple(outputs) if len(outputs) > 1 else outputs[0]

@@ -22,7 +22,7 @@ from .graphs import Graphs
 from .layer_loop import Decoder, roots
 from .others import Limits
 from .stages import find_places, find_stages, placement_fallback_reason
-from .watch import DecoderWatch, is_observed, walk
+from .watch import DecoderWatch, Watch, is_observed, is_plain_inside, walk
 
 MAX_GRAPHS = 64  # for each pipeline stage
 
@@ -47,7 +47,13 @@ class ResolvedModel:
         self.observed, self._mapped = any(seen), bool(places)
         if self.observed and not places:
             places = [Place(next(model.blocks[0].parameters(), torch.empty(0)).device, False)] * len(units)
-        self.stages = find_stages(places, seen)
+        with torch.no_grad():
+            self._stacks = {id(module): module.stacks() for module in modules if isinstance(module, ExpertList)}
+        interiors = [
+            Watch([layer]) if observed and is_plain_inside(layer) and not self._waits([layer]) else None
+            for layer, observed in zip(model.blocks, seen)
+        ]
+        self.stages = find_stages(places, seen, [*interiors, None])
         self.devices = {
             i: stage.device for stage in self.stages for i in stage.layers if self._mapped and i in self.specs
         }
@@ -55,16 +61,16 @@ class ResolvedModel:
         self.fallback_reason = self._fallback_reason(model, modules, unseen) or _part_fallback_reason(modules)
         self._own, self._limits = (self.observed, self.fallback_reason), Limits()
         self.compiled: set[torch.dtype] = set()
-        with torch.no_grad():
-            self._stacks = {id(module): module.stacks() for module in modules if isinstance(module, ExpertList)}
         self._holds: Callable[[ExpertList], bool] | None = None
-        # Experts without stacks wait for the device to count their tokens, and LLM.int8 to find its outliers.
-        waits = any(
-            self._stacks.get(id(module), ()) is None or type(module).__name__ == "Linear8bitLt"
-            for module in walk(unseen)
-        )
-        self._graphable = not waits and (model.peers is None or model.peers.capturable)
+        self._graphable = not self._waits(unseen) and (model.peers is None or model.peers.capturable)
         self.graphs = Graphs(MAX_GRAPHS * max(len(self.stages), 1), self._graphable, in_step=model.peers is not None)
+
+    def _waits(self, roots: list[nn.Module]) -> bool:
+        """Experts without stacks wait for the device to count their tokens, and LLM.int8 to find its outliers."""
+        return any(
+            self._stacks.get(id(module), ()) is None or type(module).__name__ == "Linear8bitLt"
+            for module in walk(roots)
+        )
 
     @property
     def prefills_in_place(self) -> bool:

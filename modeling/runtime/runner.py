@@ -25,6 +25,7 @@ from .layer_loop import Decoder, run_layers
 from .padded_pass import Wanted, padded_pass, read_padded
 from .precompile import precompile
 from .resolved import resolve_model
+from .stages import PipelineStage
 
 _MAX_GRAPH_LOGITS = 2**22  # a graph keeps at most this many; a larger pass leaves the host time to launch the head
 
@@ -191,8 +192,13 @@ class ModelRunner:
     ) -> list[Tensor]:
         """Each stage reads its own copy of the metadata. The outputs come back to the embeddings' device."""
         passed, inner, unformed, wanted = [self.model.begin(embeddings)], list[Tensor](), False, batch.hidden_layers
+
+        def in_graph(stage: PipelineStage, function: Callable[..., list[Tensor]], *inputs: Tensor) -> list[Tensor]:
+            layouts = tuple((x.shape, x.dtype) for x in inputs)  # a pre-hook may have changed them
+            return self.resolved.graphs.run(key and (key, stage, layouts), function, *inputs)
+
         for stage in self.resolved.stages:
-            run = partial(stage.run, self.model, read, len(batch.counts), wanted, unformed)
+            run = partial(stage.run, self.model, read, len(batch.counts), wanted, unformed, partial(in_graph, stage))
             moved = (arrived(tensor, stage.device) for tensor in (metadata, *passed))
             outputs = self.resolved.graphs.run(None if stage.is_called else key and (key, wanted, stage), run, *moved)
             found = sum(layer in stage.layers for layer in wanted)

@@ -14,20 +14,23 @@ from ..ops.backends import has_kernels
 from ..state.flat_batch import FlatBatch
 from ..state.specs import KeyValueSpec, Specs
 from .layer_loop import Activations, Decoder, advance, finish
-from .watch import walk
+from .watch import Watch, walk
 
 
 class PipelineStage(NamedTuple):
     """A run of layers on one device. The number after the last layer stands for the modules that finish a pass.
 
     offloaded: its weights come to the device for each call. observed: the caller's own code sees its layers.
-    In both cases the layers are called as modules, and no graph holds them.
+    In both cases the layers are called as modules, so no graph holds the whole stage.
+    interior: the stage is one layer with hooks on itself alone. A graph holds what lies between those hooks, as long as
+    this watch sees no change by a pre-hook.
     """
 
     layers: range
     device: torch.device
     offloaded: bool = False
     observed: bool = False
+    interior: Watch | None = None
 
     @property
     def is_called(self) -> bool:
@@ -35,7 +38,7 @@ class PipelineStage(NamedTuple):
 
     def run(
         self, model: Decoder, read: Callable[[Tensor, int], FlatBatch], rows: int, inputs_of: Container[int],
-        unformed: bool, metadata: Tensor, *tensors: Tensor,
+        unformed: bool, in_graph: Callable[..., list[Tensor]], metadata: Tensor, *tensors: Tensor,
     ) -> list[Tensor]:  # fmt: skip
         """Takes the tensors of `Activations`. They include `hidden` if the residual sum is `unformed`.
 
@@ -45,6 +48,17 @@ class PipelineStage(NamedTuple):
         batch, last, inner = read(metadata, rows), len(model.blocks), []
         residual, *shared = (x[0].unflatten(0, (rows, -1)) for x in tensors) if rows else tensors
         activations, tail = Activations(residual, shared.pop(0) if unformed else None, shared), batch.tail()
+        if self.interior is not None:
+            layer, watch = model.blocks[self.layers.start], self.interior
+
+            def interior(metadata: Tensor, residual: Tensor, *shared: Tensor) -> list[Tensor]:
+                return layer.outputs(residual, read(metadata, rows), *shared)
+
+            def replay(called: nn.Module, *inputs: Tensor) -> list[Tensor] | None:
+                holds = called is layer and not watch.changed([layer], mid_call=True)
+                return in_graph(interior, metadata, *inputs) if holds else None
+
+            batch.replay = replay
         if self.is_called:
             for index in range(self.layers.start, min(self.layers.stop, last)):
                 with _kernel_weights_loaded(model.blocks[index]) if self.offloaded else nullcontext():
@@ -70,11 +84,12 @@ def find_places(units: Sequence[Sequence[nn.Module]]) -> list[Place]:
     return [place for place in places if place is not None] if None not in places else []
 
 
-def find_stages(places: list[Place], observed: list[bool]) -> list[PipelineStage]:
+def find_stages(places: list[Place], observed: list[bool], interiors: list[Watch | None]) -> list[PipelineStage]:
     stages: list[PipelineStage] = []
-    for (place, seen), run in groupby(zip(places, observed)):
+    for (place, seen, interior), run in groupby(zip(places, observed, interiors)):
         start = stages[-1].layers.stop if stages else 0
-        stages.append(PipelineStage(range(start, start + len(list(run))), _device(place), place.offloaded, seen))
+        layers = range(start, start + len(list(run)))
+        stages.append(PipelineStage(layers, _device(place), place.offloaded, seen, interior))
     return stages
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..compat.bitsandbytes import four_bit_addresses
 from ..compat.peft_layers import adapter_settings, is_adapter_layer
-from ..compat.torch_modules import any_observed, children, contents, hooks_of, is_offloaded, registered_hooks
+from ..compat.torch_modules import any_observed, children, contents, hooked, hooks_of, is_offloaded, registered_hooks
 from ..layers.experts import ExpertList
 from ..layers.layer import Layer, Mixer
 from ..ops.backends import forced
@@ -31,6 +31,12 @@ def is_observed(roots: Sequence[nn.Module]) -> bool:
     """Whether the caller's own code sees what enters or leaves these layers or their parts, by a hook or a wrapper."""
     parts = (part for part in (*roots, *children(roots)) if part is not None)
     return any(map(is_foreign, parts)) or any_observed(walk(roots))
+
+
+def is_plain_inside(layer: nn.Module) -> bool:
+    """Whether none of the caller's own code runs between the layer's pre-hooks and its forward hooks."""
+    parts = walk([layer])[1:]
+    return not (any_observed(parts) or any(map(hooked, parts)) or any(map(is_foreign, (layer, *parts))))
 
 
 def is_foreign(module: nn.Module) -> bool:

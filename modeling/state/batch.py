@@ -28,10 +28,12 @@ class Batch(Protocol):
 
     dtype: the model's, which a float32 residual stream is cast back to.
     router_logits: where a router leaves its logits for its layer, if the caller asked for them.
+    replay: takes a hooked layer and its inputs, and returns its outputs from a CUDA graph, or None.
     """
 
     dtype: torch.dtype
     router_logits: list[Tensor] | None
+    replay: Callable[..., list[Tensor] | None] | None
 
     @property
     def real(self) -> Tensor | None:

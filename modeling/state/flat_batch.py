@@ -5,6 +5,7 @@ One integer tensor, the metadata, is all that changes between two passes of one 
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -140,6 +141,7 @@ class FlatBatch:
 
     real = None
     router_logits: list[Tensor] | None = None
+    replay: Callable[..., list[Tensor] | None] | None = None
 
     def __init__(
         self, metadata: Tensor, shape: BatchShape, layers: int, dtype: torch.dtype, gather: Gatherer | None,

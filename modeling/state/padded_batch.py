@@ -1,6 +1,7 @@
 """A pass in which each sequence is a row of the hidden states. It serves training, the CPU, and hooked modules."""
 
 import copy
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -20,6 +21,8 @@ class PaddedBatch:
     store: the rows' states; None without a cache.
     weights: collects each layer's attention weights and window, if the caller asked for them.
     """
+
+    replay: Callable[..., list[Tensor] | None] | None = None
 
     def __init__(
         self,

@@ -122,17 +122,36 @@ def test_hidden_states_and_hooks_on_the_in_place_path(name, hooked, passes, said
 
 
 @pytest.mark.once
+@pytest.mark.parametrize("hooked, graphs", [("layers.1", 3), ("layers.1.mixer", 2)])
 @torch.no_grad()
-def test_only_the_hooked_layer_is_left_out_of_the_graphs(log):
+def test_only_a_hook_or_the_layer_that_has_it_inside_is_left_out_of_the_graphs(hooked, graphs, log):
     model, calls = tiny_model("nemotron_h", hybrid_override_pattern="M--").to(DEVICE), []
-    model.backbone.layers[1].register_forward_hook(lambda _, __, output: calls.append(output.shape) or -output)
+    module = model.backbone.get_submodule(hooked)
+    module.register_forward_hook(lambda _, __, output: calls.append(output.shape) or -output)
     ids = random_ids(1, 2).to(DEVICE)
     with using("torch"):
         want = model.generate(ids, max_new_tokens=5)
     calls.clear()
     with using("triton"):
         assert model.generate(ids, max_new_tokens=5).tolist() == want.tolist()
-    assert calls == [(1, 2, 32), *[(1, 1, 32)] * 4] and log.count("capture") == 2 and log[-2:] == ["replay"] * 2
+    assert calls == [(1, 2, 32), *[(1, 1, 32)] * 4]
+    assert log.count("capture") == graphs and log[-graphs:] == ["replay"] * graphs
+
+
+@pytest.mark.once
+@torch.no_grad()
+def test_a_pre_hook_that_swaps_its_layers_weights_for_each_call_gets_no_stale_graph(log):
+    model, ids = tiny_model("nemotron_h", hybrid_override_pattern="M--").to(DEVICE), random_ids(1, 2).to(DEVICE)
+    layer, options = model.backbone.layers[1], {"output_logits": True, "return_dict_in_generate": True}
+    weight = layer.mixer.up_proj.weight
+    own = weight.data
+    layer.register_forward_pre_hook(lambda _, args: setattr(weight, "data", own * args[0].abs().mean()))
+    layer.register_forward_hook(lambda *_: setattr(weight, "data", own))
+    with using("torch"):
+        want = model.generate(ids, max_new_tokens=5, **options).logits
+    with using("triton"):
+        close(model.generate(ids, max_new_tokens=5, **options).logits, want)
+    assert log.count("capture") == 2
 
 
 @pytest.mark.once
