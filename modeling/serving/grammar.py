@@ -5,7 +5,7 @@ import re
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import lru_cache, partial
 
 import llguidance
 
@@ -26,6 +26,10 @@ _ARGUMENT_ENDS = {"xml": "\n</parameter>\n", "k3": K3_ARGUMENT_END}
 _TYPES = ("string", "number", "boolean", "null", "object", "array")
 _STACK_BYTES = 1024 * MAX_SCHEMA_BYTES  # it is only reserved, and is freed with its thread
 _SIZING = threading.Lock()
+_KEPT_GRAMMARS = 16  # an agent sends the same tools and schema in every turn
+# llguidance allows a whole slice of the vocabulary at once where it can. Its own slices begin at ten characters, so
+# near the end of a string with a `maxLength` it would try every token.
+_SLICES = [r"[\x20\x0A\x0D\x09]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (2, 4, 6, 8, 10, 30, ""))]
 
 
 class _Tokens:
@@ -52,13 +56,13 @@ class Grammars:
     ) -> None:
         self._format = format
         self._marker_ids = vocabulary.marker_ids(format.markers)
-        self._tokenizer = None
+        self._tokenizer, self._compiled = None, lru_cache(_KEPT_GRAMMARS)(self._new_matcher)
         if end_tokens:
             tokens = llguidance.TokenizerWrapper(_Tokens(vocabulary, hidden, end_tokens))
-            self._tokenizer = llguidance.LLTokenizer(tokens, eos_token=list(end_tokens))
+            self._tokenizer = llguidance.LLTokenizer(tokens, eos_token=list(end_tokens), slices=_SLICES)
 
     def matcher(self, chat: Chat, state: State) -> llguidance.LLMatcher | None:
-        """None if anything goes. `state` is where the prompt leaves the answer."""
+        """None if anything goes. `state` is where the prompt leaves the answer. Requests share it, so use a copy."""
         strict = any(tool.strict for tool in chat.callable_tools)
         narrowed = len(chat.callable_tools) < len(chat.tools)
         if chat.schema is None and not (strict or narrowed or chat.tool_choice == "required"):
@@ -74,9 +78,8 @@ class Grammars:
             return self._compile(chat, state, guides_all=False)  # a tool that is not strict is promised no schema
 
     def _compile(self, chat: Chat, state: State, guides_all: bool) -> llguidance.LLMatcher:
-        assert self._tokenizer is not None
         writer = _Writer(self._format, self._marker_ids, chat, guides_all)
-        matcher = _on_deep_stack(partial(_new_matcher, self._tokenizer, writer.grammar(state)))
+        matcher = self._compiled(writer.grammar(state))
         if matcher.is_error():
             error = matcher.get_error().splitlines()[0]
             line = re.match(r"at (\d+)\(\d+\): ", error)
@@ -85,8 +88,12 @@ class Grammars:
             raise RequestError(f"The schema of `{field or 'tools'}` cannot be enforced: {reason}", field or "tools")
         return matcher
 
+    def _new_matcher(self, grammar: str) -> llguidance.LLMatcher:
+        assert self._tokenizer is not None
+        return _on_deep_stack(partial(_first_masked, self._tokenizer, grammar))
 
-def _new_matcher(tokenizer: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
+
+def _first_masked(tokenizer: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
     limits = llguidance.LLParserLimits(max_items_in_row=5 * MAX_PROPERTIES, verbose_errors=False)
     matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
     matcher.compute_bitmask()  # a schema that nothing matches shows only now
