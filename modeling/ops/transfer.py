@@ -8,11 +8,8 @@ from torch import Tensor
 
 def staged(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int64) -> Tensor:
     """A host tensor of its own memory, which can be copied to `device` with `non_blocking`."""
-    host = torch.from_numpy(array := np.array(values, dtype=dtype))
-    if device.type == "cuda":  # pin_memory() would wake torch's thread pool to copy a batch's token masks
-        host = torch.empty_like(host, pin_memory=True)
-        host.numpy()[...] = array
-    return host
+    host = torch.from_numpy(np.array(values, dtype=dtype))
+    return host.pin_memory() if device.type == "cuda" else host
 
 
 def arrived(tensor: Tensor, device: torch.device) -> Tensor:

@@ -27,9 +27,6 @@ _TYPES = ("string", "number", "boolean", "null", "object", "array")
 _STACK_BYTES = 1024 * MAX_SCHEMA_BYTES  # it is only reserved, and is freed with its thread
 _SIZING = threading.Lock()
 _KEPT_GRAMMARS = 16  # an agent sends the same tools and schema in every turn
-# llguidance allows a whole slice of the vocabulary at once where it can. Its own slices begin at ten characters, so
-# near the end of a string with a `maxLength` it would try every token.
-_SLICES = [r"[\x20\x0A\x0D\x09]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (2, 4, 6, 8, 10, 30, ""))]
 
 
 class _Tokens:
@@ -59,7 +56,7 @@ class Grammars:
         self._tokenizer, self._compiled = None, lru_cache(_KEPT_GRAMMARS)(self._new_matcher)
         if end_tokens:
             tokens = llguidance.TokenizerWrapper(_Tokens(vocabulary, hidden, end_tokens))
-            self._tokenizer = llguidance.LLTokenizer(tokens, eos_token=list(end_tokens), slices=_SLICES)
+            self._tokenizer = llguidance.LLTokenizer(tokens, eos_token=list(end_tokens))
 
     def matcher(self, chat: Chat, state: State) -> llguidance.LLMatcher | None:
         """None if anything goes. `state` is where the prompt leaves the answer. Requests share it, so use a copy."""

@@ -18,7 +18,7 @@ from .text import Vocabulary
 
 _TENTATIVE = 32  # at least as many tokens at the end of a sequence as drafts may take back
 _LONGEST_CHARACTER = 4
-_MASK_THREADS = 12
+_MASK_THREADS = 8
 
 
 @dataclass(frozen=True)
