@@ -27,7 +27,7 @@ $(BIN)/pip:
 
 .venv/installed: setup.py | $(BIN)/pip
 	$(INSTALL) '$(TORCH)'
-	$(INSTALL) --editable .
+	$(INSTALL) --editable '.[cpu]'
 	touch $@
 
 .venv/installed-test: .venv/installed

@@ -11,6 +11,7 @@ KERNELS = {
 }
 # uvicorn finds httptools by itself, and then sends a chunk in a fraction of the time.
 SERVE = ["fastapi>=0.115", "httptools", "llguidance>=1.9,<2", "prometheus-client", "pydantic>=2.7", "uvicorn>=0.30"]
+CPU = ["numba>=0.68,<1"]
 EVAL = ["lm-eval[api]>=0.4.13,<0.5"]
 
 setup(
@@ -35,9 +36,11 @@ setup(
     extras_require={
         **KERNELS,
         "kernels": [requirement for group in KERNELS.values() for requirement in group],
+        "cpu": CPU,
         "serve": SERVE,
         "eval": EVAL,
         "test": [
+            *CPU,
             *SERVE,
             *EVAL,
             f"triton>=3.5,<3.10{LINUX}",

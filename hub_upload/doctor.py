@@ -6,7 +6,7 @@ import platform
 import torch
 import transformers
 
-from modeling.ops.backends import PACKAGES, PREFERENCE, TRITON, choose, fallback_reason, forced, has_kernels
+from modeling.ops.backends import NUMBA, PACKAGES, PREFERENCE, TRITON, choose, fallback_reason, forced, has_kernels
 
 
 def version(distribution: str) -> str:
@@ -30,9 +30,22 @@ def advice(operation: str, chosen: str, device: torch.device) -> str:
     return ""
 
 
+def cpu_path() -> str:
+    if reason := fallback_reason(NUMBA):
+        return f"torch, since {reason}. For full speed there: {NUMBA.install}"
+    if forced() not in (None, "numba"):
+        return f"torch, since HYBRIDLM_BACKEND is {forced()}"
+    from modeling.ops.simd.bytes import path
+    from modeling.ops.simd.compiler import cache_folder, target
+
+    return (
+        f"numba with {path(target())}, on {torch.get_num_threads()} threads. Its kernels are kept in {cache_folder()}"
+    )
+
+
 def doctor() -> None:
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    kernel_packages = dict.fromkeys(package.distribution for package in (TRITON, *PACKAGES.values()))
+    kernel_packages = dict.fromkeys(package.distribution for package in (TRITON, NUMBA, *PACKAGES.values()))
     facts = {
         "hybridlm": version("hybridlm"),
         "python": platform.python_version(),
@@ -48,5 +61,6 @@ def doctor() -> None:
     for operation in PREFERENCE:
         chosen = choose(operation, like, package=operation != "attention")  # flash-attn runs only if it is asked for
         print(f"{operation:<15}{chosen:<11}{advice(operation, chosen, like.device)}".rstrip())
+    print(f"\nInference on the CPU: {cpu_path()}")
     if not has_kernels(like.device):
-        print("\nThe faster back ends need an NVIDIA GPU (Ampere or newer) and a CUDA build of torch.")
+        print("The other back ends need an NVIDIA GPU (Ampere or newer) and a CUDA build of torch.")

@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import importlib.util
 import os
@@ -13,6 +14,21 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False
+
+
+def pytest_addoption(parser):
+    parser.addoption("--without-numba", action="store_true", help="test the CPU as it runs without the `cpu` extra")
+
+
+@pytest.fixture
+def without_numba(monkeypatch):
+    """As if the `cpu` extra were not installed."""
+    from modeling.ops import backends
+    from modeling.ops.linear import unpacked
+
+    absent = dataclasses.replace(backends.NUMBA, distribution="absent-numba")
+    for module in (backends, unpacked):
+        monkeypatch.setattr(module, "NUMBA", absent)
 
 
 def pytest_configure():
@@ -37,8 +53,10 @@ def pytest_collection():
         gc.enable()
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
+        if config.getoption("without_numba") and not item.get_closest_marker("numba"):
+            item.fixturenames.insert(0, "without_numba")
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         if item.path.parent.name == "ops":  # they involve no model

@@ -9,6 +9,12 @@ def assert_on_device(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
+def is_transforming() -> bool:
+    """Whether the call is traced, or runs under torch.func or in an autograd function's forward."""
+    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return in_function or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+
+
 def cudnn_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, for_backward: bool) -> Tensor:
     """Causal attention on (rows, heads, time, size)."""
     return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, for_backward, 0.0, True, scale=scale)[0]

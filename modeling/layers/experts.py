@@ -12,7 +12,7 @@ from ..compat.calibration import calibrates_all_experts
 from ..compat.peft_layers import stacked_loras
 from ..compat.torch_modules import all_plain, child_of_each, hooked
 from ..ops.activation.entry import Activation
-from ..ops.experts.entry import experts, experts_of_stacks, takes_stacks
+from ..ops.experts.entry import cpu_stacks, experts, experts_of_stacks, takes_stacks
 from ..ops.experts.stacks import resolve_separate, resolve_stacked
 from ..ops.linear.weight import Weight
 from ..ops.recurrence import wide_dtype
@@ -121,7 +121,10 @@ class ExpertList(nn.ModuleList):
         return stacks
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        if takes_stacks(x) and (stacks := KNOWN_STACKS.get()(self) or self.stacks()):
+        def resolve() -> list[Weight] | None:
+            return KNOWN_STACKS.get()(self) or self.stacks()
+
+        if stacks := resolve() if takes_stacks(x) else cpu_stacks(x, chosen, resolve):
             return experts_of_stacks(x, chosen, weights, stacks, cast(MLP, next(iter(self))).activation)
         tokens, slots, weights = x.flatten(0, -2), chosen.flatten(), weights.flatten()
         total = torch.zeros_like(tokens, dtype=wide_dtype(x))

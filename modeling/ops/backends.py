@@ -1,4 +1,4 @@
-"""Chooses the back end of each call: `reference`, `torch`, `triton` or `package`."""
+"""Chooses the back end of each call: `reference`, `torch`, `triton`, `package` or `numba`."""
 
 import functools
 import importlib
@@ -13,9 +13,10 @@ import torch
 from packaging.version import InvalidVersion, Version
 from torch import Tensor
 
+from ..compat.torch_ops import is_transforming
 from .numerics import matmul_dtype
 
-BACKENDS = ("reference", "torch", "triton", "package")
+BACKENDS = ("reference", "torch", "triton", "package", "numba")
 logger = logging.getLogger("hybridlm")
 
 
@@ -34,6 +35,7 @@ class Package:
 
 
 TRITON = Package("triton", "triton", "3.5", "3.10")
+NUMBA = Package("numba", "numba", "0.68", "1")
 MAMBA_SSM = Package("mamba-ssm", "mamba_ssm", "2.3", "2.4")
 PACKAGES = {
     "conv": Package("causal-conv1d", "causal_conv1d", "1.7", "1.8"),
@@ -60,6 +62,7 @@ PREFERENCE = {
     "loss": ("triton",),
     "step": ("triton",),
 }
+_FLOATS, _ORDINARY = (torch.float32, torch.bfloat16, torch.float16), (Tensor, torch.nn.Parameter)
 _MUCH_SLOWER_IN_TORCH = ("scan", "ssd", "kda", "step")
 # The operations import this file, so a layer above them adds the trial that runs them. It raises if a kernel fails.
 TRITON_TRIALS: list[Callable[[], None]] = []
@@ -147,11 +150,31 @@ def sums_in_float32(device: torch.device) -> bool:
 
 def has_step_kernels(like: Tensor) -> bool:
     """Says whether the in-place kernels can run. They have no backward pass, and autocast cannot change their dtype."""
-    return not torch.is_grad_enabled() and choose("step", like) == "triton" and matmul_dtype(like) == like.dtype
+    if torch.is_grad_enabled() or matmul_dtype(like) != like.dtype:
+        return False
+    return has_cpu_kernels(like) or choose("step", like) == "triton"
+
+
+def has_cpu_kernels(*tensors: Tensor | None) -> bool:
+    """Whether the `numba` back end serves a call on these float tensors. It has no backward pass.
+
+    It stays out of an autograd function, since reentrant checkpointing has to compute the same values twice.
+    """
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    for x in tensors:
+        if x is not None and not (x.is_cpu and type(x) in _ORDINARY and x.dtype in _FLOATS):
+            return False
+    if forced() not in (None, "numba") or TRIAL_BACKEND.get() or is_transforming():
+        return False
+    return fallback_reason(NUMBA) is None
 
 
 def choose(operation: str, like: Tensor, *, triton: bool = True, package: bool = True) -> str:
-    """The back end for a call on tensors such as `like`. A false flag rules that back end out for this call."""
+    """The back end for a call on tensors such as `like`, unless `has_cpu_kernels`.
+
+    A false flag rules that back end out for this call.
+    """
     first = forced()
     if first in ("reference", "torch"):
         return first

@@ -32,6 +32,10 @@ def padded(shape: BatchShape, least_rows: int = 0) -> BatchShape | None:
     return BatchShape(decodes, prefills, tokens, shape.kept, min(tokens, (decodes + prefills) * shape.kept))
 
 
+def unpadded(shape: BatchShape) -> None:
+    """The `Pad` of a pass that gets no graph."""
+
+
 def batched(shape: BatchShape, requests: int, chunks: int, kept: int) -> BatchShape | None:
     """Pads for continuous batching, which has so few buckets that all can be captured at the start."""
     if requests > MAX_DECODES or shape.tokens > MAX_GRAPH_TOKENS:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops.access import LOG_PERIOD, START
-from ..ops.backends import forced, has_step_kernels, say_once
+from ..ops.backends import forced, has_cpu_kernels, has_step_kernels, say_once
 from ..ops.numerics import without_autocast
 from ..ops.transfer import Readback, arrived, staged, upload
 from ..state.batch import Tail
@@ -19,7 +19,7 @@ from ..state.pending import QueuedCommit, commit_pending, layers_by_kind
 from ..state.row_store import DeferredStore
 from ..state.sequence import Progress
 from ..state.specs import Integers
-from .buckets import Pad, padded
+from .buckets import Pad, padded, unpadded
 from .ends import Ends
 from .layer_loop import Decoder, run_layers
 from .padded_pass import Wanted, padded_pass, read_padded
@@ -83,6 +83,8 @@ class ModelRunner:
         ends = self.ends if inputs.ndim == 1 else None
         like, rows = inputs if ends is None else ends.like, len(batch.counts)
         in_place = self.works_in_place(like, batch.decodes == rows)
+        if in_place and has_cpu_kernels(like):  # they keep no log, and only a padded pass folds in that of a GPU
+            in_place, pad = not any(sequence.progress.logged for sequence in batch.sequences), unpadded
         if not (in_place and batch.verifies):
             batch.pool.pending.synchronize()
         if in_place and (batch.is_rectangular or not self.resolved.observed):
@@ -103,12 +105,12 @@ class ModelRunner:
         """Moves the sequences on after a pass without drafts, except the `skipped` rows, whose ids were negative."""
         batch = output.batch
         one_each = batch.kept == 1 or batch.decodes == len(batch.counts)  # or a snapshot would hold a whole chunk's
-        place = -1
+        place, period = -1, 1 if has_cpu_kernels(output.hidden) else LOG_PERIOD
         for row, (sequence, count) in enumerate(zip(batch.sequences, batch.counts) if output.in_place else ()):
             place += count > 0
             if count and not (skipped and row in skipped):
                 length, logged, _ = sequence.progress
-                logged = (logged + 1) % LOG_PERIOD if row < batch.decodes else 0
+                logged = (logged + 1) % period if row < batch.decodes else 0
                 sequence.progress = Progress(length + count, logged, (output.hidden, place) if one_each else None)
 
     def commit_drafts(self, output: ForwardOutput, counts: Tensor, skipped: set[int] | None = None) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..ops.access import ADDRESSES, COLUMNS, CONV, ENTRIES, LOG, STATE
+from ..ops.backends import has_cpu_kernels
 from ..ops.transfer import Readback
 from .sequence import Progress, Sequence
 from .specs import Homes, Integers, KeyValueSpec, RecurrentSpec, Specs, StateSpec
@@ -80,9 +81,11 @@ def commit_pending(kinds: Kinds, dtype: torch.dtype, counts: Tensor, metadata: T
 
     metadata: the rows of the pool's table for the layers of `kinds`, those of the pending table, and the records.
     """
-    from ..ops.drafts.commit import commit_entries, commit_histories, commit_states
-
     like, sizes = counts.new_empty(1, dtype=dtype), [len(layers) for layers in kinds.values()]
+    if has_cpu_kernels(like):
+        from ..ops.drafts.cpu import commit_entries, commit_histories, commit_states
+    else:
+        from ..ops.drafts.commit import commit_entries, commit_histories, commit_states
     tables, records = metadata.tensor_split([2 * sum(sizes) * ADDRESSES])
     for spec, (table, pending) in zip(kinds, tables.view(2, -1, ADDRESSES).split(sizes, dim=1)):
         layers = (table, pending, records.view(-1, COLUMNS), counts)

@@ -112,7 +112,11 @@ NAMES = {
         "compiled:_torchdynamo_orig_callable",
         "offloaded:_hf_hook",
     ],
-    "compat/torch_ops.py": ["torch:_assert_async"],
+    "compat/torch_ops.py": [
+        "torch:_assert_async",
+        "torch:_C._is_fwd_grad_enabled",
+        "torch:_C._are_functorch_transforms_active",
+    ],
     "compat/triton_cache.py": [
         "triton.runtime.cache:triton_key",
         "triton.backends.nvidia.driver:CudaLauncher(src, metadata)",

@@ -31,9 +31,10 @@ SHORT = {
 
 
 @torch.no_grad()
-def play(name, seed, turns, backends, longest):
+def play(name, seed, turns, backends, longest, device=DEVICE, **changes):
     """Random arrivals, forks, drops and mixed passes on one pool. Returns the kinds of turn that it played."""
-    model, rng = tiny_model(name, **SHORT[name]).to(DEVICE).get_decoder(), random.Random(f"{name}{seed}")
+    model = tiny_model(name, **(changes or SHORT[name])).to(device).get_decoder()
+    rng = random.Random(f"{name}{seed}")
     pool, texts, played = StatePool(ModelRunner(model).resolved.specs), {}, set()
     for turn in range(turns):
         if len(texts) > 3:
@@ -50,13 +51,13 @@ def play(name, seed, turns, backends, longest):
         new = [[rng.randrange(3, 96) for _ in range(count)] for count in counts]
         with using(backend):
             runner, kept = ModelRunner(model), rng.choice([0, 1, 2])
-            if backend == "triton":
-                embeddings = model.get_input_embeddings()(torch.tensor(sum(new, []), device=DEVICE))
+            if backend != "torch":
+                embeddings = model.get_input_embeddings()(torch.tensor(sum(new, []), device=device))
                 output = runner.execute(ForwardBatch(pool, sequences, counts, steps, kept), embeddings)
                 runner.commit(output)
                 got = output.hidden.split([min(count, kept or count) for count in counts])
             else:
-                ids = torch.tensor([[0] * (max(counts) - len(row)) + row for row in new], device=DEVICE)
+                ids = torch.tensor([[0] * (max(counts) - len(row)) + row for row in new], device=device)
                 hidden = _read_chunk(
                     runner, pool, sequences, model.get_input_embeddings()(ids), ids.cpu() > 0, None, Wanted(kept)
                 )[0]
@@ -65,7 +66,7 @@ def play(name, seed, turns, backends, longest):
         for sequence, tokens, outputs in zip(sequences, new, got):
             texts[sequence] += tokens
             with using("torch"):
-                want = model(torch.tensor([texts[sequence]], device=DEVICE), use_cache=False).last_hidden_state
+                want = model(torch.tensor([texts[sequence]], device=device), use_cache=False).last_hidden_state
             close(outputs, want[0, -len(outputs) :])
     pool.free(texts)
     assert not pool.used and not any(table.used for table in pool.tables.values())

@@ -2,6 +2,7 @@
 
 import _thread
 import copy
+import signal
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -201,11 +202,15 @@ def assert_own_outputs(model, seed):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-def test_an_interrupt_leaves_no_thread_no_output_and_no_other_training_mode(persistent, monkeypatch):
+def test_an_interrupt_leaves_no_thread_no_output_and_no_other_training_mode(persistent, monkeypatch, request):
     def interrupt(generated):
         if len(generated) == 2 and not sent:
             sent.append(_thread.interrupt_main())
 
+    # A process that a shell has started in the background ignores the signal.
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
     monkeypatch.setattr(tqdm, "monitor", None)  # as if no progress bar had started its thread yet
     model, sent, threads = small().train(), [], set(threading.enumerate())
     model.backbone.layers[1].eval()

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..autograd import Context, once_differentiable
-from ..backends import choose
+from ..backends import choose, has_cpu_kernels
 from ..numerics import at_least_float32, cast, matmul_dtype, needs_grad
 from ..recomputed import RecomputedLinear
 
@@ -47,6 +47,10 @@ class Activation:
 def activate(x: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
     """act(x) * up, or act(x) without `up`."""
     if not _has_kernel(x, up, activation):
+        if has_cpu_kernels(x, up) and activation.name in KERNEL_ACTIVATIONS and x.numel() > 0:
+            from .cpu import activate_on_cpu
+
+            return activate_on_cpu(x, up, activation.kernel_arguments)
         return activate_reference(x, up, activation)
     if needs_grad(x, up):
         return _Activate.apply(x, up, activation)

@@ -1,5 +1,6 @@
 """Causal softmax attention on a layer's cache: grouped, differential and latent."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -9,12 +10,14 @@ from torch import Tensor, nn
 
 from ...compat.torch_modules import hooked
 from ..access import KeyValue, KeyValueRows, Slots
+from ..backends import has_cpu_kernels
 from ..linear.resolve import resolve_dense
 from ..modules import DifferenceModule
 from .dense import attention_dense, attention_weights
 from .torch_form import attend_one
 
 LARGEST_PROMPT_HEAD = 256  # of the in-place kernel, whose tiles have to fit into shared memory
+_FEWEST_EXPANDED = 128  # on a CPU, fewer new tokens do not repay projecting all of MLA's keys and values
 
 
 class Settings(NamedTuple):
@@ -41,6 +44,10 @@ def attention(q: Tensor, k: Tensor, v: Tensor, state: KeyValue, settings: Settin
     """q (rows, time, heads, size) on the keys and values that `visible` returned."""
     if isinstance(state, Slots) and state.rows:
         return state.flattened(partial(attention, settings=settings), q, k, v)
+    if isinstance(state, Slots) and has_cpu_kernels(q):
+        from .cpu import attend_on_cpu
+
+        return attend_on_cpu(q, torch.cat([k, v], dim=2).flatten(2), *v.shape[2:], state, settings.scale)
     if isinstance(state, Slots):
         from .step import attention_in_place
 
@@ -57,13 +64,13 @@ def differential_attention(
     """
     if isinstance(state, Slots) and state.rows:
         return state.flattened(partial(differential_attention, settings=settings), q, k, v, difference)
-    if isinstance(state, Slots):
+    if isinstance(state, Slots) and not has_cpu_kernels(q):
         from .step import differential_in_place
 
         return differential_in_place(q, k, v, difference, state, settings.scale)
     first, second = q.unflatten(2, (-1, 2)).unbind(3)
     q = torch.cat([F.pad(first, (0, k.shape[-1])), second], dim=-1).view(*q.shape[:3], -1)
-    return difference(_attend_rows(q, k, v, state, settings))
+    return difference(attention(q, k, v, state, settings))
 
 
 def latent_attention(
@@ -83,6 +90,23 @@ def latent_attention(
         kv = kv_b_proj(entries[..., :rank]).unflatten(-1, (heads, -1))
         return kv[..., :nope], kv[..., nope:], entries[..., rank:]
 
+    def with_rope(k: Tensor, rope: Tensor) -> Tensor:
+        return torch.cat([k, rope[:, :, None].expand(-1, -1, heads, -1)], dim=-1)
+
+    def attend_absorbed(attend: Callable[[Tensor], Tensor]) -> Tensor:
+        absorbed = _Absorbed(kv_b_proj, q, nope)
+        return absorbed.output(attend(torch.cat([absorbed.queries, q[..., nope:]], dim=-1)))
+
+    if isinstance(state, Slots) and has_cpu_kernels(q):
+        from .cpu import attend_on_cpu, store_on_cpu
+
+        new, slots = torch.cat([latent, rope], dim=-1), state
+        if state.gather is None or state.decodes is not None or time < _FEWEST_EXPANDED:
+            return attend_absorbed(lambda queries: attend_on_cpu(queries, new, 1, rank, slots, settings.scale))
+        store_on_cpu(new, state)
+        k, v, rope = expanded(state.gather())
+        entries = torch.cat([with_rope(k, rope).flatten(2), v.flatten(2)], dim=-1)
+        return attend_on_cpu(q, entries, heads, v.shape[-1], state, settings.scale, gathered=True)
     if isinstance(state, Slots):
         from .prefill import attend_gathered, store_prefills
         from .step import attention_in_place
@@ -106,11 +130,10 @@ def latent_attention(
     entries = state.compact(torch.cat([latent, rope], dim=-1))
     entries = state.extend(entries) if state.caching else entries
     if _is_decoding(time, state, settings) and not hooked(kv_b_proj):
-        absorbed, keys = _Absorbed(kv_b_proj, q, nope), entries[:, :, None]
-        queries = torch.cat([absorbed.queries, q[..., nope:]], dim=-1)
-        return absorbed.output(_attend_rows(queries, keys, keys[..., :rank], state, settings))
+        keys, rows = entries[:, :, None], state
+        return attend_absorbed(lambda queries: _attend_rows(queries, keys, keys[..., :rank], rows, settings))
     k, v, rope = expanded(entries)
-    return _attend_rows(q, torch.cat([k, rope[:, :, None].expand(-1, -1, heads, -1)], dim=-1), v, state, settings)
+    return _attend_rows(q, with_rope(k, rope), v, state, settings)
 
 
 class _Absorbed:

@@ -5,6 +5,7 @@ from functools import partial
 from torch import Tensor
 
 from ..access import CONV, Recurrent, Slots
+from ..backends import has_cpu_kernels
 from .dense import conv_dense
 
 
@@ -16,6 +17,10 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, state: Recurrent
     if isinstance(state, Slots):
         if state.rows:
             return state.flattened(lambda x, flat: causal_conv(x, weight, bias, flat, index, silu), x)
+        if has_cpu_kernels(x):
+            from .cpu import conv_on_cpu
+
+            return conv_on_cpu(x, weight, bias, state, index, silu)
         if state.drafts is not None:
             from ..drafts.conv import conv_drafts
 

@@ -1,15 +1,15 @@
 """The routed MLPs of a mixture of experts, and the weighted sum of their outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..activation.entry import KERNEL_ACTIVATIONS, Activation, activate, activate_reference, activated_linear, halves
-from ..backends import choose, has_step_kernels
-from ..linear.weight import Weight
-from ..numerics import at_least_float32, matmul_dtype, needs_grad, without_autocast
+from ..backends import choose, has_cpu_kernels, has_step_kernels
+from ..linear.weight import Weight, dense_stack
+from ..numerics import at_least_float32, autocasting, matmul_dtype, needs_grad, without_autocast
 
 FEW_TOKENS = 3  # with more tokens it is faster to sort them, so that each expert is read once
 _TRACED_UP_TO = 64  # up to this many tokens, a compiled call reads each token's experts by index
@@ -31,7 +31,10 @@ def experts(
         shapes = ", ".join(str(tuple(t.shape)) for t in (x, chosen, weights, up, down))
         raise ValueError(f"The experts' x, chosen, weights, up and down do not fit together (gated={gated}): {shapes}.")
     ordinary = type(x) is Tensor and x.dtype == up.dtype == down.dtype and activation.name in KERNEL_ACTIVATIONS
-    if ordinary and 0 < len(x) <= FEW_TOKENS and has_step_kernels(x):
+    if has_cpu_kernels(x):
+        if stacks := cpu_stacks(x, chosen, lambda: [dense_stack(up), dense_stack(down)]):
+            return experts_of_stacks(x, chosen, weights, stacks, activation)
+    elif ordinary and 0 < len(x) <= FEW_TOKENS and has_step_kernels(x):
         from .step import experts_step
 
         return experts_step(x, chosen, weights, up, down, activation, gated)
@@ -53,10 +56,23 @@ def takes_stacks(x: Tensor) -> bool:
     return type(x) is Tensor and x.numel() > 0 and choose("experts", x) == "triton"
 
 
+def cpu_stacks(x: Tensor, chosen: Tensor, resolve: Callable[[], list[Weight] | None]) -> list[Weight] | None:
+    """Returns the stacks if the CPU's product reads them all, and is the faster choice for these tokens."""
+    if not has_cpu_kernels(x) or autocasting(x) or not (stacks := resolve()):
+        return None
+    from .cpu import can_take
+
+    return stacks if can_take(x, chosen, stacks) else None
+
+
 def experts_of_stacks(
     x: Tensor, chosen: Tensor, weights: Tensor, stacks: Sequence[Weight], activation: Activation
 ) -> Tensor:
     """Computes what `experts` does, with any leading axes. A gate is the first stack, and down is the last."""
+    if has_cpu_kernels(x):
+        from .cpu import experts_on_cpu
+
+        return experts_on_cpu(x, chosen, weights, stacks, activation)
     from .composed import composed_experts
 
     tokens, chosen, weights = (t.flatten(0, -2) for t in (x.to(matmul_dtype(x)), chosen, weights))

@@ -7,6 +7,7 @@ from typing import Protocol
 from torch import Tensor, nn
 
 from ..access import STATE, Recurrent, Slots
+from ..backends import has_cpu_kernels
 from ..modules import NormModule
 from .dense import kda_dense
 
@@ -54,6 +55,11 @@ def kda(
             kda_dense, q, k, v, decay, beta, A_log, dt_bias, lower_bound=lower_bound, keep_state=state.caching
         )
         return normed(state.restore(state.advance(STATE, scan)))
+    if has_cpu_kernels(gate):
+        from .cpu import kda_on_cpu
+
+        q, k, v = convolved(state)
+        return normed(kda_on_cpu(q, k, v, decay, beta, A_log, dt_bias, lower_bound, state))
     if state.drafts is not None:
         from ..drafts.kda import kda_drafts
 

@@ -1,10 +1,12 @@
 """Projections. For a few rows without gradients, kernels read the modules' weights, several in one launch."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..activation.entry import KERNEL_ACTIVATIONS, Activation, activate, activated_linear, halves
-from ..backends import has_step_kernels
+from ..backends import has_cpu_kernels, has_step_kernels
+from ..numerics import autocasting
 from .formats import DENSE
 from .lora import call_projections
 from .resolve import resolve_dense, resolve_weight
@@ -15,7 +17,20 @@ MAX_QUANTISED_ROWS = 256  # beyond this it is faster to dequantise a matrix once
 
 
 def _has_few_rows(x: Tensor) -> bool:
-    return type(x) is Tensor and has_step_kernels(x) and 0 < x.numel() <= MAX_QUANTISED_ROWS * x.shape[-1]
+    few = type(x) is Tensor and has_step_kernels(x) and 0 < x.numel() <= MAX_QUANTISED_ROWS * x.shape[-1]
+    return few and not has_cpu_kernels(x)
+
+
+def _project_on_cpu(x: Tensor, linear: nn.Linear) -> Tensor:
+    from .cpu import can_multiply, cpu_product
+
+    weight = resolve_weight(linear)
+    if weight is None or not can_multiply(weight, x.dtype, x.numel() // weight.K):
+        return call_projections(x, (linear,))[0]
+    y, lora = cpu_product(x, weight), weight.lora
+    if lora is None:
+        return y
+    return y.add_(F.linear(F.linear(x.to(lora.A.data.dtype), lora.A.data), lora.B.data), alpha=lora.scale)
 
 
 def _step_weights(x: Tensor, linears: tuple[nn.Linear, ...]) -> list[Weight] | None:
@@ -46,6 +61,8 @@ def project(x: Tensor, linear: nn.Linear) -> Tensor:
 
 def project_all(x: Tensor, *linears: nn.Linear) -> tuple[Tensor, ...]:
     """Returns each module's output for x."""
+    if has_cpu_kernels(x) and not autocasting(x):
+        return tuple([_project_on_cpu(x, linear) for linear in linears])
     if not _has_few_rows(x):
         return call_projections(x, linears)
     if weights := _step_weights(x, linears):
@@ -73,7 +90,7 @@ def feed_forward(x: Tensor, ups: tuple[nn.Linear, ...], activation: Activation, 
             from .split_k import split_k_gemm
 
             return project(split_k_gemm(x, weights, activation, gated), down)
-    wide = project_all(x, *ups) if few else call_projections(x, ups)
+    wide = project_all(x, *ups)
     gate, up = halves(wide[0], gated) if len(wide) == 1 else wide
     return project_activated(gate, up, activation, down)
 

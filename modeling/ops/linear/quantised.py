@@ -1,4 +1,4 @@
-"""The product of many rows with a quantised weight, and its gradient. The activations are never quantised."""
+"""The product of many rows with a quantised weight, and its gradient. Only cpu.py ever rounds the activations."""
 
 from typing import Protocol
 
@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..autograd import Context
-from ..backends import choose, forced
+from ..backends import choose, forced, has_cpu_kernels
 from ..numerics import cast, matmul_dtype
 from .dequantise import dequantise
 from .formats import Format
@@ -51,6 +51,11 @@ def _may_keep_unpacked(x: Tensor) -> bool:
 def quantised_linear(x: Tensor, weight: Weight) -> Tensor:
     """F.linear with the dequantised matrix and the bias. lora.py adds an adapter."""
     x = cast(x, matmul_dtype(x))
+    if has_cpu_kernels(x):
+        from .cpu import can_multiply, cpu_product
+
+        if can_multiply(weight, x.dtype, x.numel() // weight.K):
+            return cpu_product(x, weight)
     if _may_keep_unpacked(x):
         y = F.linear(x, unpacked_once(weight, x.dtype))
     else:

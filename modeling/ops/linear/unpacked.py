@@ -1,6 +1,5 @@
 """Keeps quantised weights unpacked where no kernel reads them, since on a CPU unpacking takes most of a step."""
 
-import importlib.util
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..backends import say_once
+from ..backends import NUMBA, fallback_reason, say_once
 from ..memory import free_bytes
 from .dequantise import dequantise
 from .weight import Weight
@@ -40,9 +39,7 @@ def unpacked_once(weight: Weight, dtype: torch.dtype) -> Tensor:
         return found[1]
     _KEPT.drop(key)
     obstacle = _why_not_kept(weight.N * weight.K * dtype.itemsize)
-    remedy = (
-        "" if importlib.util.find_spec("numba") else " For kernels that read them packed: pip install 'hybridlm[cpu]'"
-    )
+    remedy = f" For kernels that read them packed: {NUMBA.install}" if fallback_reason(NUMBA) else ""
     if obstacle:
         say_once(f"quantised weights are unpacked at every use, which is much slower, since {obstacle}.{remedy}")
         return dequantise(weight, dtype)

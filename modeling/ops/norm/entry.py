@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backends import choose
+from ..backends import choose, has_cpu_kernels
 from ..numerics import at_least_float32
 
 _WIDEST_KERNEL_GROUP = 16384  # a group must fit into one block's registers
@@ -30,6 +30,10 @@ def norm(
     """
     group, dtype = group or x.shape[-1], dtype or x.dtype
     _check(x, gate, weight, group)
+    if _has_cpu_kernel(x, gate, weight, bias):
+        from .cpu import norm_on_cpu
+
+        return norm_on_cpu(x, None, gate, weight, bias, eps, center, offset, group, gate_first, dtype)[0]
     if _has_kernel(x, group):
         from .kernels import NormSettings, norm_triton
 
@@ -63,6 +67,10 @@ def add_norm(
     """(norm(total), total), where total is x + addend rounded to x's dtype."""
     width = x.shape[-1]
     _check(x, addend, weight, width)
+    if _has_cpu_kernel(x, addend, weight, bias):
+        from .cpu import norm_on_cpu
+
+        return norm_on_cpu(x, addend, None, weight, bias, eps, center, offset, width, False, dtype or x.dtype)
     if _has_kernel(x, width):
         from .kernels import NormSettings, norm_triton
 
@@ -93,6 +101,12 @@ def gated_norm_gradients(
 
 def _has_kernel(x: Tensor, group: int) -> bool:
     return choose("norm", x, triton=group <= _WIDEST_KERNEL_GROUP and x.numel() > 0) == "triton"
+
+
+def _has_cpu_kernel(x: Tensor, other: Tensor | None, weight: Tensor, bias: Tensor | None) -> bool:
+    if not (has_cpu_kernels(x, other, weight, bias) and x.numel() > 0 and weight.is_contiguous()):
+        return False
+    return bias is None or (bias.shape == weight.shape and bias.is_contiguous())
 
 
 def _check(x: Tensor, other: Tensor | None, weight: Tensor, group: int) -> None:

@@ -5,6 +5,7 @@ from functools import partial
 from torch import Tensor
 
 from ..access import STATE, Recurrent, Slots
+from ..backends import has_cpu_kernels
 from ..selection import Selection
 from .dense import scan_dense
 
@@ -18,11 +19,16 @@ def selective_scan(
             lambda x, projected, z, flat: selective_scan(x, selection._replace(projected=projected), A_log, D, flat, z),
             x, selection.projected, z,
         )  # fmt: skip
-    if isinstance(state, Slots) and state.drafts is None:
+    on_cpu = has_cpu_kernels(x)
+    if isinstance(state, Slots) and state.drafts is None and not on_cpu:
         from .step import scan_in_place
 
         return scan_in_place(x, selection, A_log, D, state, z)
     dt, dt_bias, B, C = selection.evaluate()
+    if isinstance(state, Slots) and on_cpu:
+        from .cpu import scan_on_cpu
+
+        return scan_on_cpu(x, dt, dt_bias, B, C, A_log, D, state, z)
     if isinstance(state, Slots):
         from ..drafts.scan import scan_drafts
 

@@ -6,6 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from ..access import STATE, Recurrent, Slots
+from ..backends import has_cpu_kernels
 from ..selection import Selection
 from .dense import ssd_dense, ssd_inputs
 
@@ -27,11 +28,16 @@ def ssd(
             lambda x, dt, B, C, z, flat: ssd(x, (dt, B, C), A_log, D, dt_bias, flat, dt_limit=dt_limit, z=z),
             x, *ssd_inputs(selection), z,
         )  # fmt: skip
-    if isinstance(state, Slots) and state.drafts is None:
+    on_cpu = has_cpu_kernels(x)
+    if isinstance(state, Slots) and state.drafts is None and not on_cpu:
         from .step import ssd_in_place
 
         return ssd_in_place(x, selection, A_log, D, dt_bias, state, dt_limit, z)
     dt, B, C = ssd_inputs(selection)
+    if isinstance(state, Slots) and on_cpu:
+        from ..scan.cpu import scan_on_cpu
+
+        return scan_on_cpu(x, dt, dt_bias, B, C, A_log, D, state, z, dt_limit)
     if isinstance(state, Slots):
         from ..drafts.scan import scan_drafts
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ...ops.backends import has_cpu_kernels
 from ...ops.numerics import power_of_two, without_autocast
 from ...ops.transfer import staged, upload
 from ...state.flat_batch import ForwardBatch
@@ -150,7 +151,9 @@ class ModelDrafter:
         hidden = table.index_select(0, index)[:, None]
         batches = [self._batch(indices, width) for width in range(count - 1, 0, -1)]  # the widest needs most room
         shapes = [self._pad(batch.shape) for batch in batches] if runner.resolved.graphs.enabled else []
-        fuses = runner.is_whole and None not in (*shapes, ends.embedding_key, ends.head_key)
+        fuses = (
+            runner.is_whole and not has_cpu_kernels(hidden) and None not in (*shapes, ends.embedding_key, ends.head_key)
+        )
         if not (shapes and fuses and runner.works_in_place(hidden, decoding=True)):
             return self._draft(
                 count, lambda x: self._verify(indices, x).hidden.unflatten(0, (rows, -1))[:, -1:], hidden
