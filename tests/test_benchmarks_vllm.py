@@ -70,6 +70,6 @@ def test_the_job_of_vllm_never_imports_our_classes(tmp_path):
     code = (
         f"import sys; sys.path.append({str(tmp_path)!r}); from benchmarks import job, vllm_peer, work;"
         "peer = vllm_peer.Peer('Nemotron-H-4B:2@fp8', ['decode'], 'cpu');"
-        "assert 'ignored_layers' in (peer.folder / 'config.json').read_text() and 'modeling' not in sys.modules"
+        "assert 'quantization_config' in (peer.folder / 'config.json').read_text() and 'modeling' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[1])

@@ -1,7 +1,37 @@
 """torch's private operators. The public way to pick an attention kernel changes flags that all threads share."""
 
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class Operator(NamedTuple):
+    """mutates: it changes an argument. needs_values: its result is a number, or has a shape that depends on values."""
+
+    name: str
+    is_view: bool
+    mutates: bool
+    needs_values: bool
+
+
+class OperatorMode(TorchDispatchMode):
+    """Within it, `handle` gets each of torch's operators with its call, and returns the result."""
+
+    def __init__(self, handle: Callable[[Operator, partial], object]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    def __torch_dispatch__(
+        self, func: torch._ops.OpOverload, types: object, args: Sequence[object] = (), kwargs: Mapping | None = None
+    ) -> object:
+        needs_values = bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags))
+        name = func.overloadpacket.__name__
+        operator = Operator(name, func.is_view or name == "_unsafe_view", func._schema.is_mutable, needs_values)
+        return self._handle(operator, partial(func, *args, **(kwargs or {})))
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:

@@ -71,7 +71,7 @@ class NestedConfig(HybridConfig):
 
     def placeholders(self) -> dict[int, str]:
         keys = {**self._nesting["outer"], **vars(self)}
-        return {token: key for key in _PLACEHOLDERS if isinstance(token := keys.get(key), int)}
+        return {keys[key]: key for key in _PLACEHOLDERS if isinstance(keys.get(key), int)}
 
     def refuse_placeholders(self, ids: Iterable[int]) -> None:
         known = self.placeholders()

@@ -16,10 +16,12 @@ from ..compat.torch_cuda import one_per_process, release_capture_pool
 Result = TypeVar("Result", Tensor, list[Tensor])
 
 
+def graphs_turned_off() -> bool:
+    return os.environ.get("HYBRIDLM_CUDA_GRAPHS") == "0"
+
+
 def graphs_enabled(device: torch.device) -> bool:
-    if device.type != "cuda" or os.environ.get("HYBRIDLM_CUDA_GRAPHS") == "0":
-        return False
-    return not torch.cuda.is_current_stream_capturing()
+    return device.type == "cuda" and not graphs_turned_off() and not torch.cuda.is_current_stream_capturing()
 
 
 class CaptureLock:

@@ -6,6 +6,7 @@ from ..ops.numerics import ceil_div, power_of_two
 from ..state.flat_batch import BatchShape
 
 MAX_DECODES, MAX_PREFILLS, MAX_GRAPH_TOKENS = 512, 256, 2048  # larger passes keep the GPU busy without a graph
+_MAX_TAPE_TOKENS = 8
 Pad = Callable[[BatchShape], BatchShape | None]  # maps a pass to its bucket, or to None if it gets no graph
 
 
@@ -32,8 +33,9 @@ def padded(shape: BatchShape, least_rows: int = 0) -> BatchShape | None:
     return BatchShape(decodes, prefills, tokens, shape.kept, min(tokens, (decodes + prefills) * shape.kept))
 
 
-def unpadded(shape: BatchShape) -> None:
-    """The `Pad` of a pass that gets no graph."""
+def taped(shape: BatchShape) -> BatchShape | None:
+    """A CPU pads nothing. A tape keeps all of its pass's activations, and gains little where the products take long."""
+    return shape if not shape.prefills and shape.tokens <= _MAX_TAPE_TOKENS else None
 
 
 def batched(shape: BatchShape, requests: int, chunks: int, kept: int) -> BatchShape | None:

@@ -1,17 +1,19 @@
-"""When a call becomes a CUDA graph, and how long the graph is kept."""
+"""When a call becomes a CUDA graph, or on a CPU a tape, and how long that is kept."""
 
 import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..ops.backends import say_once
-from ..ops.graphs import CAPTURE_LOCK, Graph, GraphPool, Result, graphs_enabled
+from ..ops.backends import has_cpu_kernels, say_once
+from ..ops.graphs import CAPTURE_LOCK, Graph, GraphPool, Result, graphs_enabled, graphs_turned_off
 from ..ops.transfer import arrived
 
+Replay = Callable[..., Any]  # a Graph, or a Tape
 _RETRY_AFTER = 64  # calls, when other threads did not let a capture begin
 _REMEMBERED = 1024  # keys that have run once
 
@@ -26,7 +28,7 @@ class Graphs:
 
     def __init__(self, most: int, enabled: bool = True, in_step: bool = False) -> None:
         self.most, self.enabled, self._in_step = most, enabled, in_step
-        self.kept: OrderedDict[Hashable, Graph] = OrderedDict()
+        self.kept: OrderedDict[Hashable, Replay] = OrderedDict()
         self._seen: OrderedDict[Hashable, None] = OrderedDict()
         self._pools: dict[torch.device, GraphPool] = {}
         self._lock, self._delay = threading.Lock(), 0
@@ -35,7 +37,7 @@ class Graphs:
     def run(self, key: Hashable, function: Callable[..., Result], *arguments: Tensor) -> Result:
         """The first argument lies on the device. The others may be staged on the host. A key of None gets no graph."""
         device = arguments[0].device
-        if key is not None and self.enabled and graphs_enabled(device):
+        if key is not None and self.enabled and (graphs_enabled(device) or _tapes_enabled(device)):
             CAPTURE_LOCK.between_steps()
             with self._lock:
                 graph, again = self.kept.get(key), key in self._seen
@@ -48,11 +50,13 @@ class Graphs:
         self.misses += 1
         return function(*(arrived(argument, device) for argument in arguments))
 
-    def _capture(self, key: Hashable, function: Callable[..., Result], arguments: Sequence[Tensor]) -> Graph | None:
+    def _capture(self, key: Hashable, function: Callable[..., Result], arguments: Sequence[Tensor]) -> Replay | None:
         self._delay -= 1
         if self._delay > 0:
             return None
         device = arguments[0].device
+        if not graphs_enabled(device):
+            return self._record(key, function, arguments)
         with CAPTURE_LOCK.alone() as alone:
             self._delay = 0 if alone else _RETRY_AFTER
             if not alone or key in self.kept:
@@ -65,10 +69,27 @@ class Graphs:
                 self.enabled, self._delay = self._in_step, sys.maxsize
                 say_once(f"inference runs without CUDA graphs, which is much slower. A capture failed: {error}")
                 return None
-            with self._lock:
-                self.kept[key] = graph
-                _use(self.kept, key, self.most)
-            return graph
+            return self._keep(key, graph)
+
+    def _record(self, key: Hashable, function: Callable[..., Result], arguments: Sequence[Tensor]) -> Replay | None:
+        """A pass with a part that no CPU kernel serves is not much slower without a tape, so that is not reported."""
+        from ..ops.simd.tape import NeedsValues, Tape
+
+        try:
+            return self._keep(key, Tape(function, arguments))
+        except NeedsValues:
+            self._delay = sys.maxsize
+            return None
+
+    def _keep(self, key: Hashable, graph: Replay) -> Replay:
+        with self._lock:
+            self.kept[key] = graph
+            _use(self.kept, key, self.most)
+        return graph
+
+
+def _tapes_enabled(device: torch.device) -> bool:
+    return device.type == "cpu" and has_cpu_kernels() and not graphs_turned_off()
 
 
 def _use(entries: OrderedDict, key: Hashable, most: int) -> None:

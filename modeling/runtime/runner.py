@@ -19,7 +19,7 @@ from ..state.pending import QueuedCommit, commit_pending, layers_by_kind
 from ..state.row_store import DeferredStore
 from ..state.sequence import Progress
 from ..state.specs import Integers
-from .buckets import Pad, padded, unpadded
+from .buckets import Pad, padded, taped
 from .ends import Ends
 from .layer_loop import Decoder, run_layers
 from .padded_pass import Wanted, padded_pass, read_padded
@@ -84,7 +84,7 @@ class ModelRunner:
         like, rows = inputs if ends is None else ends.like, len(batch.counts)
         in_place = self.works_in_place(like, batch.decodes == rows)
         if in_place and has_cpu_kernels(like):  # they keep no log, and only a padded pass folds in that of a GPU
-            in_place, pad = not any(sequence.progress.logged for sequence in batch.sequences), unpadded
+            in_place, pad = not any(sequence.progress.logged for sequence in batch.sequences), taped
         if not (in_place and batch.verifies):
             batch.pool.pending.synchronize()
         if in_place and (batch.is_rectangular or not self.resolved.observed):

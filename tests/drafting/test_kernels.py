@@ -125,8 +125,8 @@ def test_rounds_under_a_device_map(log, rounds, monkeypatch, tmp_path):
     """Each span that stays on its device is a graph, and so is each device's commit."""
     model, prompt = tiny_model("nemotron_h", hybrid_override_pattern="M*M").to(DEVICE), padded_prompt(1, 5)
     with using("torch"):
-        want = model.generate(**prompt, max_new_tokens=8)
+        want = model.generate(**prompt, max_new_tokens=9)
     script(monkeypatch, want, prompt["attention_mask"], lambda _, at: at == 8)
     with using("triton"):
-        got = spread(model, [A, "disk", B], tmp_path).generate(**prompt, max_new_tokens=8, **LOOKUP)
+        got = spread(model, [A, "disk", B], tmp_path).generate(**prompt, max_new_tokens=9, **LOOKUP)
     assert got.tolist() == want.tolist() and rounds == [(4, [2]), (4, [4])] and log == ["capture", "replay"] * 3

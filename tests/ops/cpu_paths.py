@@ -31,14 +31,13 @@ def on_path(path):
         yield
 
 
-def _in_turns(words):
-    for thread in reversed(range(words[1])):
-        launch._SIGNATURE(int(words[0]))(words[3:].tobytes(), thread, int(words[1]))
-
-
 @contextlib.contextmanager
 def threads(count, real=False):
     """Divides even the smallest launch. The parts run in turns, since real threads would spin on a busy machine."""
-    turns = contextlib.nullcontext() if real else mock.patch("modeling.ops.simd.threads.run_on_threads", _in_turns)
+    turns = (
+        contextlib.nullcontext()
+        if real
+        else mock.patch("modeling.ops.simd.threads.run_on_threads", launch.run_in_turns)
+    )
     with mock.patch.object(launch, "_MIN_SHARED_WORK", 1), mock.patch("torch.get_num_threads", lambda: count), turns:
         yield

@@ -129,8 +129,7 @@ def test_packed_experts(tokens, spy):
     with threads(2):
         assert_close("experts", mlps(x, chosen, weights), want.double(), 1e-5)
     assert len(called) == 3
-    with pytest.raises(IndexError, match="not among the 5"):
-        mlps(x, chosen + 4, weights)
+    assert mlps(x, chosen + 5, weights).isnan().all()
 
 
 @torch.no_grad()

@@ -12,32 +12,38 @@ from ..simd.functions import fma
 from ..simd.launch import launch
 from ..simd.loops import loop, share, spans, when
 from ..simd.memory import Pointer
-from ..simd.values import I64, Value, Variable, constant, zeros
+from ..simd.values import Value, Variable, where, zeros
 
 
-def _sort(chosen: Pointer, slots: Value, experts: Value, starts: Pointer, order: Pointer, refused: Pointer) -> None:
+def _is_expert(index: Value, experts: Value) -> Value:
+    return (index >= 0) & (index < experts)
+
+
+def _sort(chosen: Pointer, slots: Value, experts: Value, starts: Pointer, order: Pointer) -> None:
     """A counting sort. `starts` has two more entries than there are experts, of which the last is scratch."""
-    refused[0] = constant(0)
     starts.clear(experts + 2)
     for slot in loop(0, slots):
-        with when((chosen[slot].to(I64) < 0) | (chosen[slot].to(I64) >= experts)):
-            refused[0] = constant(1)
-    with when(refused[0].equals(0)):
-        for slot in loop(0, slots):
-            starts[chosen[slot].to(I64) + 2] += 1
-        for expert in loop(2, experts + 2):
-            starts[expert] += starts[expert - 1]
-        for slot in loop(0, slots):
-            order[starts[chosen[slot].to(I64) + 1]] = slot
-            starts[chosen[slot].to(I64) + 1] += 1
+        with when(_is_expert(chosen[slot], experts)):
+            starts[chosen[slot] + 2] += 1
+    for expert in loop(2, experts + 2):
+        starts[expert] += starts[expert - 1]
+    for slot in loop(0, slots):
+        with when(_is_expert(chosen[slot], experts)):
+            order[starts[chosen[slot] + 1]] = slot
+            starts[chosen[slot] + 1] += 1
 
 
-def _combine(outputs: Pointer, weights: Pointer, y: Pointer, tokens: Value, top_k: Value, width: Value) -> None:
+def _combine(
+    outputs: Pointer, chosen: Pointer, weights: Pointer, y: Pointer, tokens: Value, top_k: Value, experts: Value,
+    width: Value,
+) -> None:  # fmt: skip
+    """A token that has chosen no valid expert gets NaN. An error would need the values, which a tape cannot read."""
     for token in loop(*share(tokens)):
         for at in spans(0, width):
             total = Variable(zeros())
             for slot in loop(token * top_k, (token + 1) * top_k):
-                total.set(fma((outputs + slot * width)[at], weights[slot], total))
+                weight = where(_is_expert(chosen[slot], experts), weights[slot], torch.nan)
+                total.set(fma((outputs + slot * width)[at], weight, total))
             (y + token * width)[at] = total
 
 
@@ -53,15 +59,14 @@ def experts_on_cpu(
     (*ups, down), slots, top_k = stacks, chosen.numel(), chosen.shape[-1]
     if x.shape[-1] != ups[0].K or slots * x.shape[-1] != x.numel() * top_k or weights.shape != chosen.shape:
         raise ValueError(f"The experts' x {tuple(x.shape)} and their choice {tuple(chosen.shape)} do not fit together.")
-    starts, order, refused = torch.empty(down.experts + slots + 3, dtype=torch.long, device="cpu").split(
-        [down.experts + 2, slots, 1]
-    )
-    launch(_sort, 0, chosen.contiguous(), slots, down.experts, starts, order, refused)
-    if refused:
-        raise IndexError(f"A token has chosen an expert that is not among the {down.experts}.")
+    chosen = chosen.long().contiguous()
+    starts, order = chosen.new_empty(down.experts + 2), chosen.new_empty(slots)
+    launch(_sort, 0, chosen, slots, down.experts, starts, order)
     wide = [cpu_product(x, up, Routes(starts, order, top_k)) for up in ups]
     gate, up = halves(wide[0], ups[0].N > down.K) if len(wide) == 1 else wide
     outputs = cpu_product(activate(gate, up, activation), down, Routes(starts, order, 1))
     y = x.new_empty(*x.shape[:-1], down.N)
-    launch(_combine, outputs.numel(), outputs, weights.contiguous(), y, slots // top_k, top_k, down.N)
+    launch(
+        _combine, outputs.numel(), outputs, chosen, weights.contiguous(), y, slots // top_k, top_k, down.experts, down.N
+    )
     return y

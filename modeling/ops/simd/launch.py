@@ -2,11 +2,12 @@
 
 import ctypes
 import os
-import struct
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .compiler import Kernel, compiled
@@ -15,12 +16,14 @@ _MIN_SHARED_WORK = 2**14  # values; for fewer, waking a second thread takes long
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 _CODE: dict[Hashable, int] = {}
 _THREADS_OWNER: list[int] = []  # the process that started the threads. They do not survive a fork
+# While a tape is recorded, it gets each launch's words and arguments, and nothing runs.
+RECORDING = ContextVar[Callable[[list[int], Sequence[object]], None] | None]("recording", default=None)
 
 
 def launch(kernel: Kernel, work: int, *arguments: Tensor | int | float | None, **constants: Hashable) -> None:
     """Each thread runs the kernel once. `work` is about the number of values that it touches, over all threads."""
     kinds: list[torch.dtype | type] = []
-    words = [0, _threads() if work >= _MIN_SHARED_WORK else 1, len(arguments)]
+    words = [0, work >= _MIN_SHARED_WORK, len(arguments)]
     for argument in arguments:
         if argument is None or type(argument) is int:
             kinds.append(type(argument))
@@ -31,22 +34,33 @@ def launch(kernel: Kernel, work: int, *arguments: Tensor | int | float | None, *
             kinds.append(argument.dtype)
             words.append(argument.data_ptr())
         else:
+            assert isinstance(argument, float)
             kinds.append(float)
             words.append(int(np.float32(argument).view(np.int32)))
     key = (kernel, *kinds, *constants.items())
     words[0] = _CODE.get(key) or _CODE.setdefault(key, compiled(kernel, kinds, constants))
-    run(words)
+    if record := RECORDING.get():
+        record(words, arguments)
+    else:
+        run(np.array(words, dtype=np.int64))
 
 
-def _threads() -> int:
-    return 1 if _THREADS_OWNER and _THREADS_OWNER[0] != os.getpid() else torch.get_num_threads()
+def run(words: NDArray[np.int64]) -> None:
+    """`words` holds launches end to end: the code's address, whether threads share it, and its counted arguments."""
+    threads = 1 if _THREADS_OWNER and _THREADS_OWNER[0] != os.getpid() else torch.get_num_threads()
+    if threads > 1 and (words[1] or len(words) > 3 + words[2]):
+        from .threads import run_on_threads
+
+        _THREADS_OWNER[:] = [os.getpid()]
+        run_on_threads(words, threads)
+    else:
+        run_in_turns(words, 1)
 
 
-def run(words: list[int]) -> None:
-    if words[1] == 1:
-        _SIGNATURE(words[0])(struct.pack(f"{words[2]}q", *words[3:]), 0, 1)
-        return
-    from .threads import run_on_threads
-
-    _THREADS_OWNER[:] = [os.getpid()]
-    run_on_threads(np.array(words, dtype=np.int64))
+def run_in_turns(words: NDArray[np.int64], parts: int) -> None:
+    """Runs launches on the calling thread, which needs no start of numba."""
+    while len(words):
+        code, shared, count = words[:3].tolist()
+        for part in range(parts if shared else 1):
+            _SIGNATURE(code)(words[3 : 3 + count].tobytes(), part, parts if shared else 1)
+        words = words[3 + count :]

@@ -26,11 +26,11 @@ def _call(_: object, code: object, arguments: object, thread: object, threads: o
     return numba.void(*[numba.int64] * 4), generate
 
 
-def _run(words: NDArray[np.int64]) -> None:
+def _run(words: NDArray[np.int64], threads: int) -> None:
     at = 0
     while at < len(words):
-        code, threads, arguments = words[at], words[at + 1], words.ctypes.data + 8 * (at + 3)
-        if threads == 1:
+        code, arguments = words[at], words.ctypes.data + 8 * (at + 3)
+        if words[at + 1] == 0:
             _call(code, arguments, 0, 1)
         else:
             for thread in numba.prange(threads):
@@ -44,12 +44,10 @@ except RuntimeError:  # numba found no folder that it can write to
     _compiled_run = numba.njit(parallel=True, nogil=True)(_run)
 
 
-def run_on_threads(words: NDArray[np.int64]) -> None:
-    """`words` holds launches end to end: the code's address, its threads, the number of arguments, and those."""
-    threads = torch.get_num_threads()
+def run_on_threads(words: NDArray[np.int64], threads: int) -> None:
     with _LOCK:
         if numba.get_num_threads() != (wanted := min(threads, numba.config.NUMBA_NUM_THREADS)):
             numba.set_num_threads(wanted)
         if torch.get_num_threads() != threads:  # numba's start sets OpenMP's count, which torch reads too
             torch.set_num_threads(threads)
-        _compiled_run(words)
+        _compiled_run(words, threads)

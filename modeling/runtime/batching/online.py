@@ -13,7 +13,7 @@ from ...ops.backends import has_kernels
 from ...ops.checksum.entry import checksums
 from ...state.flat_batch import BatchShape, ForwardBatch
 from ...state.pool import StatePool
-from ..buckets import batched, batched_shapes, padded, unpadded
+from ..buckets import batched, batched_shapes, padded
 from ..drafting.method import Method
 from ..drafting.speculator import Speculator
 from ..ends import Ends, LanguageModel, home_device
@@ -126,7 +126,7 @@ class OnlineEngine(Engine):
             ends.like.new_zeros(1, dtype=torch.long),
         )
         batch = ForwardBatch(pool, pool.add(1), [1], 1, kept)
-        runner.execute(batch, token, unpadded)
+        runner.execute(batch, token, lambda _: None)
         for shape in (
             batched_shapes(budget.requests, MAX_CHUNKS, budget.tokens, kept) if capture and self._graphs else ()
         ):
