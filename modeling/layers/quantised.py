@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..ops.backends import has_cpu_kernels
 from ..ops.linear.dequantise import dequantise
 from ..ops.linear.formats import Format
 from ..ops.linear.quantised import quantised_linear
@@ -81,6 +82,14 @@ class QuantisedEmbedding(nn.Embedding):
         return quantised_weight(self.form, self.weight)
 
     def forward(self, ids: Tensor) -> Tensor:
+        if (
+            ids.is_cpu
+            and type(ids) is Tensor
+            and has_cpu_kernels(torch.empty(0, dtype=self.compute_dtype, device="cpu"))
+        ):
+            from ..ops.linear.cpu import cpu_embedding
+
+            return cpu_embedding(ids, self.stored(), self.compute_dtype)
         shape = (*ids.shape, self.embedding_dim)
         if not ids.numel():
             return ids.new_empty(shape, dtype=self.compute_dtype)

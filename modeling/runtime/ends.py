@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from ..compat.torch_modules import any_observed
+from ..layers.quantised import QuantisedEmbedding
 from ..ops.linear.resolve import resolve_weight
 from ..ops.linear.weight import dense_weight, graph_key
 from ..ops.modules import plain
@@ -55,6 +56,9 @@ class Ends(NamedTuple):
         embedding, key = model.get_input_embeddings(), None
         if isinstance(embedding, nn.Embedding) and plain(embedding, nn.Embedding):
             like, key = embedding.weight.detach()[:0], graph_key(dense_weight(embedding.weight))
+        elif type(embedding) is QuantisedEmbedding and plain(embedding, QuantisedEmbedding):
+            like = embedding.weight.new_empty(0, embedding.embedding_dim, dtype=embedding.compute_dtype)
+            key = graph_key(embedding.stored())
         else:
             like = torch.empty(0, model.config.hidden_size, dtype=model.dtype, device=home_device(model))
         config, head = model.config, model.get_output_embeddings()

@@ -8,7 +8,7 @@ from torch import nn
 
 from modeling.layers.experts import ExpertList
 from modeling.layers.mlp import MLP
-from modeling.layers.quantised import QuantisedLinear
+from modeling.layers.quantised import QuantisedEmbedding, QuantisedLinear
 from modeling.ops.activation.entry import Activation
 from modeling.ops.experts import cpu as cpu_experts
 from modeling.ops.experts.entry import experts
@@ -64,14 +64,15 @@ def test_every_codec_has_a_case():
 @pytest.mark.parametrize("name", NAMES)
 def test_half_precision_inputs(name, path):
     weight, values = weight_of(name)
-    x = torch.randn(7, 600).to(DENSE.get(name, torch.bfloat16))[:, :512]
+    x = torch.randn(11, 600).to(DENSE.get(name, torch.bfloat16))[:, :512]
     whole_numbers = name not in DENSE and "FP8" not in name
     with on_path(path):
         many = cpu.cpu_product(x, weight)
         assert_close(name, many, (in_eight_bits(x) if whole_numbers else x).double() @ values.T, 2**-8)
         with threads(3):
             assert torch.equal(cpu.cpu_product(x, weight), many)
-            assert torch.equal(cpu.cpu_product(x[2:3], weight), many[2:3])
+            for rows in (1, 3, 7):
+                assert torch.equal(cpu.cpu_product(x[-rows:], weight), many[-rows:])
 
 
 @pytest.mark.slow
@@ -82,6 +83,16 @@ def test_float32_inputs_are_not_rounded(name):
         for rows in (x, x[:1, :1]):
             got = quantised_linear(rows, weight._replace(bias=bias))
             assert_close(name, got, rows.double() @ values.T + bias, 2e-6)
+
+
+@pytest.mark.parametrize("name", GGUF_FORMATS)
+@torch.no_grad()
+def test_an_embedding_gives_the_files_values(name):
+    (weight, values), ids = weight_of(name), torch.randint(136, (2, 3))
+    embedding = QuantisedEmbedding(nn.Embedding(136, 512), weight.format, weight.data)
+    assert torch.equal(embedding(ids), values[ids].float())
+    with pytest.raises(IndexError):
+        embedding(ids + 136)
 
 
 @torch.no_grad()

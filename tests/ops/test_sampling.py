@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from modeling.ops.sampling import torch_form
 from modeling.ops.sampling.entry import sample
 from modeling.ops.sampling.settings import NO_TOKEN, Needs, pack_settings
 
@@ -118,3 +119,15 @@ def test_seeded_top_p_follows_the_exact_distribution(vary):
         tokens.append(sample(logits.expand(count, -1), settings, Needs(draws=True, top_p=True)).tokens)
     assert fits(torch.cat(tokens), warped(logits, *row).exp())
     assert not fits(torch.cat(tokens), warped(logits, 0.6, 0, 0.97, 0.0).exp())
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_sorting_only_the_candidates_cuts_as_sorting_all_does(seed):
+    """bfloat16 makes many ties, and some tokens are banned."""
+    generator = torch.Generator().manual_seed(seed)
+    scores = (torch.randn(6, 3000, generator=generator) * (1 + seed)).bfloat16().float()
+    scores[:, ::7] = -torch.inf
+    top_k, top_p = torch.tensor([0, 0, 0, 1, 40, 40 + 5000 * seed])[:, None], torch.tensor([1, 0.9, 0.01, 1, 0.8, 1])
+    arguments = scores, scores - scores.amax(1, keepdim=True), top_k, top_p[:, None]
+    few, whole = (cut(*arguments) | scores.isinf() for cut in (torch_form._cut_few, torch_form._cut))
+    assert torch.equal(few, whole)

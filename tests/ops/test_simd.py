@@ -9,9 +9,12 @@ import torch.nn.functional as F
 
 from modeling.ops.activation.entry import Activation, activate
 from modeling.ops.norm.entry import add_norm, norm
+from modeling.ops.routing.entry import route
+from modeling.ops.routing.torch_form import Routing
 from modeling.ops.simd import compiler, functions, launch
 from modeling.ops.simd.loops import shared_spans
 
+from ..tiny import using
 from .compare import assert_close
 from .cpu_paths import PATHS, on_path, threads
 
@@ -73,6 +76,22 @@ def test_norms_and_activations(path, spy):
                 name, call(x, other, weight, bias), call(*(t.double() for t in (x, other, weight, bias))), 2e-6
             )
     assert len(launched) == len(calls)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("sigmoid", [False, True])
+@torch.no_grad()
+def test_the_router(sigmoid, path, spy):
+    x, weight, bias = torch.randn(2, 3, 40), torch.nn.Parameter(torch.randn(21, 40) / 4), torch.randn(21) / 4
+    arguments = x, weight, bias if sigmoid else None, Routing(4, sigmoid, sigmoid, 1, 1, sigmoid, 2.5)
+    with using("torch"):
+        want = route(*arguments)
+    launched = spy((launch, "run"))
+    with on_path(path), threads(2):
+        got = route(*arguments)
+    by_expert = [(torch.zeros_like(logits).scatter(2, ids, weights), logits) for ids, weights, logits in (got, want)]
+    torch.testing.assert_close(*by_expert)
+    assert len(launched) == 2 and route(x * torch.nan, *arguments[1:])[1].isnan().all()
 
 
 @torch.no_grad()

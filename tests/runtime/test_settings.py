@@ -23,6 +23,8 @@ from ..tiny import TINY, tiny_model, using
 from .test_batching import ask, prompt
 
 TOKENIZER = letter_tokenizer(32)
+# In transformers 5.17, `exponential_decay_length_penalty` gives NaN while the end token is banned.
+_SLOW = [pytest.mark.slow, pytest.mark.once]
 
 
 class SumEndsIn(StoppingCriteria):
@@ -36,7 +38,7 @@ def draw_settings(rng, ids, likely):
     pair, some = likely[start : start + 2], rng.sample(likely, 2)
     fast = {
         "repetition_penalty": rng.choice([0.7, 1.6]), "suppress_tokens": some, "min_new_tokens": rng.randint(2, 7),
-        "min_length": len(ids) + 4, "sequence_bias": [[[likely[0]], -1.5], [[rng.randrange(3, 96)], 2.5]],
+        "min_length": len(ids) + 4, "sequence_bias": [[[likely[0] or 1], -1.5], [[rng.randrange(3, 96)], 2.5]],
     }  # fmt: skip
     slow = {
         "bad_words_ids": [pair, likely[:1]], "no_repeat_ngram_size": rng.randint(1, 2), "forced_eos_token_id": 2,
@@ -96,7 +98,7 @@ def answers(model, requests, *arguments, **options):
         return [manager.get_result(name, timeout=100) for name in names]
 
 
-@pytest.mark.parametrize("seed", [*range(7), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(7, 35))])
+@pytest.mark.parametrize("seed", [*range(7), *(pytest.param(seed, marks=_SLOW) for seed in range(7, 35))])
 def test_random_settings_give_the_same_tokens_and_logprobs_everywhere(seed, rounds):
     rng, name = random.Random(seed), list(TINY)[seed % len(TINY)]
     model = with_head() if name == "nemotron_h-moe" else tiny_model(name).to(DEVICE)

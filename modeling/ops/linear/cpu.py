@@ -4,13 +4,14 @@ import functools
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..numerics import with_row_stride
 from ..simd.compiler import target
 from ..simd.launch import launch
 from ..simd.values import LANES
-from .cpu_kernels import ROUNDED_WORDS, prepare_inputs, product
+from .cpu_kernels import ROUNDED_WORDS, prepare_inputs, product, unpack_rows
 from .cpu_unpack import CODECS, UNIT, Codec
 from .formats import DENSE
 from .weight import Weight
@@ -64,4 +65,11 @@ def cpu_product(x: Tensor, weight: Weight, routes: Routes | None = None) -> Tens
         weight.experts or 1, top_k, weight.table and weight.table(), weight.data, *weight.scales,
         codec=codec, group=weight.group if grouped else 0, scaling=_SCALINGS.get(kernel, ""),
     )  # fmt: skip
+    return out
+
+
+def cpu_embedding(ids: Tensor, weight: Weight, dtype: torch.dtype) -> Tensor:
+    """Looks up rows of a weight in one of GGUF's types."""
+    rows, out = F.embedding(ids, weight.data).contiguous(), ids.new_empty(*ids.shape, weight.K, dtype=dtype)
+    launch(unpack_rows, out.numel(), rows, ids.numel(), weight.K, out, codec=CODECS[weight.format.kernel])
     return out

@@ -1,10 +1,11 @@
 """The CPU's one matrix product, for every format and for experts, and the kernel that prepares its inputs.
 
-One input row multiplies the weights as they are unpacked. Several rows share a chunk that is unpacked to the stack.
+A few input rows multiply the weights as they are unpacked. More rows share a chunk that is unpacked to the stack.
 Both ways add in the same order, so a row's result does not depend on the others.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from ..simd.bytes import VNNI, dot, path, takes_whole_bytes
 from ..simd.functions import fma, magnitude, maximum, minimum, nearest, reduced
 from ..simd.loops import loop, share, when
 from ..simd.memory import Pointer, Span
-from ..simd.values import F32, I8, I32, LANES, NOW, Operand, Value, Variable, constant, where, zeros
+from ..simd.values import F32, I8, I32, LANES, NOW, Operand, Value, Variable, constant, vector, where, zeros
 from .cpu_unpack import UNIT, Codec, Tile, Unit
 
 # A rounded unit of an input is 12 words: 8 of bytes, the scale, each scale's start of the sum, and the inputs' sum.
@@ -21,6 +22,7 @@ _SCALE, _STARTS, _SUM, ROUNDED_WORDS = 8, 9, 11, 12
 _CHUNK, _ROW_BLOCK, _ROWS = 256, 256, 4  # the columns and input rows of a step, and the rows that share a load
 _SLOTS = UNIT + 3  # the most vectors in an unpacked unit
 _LINE = 64
+_FEW_ROWS = (0, 1, 4, 8)
 
 
 def _signed(codec: Codec) -> bool:
@@ -95,28 +97,28 @@ class _Job(NamedTuple):
     source: Callable[[Value], Pointer]
     finish: Callable[[Value, Value, Value], None]
 
-    def units(self, first: Value, start: Operand, stop: Value) -> Iterator[tuple[Value, Unit]]:
-        """Loops over the units of a range of columns, and prefetches as many bytes of the next tile."""
+    def units(self, first: Value, start: Operand, stop: Value, ahead: int) -> Iterator[tuple[Value, Unit]]:
+        """Loops over the units of a range of columns, and prefetches as many bytes of a tile further `ahead`."""
         codec, whole, rounded = self.codec, self.whole, self.source(constant(0)).dtype == torch.int32
-        rows = whole.codes + first * whole.stride
+        rows, count = whole.codes + first * whole.stride, codec.columns // UNIT
         for column in loop(start, stop, codec.columns):
             offset = column // codec.columns * codec.size
-            for line in range(0, LANES * codec.size, _LINE):
-                (rows + ((offset + whole.stride * _ahead(self)) * LANES + line)).prefetch()
+            later, lines = rows + (offset + whole.stride * ahead) * LANES, range(0, LANES * codec.size, _LINE)
             for index, unit in enumerate(codec.unpack(whole._replace(codes=rows + offset, row=first, column=column))):
+                for line in lines[index * len(lines) // count : (index + 1) * len(lines) // count]:
+                    (later + line).prefetch()
                 yield column // UNIT + index, _ready(unit, codec, rounded)
 
-    def inputs(self, row: Value, unit: Value) -> Pointer:
-        x = self.source(row)
-        return x + unit * (ROUNDED_WORDS if x.dtype == torch.int32 else UNIT)
-
-    def one_row(self, first: Value) -> None:
-        total, row = Variable(zeros()), constant(0)
-        x = self.source(row)
-        job = self._replace(source=lambda _: x)
-        for index, unit in job.units(first, 0, self.columns):
-            _add_products([[total]], [unit], [job.inputs(row, index)], self.codec)
-        self.finish(row, first, total)
+    def few_rows(self, first: Value, most: int) -> None:
+        """Rows past the end repeat the last."""
+        rows = [minimum(self.count - 1, row) for row in range(most)]
+        totals, sources = [[Variable(zeros())] for _ in rows], list(map(self.source, rows))
+        for index, unit in self.units(first, 0, self.columns, 1):
+            _add_products(totals, [unit], [_at_unit(x, index) for x in sources], self.codec)
+            if self.codec.columns > UNIT:  # or LLVM would gather all of a block's prefetches in one burst
+                totals[0][0].finish_here()
+        for row, (total,) in zip(rows, totals):
+            self.finish(row, first, total)
 
     def many_rows(self, first: Value, start: Value, stop: Value, tiles: int) -> None:
         """Multiplies input rows from `start` to `stop` by neighbouring tiles. One past the end repeats the last."""
@@ -125,7 +127,7 @@ class _Job(NamedTuple):
         for column in loop(0, self.columns, _CHUNK):
             end = minimum(column + _CHUNK, self.columns)
             for tile in loop(0, tiles):
-                for index, unit in self.units(self.tile_start(first + tile * LANES), column, end):
+                for index, unit in self.units(self.tile_start(first + tile * LANES), column, end, tiles):
                     vectors = [*unit.codes, *unit.scales, *([] if unit.offset is None else [unit.offset])]
                     place = stage + (tile * per_tile + (index - column // UNIT) * (len(vectors) * LANES))
                     for slot, value in enumerate(vectors):
@@ -134,11 +136,10 @@ class _Job(NamedTuple):
                 places = [[Span((row - start + i) * width + j * LANES) for j in range(tiles)] for i in range(_ROWS)]
                 totals = [[Variable(where(column > 0, kept[at], 0.0)) for at in own] for own in places]
                 sources = [self.source(minimum(row + i, stop - 1)) for i in range(_ROWS)]
-                words = ROUNDED_WORDS if sources[0].dtype == torch.int32 else UNIT
                 for index in loop(column // UNIT, end // UNIT):
                     place = stage + (index - column // UNIT) * (len(vectors) * LANES)
                     units = [_staged(place + tile * per_tile, unit) for tile in range(tiles)]
-                    _add_products(totals, units, [x + index * words for x in sources], self.codec)
+                    _add_products(totals, units, [_at_unit(x, index) for x in sources], self.codec)
                 for own, row_totals in zip(places, totals):
                     for at, total in zip(own, row_totals):
                         kept[at] = total
@@ -152,8 +153,8 @@ class _Job(NamedTuple):
         return minimum(first, self.outputs - LANES)
 
 
-def _ahead(job: _Job) -> Value:
-    return where(job.count > 1, _tiles(), 1)
+def _at_unit(x: Pointer, index: Value) -> Pointer:
+    return x + index * (ROUNDED_WORDS if x.dtype == torch.int32 else UNIT)
 
 
 def _tiles() -> int:
@@ -200,10 +201,22 @@ def product(
         whole = Tile(own[0], stride, own[1:], base, base, groups, group)
         job = _Job(codec, whole, outputs, columns, count, lambda row: x + target(row) // top_k * x_stride, finish)
         start, stop = share(outputs, _tiles() * LANES)
-        with when(count.equals(1)):
-            for first in loop(start, stop, LANES):
-                job.one_row(job.tile_start(first))
-        with when(count > 1):
+        for fewer, most in pairwise(_FEW_ROWS):
+            with when((count > fewer) & (count <= most)):
+                for first in loop(start, stop, LANES):
+                    job.few_rows(job.tile_start(first), most)
+        with when(count > _FEW_ROWS[-1]):
             for row in loop(0, count, _ROW_BLOCK):
                 for first in loop(start, stop, _tiles() * LANES):
                     job.many_rows(first, row, minimum(row + _ROW_BLOCK, count), _tiles())
+
+
+def unpack_rows(codes: Pointer, count: Value, columns: Value, out: Pointer, *, codec: Codec) -> None:
+    """Unpacks rows whose blocks hold their own scales. All lanes of a tile read the same row."""
+    for place in loop(*share(count)):
+        row = codes + place * (columns // codec.columns * codec.size)
+        for column in loop(0, columns, codec.columns):
+            tile = Tile(row + column // codec.columns * codec.size, 0, [], place, column, place, 0)
+            for index, unit in enumerate(codec.unpack(tile)):
+                weights = vector([weight.lane(0) for weight in _ready(unit, codec, False).codes])
+                out[Span(place * columns + column + index * UNIT, None, UNIT)] = weights

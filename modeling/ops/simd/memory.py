@@ -79,5 +79,5 @@ class Pointer:
         return integer(count) * self.dtype.itemsize, constant(0, ir.IntType(1))
 
     def prefetch(self) -> None:
-        """Starts to read a line into the second-level cache. The address need not be valid."""
-        call("llvm.prefetch.p0", ir.VoidType(), self.address, *(constant(flag, I32) for flag in (0, 2, 1)))
+        """Starts to read a line into the caches. The address need not be valid."""
+        call("llvm.prefetch.p0", ir.VoidType(), self.address, *(constant(flag, I32) for flag in (0, 3, 1)))

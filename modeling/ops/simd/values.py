@@ -128,6 +128,10 @@ class Value:
     def lane(self, index: int) -> "Value":
         return Value(NOW.builder.extract_element(self.ir, I32(index)))
 
+    def finish_here(self) -> None:
+        """Keeps the compiler from putting off this vector's computation until after a later prefetch."""
+        NOW.builder.asm(ir.FunctionType(ir.VoidType(), [I32]), "", "r", [self.bits_as(I32).lane(0).ir], True)
+
     def spread(self, lanes: int = LANES) -> "Value":
         return self if self.lanes else vector([self]).pick([0] * lanes)
 
