@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..compat.torch_modules import any_observed
-from ..ops.backends import has_step_kernels
+from ..ops.backends import has_cpu_kernels, has_step_kernels
 from ..ops.transfer import arrived, upload
 from ..state.cache_rows import CacheRows
 from ..state.flat_batch import ForwardBatch
@@ -22,6 +22,7 @@ from .padded_pass import Wanted, last_documents, padded_pass, read_padded
 from .runner import ModelRunner
 
 CHUNK_TOKENS = 16384  # without gradients, longer input is read in chunks of this many tokens over all rows
+_CPU_CHUNK_TOKENS = 512  # the CPU's kernels are no faster on more, and memory is scarce
 _MIN_CHUNK = 128
 
 
@@ -46,7 +47,9 @@ def read(
 
     whole = starts is not None or wanted.weights is not None
     bounded = not (whole or chunk or torch.is_grad_enabled())
-    length = max(CHUNK_TOKENS // count, _MIN_CHUNK) if bounded else None if whole else chunk
+    on_cpu = bounded and call.tokens.is_cpu and has_cpu_kernels() and all(w.is_cpu for w in embedding.parameters())
+    tokens = min(CHUNK_TOKENS, _CPU_CHUNK_TOKENS) if on_cpu else CHUNK_TOKENS
+    length = max(tokens // count, _MIN_CHUNK) if bounded else None if whole else chunk
     fits = time <= (length or time)
     # With padding, chunks or a rollback, the form of the pass depends on whether an expert has a hook.
     postpone = is_long(count, time) and fits and call.real is None and not (rows and (rows.recording or rows.replay))

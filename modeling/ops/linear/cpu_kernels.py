@@ -115,8 +115,7 @@ class _Job(NamedTuple):
         totals, sources = [[Variable(zeros())] for _ in rows], list(map(self.source, rows))
         for index, unit in self.units(first, 0, self.columns, 1):
             _add_products(totals, [unit], [_at_unit(x, index) for x in sources], self.codec)
-            if self.codec.columns > UNIT:  # or LLVM would gather all of a block's prefetches in one burst
-                totals[0][0].finish_here()
+            totals[0][0].finish_here()  # or LLVM would gather all of a block's prefetches in one burst
         for row, (total,) in zip(rows, totals):
             self.finish(row, first, total)
 

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 import tempfile
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -21,7 +22,7 @@ except ImportError as error:
 
 Kernel = Callable[..., None]
 Kind = torch.dtype | type  # of an argument: a tensor's dtype, or int, float or NoneType
-_ENGINES: list[llvm.ExecutionEngine] = []  # they own the loaded code
+_LOADING = threading.Lock()
 
 
 @functools.cache
@@ -74,27 +75,35 @@ def machine_code(text: str, cpu: Target) -> bytes:
     return machine.emit_object(module)
 
 
-def _cached_code(text: str, cpu: Target) -> bytes:
+def _cached_code(name: str, text: str, cpu: Target) -> bytes:
     """A file begins with its own hash, so a damaged one is compiled again. An unwritable cache is skipped."""
-    path = cache_folder() / hashlib.sha256(f"{llvmlite.__version__} {cpu} {text}".encode()).hexdigest()
+    path = cache_folder() / name
     with suppress(OSError):
         stored = path.read_bytes()
         if stored[:32] == hashlib.sha256(stored[32:]).digest():
             return stored[32:]
-    code = machine_code(text, cpu)
+    code = machine_code(text.replace('@"kernel"', f'@"{name}"'), cpu)
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            (draft := Path(scratch, path.name)).write_bytes(hashlib.sha256(code).digest() + code)
+            (draft := Path(scratch, name)).write_bytes(hashlib.sha256(code).digest() + code)
             draft.replace(path)
     return code
 
 
+@functools.cache
+def _engine() -> llvm.ExecutionEngine:
+    """It owns the loaded code."""
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target()))
+
+
 def compiled(kernel: Kernel, kinds: Sequence[Kind], constants: Mapping[str, object]) -> int:
     """Returns the address of the kernel's code."""
-    code = _cached_code(emit(kernel, kinds, constants, target()), target())
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target()))
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    _ENGINES.append(engine)
-    return engine.get_function_address("kernel")
+    text = emit(kernel, kinds, constants, cpu := target())
+    name = "k" + hashlib.sha256(f"{llvmlite.__version__} {cpu} {text}".encode()).hexdigest()
+    code = _cached_code(name, text, cpu)
+    with _LOADING:
+        if not _engine().get_function_address(name):
+            _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+            _engine().finalize_object()
+        return _engine().get_function_address(name)

@@ -3,6 +3,7 @@
 All float arithmetic is in float32. A vector has 16 lanes on every CPU, and LLVM splits it to fit the registers.
 """
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Union
@@ -122,7 +123,7 @@ class Value:
 
     def pick(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
         """Returns the given lanes. Those of `other` are numbered after this vector's own."""
-        indices = ir.Constant(typed(I32, len(lanes)), list(lanes))
+        indices = _constant(tuple(lanes), I32)
         return Value(NOW.builder.shuffle_vector(self.ir, (self if other is None else other).ir, indices))
 
     def lane(self, index: int) -> "Value":
@@ -168,7 +169,13 @@ def constant(number: float | Sequence[float], element: ir.Type = I64, lanes: int
     cast = float if element == F32 else int
     if not numbers:
         return Value(ir.Constant(element, cast(number)))  # type: ignore[arg-type]
-    return Value(ir.Constant(typed(element, len(numbers)), list(map(cast, numbers))))
+    return Value(_constant(tuple(map(cast, numbers)), element))
+
+
+@functools.cache
+def _constant(numbers: tuple[float, ...], element: ir.Type) -> ir.Constant:
+    """Making and printing vectors of constants would take most of a kernel's emission."""
+    return ir.Constant(typed(element, len(numbers)), list(numbers))
 
 
 def zeros(element: ir.Type = F32) -> Value:
