@@ -38,9 +38,7 @@ def cpu_path() -> str:
     from modeling.ops.simd.bytes import path
     from modeling.ops.simd.compiler import cache_folder, target
 
-    return (
-        f"numba with {path(target())}, on {torch.get_num_threads()} threads. Its kernels are kept in {cache_folder()}"
-    )
+    return f"numba with {path(target())}. Threads: {torch.get_num_threads()}. Kernel cache: {cache_folder()}"
 
 
 def doctor() -> None:

@@ -23,7 +23,7 @@ class OperatorMode(TorchDispatchMode):
 
     def __init__(self, handle: Callable[[Operator, partial], object]) -> None:
         super().__init__()
-        self._handle = handle
+        self.handle = handle
 
     def __torch_dispatch__(
         self, func: torch._ops.OpOverload, types: object, args: Sequence[object] = (), kwargs: Mapping | None = None
@@ -31,7 +31,7 @@ class OperatorMode(TorchDispatchMode):
         needs_values = bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags))
         name = func.overloadpacket.__name__
         operator = Operator(name, func.is_view or name == "_unsafe_view", func._schema.is_mutable, needs_values)
-        return self._handle(operator, partial(func, *args, **(kwargs or {})))
+        return self.handle(operator, partial(func, *args, **(kwargs or {})))
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:

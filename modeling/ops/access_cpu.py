@@ -14,7 +14,7 @@ from .numerics import with_row_stride
 from .simd.functions import maximum
 from .simd.loops import loop, when
 from .simd.memory import Pointer
-from .simd.values import Value, Variable, where
+from .simd.values import Operand, Value, Variable, where
 
 
 class Record(NamedTuple):
@@ -46,7 +46,7 @@ class Pass(NamedTuple):
         """Whether a recurrent layer has storage. In a forward without a cache it has none."""
         return ~self.table[STATE].equals(0)
 
-    def state_places(self, own: Record, state: Pointer, size: Value, most: int) -> tuple[Variable, Pointer]:
+    def state_places(self, own: Record, state: Pointer, size: Operand, most: int) -> tuple[Variable, Pointer]:
         """Returns the address from which the first token reads `size` values of a state, and where tokens write them.
 
         Drafts, and a pass without a cache, write to the stack, which has room for `most` values.

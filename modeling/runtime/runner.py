@@ -36,6 +36,7 @@ class ForwardOutput(NamedTuple):
     logits: (decodes, width or 1, vocabulary), if the runner has a head.
     bucket: the shape of the graph's pass, if one may hold it.
     in_place: the kernels ran. Otherwise the lengths have moved already, or `store` holds what a commit of drafts needs.
+    log_period: the steps between those kernels' writes of a Mamba-2 state.
     """
 
     batch: ForwardBatch
@@ -45,6 +46,7 @@ class ForwardOutput(NamedTuple):
     bucket: BatchShape | None = None
     in_place: bool = False
     store: DeferredStore | None = None
+    log_period: int = LOG_PERIOD
 
 
 class ModelRunner:
@@ -83,7 +85,9 @@ class ModelRunner:
         ends = self.ends if inputs.ndim == 1 else None
         like, rows = inputs if ends is None else ends.like, len(batch.counts)
         in_place = self.works_in_place(like, batch.decodes == rows)
-        if in_place and has_cpu_kernels(like):  # they keep no log, and only a padded pass folds in that of a GPU
+        if on_cpu := in_place and has_cpu_kernels(
+            like
+        ):  # they keep no log, and only a padded pass folds in that of a GPU
             in_place, pad = not any(sequence.progress.logged for sequence in batch.sequences), taped
         if not (in_place and batch.verifies):
             batch.pool.pending.synchronize()
@@ -98,19 +102,19 @@ class ModelRunner:
             hidden = hidden.unflatten(0, (rows, -1)).take_along_dim(places, dim=1)[:, 0]
         if ends is not None and logits is None and batch.decodes:
             logits = ends.logits(hidden[: batch.decodes * batch.counts[0]].unflatten(0, (batch.decodes, -1)))
-        return output._replace(hidden=hidden, logits=logits)
+        return output._replace(hidden=hidden, logits=logits, log_period=1 if on_cpu else LOG_PERIOD)
 
     @staticmethod
     def commit(output: ForwardOutput, skipped: set[int] | None = None) -> None:
         """Moves the sequences on after a pass without drafts, except the `skipped` rows, whose ids were negative."""
         batch = output.batch
         one_each = batch.kept == 1 or batch.decodes == len(batch.counts)  # or a snapshot would hold a whole chunk's
-        place, period = -1, 1 if has_cpu_kernels(output.hidden) else LOG_PERIOD
+        place = -1
         for row, (sequence, count) in enumerate(zip(batch.sequences, batch.counts) if output.in_place else ()):
             place += count > 0
             if count and not (skipped and row in skipped):
                 length, logged, _ = sequence.progress
-                logged = (logged + 1) % period if row < batch.decodes else 0
+                logged = (logged + 1) % output.log_period if row < batch.decodes else 0
                 sequence.progress = Progress(length + count, logged, (output.hidden, place) if one_each else None)
 
     def commit_drafts(self, output: ForwardOutput, counts: Tensor, skipped: set[int] | None = None) -> None:

@@ -115,7 +115,8 @@ NAMES = {
     "compat/torch_ops.py": [
         "torch:_assert_async",
         "torch.utils._python_dispatch:TorchDispatchMode",
-        "torch._ops:OpOverload.overloadpacket",
+        "torch:ops.aten._unsafe_view.default._schema",
+        "torch._ops:OpOverload",
         "torch:_C._is_fwd_grad_enabled",
         "torch:_C._are_functorch_transforms_active",
     ],

@@ -50,7 +50,7 @@ def most_queries(model, training, layout):
 @pytest.mark.parametrize("layout", ["plain", "packed", "continued"])
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("name", MODELS)
-def test_one_block_of_weights_exists_at_a_time(name, training, layout, monkeypatch):
+def test_one_block_of_weights_exists_at_a_time(name, training, layout, monkeypatch, without_numba):
     monkeypatch.setattr(torch_form, "QUERY_BLOCK", BLOCK)
     assert most_queries(tiny_model(name, **MODELS[name]), training, layout) == BLOCK
 

@@ -66,7 +66,7 @@ def test_random_cuts_padding_reordering_and_rollback(name, seed):
 @pytest.mark.once
 @pytest.mark.parametrize("name", TINY)
 @torch.no_grad()
-def test_a_long_prompt_in_pieces_equals_one_pass(name, monkeypatch):
+def test_a_long_prompt_in_pieces_equals_one_pass(name, monkeypatch, without_numba):
     model, ids = tiny_model(name), random_ids(3, 50)
     mask = torch.ones_like(ids)
     mask[0, :20], mask[1, 30:], mask[2, 10:35] = 0, 0, 0

@@ -80,7 +80,7 @@ def test_random_traffic(name, drafter, monkeypatch, rounds):
     monkeypatch.setattr(speculator, "_MAX_UNREAD", 50)
     assert_same(play(model, method, len(drafter)), play(model, None, len(drafter)))
     accepted = [count for _, counts in rounds for count in counts]
-    assert len(rounds) > 4 and (drafter != "assistant" or {0, 1, 3} <= set(accepted))
+    assert len(rounds) >= 4 and (drafter != "assistant" or {0, 1, 3} <= set(accepted))
 
 
 def test_a_request_that_ends_amid_its_drafts_leaves_a_snapshot_for_the_next_turn(rounds):

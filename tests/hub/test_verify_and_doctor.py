@@ -14,6 +14,8 @@ from hub_upload import doctor, trial, verify
 from hub_upload.passages import PASSAGES
 from modeling.loading.names import checkpoint_shapes
 from modeling.ops import backends
+from modeling.ops.simd.bytes import path as instructions
+from modeling.ops.simd.compiler import target
 
 from ..tiny import tiny_model
 from .helpers import command, edit_json, fails
@@ -173,5 +175,11 @@ def test_doctor_advises_only_what_the_default_path_uses(monkeypatch, capsys, ins
     out = capsys.readouterr().out
     rows = dict(line.split(maxsplit=1) for line in out.splitlines() if line)
     assert rows["torch"] == torch.__version__ and rows.keys() >= backends.PREFERENCE.keys()
-    assert set(re.findall(r"pip install '([\w-]+)", out)) == advised and rows["attention"] == "torch"
+    assert set(re.findall(r"pip install '([\w-]+)", out)) == {*advised, "numba"} and rows["attention"] == "torch"
     assert ("To train Kimi" in rows["kda"]) == ("fla-core" in advised)
+
+
+@pytest.mark.numba
+def test_doctor_names_the_cpus_instructions(capsys):
+    command("doctor")
+    assert f"Inference on the CPU: numba with {instructions(target())}." in capsys.readouterr().out

@@ -1,7 +1,6 @@
 """Quantised weights on a CPU, where no kernel reads them."""
 
 import gc
-import sys
 
 import pytest
 import torch
@@ -51,12 +50,11 @@ def test_the_copy_goes_with_its_weight_and_training_keeps_none():
     assert not unpacked._KEPT.matrices and not unpacked._KEPT.nbytes
 
 
-def test_without_memory_nothing_is_kept_and_the_extra_is_named_once(calls, monkeypatch, said):
+def test_without_memory_nothing_is_kept_and_the_extra_is_named_once(calls, monkeypatch, said, without_numba):
     weight = encoded(BY_NAME["GPTQ"])[0]
-    monkeypatch.setitem(sys.modules, "numba", None)
     monkeypatch.setattr(unpacked, "free_bytes", lambda device: 7 * weight.N * weight.K)
     check(weight), check(weight)
-    assert len(calls) == 2 and said("too little memory") == said("hybridlm[cpu]") == 1
+    assert len(calls) == 2 and said("too little memory") == said("packed: pip install") == 1
 
 
 @pytest.mark.parametrize("limit", ["1000", "max"])

@@ -145,3 +145,12 @@ def test_every_kernel_compiles_for_arm(monkeypatch):
         with threads(4):
             tiny_model(name).bfloat16().generate(random_ids(1, 5), max_new_tokens=6, prompt_lookup_num_tokens=2)
     assert compiled >= {"product", "_conv", "_scan", "_kda", "_attend", "_merge", "_states", "_combine", "_norm"}
+
+
+@torch.no_grad()
+def test_a_long_prompt_is_read_in_chunks_of_512_tokens(passes):
+    model, ids = tiny_model("kimi_linear"), random_ids(1, 1100)
+    with using("torch"):
+        want = model(ids).logits
+    close(model(ids).logits, want)
+    assert [shape.tokens for shape in passes] == [512, 512, 76]

@@ -157,7 +157,7 @@ CHANGES = {
 @pytest.mark.parametrize("embedded", [(), (0,), (1,), (0, 1)], ids="embeddings in turns {}".format)
 @pytest.mark.parametrize("change", CHANGES)
 @torch.no_grad()
-def test_a_kept_cache_reads_the_text_again_only_if_it_has_changed(change, embedded, monkeypatch, said):
+def test_a_kept_cache_reads_the_text_again_only_if_it_has_changed(change, embedded, monkeypatch, said, without_numba):
     model, cache, ids = small(), HybridCache(), random_ids(2, 12).to(DEVICE)
     options = {"past_key_values": cache, "max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
 

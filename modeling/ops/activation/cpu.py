@@ -17,7 +17,7 @@ def _activate(
 ) -> None:  # fmt: skip
     for row in loop(0, rows):
         for at in shared_spans(width, ragged):
-            h, factor = (x + row * x_stride)[at], up and (up + row * up_stride)[at]
+            h, factor = (x + row * x_stride)[at], None if up is None else (up + row * up_stride)[at]
             if NAME == "situ":
                 h = tanh(h / beta) * beta * sigmoid(h)
                 factor = tanh(factor / linear_beta) * linear_beta if factor is not None and linear_beta else factor

@@ -115,13 +115,13 @@ def _attend(
                 top, total = Variable(constant(_LOWEST, F32, LANES)), Variable(zeros())
                 mixed.clear(value * LANES)
                 for first in loop(start, stop, _KEYS):
-                    for i in loop(0, _KEYS):
-                        entry = _entry(now, own, minimum(first + i, stop - 1), entries, layout)
+                    for key in loop(0, _KEYS):
+                        entry = _entry(now, own, minimum(first + key, stop - 1), entries, layout)
                         for buffer, count, at in ((keys, size, 0), (values, value, layout.values_at)):
                             source = entry + (at + tile.kv_head * count)
                             for piece in spans(0, count):
                                 (source + (_KEYS * layout.width + piece.first)).prefetch()
-                                (buffer + i * count)[piece] = source[piece]
+                                (buffer + key * count)[piece] = source[piece]
                     sums = [Variable(zeros()) for _ in range(_KEYS)]
                     for d in loop(0, size):
                         for i, score in enumerate(sums):

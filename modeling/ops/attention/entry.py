@@ -47,7 +47,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, state: KeyValue, settings: Settin
     if isinstance(state, Slots) and has_cpu_kernels(q):
         from .cpu import attend_on_cpu
 
-        return attend_on_cpu(q, torch.cat([k, v], dim=2).flatten(2), *v.shape[2:], state, settings.scale)
+        return attend_on_cpu(q, torch.cat([k, v], dim=2).flatten(2), v.shape[2], v.shape[3], state, settings.scale)
     if isinstance(state, Slots):
         from .step import attention_in_place
 

@@ -63,9 +63,9 @@ def _add_products(totals: list[list[Variable]], units: Sequence[Unit], inputs: S
         sums = [[x[_STARTS + part].spread() if rounded else zeros()] * len(units) for x in inputs]
         for index in range(part * size, (part + 1) * size):
             codes = [Value(unit.codes[index].ir) for unit in units]
-            for row, x in enumerate([x[index] for x in inputs]):
+            for row, word in enumerate([x[index] for x in inputs]):
                 pairs = zip(sums[row], codes)
-                sums[row] = [dot(s, c, x, _signed(codec)) if rounded else fma(c, x, s) for s, c in pairs]
+                sums[row] = [dot(s, c, word, _signed(codec)) if rounded else fma(c, word, s) for s, c in pairs]
         for own, row_sums, x in zip(totals, sums, inputs):
             floats = x.view(torch.float32)
             for total, product, unit in zip(own, row_sums, units):
@@ -87,13 +87,13 @@ class _Staged(Value):
 
 
 class _Job(NamedTuple):
-    """One matrix, and the `count` input rows that it multiplies. Its methods take the first output of a tile."""
+    """One matrix, and the input `rows` that it multiplies. Its methods take the first output of a tile."""
 
     codec: Codec
     whole: Tile
     outputs: Value
     columns: Value
-    count: Value
+    rows: Value
     source: Callable[[Value], Pointer]
     finish: Callable[[Value, Value, Value], None]
 
@@ -111,7 +111,7 @@ class _Job(NamedTuple):
 
     def few_rows(self, first: Value, most: int) -> None:
         """Rows past the end repeat the last."""
-        rows = [minimum(self.count - 1, row) for row in range(most)]
+        rows = [minimum(self.rows - 1, row) for row in range(most)]
         totals, sources = [[Variable(zeros())] for _ in rows], list(map(self.source, rows))
         for index, unit in self.units(first, 0, self.columns, 1):
             _add_products(totals, [unit], [_at_unit(x, index) for x in sources], self.codec)
@@ -144,8 +144,8 @@ class _Job(NamedTuple):
                         kept[at] = total
         for row in loop(start, stop):
             for tile in loop(0, tiles):
-                total = kept[Span((row - start) * width + tile * LANES)]
-                self.finish(row, self.tile_start(first + tile * LANES), total)
+                sums = kept[Span((row - start) * width + tile * LANES)]
+                self.finish(row, self.tile_start(first + tile * LANES), sums)
 
     def tile_start(self, first: Value) -> Value:
         """The last tile overlaps the one before it, so that no lane needs a mask."""

@@ -6,7 +6,7 @@ All float arithmetic is in float32. A vector has 16 lanes on every CPU, and LLVM
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Union
+from typing import NamedTuple, TypeAlias, Union
 
 import torch
 
@@ -18,6 +18,7 @@ except ImportError as error:
 LANES = 16
 I8, I16, I32, I64, F32 = *map(ir.IntType, (8, 16, 32, 64)), ir.FloatType()
 POINTER = ir.PointerType()
+Type: TypeAlias = ir.Type
 Operand = Union["Value", int, float]
 
 
@@ -73,7 +74,7 @@ class Value:
         return self._ir
 
     @property
-    def type(self) -> "ir.Type":
+    def type(self) -> Type:
         return self._ir.type
 
     @property
@@ -82,7 +83,7 @@ class Value:
         return getattr(self.type, "count", 0)
 
     @property
-    def element(self) -> "ir.Type":
+    def element(self) -> Type:
         return getattr(self.type, "element", self.type)
 
     @property
@@ -107,7 +108,7 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("A kernel's value is not known while it compiles. Use `when` or `where`.")
 
-    def to(self, element: "ir.Type", signed: bool = True) -> "Value":
+    def to(self, element: Type, signed: bool = True) -> "Value":
         """Converts an integer to float32 or to another width, or a float32 to an integer."""
         builder, wanted = NOW.builder, typed(element, self.lanes)
         if wanted == self.type:
@@ -117,7 +118,7 @@ class Value:
         convert = builder.trunc if element.width < self.element.width else builder.sext if signed else builder.zext
         return Value(convert(self.ir, wanted))
 
-    def bits_as(self, element: "ir.Type") -> "Value":
+    def bits_as(self, element: Type) -> "Value":
         """Reinterprets the bits. A vector's number of lanes follows the element's width."""
         return Value(NOW.builder.bitcast(self.ir, typed(element, self.lanes * _width(self.element) // _width(element))))
 
@@ -151,7 +152,7 @@ class Variable(Value):
     def set(self, value: Value) -> None:
         NOW.builder.store(value.ir, self._place)
 
-    def __iadd__(self, other: Operand) -> "Variable":
+    def __iadd__(self, other: Operand) -> "Variable":  # type: ignore[misc]
         self.set(self + other)
         return self
 
