@@ -83,7 +83,7 @@ def gpu_results(folder: Path = RESULTS) -> list[Results]:
     """Cards are kept apart, so that no ratio mixes two. The one with the most figures comes first."""
     by_card: dict[str, list[Row]] = defaultdict(list)
     for path in sorted(folder.glob("*.jsonl")):
-        if rows := [row for row in _rows(path) if "mixer" not in row]:
+        if rows := [row for row in _rows(path) if "machine" not in row]:
             cards = sorted({str(row["card"]) for row in rows if "card" in row})
             if len(cards) != 1:
                 raise SystemExit(f"{path} holds figures of {' and '.join(cards) or 'no card'}. Give each card a file.")
@@ -100,3 +100,9 @@ def cpu_results(folder: Path = RESULTS) -> dict[str, Row]:
         earlier = sum(other["mixer"] == row["mixer"] for other in mixers.values())
         mixers[f"{row['mixer']}, run {earlier + 1}" if earlier else str(row["mixer"])] = row
     return mixers
+
+
+def llama_cpp_results(folder: Path = RESULTS) -> dict[str, Row]:
+    """The latest row of benchmarks/llama_cpp.py for each model and format, by MODEL@FORMAT."""
+    rows = (row for path in sorted(folder.glob("*.jsonl")) for row in _rows(path) if "decode_ratio" in row)
+    return {f"{row['model']}@{row['format']}": row for row in rows}

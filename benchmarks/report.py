@@ -8,8 +8,8 @@ import json
 import re
 from pathlib import Path
 
-from .figures import RESULTS, Results, cpu_results, gpu_results
-from .tables import GPU_TABLES, cpu, label
+from .figures import RESULTS, Results, cpu_results, gpu_results, llama_cpp_results
+from .tables import CPU_TABLES, GPU_TABLES, cpu, label
 
 ROOT = Path(__file__).parents[1]
 CHART, PAGES = ROOT / "docs" / "decode.png", (ROOT / "README.md", ROOT / "docs" / "benchmarks.md")
@@ -22,6 +22,8 @@ def filled(page: str, folder: Path = RESULTS) -> str:
     def fill(match: re.Match[str]) -> str:
         if match[1] == "cpu":
             text = cpu(cpu_results(folder))
+        elif match[1] in CPU_TABLES:
+            text = CPU_TABLES[match[1]](llama_cpp_results(folder))
         else:
             shown = cards[:1] if match[1] == "headline" else cards
             tables = {results.card: GPU_TABLES[match[1]](results) for results in shown}

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from .figures import SPEED, Results, Row, ratio
 from .workload import FIRST_TOKEN_PROMPTS
@@ -27,7 +28,7 @@ def percent(value: float | None) -> str:
 
 
 def label(model: str) -> str:
-    return re.sub(r":(\d+)", r", first \1 layers", model).replace("@", ", ")
+    return re.sub(r":(\d+)", r", first \1 layers", model).replace(":", ", layers ").replace("@", ", ")
 
 
 def table(names: Iterable[str], columns: Columns, corner: str = "Model") -> str:
@@ -317,6 +318,43 @@ def cpu(mixers: dict[str, Row]) -> str:
     return "".join(runs) + table(sorted(mixers), columns, "Mixer")
 
 
+def _cells(rows: dict[str, Row], keys: dict[str, str]) -> Columns:
+    def cell(key: str, name: str) -> str:
+        row = rows[name]
+        value = ratio(row.get("peak_bytes"), row["file_bytes"]) if key == "peak_ratio" else row.get(key)
+        return shown(value, ".2f" if key.endswith("ratio") else ".1f") if "_" in key else speed(value)
+
+    return {heading: partial(cell, key) for heading, key in keys.items()}
+
+
+def _beside(other: str) -> dict[str, str]:
+    return {
+        "Decode": "decode",
+        f"Decode ÷ {other}": "decode_ratio",
+        "Prefill": "prefill",
+        f"Prefill ÷ {other}": "prefill_ratio",
+    }
+
+
+def _in(rows: dict[str, Row], *formats: str) -> list[str]:
+    return [name for name, row in rows.items() if row["format"] in formats]
+
+
+def cpu_gguf(rows: dict[str, Row]) -> str:
+    runs = sorted(
+        {f"{r['threads']} threads, {r['machine']} with {r['path']}, commit {r['commit']}.\n\n" for r in rows.values()}
+    )
+    columns = _cells(rows, {**_beside("llama.cpp"), "8 requests ÷ one": "at_once_ratio"})
+    return "".join(runs) + table(_in(rows, "BF16", "Q8_0", "Q4_0", "Q4_K_M"), columns)
+
+
+_START = {"Peak ÷ file": "peak_ratio", "Empty kernel cache, s": "cold_seconds", "Warm, s": "warm_seconds"}
+CPU_TABLES: dict[str, Callable[[dict[str, Row]], str]] = {
+    "cpu_headline": lambda rows: table(_in(rows, "Q4_K_M"), _cells(rows, _beside("llama.cpp"))),
+    "cpu_gguf": cpu_gguf,
+    "cpu_checkpoints": lambda rows: table(_in(rows, "fp8", "nvfp4"), _cells(rows, _beside("bf16"))),
+    "cpu_start": lambda rows: table(rows, _cells(rows, _START)),
+}
 GPU_TABLES: dict[str, Callable[[Results], str]] = {
     **{f.__name__: f for f in (setting, headline, decode, decode_modes, first_calls, cross_decoder, longest_prompt)},
     **{f.__name__: f for f in (decode_beside_vllm, first_token, short_calls, mixed, under_load, memory, lora)},

@@ -24,8 +24,9 @@ _BLOCK = re.compile(rf"{SIGNATURE}((?:(?!{SIGNATURE}).)*?){_CLOSING}([0-9a-f ]*)
 _PARAGRAPH = re.compile(r"```.*?```|\S.*?(?=\n\s*\n|\Z)", re.DOTALL)
 _COPIED = re.compile(r"\s*<!-- Checksums of what came from the source:([0-9a-f ]*) -->")
 _REQUIREMENTS = """\
-It needs only `pip install torch "transformers>=5.17"`, and runs on the CPU and on GPUs. Keep `trust_remote_code=True`:
-without it, transformers loads Jamba, Nemotron-H and Kimi Linear with its own classes, and cannot load the others."""
+It needs only `pip install torch "transformers>=5.17"`, and runs on the CPU and on GPUs. On a CPU it is several times
+faster after `pip install numba`. Keep `trust_remote_code=True`: without it, transformers loads Jamba, Nemotron-H and
+Kimi Linear with its own classes, and cannot load the others."""
 _TOOLS_BY_CLASS = """\
 `architectures` in `config.json` names the model's class, as vLLM and converters expect. `transformers serve`, and TRL's
 trainers when they are given a name, look that class up in transformers, so they may take transformers' own class or

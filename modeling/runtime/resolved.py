@@ -22,7 +22,7 @@ from .graphs import Graphs
 from .layer_loop import Decoder, roots
 from .others import Limits
 from .stages import find_places, find_stages, placement_fallback_reason
-from .watch import DecoderWatch, Watch, is_observed, is_plain_inside, walk
+from .watch import DecoderWatch, Watch, is_foreign, is_observed, is_plain_inside, walk
 
 MAX_GRAPHS = 64  # for each pipeline stage
 
@@ -30,6 +30,7 @@ MAX_GRAPHS = 64  # for each pipeline stage
 class ResolvedModel:
     """observed: the caller's own code sees a layer or a part of one.
 
+    has_foreign: a module at any depth is of a class that we do not know, so a CPU records no tape.
     fallback_reason: why the in-place kernels would not compute what the modules do, or None.
     compiled: the dtypes for which those kernels are compiled.
     stages: the pipeline stages, or none if one graph holds all layers.
@@ -44,7 +45,7 @@ class ResolvedModel:
         self._kinds = [weakref.ref(mixer) for mixer in {type(mixer): mixer for mixer in mixers}.values()]
         self.layers = max(self.specs, default=0) + 1
         seen, places = [is_observed(unit) for unit in units], find_places(units)
-        self.observed, self._mapped = any(seen), bool(places)
+        self.observed, self._mapped, self.has_foreign = any(seen), bool(places), any(map(is_foreign, modules))
         if self.observed and not places:
             places = [Place(next(model.blocks[0].parameters(), torch.empty(0)).device, False)] * len(units)
         with torch.no_grad():

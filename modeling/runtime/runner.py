@@ -88,7 +88,8 @@ class ModelRunner:
         if on_cpu := in_place and has_cpu_kernels(
             like
         ):  # they keep no log, and only a padded pass folds in that of a GPU
-            in_place, pad = not any(sequence.progress.logged for sequence in batch.sequences), taped
+            in_place = not any(sequence.progress.logged for sequence in batch.sequences)
+            pad = (lambda _: None) if self.resolved.has_foreign else taped
         if not (in_place and batch.verifies):
             batch.pool.pending.synchronize()
         if in_place and (batch.is_rectangular or not self.resolved.observed):

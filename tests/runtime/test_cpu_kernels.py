@@ -122,6 +122,18 @@ def test_a_function_that_reads_values_gets_no_tape_and_runs_once_a_call(read):
     assert not graphs.kept
 
 
+def test_a_module_of_the_callers_own_is_called_at_every_step():
+    class Counting(torch.nn.Sequential):
+        def forward(self, x):
+            calls.append(x.shape[1])
+            return super().forward(x)
+
+    model, calls = tiny_model("nemotron_h", hybrid_override_pattern="M-"), []
+    model.backbone.layers[1].mixer.up_proj = Counting(model.backbone.layers[1].mixer.up_proj)
+    model.generate(random_ids(1, 3), max_new_tokens=6)
+    assert calls == [3, 1, 1, 1, 1, 1]
+
+
 def test_without_the_extra_the_cpu_runs_in_torch(without_numba, passes):
     assert tiny_model("jamba").generate(random_ids(1, 4), max_new_tokens=3).shape == (1, 7) and not passes
 
@@ -143,7 +155,9 @@ def test_every_kernel_compiles_for_arm(monkeypatch):
         cpu_product(torch.zeros(2, 512, dtype=torch.bfloat16), weight_of(name)[0])
     for name in ("jamba", "nemotron_h", "kimi_linear"):
         with threads(4):
-            tiny_model(name).bfloat16().generate(random_ids(1, 5), max_new_tokens=6, prompt_lookup_num_tokens=2)
+            tiny_model(name, **WIDE.get(name, {})).bfloat16().generate(
+                random_ids(1, 5), max_new_tokens=6, prompt_lookup_num_tokens=2
+            )
     assert compiled >= {"product", "_conv", "_scan", "_kda", "_attend", "_merge", "_states", "_combine", "_norm"}
 
 
