@@ -72,7 +72,8 @@ def test_half_precision_inputs(name, path):
         with threads(3):
             assert torch.equal(cpu.cpu_product(x, weight), many)
             for rows in (1, 3, 7):
-                assert torch.equal(cpu.cpu_product(x[-rows:], weight), many[-rows:])
+                few = cpu.cpu_product(x[-rows:], weight)
+                assert_close(name, few, many[-rows:].double(), 0 if whole_numbers or rows > 1 else 2**-7)
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 """The CPU's one matrix product, for every format and for experts, and the kernel that prepares its inputs.
 
 A few input rows multiply the weights as they are unpacked. More rows share a chunk that is unpacked to the stack.
-Both ways add in the same order, so a row's result does not depend on the others.
+Both ways add in the same order, so with whole-number codes a row's result does not depend on the number of rows.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from ..simd.bytes import VNNI, dot, path, takes_whole_bytes
-from ..simd.functions import fma, magnitude, maximum, minimum, nearest, reduced
+from ..simd.functions import fma, magnitude, maximum, minimum, nearest, reduced, sums_of_each
 from ..simd.loops import loop, share, when
 from ..simd.memory import Pointer, Span
 from ..simd.values import F32, I8, I32, LANES, NOW, Operand, Value, Variable, constant, vector, where, zeros
@@ -21,7 +21,7 @@ from .cpu_unpack import UNIT, Codec, Tile, Unit
 _SCALE, _STARTS, _SUM, ROUNDED_WORDS = 8, 9, 11, 12
 _CHUNK, _ROW_BLOCK, _ROWS = 256, 256, 4  # the columns and input rows of a step, and the rows that share a load
 _SLOTS = UNIT + 3  # the most vectors in an unpacked unit
-_LINE = 64
+_LINE, _AHEAD = 64, 8192  # bytes
 _FEW_ROWS = (0, 1, 4, 8)
 
 
@@ -104,6 +104,8 @@ class _Job(NamedTuple):
         for column in loop(start, stop, codec.columns):
             offset = column // codec.columns * codec.size
             later, lines = rows + (offset + whole.stride * ahead) * LANES, range(0, LANES * codec.size, _LINE)
+            if whole.group and whole.scales:
+                (whole.scales[0] + ((first + ahead * LANES) * whole.groups + column // whole.group * LANES)).prefetch()
             for index, unit in enumerate(codec.unpack(whole._replace(codes=rows + offset, row=first, column=column))):
                 for line in lines[index * len(lines) // count : (index + 1) * len(lines) // count]:
                     (later + line).prefetch()
@@ -118,6 +120,17 @@ class _Job(NamedTuple):
             totals[0][0].finish_here()  # or LLVM would gather all of a block's prefetches in one burst
         for row, (total,) in zip(rows, totals):
             self.finish(row, first, total)
+
+    def one_row_in_order(self, first: Value, read: Callable[[Pointer], Value]) -> None:
+        """Floats need no transposing for one input row, and memory gives them a fifth faster in their own order."""
+        sums, x = Pointer.local(LANES * LANES), self.source(constant(0))
+        for lane in loop(0, LANES):
+            row, total = self.whole.codes + (first + lane) * self.whole.stride, Variable(constant(0, F32, UNIT))
+            for unit in loop(0, self.columns // UNIT):
+                (row + (unit * self.codec.size + _AHEAD)).prefetch()
+                total.set(fma(read(row + unit * self.codec.size), x[Span(unit * UNIT, None, UNIT)], total))
+            sums[Span(lane * LANES)] = total.pick(range(LANES)) + total.pick(range(LANES, UNIT))
+        self.finish(constant(0), first, sums_of_each([sums[Span(lane * LANES)] for lane in range(LANES)]))
 
     def many_rows(self, first: Value, start: Value, stop: Value, tiles: int) -> None:
         """Multiplies input rows from `start` to `stop` by neighbouring tiles. One past the end repeats the last."""
@@ -203,7 +216,10 @@ def product(
         for fewer, most in pairwise(_FEW_ROWS):
             with when((count > fewer) & (count <= most)):
                 for first in loop(start, stop, LANES):
-                    job.few_rows(job.tile_start(first), most)
+                    if most == 1 and codec.in_order is not None:
+                        job.one_row_in_order(job.tile_start(first), codec.in_order)
+                    else:
+                        job.few_rows(job.tile_start(first), most)
         with when(count > _FEW_ROWS[-1]):
             for row in loop(0, count, _ROW_BLOCK):
                 for first in loop(start, stop, _tiles() * LANES):

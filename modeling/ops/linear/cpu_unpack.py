@@ -206,10 +206,19 @@ def float16(tile: Tile) -> Iterator[Unit]:
     yield Unit([_half(word, high) for word in tile.words(0, 16) for high in (False, True)])
 
 
+def _floats(dtype: torch.dtype) -> Callable[[Pointer], Value]:
+    return lambda codes: codes.view(dtype)[Span(0, None, UNIT)]
+
+
+def _e4m3_in_order(codes: Pointer) -> Value:
+    return _e4m3(codes[Span(0, None, UNIT)].to(I16) << 8) * 256.0
+
+
 class Codec(NamedTuple):
     """A block has `columns` weights in `size` bytes. `zero` is None in a format of floats.
 
     halves: each half of a unit has its own scale. order: the columns of a unit's codes.
+    in_order: reads a unit of one row as float32, in a format of floats without block scales.
     """
 
     unpack: Callable[[Tile], Iterator[Unit]]
@@ -218,6 +227,7 @@ class Codec(NamedTuple):
     columns: int = UNIT
     halves: bool = False
     order: tuple[int, ...] = tuple(range(UNIT))
+    in_order: Callable[[Pointer], Value] | None = None
 
 
 _NVFP4 = Codec(nvfp4, 16, 12, halves=True, order=_PAIRED)
@@ -234,9 +244,9 @@ CODECS: dict[str | torch.dtype, Codec] = {
     **dict.fromkeys(("nvfp4", "nvfp4_divided"), _NVFP4),
     "mxfp4": Codec(mxfp4, 16, 12, order=_PAIRED),
     "int4": Codec(int4, 16, 8, order=_PAIRED),
-    **dict.fromkeys(("e4m3", "e4m3_rows"), Codec(e4m3, 32)),
+    **dict.fromkeys(("e4m3", "e4m3_rows"), Codec(e4m3, 32, in_order=_e4m3_in_order)),
     "e4m3_blocks": Codec(e4m3_blocks, 32),
     "mxfp8": Codec(mxfp8, 32),
-    torch.bfloat16: Codec(bfloat16, 64),
-    torch.float16: Codec(float16, 64),
+    torch.bfloat16: Codec(bfloat16, 64, in_order=_floats(torch.bfloat16)),
+    torch.float16: Codec(float16, 64, in_order=_floats(torch.float16)),
 }
