@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from benchmarks import report
 from benchmarks.figures import gpu_results
 from benchmarks.models import SHAPES, config_keys
-from benchmarks.tables import GPU_TABLES
+from benchmarks.tables import CPU_TABLES, GPU_TABLES
 from hub_upload.cli import main
 from modeling.runtime.resolved import resolve_model
 from modeling.state.specs import KeyValueSpec, slot_bytes
@@ -78,7 +78,7 @@ def test_the_tables_and_the_chart_are_those_of_the_results():
     remedy = "Run python -m benchmarks.report"
     for path in report.PAGES:
         assert page(path) == report.filled(page(path)), remedy
-    assert set(re.findall(r"<!-- table: (\w+)", "".join(map(page, report.PAGES)))) == {*GPU_TABLES, "cpu"}
+    assert set(re.findall(r"<!-- table: (\w+)", "".join(map(page, report.PAGES)))) == {*GPU_TABLES, *CPU_TABLES, "cpu"}
     assert json.dumps(report.bars(gpu_results()[0])).encode() in report.CHART.read_bytes(), remedy
 
 
