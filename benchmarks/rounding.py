@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from modeling.layers.quantised import QuantisedLinear
+from modeling.ops.linear import cpu
 from modeling.ops.linear.formats import GGUF_FORMATS
 
 from .quantised import projections, quantise
@@ -56,7 +57,8 @@ def packed(model: PreTrainedModel, form: str) -> PreTrainedModel:
 
 @torch.no_grad()
 def log_probabilities(model: PreTrainedModel, rows: Tensor, backend: str) -> Tensor:
-    with mock.patch.dict(os.environ, HYBRIDLM_BACKEND=backend):
+    """All inputs are rounded, since those of this model are so narrow that most would be spared."""
+    with mock.patch.dict(os.environ, HYBRIDLM_BACKEND=backend), mock.patch.object(cpu, "WIDEST_UNROUNDED", 0):
         return model(rows, use_cache=False).logits[:, :-1].flatten(0, 1).float().log_softmax(-1)
 
 

@@ -96,6 +96,11 @@ def test_an_embedding_gives_the_files_values(name):
         embedding(ids + 136)
 
 
+def test_narrow_inputs_are_not_rounded():
+    (weight, _), x = weight_of("Q4_0", K=256), torch.randn(3, 256).bfloat16()
+    assert torch.equal(cpu.cpu_product(x, weight), cpu.cpu_product(x.float(), weight).bfloat16())
+
+
 @torch.no_grad()
 def test_a_row_of_zeros_or_with_nan_affects_no_other():
     (weight, _), x = weight_of("Q4_0"), torch.randn(3, 512).bfloat16()
@@ -121,7 +126,7 @@ def test_a_projection_with_a_hook_is_called(spy):
 
 
 def test_reentrant_checkpointing_rounds_in_neither_of_its_passes():
-    (module, _), x = module_of("Q4_0", 32, 64), torch.randn(2, 64).bfloat16().requires_grad_()
+    (module, _), x = module_of("Q4_0", 32, 512), torch.randn(2, 512).bfloat16().requires_grad_()
     with using("torch"):
         want = module(x)
     assert torch.equal(torch.utils.checkpoint.checkpoint(project, x, module, use_reentrant=True), want)

@@ -1,4 +1,4 @@
-"""Multiplies by a `Weight` on a CPU. Beside whole-number codes, inputs in half precision are rounded to 8 bits."""
+"""Multiplies by a `Weight` on a CPU. Beside whole-number codes, wide inputs in half precision are rounded to 8 bits."""
 
 import functools
 from typing import NamedTuple
@@ -17,6 +17,8 @@ from .formats import DENSE
 from .weight import Weight
 
 _MAX_DENSE_ROWS = 8  # with more rows for each matrix, torch's product is faster, if this CPU has one for the dtype
+# Inputs this narrow are those of the time steps and decays, whose errors compound, and whose products are cheap.
+WIDEST_UNROUNDED = 256
 _SCALINGS = {"e4m3": "times", "nvfp4": "times", "nvfp4_divided": "over", "e4m3_rows": "rows"}
 
 
@@ -53,7 +55,7 @@ def cpu_product(x: Tensor, weight: Weight, routes: Routes | None = None) -> Tens
     assert codec is not None
     if x.shape[-1] != K:
         raise RuntimeError(f"An input of shape {tuple(x.shape)} cannot multiply a weight of {N} x {K}.")
-    rows, rounded = x.numel() // K, codec.zero is not None and x.dtype != torch.float32
+    rows, rounded = x.numel() // K, codec.zero is not None and x.dtype != torch.float32 and K > WIDEST_UNROUNDED
     inputs = x.new_empty(rows, K // UNIT * ROUNDED_WORDS, dtype=torch.int32) if rounded else None
     inputs = x.new_empty(rows, K, dtype=torch.float32) if inputs is None else inputs
     launch(prepare_inputs, rows * K, *with_row_stride(x), inputs, rows, K // UNIT, codec=codec)
