@@ -341,9 +341,8 @@ def _in(rows: dict[str, Row], *formats: str) -> list[str]:
 
 
 def cpu_gguf(rows: dict[str, Row]) -> str:
-    runs = sorted(
-        {f"{r['threads']} threads, {r['machine']} with {r['path']}, commit {r['commit']}.\n\n" for r in rows.values()}
-    )
+    runs = sorted({f"{r['threads']} threads, {r['machine']} with {r['path']}. " for r in rows.values()})
+    runs.append(f"Commits: {', '.join(sorted({str(r['commit']) for r in rows.values()}))}.\n\n" * bool(rows))
     columns = _cells(rows, {**_beside("llama.cpp"), "8 requests ÷ one": "at_once_ratio"})
     return "".join(runs) + table(_in(rows, "BF16", "Q8_0", "Q4_0", "Q4_K_M"), columns)
 
