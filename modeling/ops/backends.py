@@ -14,7 +14,7 @@ from packaging.version import InvalidVersion, Version
 from torch import Tensor
 
 from ..compat.torch_ops import is_transforming
-from .numerics import matmul_dtype
+from .numerics import KERNEL_FLOATS, PLAIN_TENSORS, matmul_dtype
 
 BACKENDS = ("reference", "torch", "triton", "package", "numba")
 logger = logging.getLogger("hybridlm")
@@ -62,7 +62,6 @@ PREFERENCE = {
     "loss": ("triton",),
     "step": ("triton",),
 }
-_FLOATS, _ORDINARY = (torch.float32, torch.bfloat16, torch.float16), (Tensor, torch.nn.Parameter)
 _MUCH_SLOWER_IN_TORCH = ("scan", "ssd", "kda", "step")
 # The operations import this file, so a layer above them adds the trial that runs them. It raises if a kernel fails.
 TRITON_TRIALS: list[Callable[[], None]] = []
@@ -150,9 +149,12 @@ def sums_in_float32(device: torch.device) -> bool:
 
 def has_step_kernels(like: Tensor) -> bool:
     """Says whether the in-place kernels can run. They have no backward pass, and autocast cannot change their dtype."""
-    if torch.is_grad_enabled() or matmul_dtype(like) != like.dtype:
-        return False
-    return has_cpu_kernels(like) or choose("step", like) == "triton"
+    return has_triton_steps(like) or (has_cpu_kernels(like) and matmul_dtype(like) == like.dtype)
+
+
+def has_triton_steps(like: Tensor) -> bool:
+    """Says whether those kernels are Triton's, which run ahead of the host."""
+    return not torch.is_grad_enabled() and choose("step", like) == "triton" and matmul_dtype(like) == like.dtype
 
 
 def has_cpu_kernels(*tensors: Tensor | None) -> bool:
@@ -163,7 +165,7 @@ def has_cpu_kernels(*tensors: Tensor | None) -> bool:
     if torch.is_grad_enabled() or torch.compiler.is_compiling():
         return False
     for x in tensors:
-        if x is not None and not (x.is_cpu and type(x) in _ORDINARY and x.dtype in _FLOATS):
+        if x is not None and not (x.is_cpu and type(x) in PLAIN_TENSORS and x.dtype in KERNEL_FLOATS):
             return False
     if forced() not in (None, "numba") or TRIAL_BACKEND.get() or is_transforming():
         return False

@@ -5,6 +5,9 @@ import contextlib
 import torch
 from torch import Tensor
 
+KERNEL_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)  # a kernel cannot read a subclass by its address
+
 
 def at_least_float32(x: Tensor) -> Tensor:
     """x in float32, or unchanged in float64."""

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .backends import has_cpu_kernels
-from .linear.entry import project
+from .linear.entry import multiply_on_cpu, project
 from .linear.resolve import resolve_dense
 from .norm.parts import norm_parts
 from .numerics import autocasting
@@ -44,9 +43,7 @@ class Selection(NamedTuple):
             parts = self.projected.split_with_sizes(self.sizes, -1)
         r, B, C = self.ordered(parts)
         weight = resolve_dense(self.dt_proj)
-        if weight and has_cpu_kernels(r) and not autocasting(r):
-            from .linear.cpu import can_multiply, cpu_product
-
-            if can_multiply(weight, r.dtype, r.numel() // weight.K):
-                return cpu_product(r, weight._replace(bias=None)), weight.bias, B, C
-        return (F.linear(r, weight.data), weight.bias, B, C) if weight else (project(r, self.dt_proj), None, B, C)
+        if weight is None:
+            return project(r, self.dt_proj), None, B, C
+        dt = None if autocasting(r) else multiply_on_cpu(r, weight._replace(bias=None))
+        return F.linear(r, weight.data) if dt is None else dt, weight.bias, B, C

@@ -8,7 +8,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from transformers.generation import BaseStreamer, EosTokenCriteria
 
 from ..compat.generation import pad_token
-from ..ops.backends import has_cpu_kernels, has_step_kernels
+from ..ops.backends import has_triton_steps
 from ..ops.numerics import power_of_two
 from ..ops.transfer import upload
 from ..state.flat_batch import BatchShape
@@ -46,8 +46,7 @@ class GenerateEngine(Engine):
         self._requests, device = self._make_requests(model.config.vocab_size, method is not None), home_device(model)
         sampler = Sampler(len(call.ids), model.config.vocab_size, device, _throw, torch_noise=True)
         speculator = None if method is None else Speculator(method.drafter(device, self.pad), method.policy(model))
-        like = torch.empty(0, dtype=model.dtype, device=device)
-        runs_ahead = has_step_kernels(like) and not has_cpu_kernels(like)
+        runs_ahead = has_triton_steps(torch.empty(0, dtype=model.dtype, device=device))
         super().__init__(FixedBatch(cache, self._requests), sampler, speculator, runs_ahead)
         self.verifies_in_turn = self.callbacks is not None
         if call.config.return_dict_in_generate and call.config.output_hidden_states:

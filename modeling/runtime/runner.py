@@ -85,9 +85,8 @@ class ModelRunner:
         ends = self.ends if inputs.ndim == 1 else None
         like, rows = inputs if ends is None else ends.like, len(batch.counts)
         in_place = self.works_in_place(like, batch.decodes == rows)
-        if on_cpu := in_place and has_cpu_kernels(
-            like
-        ):  # they keep no log, and only a padded pass folds in that of a GPU
+        on_cpu = in_place and has_cpu_kernels(like)
+        if on_cpu:  # its kernels keep no log, and only a padded pass folds in one that a GPU has left
             in_place = not any(sequence.progress.logged for sequence in batch.sequences)
             pad = (lambda _: None) if self.resolved.has_foreign else taped
         if not (in_place and batch.verifies):

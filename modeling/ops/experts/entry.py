@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..activation.entry import KERNEL_ACTIVATIONS, Activation, activate, activate_reference, activated_linear, halves
-from ..backends import choose, has_cpu_kernels, has_step_kernels
+from ..backends import choose, has_cpu_kernels, has_triton_steps
 from ..linear.weight import Weight, dense_stack
 from ..numerics import at_least_float32, autocasting, matmul_dtype, needs_grad, without_autocast
 
@@ -31,10 +31,9 @@ def experts(
         shapes = ", ".join(str(tuple(t.shape)) for t in (x, chosen, weights, up, down))
         raise ValueError(f"The experts' x, chosen, weights, up and down do not fit together (gated={gated}): {shapes}.")
     ordinary = type(x) is Tensor and x.dtype == up.dtype == down.dtype and activation.name in KERNEL_ACTIVATIONS
-    if has_cpu_kernels(x):
-        if stacks := cpu_stacks(x, chosen, lambda: [dense_stack(up), dense_stack(down)]):
-            return experts_of_stacks(x, chosen, weights, stacks, activation)
-    elif ordinary and 0 < len(x) <= FEW_TOKENS and has_step_kernels(x):
+    if stacks := cpu_stacks(x, chosen, lambda: [dense_stack(up), dense_stack(down)]):
+        return experts_of_stacks(x, chosen, weights, stacks, activation)
+    if ordinary and 0 < len(x) <= FEW_TOKENS and has_triton_steps(x):
         from .step import experts_step
 
         return experts_step(x, chosen, weights, up, down, activation, gated)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..activation.entry import KERNEL_ACTIVATIONS, Activation, activate, activated_linear, halves
-from ..backends import has_cpu_kernels, has_step_kernels
+from ..backends import has_cpu_kernels, has_triton_steps
 from ..numerics import autocasting
 from .formats import DENSE
 from .lora import call_projections
@@ -17,18 +17,23 @@ MAX_QUANTISED_ROWS = 256  # beyond this it is faster to dequantise a matrix once
 
 
 def _has_few_rows(x: Tensor) -> bool:
-    few = type(x) is Tensor and has_step_kernels(x) and 0 < x.numel() <= MAX_QUANTISED_ROWS * x.shape[-1]
-    return few and not has_cpu_kernels(x)
+    return type(x) is Tensor and has_triton_steps(x) and 0 < x.numel() <= MAX_QUANTISED_ROWS * x.shape[-1]
+
+
+def multiply_on_cpu(x: Tensor, weight: Weight) -> Tensor | None:
+    """Returns x @ weight.T + bias from the CPU's product, or None where that does not serve the call."""
+    if not has_cpu_kernels(x):
+        return None
+    from .cpu import can_multiply, cpu_product
+
+    return cpu_product(x, weight) if can_multiply(weight, x.dtype, x.numel() // weight.K) else None
 
 
 def _project_on_cpu(x: Tensor, linear: nn.Linear) -> Tensor:
-    from .cpu import can_multiply, cpu_product
-
     weight = resolve_weight(linear)
-    if weight is None or not can_multiply(weight, x.dtype, x.numel() // weight.K):
+    if weight is None or (y := multiply_on_cpu(x, weight)) is None:
         return call_projections(x, (linear,))[0]
-    y, lora = cpu_product(x, weight), weight.lora
-    if lora is None:
+    if (lora := weight.lora) is None:
         return y
     return y.add_(F.linear(F.linear(x.to(lora.A.data.dtype), lora.A.data), lora.B.data), alpha=lora.scale)
 

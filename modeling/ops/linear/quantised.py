@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..autograd import Context
-from ..backends import choose, forced, has_cpu_kernels
+from ..backends import choose, forced
 from ..numerics import cast, matmul_dtype
 from .dequantise import dequantise
+from .entry import multiply_on_cpu
 from .formats import Format
 from .unpacked import unpacked_once
 from .weight import Weight, quantised_weight
@@ -51,11 +52,8 @@ def _may_keep_unpacked(x: Tensor) -> bool:
 def quantised_linear(x: Tensor, weight: Weight) -> Tensor:
     """F.linear with the dequantised matrix and the bias. lora.py adds an adapter."""
     x = cast(x, matmul_dtype(x))
-    if has_cpu_kernels(x):
-        from .cpu import can_multiply, cpu_product
-
-        if can_multiply(weight, x.dtype, x.numel() // weight.K):
-            return cpu_product(x, weight)
+    if (y := multiply_on_cpu(x, weight)) is not None:
+        return y
     if _may_keep_unpacked(x):
         y = F.linear(x, unpacked_once(weight, x.dtype))
     else:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from ..backends import forced
+from ..numerics import KERNEL_FLOATS, PLAIN_TENSORS
 from .formats import DENSE, FLOAT8, Format, stored_shape
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_ORDINARY, _BIASES = (Tensor, nn.Parameter), (type(None), nn.Parameter)
+_BIASES = (type(None), nn.Parameter)
 _MAX_WEIGHTS = 2**31  # the kernels index a matrix in 32 bits
 
 
@@ -52,9 +52,9 @@ class Weight(NamedTuple):
         together, tensors = self.format.together, (self.data, *self.scales)
         if self.N * self.K >= _MAX_WEIGHTS or self.K % together or self.group % together:
             return False
-        if (self.format is DENSE and self.data.dtype not in _FLOATS) or type(self.bias) not in _BIASES:
+        if (self.format is DENSE and self.data.dtype not in KERNEL_FLOATS) or type(self.bias) not in _BIASES:
             return False
-        return all(type(tensor) in _ORDINARY and tensor.is_contiguous() for tensor in tensors)
+        return all(type(tensor) in PLAIN_TENSORS and tensor.is_contiguous() for tensor in tensors)
 
     @property
     def layout(self) -> tuple[str, int, int, int]:
