@@ -48,7 +48,7 @@ def _rounded(name: str, linear: nn.Linear) -> nn.Module:
         weight = (
             to_fp8_by_row(values, linear.weight.dtype) if name == "fp8" else to_nvfp4(values, float(values.abs().max()))
         )
-    return QuantisedLinear(linear, weight.format, weight.named_tensors())
+    return QuantisedLinear(linear, weight.format, weight.named_tensors(), rounds_inputs=name == "fp8")
 
 
 def _in_nf4(linear: nn.Linear) -> nn.Module:

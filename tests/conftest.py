@@ -37,6 +37,7 @@ def pytest_configure():
 
         interpreter.type_comparisons_as_booleans()
         interpreter.compute_in_bfloat16()
+        interpreter.convert_float8_exactly()
         interpreter.skip_idle_work()
         interpreter.remember_types()
         interpreter.remember_builtins()

@@ -6,7 +6,7 @@ import inspect
 
 import numpy
 import torch
-from triton.language import bfloat16, block_type, float32, int1, tensor
+from triton.language import bfloat16, block_type, float8e4nv, float32, int1, tensor
 from triton.language.core import is_builtin
 from triton.runtime import interpreter
 
@@ -45,6 +45,26 @@ def compute_in_bfloat16():
     builder.cast_impl = lambda self, x, to: narrow(wide(x)) if to.scalar == bfloat16 else cast(self, wide(x), to)
     builder.create_dot = lambda self, a, b, *others: dot(self, wide(a), wide(b), *others)
     builder.get_bf16 = lambda self, value: narrow(self.get_fp32(value))
+
+
+def convert_float8_exactly():
+    """Its own conversion to e4m3 does not round to even, and is slow. This does what a GPU's instruction does."""
+    builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+    cast, convert, dot = builder.cast_impl, builder.create_fp_to_fp, builder.create_dot
+
+    def wide(x):
+        if x.dtype != float8e4nv:
+            return x
+        return handle(torch.from_numpy(x.data.copy()).view(torch.float8_e4m3fn).float().numpy(), float32)
+
+    def converted(self, x, to, rounding=None):
+        if to.scalar != float8e4nv:
+            return cast(self, wide(x), to) if x.dtype == float8e4nv else convert(self, x, to, rounding)
+        values = torch.from_numpy(cast(self, x, float32).data.copy()).clamp(-448, 448)
+        return handle(values.to(torch.float8_e4m3fn).view(torch.uint8).numpy(), float8e4nv)
+
+    builder.create_fp_to_fp = converted
+    builder.create_dot = lambda self, a, b, *others: dot(self, wide(a), wide(b), *others)
 
 
 def skip_idle_work():

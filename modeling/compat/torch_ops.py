@@ -45,6 +45,11 @@ def is_transforming() -> bool:
     return in_function or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
 
 
+def scaled_product(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Multiplies e4m3 matrices with a scale for each row of `a` and column of `b`. Older torch has no public form."""
+    return torch._scaled_mm(a, b, a_scales, b_scales, out_dtype=dtype, use_fast_accum=True)
+
+
 def cudnn_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, for_backward: bool) -> Tensor:
     """Causal attention on (rows, heads, time, size)."""
     return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, for_backward, 0.0, True, scale=scale)[0]

@@ -45,6 +45,7 @@ from ..loading.quantised.modules import (
     dequantise_model,
     dequantise_unused,
     gguf_layers,
+    keep_activations_wide,
     report_library,
     unstack_experts,
 )
@@ -58,6 +59,7 @@ from ..ops.trial import try_kernels
 from ..parallel.checkpoints import load_divided
 from ..parallel.modes import Settings, check_settings, distribute, sharding_plan
 from .config import HybridConfig
+from .narrow_caches import Choice, NarrowCaches
 from .saving import SavingModel
 
 
@@ -140,14 +142,22 @@ class HybridPreTrainedModel(SavingModel):
         allow_missing_weights: bool = False,
         stack_experts: bool = True,
         keep_unused_tensors: bool = True,
+        fp8_activations: bool = True,
+        state_dtype: Choice = None,
+        state_seed: int | None = None,
+        kv_cache_dtype: Choice = None,
         **kwargs: object,
     ) -> PreTrainedModel | tuple[PreTrainedModel, dict[str, object]]:
         """As in transformers, but a tensor that the checkpoint lacks is an error, unless `allow_missing_weights`.
 
         Without `stack_experts` each expert is a module, as in a quantised model, so that a QLoRA adapter fits.
         Tensors that the model does not use stay in host memory for later saves, unless `keep_unused_tensors` is False.
+        Without `fp8_activations`, activations stay wide even if the checkpoint declares them in FP8.
+        state_dtype="float16" and kv_cache_dtype="fp8" make the caches narrow. `state_seed` seeds the first's rounding.
         """
-        source = pretrained_model_name_or_path
+        source, narrow = pretrained_model_name_or_path, NarrowCaches.of(state_dtype, kv_cache_dtype, state_seed)
+        if not isinstance(fp8_activations, bool):
+            raise ValueError(f"`fp8_activations` is {fp8_activations!r}. It must be True or False.")
         if isinstance(config, PreTrainedConfig) and _is_foreign(config):
             config = cls.config_class.from_dict(config.to_dict())
         if gguf := open_gguf(source, kwargs):
@@ -187,6 +197,15 @@ class HybridPreTrainedModel(SavingModel):
         if gguf:
             model.name_or_path = model.base_model.name_or_path = model.config.name_or_path = str(source or gguf.repo)
             load_requested_adapter(model, kwargs)
+        narrow.apply(model.base_model)
+        if state_dtype is None and getattr(model.config, "mamba_ssm_cache_dtype", None) not in (
+            None,
+            "auto",
+            "float32",
+        ):
+            say_once("`mamba_ssm_cache_dtype` has no effect. For float16 states, pass state_dtype='float16'.")
+        if not fp8_activations:
+            keep_activations_wide(model)
         keep_exact_on_cpus(model)
         decompress_for_inner_model(model)
         dequantise_float8_head(model)

@@ -26,7 +26,7 @@ class Attention(Mixer):
     @property
     def settings(self) -> Settings:
         dropout = self.dropout if self.training else 0.0
-        return Settings(self.scale, dropout, attention_implementation(self.config) or "sdpa")
+        return Settings(self.scale, dropout, attention_implementation(self.config) or "sdpa", self.spec.scales)
 
     @property
     def has_prefill_kernels(self) -> bool:
@@ -59,5 +59,5 @@ class GroupedAttention(Attention):
         qkv = project_all(hidden, self.q_proj, self.k_proj, self.v_proj)
         q, k, v = (x.unflatten(-1, (-1, self.head_dim)) for x in qkv)
         state = self.state(batch)
-        o = attention(q, *visible(k, v, state), state, self.settings)
+        o = attention(q, *visible(k, v, state, self.spec.scales), state, self.settings)
         return project(o.flatten(2), self.o_proj)

@@ -4,12 +4,13 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
-from ..ops.linear.entry import project
+from ..ops.linear.entry import multiply_rounded, project, rounding_weight
 from ..ops.linear.normed import normed_linear
 from ..ops.linear.resolve import resolve_dense
 from ..ops.modules import plain
+from ..ops.norm.entry import gated_norm_rounded
 from ..ops.pieces import split
-from ..ops.ssd.entry import ssd
+from ..ops.ssd.entry import LARGEST_PROMPT_STATE, ssd
 from ..state.batch import Batch
 from ..state.specs import RecurrentSpec
 from .conv import CausalConv
@@ -55,6 +56,10 @@ class Mamba2(RecurrentMixer, KeepsFloat32):
         self.norm = Norm(inner, eps, group=inner // groups, gate_first=True)
         self.out_proj = nn.Linear(inner, hidden, bias=bias)
 
+    @property
+    def has_prefill_kernels(self) -> bool:
+        return self.spec.state[-1] <= LARGEST_PROMPT_STATE
+
     def initialise(self, std: float) -> None:
         draw_time_steps(self.dt_bias, *self.dt_init)
         count_decay_rates(self.A_log)
@@ -76,4 +81,6 @@ class Mamba2(RecurrentMixer, KeepsFloat32):
         y, norm, out = y.flatten(-2), self.norm, self.out_proj
         if torch.is_grad_enabled() and plain(norm, Norm) and (weight := resolve_dense(out)):
             return normed_linear(y, z, norm.weight, norm.eps, norm.group, weight.data, weight.bias)
+        if (weight := rounding_weight(y, out)) and plain(norm, Norm):
+            return multiply_rounded(gated_norm_rounded(y, z, norm.weight, norm.eps, norm.group), weight)
         return project(norm(y, z), out)

@@ -14,10 +14,16 @@ from ..ops.linear.weight import Lora, Weight, quantised_weight
 
 
 class QuantisedLinear(nn.Linear):
-    """The codes and scales are frozen parameters, since buffers are not offloaded. PEFT adapts it as a Linear."""
+    """The codes and scales are frozen parameters, since buffers are not offloaded. PEFT adapts it as a Linear.
 
-    def __init__(self, linear: nn.Linear, form: Format, tensors: dict[str, Tensor]) -> None:
+    rounds_inputs: its checkpoint declares FP8 activations.
+    """
+
+    def __init__(
+        self, linear: nn.Linear, form: Format, tensors: dict[str, Tensor], rounds_inputs: bool = False
+    ) -> None:
         nn.Module.__init__(self)
+        self.rounds_inputs = rounds_inputs
         self.form, self.in_features, self.out_features = form, linear.in_features, linear.out_features
         self.compute_dtype = linear.weight.dtype  # PEFT creates the adapters in this dtype
         for name, tensor in tensors.items():
@@ -52,7 +58,7 @@ class QuantisedLinear(nn.Linear):
         return [getattr(self, name) for name in self.form.parts if name]
 
     def stored(self, lora: Lora | None = None) -> Weight:
-        return quantised_weight(self.form, *self._tensors(), bias=self.bias, lora=lora)
+        return quantised_weight(self.form, *self._tensors(), bias=self.bias, lora=lora, rounds=self.rounds_inputs)
 
     def forward(self, x: Tensor) -> Tensor:
         return quantised_linear(x, self.stored())

@@ -15,8 +15,9 @@ from .segments import Segments
 # The columns of a sequence's record: its slot, where its new tokens start, their count, the tokens before them, how
 # many of those are still in the log (see ssd/step.py), and the tokens, old and new, of the sequences before it.
 SLOT, START, COUNT, PAST, LOGGED, EARLIER, COLUMNS = range(7)
-# The columns of a layer's row in the address table. A recurrent layer has up to three convolutions from CONV on.
-STATE, LOG, CONV = range(3)
+# The columns of a layer's row in the address table. A recurrent layer has up to three convolutions from CONV on, and
+# then the seed with which a narrow state is rounded.
+STATE, LOG, CONV, SEED = 0, 1, 2, 5
 ENTRIES, PAGE_TABLE, PAGE_COLUMNS = range(3)
 ADDRESSES = 6
 PAGE_TOKENS = 64
@@ -50,7 +51,9 @@ class Slots(NamedTuple):
     prefills: those of the sequences that read any number of tokens, or None.
     window: of an attention layer. Token p has the cell p % window of its sequence's pages.
     writes: false for a layer that attends on another layer's entries.
-    gather: returns the stored entries of the prefills, end to end. It is None where the pass may become a graph.
+    gather: returns the stored entries of the prefills, end to end. It is None where the pass may become a graph, or
+        has too few queries to repay that copy.
+    narrow: the state is float16, or the entries are e4m3.
     rows: if it is not 0, the layer has a hook, and so holds its tokens as (rows, time). The operation flattens them.
     """
 
@@ -62,6 +65,7 @@ class Slots(NamedTuple):
     gather: Callable[[], Tensor] | None = None
     drafts: Drafts | None = None
     rows: int = 0
+    narrow: bool = False
 
     def flattened(self, operation: Callable[..., Tensor], *arguments: object) -> Tensor:
         """Calls `operation` on each tensor as (1, tokens, ...) and the flat slots. Returns (rows, time, ...)."""

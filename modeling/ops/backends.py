@@ -134,6 +134,12 @@ def has_kernels(device: torch.device) -> bool:
 
 
 @functools.cache
+def has_float8(device: torch.device) -> bool:
+    """Whether Triton's kernels can compute with e4m3 here, as they can from sm_89 on and in the interpreter."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+@functools.cache
 def sums_in_float32(device: torch.device) -> bool:
     """Whether torch can add a half-precision product to a float32 matrix here. Older versions refuse."""
     if not has_kernels(device):
@@ -155,6 +161,13 @@ def has_step_kernels(like: Tensor) -> bool:
 def has_triton_steps(like: Tensor) -> bool:
     """Says whether those kernels are Triton's, which run ahead of the host."""
     return not torch.is_grad_enabled() and choose("step", like) == "triton" and matmul_dtype(like) == like.dtype
+
+
+def narrow_fallback_reason(like: Tensor, float8: bool) -> str | None:
+    """Why the in-place kernels cannot work on a narrow cache, which may hold `float8`, or None."""
+    if not has_triton_steps(like):
+        return "the CPU's kernels read no narrow cache"
+    return "FP8 keys and values need sm_89 or later" if float8 and not has_float8(like.device) else None
 
 
 def has_cpu_kernels(*tensors: Tensor | None) -> bool:

@@ -104,7 +104,8 @@ class DifferentialAttention(Attention):
         """Returns the output, and the keys and values that it attended on. A cross layer is given them."""
         q, *kv = project(hidden, self.Wqkv).split(self.sizes, dim=-1)
         state = self.state(batch)
-        k, v = visible(*(x.unflatten(-1, (self.pairs, -1)) for x in kv), state) if kv else shared  # type: ignore[call-arg]
+        kv = [x.unflatten(-1, (self.pairs, -1)) for x in kv]
+        k, v = visible(kv[0], kv[1], state, self.spec.scales) if kv else shared
         o = differential_attention(
             q.unflatten(-1, (-1, self.head_dim)), k, v, self.inner_cross_attn, state, self.settings
         )

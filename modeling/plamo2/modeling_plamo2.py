@@ -23,7 +23,7 @@ from ..ops.attention.entry import attention, visible
 from ..ops.linear.entry import project
 from ..ops.rotary.entry import normed_rotary
 from ..ops.selection import Selection
-from ..ops.ssd.entry import ssd
+from ..ops.ssd.entry import LARGEST_PROMPT_STATE, ssd
 from ..state.batch import Batch
 from ..state.specs import KeyValueSpec, RecurrentSpec
 from .configuration_plamo2 import Plamo2Config
@@ -55,6 +55,10 @@ class Plamo2Mamba(RecurrentMixer, KeepsFloat32):
     @property
     def norm_weights(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.B_norm_weight, self.C_norm_weight, self.dt_norm_weight
+
+    @property
+    def has_prefill_kernels(self) -> bool:
+        return self.spec.state[-1] <= LARGEST_PROMPT_STATE
 
     def initialise(self, std: float) -> None:
         draw_time_steps(self.dt_bias)
@@ -106,7 +110,9 @@ class Plamo2Attention(Attention):
         qk, v = qkv.split((sum(self.sizes[:2]), self.sizes[2]), dim=2)
         q, k = normed_rotary(qk, self.q_weight, self.k_weight, _QK_EPS, self.base, batch.positions)
         state = self.state(batch)
-        return project(attention(q, *visible(k, v, state), state, self.settings).flatten(2), self.o_proj)
+        return project(
+            attention(q, *visible(k, v, state, self.spec.scales), state, self.settings).flatten(2), self.o_proj
+        )
 
 
 @also_named("Plamo2DecoderLayer", "PlamoDecoderLayer")

@@ -15,7 +15,9 @@ from ..compat.torch_modules import any_observed, hooked, is_offloaded
 from ..layers.conv import CausalConv
 from ..layers.experts import KNOWN_STACKS, ExpertList
 from ..layers.layer import Layer, Mixer
+from ..layers.mla import MLA
 from ..layers.norm import Norm
+from ..ops.linear.rounding import NORMS_ROUND
 from ..ops.linear.weight import Weight
 from ..state.specs import Specs
 from .graphs import Graphs
@@ -34,6 +36,8 @@ class ResolvedModel:
     fallback_reason: why the in-place kernels would not compute what the modules do, or None.
     compiled: the dtypes for which those kernels are compiled.
     stages: the pipeline stages, or none if one graph holds all layers.
+    narrow: the classes of the specs that are narrow.
+    expands_keys: long chunks are much faster outside a graph. It is false in a pipeline, whose stages pad alike.
     devices: under a device_map each mixer's device, which holds its state.
     """
 
@@ -42,6 +46,10 @@ class ResolvedModel:
         units = [*(list[nn.Module]([layer]) for layer in model.blocks), model.final_modules()]
         mixers = [module for module in modules if isinstance(module, Mixer)]
         self.specs: Specs = {mixer.index: mixer.spec for mixer in mixers}
+        self.narrow = {type(spec) for spec in self.specs.values() if spec.narrow}
+        in_pipeline = model.peers is not None and model.peers.pipeline is not None
+        self.expands_keys = any(isinstance(mixer, MLA) for mixer in mixers) and not in_pipeline
+        self._rounds = any(getattr(module, "rounds_inputs", False) for module in modules)
         self._kinds = [weakref.ref(mixer) for mixer in {type(mixer): mixer for mixer in mixers}.values()]
         self.layers = max(self.specs, default=0) + 1
         seen, places = [is_observed(unit) for unit in units], find_places(units)
@@ -107,12 +115,17 @@ class ResolvedModel:
 
     @contextmanager
     def lending_stacks(self) -> Iterator[None]:
-        """Within it, separate experts take the stacks that were found for inference, wherever those hold."""
+        """Within it, separate experts take the stacks that were found for inference, wherever those hold.
+
+        Norms also round their outputs for FP8 projections, unless the caller's code could change those in between.
+        """
         usable = not (self.fallback_reason or self._mapped or torch.is_grad_enabled())
         outer = KNOWN_STACKS.set(self._stacks_of if usable else lambda _: None)
+        rounding = NORMS_ROUND.set(self._rounds and not (self.observed or self.has_foreign or self.fallback_reason))
         try:
             yield
         finally:
+            NORMS_ROUND.reset(rounding)
             KNOWN_STACKS.reset(outer)
 
     def _fallback_reason(self, model: Decoder, modules: list[nn.Module], unseen: list[nn.Module]) -> str | None:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops.access import LOG_PERIOD, START
-from ..ops.backends import forced, has_cpu_kernels, has_step_kernels, say_once
+from ..ops.backends import forced, has_cpu_kernels, has_step_kernels, narrow_fallback_reason, say_once
 from ..ops.numerics import without_autocast
 from ..ops.transfer import Readback, arrived, staged, upload
 from ..state.batch import Tail
@@ -18,7 +18,7 @@ from ..state.flat_batch import BatchShape, FlatBatch, ForwardBatch, Gatherer, se
 from ..state.pending import QueuedCommit, commit_pending, layers_by_kind
 from ..state.row_store import DeferredStore
 from ..state.sequence import Progress
-from ..state.specs import Integers
+from ..state.specs import Integers, KeyValueSpec
 from .buckets import Pad, padded, taped
 from .ends import Ends
 from .layer_loop import Decoder, run_layers
@@ -28,6 +28,7 @@ from .resolved import resolve_model
 from .stages import PipelineStage
 
 _MAX_GRAPH_LOGITS = 2**22  # a graph keeps at most this many; a larger pass leaves the host time to launch the head
+_MAX_GRAPH_SCORES = 2**20  # a graph has to absorb latent attention, which beyond this costs more than the graph saves
 
 
 class ForwardOutput(NamedTuple):
@@ -64,7 +65,10 @@ class ModelRunner:
         """Whether the in-place kernels serve a pass on embeddings such as `like`."""
         if not has_step_kernels(like):
             return False
-        if (reason := self.resolved.fallback_reason) and decoding:
+        reason, narrow = self.resolved.fallback_reason, self.resolved.narrow
+        if narrow and not reason:
+            reason = narrow_fallback_reason(like, KeyValueSpec in narrow)
+        if reason and decoding:
             say_once(f"decoding runs without the step kernels and CUDA graphs, which is much slower: {reason}.")
         return not reason and (decoding or (forced() != "package" and self.resolved.prefills_in_place))
 
@@ -175,7 +179,7 @@ class ModelRunner:
     ) -> list[Tensor]:  # fmt: skip
         """Runs the layers on (1, tokens, hidden). Returns the final hidden states, then the wanted layers' inputs."""
         model, resolved, dtype = self.model, self.resolved, embeddings.dtype
-        gather = Gatherer(batch, embeddings.device) if shape.prefills and large else None
+        gather = Gatherer(batch, embeddings) if shape.prefills and large and batch.gathered_scores else None
 
         def read(metadata: Tensor, rows: int = 0) -> FlatBatch:
             return FlatBatch(metadata, shape, resolved.layers, dtype, gather, rows)
@@ -222,6 +226,8 @@ class ModelRunner:
         size = batch.shape
         # HYBRIDLM_CUDA_GRAPHS=0 does not change the padding, so that a graph and an eager pass round alike.
         bucket = pad(size) if resolved.graphs.enabled else None
+        if size.prefills and resolved.expands_keys and batch.gathered_scores > _MAX_GRAPH_SCORES:
+            bucket = None
         shape = size if bucket is None or resolved.observed else bucket
         metadata = staged(self.prepare(batch, shape, like), like.device)
         if ends is not None and ends.embedding_key is None:

@@ -52,6 +52,7 @@ class Watch:
         modules = walk(roots, into_experts)
         self._modules = [weakref.ref(module) for module in modules]
         self._adapters = [place for place, module in enumerate(modules) if is_adapter_layer(module)]
+        self._mixers = [place for place, module in enumerate(modules) if isinstance(module, Mixer)]
         self._dropouts = [place for place, module in enumerate(modules) if type(module) is nn.Dropout]
         self._hooked = [place for place, module in enumerate(modules) if any_observed([module])]
         self._registered, self._hooks = registered_hooks(), hooks_of(modules[place] for place in self._hooked)
@@ -81,6 +82,7 @@ class Watch:
             "the back end": forced(),
             "an adapter": [adapter_settings(modules[place]) for place in self._adapters],
             "a hook": forwards,
+            "a cache's dtype": [modules[place].spec for place in self._mixers],
             "a module": (list(map(id, [*roots, *below])), list(map(type, modules))),
             "the training mode": (training, [modules[place].p for place in self._dropouts]),
             "a weight": (

@@ -145,7 +145,10 @@ class CacheRows:
             self.pool = StatePool(specs)
             self.sequences = self.pool.add(rows)
         elif self.pool.specs != specs:
-            raise ValueError("This cache was filled by a model of another shape. Pass one that this model returned.")
+            raise ValueError(
+                "This cache was filled by a model of another shape or other cache dtypes. Pass one that this model "
+                "returned."
+            )
         elif len(self.sequences) != rows:
             raise ValueError(
                 f"The cache has {len(self.sequences)} rows and the input {rows}. Use the cache's "

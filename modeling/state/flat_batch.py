@@ -13,11 +13,14 @@ import torch
 from torch import Tensor
 
 from ..ops.access import ADDRESSES, COLUMNS, COUNT, EARLIER, ENTRIES, LOGGED, PAST, SLOT, START, Drafts, Slots
+from ..ops.narrow import from_codes
 from ..ops.transfer import upload
 from .batch import Tail
 from .pool import StatePool
 from .sequence import Sequence
 from .specs import Integers, KeyValueSpec, RecurrentSpec
+
+_QUERIES_A_KEY = 128  # from this many on average, it pays to gather the keys, and in latent attention to expand them
 
 
 class BatchShape(NamedTuple):
@@ -65,6 +68,13 @@ class ForwardBatch(NamedTuple):
         outputs = sum(min(count, self.kept) for count in self.counts)
         tail = (self.kept, outputs) if self.kept and outputs < tokens else (0, 0)
         return BatchShape(decodes, rows - decodes, tokens, *tail)
+
+    @property
+    def gathered_scores(self) -> int:
+        """The pairs of a query and a key that the prefills have, or 0 if it does not pay to gather their keys."""
+        chunks = [(s.length, count) for s, count in zip(self.sequences[self.decodes :], self.counts[self.decodes :])]
+        pairs = sum(count * (past + count // 2) for past, count in chunks)
+        return pairs if pairs >= _QUERIES_A_KEY * sum(map(sum, chunks)) else 0
 
     @property
     def is_rectangular(self) -> bool:
@@ -117,8 +127,8 @@ def _runs(firsts: Integers, counts: Integers, size: int = 0) -> Integers:
 class Gatherer:
     """Reads all entries of a batch's prefills out of their pages, for a pass that no graph captures."""
 
-    def __init__(self, batch: ForwardBatch, device: torch.device) -> None:
-        self._pool, self._device = batch.pool, device
+    def __init__(self, batch: ForwardBatch, like: Tensor) -> None:
+        self._pool, self._device, self._dtype = batch.pool, like.device, like.dtype
         ends = [(sequence.slot, sequence.length + count) for sequence, count in zip(batch.sequences, batch.counts)]
         self._slots, self._lengths = np.array(ends[batch.decodes :], dtype=np.int64).T
 
@@ -130,7 +140,8 @@ class Gatherer:
     def __call__(self, layer: int) -> Tensor:
         entries = self._pool.stored(layer, ENTRIES)
         assert entries is not None
-        return entries.flatten(0, 1).index_select(0, self._cells.to(entries.device))[None]
+        gathered = entries.flatten(0, 1).index_select(0, self._cells.to(entries.device))[None]
+        return from_codes(gathered, self._dtype) if self._pool.specs[layer].narrow else gathered
 
 
 class FlatBatch:
@@ -161,10 +172,12 @@ class FlatBatch:
 
     def recurrent(self, layer: int, spec: RecurrentSpec) -> Slots:
         drafts = Drafts(self._tables[1][layer], self._shape.width) if self._shape.width else None
-        return Slots(self._tables[0][layer], self._split[0], self._split[1], drafts=drafts, rows=self._rows)
+        decodes, prefills = self._split
+        return Slots(self._tables[0][layer], decodes, prefills, drafts=drafts, rows=self._rows, narrow=spec.narrow)
 
     def key_value(self, layer: int, spec: KeyValueSpec) -> Slots:
-        gather = None if self._gather is None else functools.partial(self._gather, layer)
+        owner = layer if spec.source is None else spec.source
+        gather = None if self._gather is None else functools.partial(self._gather, owner)
         slots = self.recurrent(layer, spec)  # type: ignore[arg-type]
         return slots._replace(window=spec.window, writes=spec.source is None, gather=gather)
 

@@ -89,10 +89,11 @@ def commit_pending(kinds: Kinds, dtype: torch.dtype, counts: Tensor, metadata: T
     tables, records = metadata.tensor_split([2 * sum(sizes) * ADDRESSES])
     for spec, (table, pending) in zip(kinds, tables.view(2, -1, ADDRESSES).split(sizes, dim=1)):
         layers = (table, pending, records.view(-1, COLUMNS), counts)
+        narrow = {"narrow": True} if spec.narrow else {}  # the CPU's kernels never get a narrow cache
         if isinstance(spec, KeyValueSpec):
-            commit_entries(like, *layers, spec.width, spec.window)
+            commit_entries(like, *layers, spec.width, spec.window, **narrow)
         else:
-            commit_states(*layers, *update_shape(spec), spec.state[1] if spec.groups else 0, has_rates(spec))
+            commit_states(*layers, *update_shape(spec), spec.state[1] if spec.groups else 0, has_rates(spec), **narrow)
             commit_histories(like, *layers, spec.convs, spec.conv_channels, spec.conv_width)
     return counts
 

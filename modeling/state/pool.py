@@ -9,13 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..ops.access import ADDRESSES, ENTRIES, PAGE_COLUMNS, PAGE_TABLE
+from ..ops.access import ADDRESSES, ENTRIES, PAGE_COLUMNS, PAGE_TABLE, SEED
 from ..ops.copy.entry import Copier, row_copier
+from ..ops.narrow import layer_seed
 from ..ops.transfer import upload
 from .pages import PageTable
 from .pending import Pending
 from .sequence import Sequence
-from .specs import Homes, KeyValueSpec, Specs, adopted, part_dtype
+from .specs import Homes, KeyValueSpec, Specs, adopted
 
 Part = tuple[int, int]  # a layer, and a column of its row in the address table
 
@@ -162,11 +163,12 @@ class StatePool:
                 home = homes.get(layer, device)
                 if isinstance(spec, KeyValueSpec):
                     owner = layer if spec.source is None else spec.source
-                    addresses[layer, ENTRIES] = self.writable(owner, ENTRIES, dtype, home).data_ptr()
+                    addresses[layer, ENTRIES] = self.writable(owner, ENTRIES, spec.dtype(dtype), home).data_ptr()
                     readers.setdefault((spec.window, home), []).append(layer)
                 elif self.recurrent:
+                    addresses[layer, SEED] = layer_seed(spec.seed or 0, layer)
                     for column in spec.shapes():
-                        part = self.writable(layer, column, part_dtype(column, dtype), home)
+                        part = self.writable(layer, column, spec.dtype(column, dtype), home)
                         addresses[layer, column] = part.data_ptr()
             self._addresses, self._readers, self._uploaded = (addresses, dtype, device, homes), readers, {}
         addresses = self._addresses[0]

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..ops.access import ENTRIES, LOG, STATE, Scan
+from ..ops.narrow import from_codes, layer_seed, narrow_state, to_codes
 from ..ops.segments import Segments
 from ..ops.ssd.log import folded
 from ..ops.transfer import upload
@@ -39,6 +40,9 @@ class RowStore:
     def advance(self, layer: int, spec: RecurrentSpec, column: int, scan: Scan, segments: Segments) -> Tensor:
         outputs, final = scan(segments, self.read(layer, spec, column))
         assert final is not None
+        if column == STATE and spec.seed is not None:
+            ends = self.on_device("ends", lambda: self._lengths + self._counts, final.device)
+            final = narrow_state(final, layer_seed(spec.seed, layer), ends)
         self.write(layer, column, final)
         return outputs
 
@@ -46,6 +50,7 @@ class RowStore:
         value = self._rows(layer, column) if any(self.lengths) else None
         if value is None:
             return None
+        value = value.float() if column == STATE and spec.narrow else value
         logs = column == STATE and spec.groups > 0
         held = self._lengths - self._logged if logs else self._lengths
         if not held.all():
@@ -81,7 +86,7 @@ class RowStore:
     def visible(self, layer: int, spec: KeyValueSpec, new: Tensor, will_store: bool) -> Tensor:
         """With `will_store` the result may be a view of the pages, which holds `new` only after `put`."""
         (rows, time, _), window, device = new.shape, spec.window, new.device
-        table, entries = self._pool.tables[window], self._pool.writable(layer, ENTRIES, new.dtype, device).flatten(0, 1)
+        table, entries = self._pool.tables[window], self._entries(layer, spec, new)
         past = self._lengths if window is None else np.minimum(self._lengths, window - 1)
         longest = int(past.max())
 
@@ -92,7 +97,7 @@ class RowStore:
             return cells
 
         visible = new
-        whole = will_store and rows == 1 and self._run and self._counts[0] == time
+        whole = will_store and rows == 1 and self._run and self._counts[0] == time and not spec.narrow
         pages = table.held(self._slots[0]) if whole else None
         unwrapped = window is None or self.lengths[0] + time <= window
         if longest and pages is not None and unwrapped and (np.diff(pages) == 1).all():  # a view saves a copy of all
@@ -100,6 +105,7 @@ class RowStore:
         elif longest:
             cells = self.on_device(("earlier", window), earlier, device)
             visible = entries[cells].masked_fill_((cells < 0)[..., None], 0)
+            visible = from_codes(visible, new.dtype) if spec.narrow else visible
             places = self.on_device(("new", window), lambda: past[:, None] + np.arange(time), device)
             visible[torch.arange(rows, device=device)[:, None], places] = new
         return visible
@@ -115,8 +121,11 @@ class RowStore:
             return row * time + at, table.cells(self._slots[row], self._lengths[row] + t[row, at])
 
         tokens, cells = self.on_device(("written", window), written, new.device)
-        entries = self._pool.writable(layer, ENTRIES, new.dtype, new.device).flatten(0, 1)
-        entries.index_copy_(0, cells, new.flatten(0, 1).index_select(0, tokens))
+        stored = new.flatten(0, 1).index_select(0, tokens)
+        self._entries(layer, spec, new).index_copy_(0, cells, to_codes(stored) if spec.narrow else stored)
+
+    def _entries(self, layer: int, spec: KeyValueSpec, like: Tensor) -> Tensor:
+        return self._pool.writable(layer, ENTRIES, spec.dtype(like.dtype), like.device).flatten(0, 1)
 
 
 class DeferredStore(RowStore):

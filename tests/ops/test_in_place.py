@@ -71,7 +71,7 @@ def check(spec, shapes, call, dtype, weights=None, passes=PASSES):
         spare = [x.new_full((1, shape.tokens - sum(counts), *x.shape[2:]), torch.nan) for x in inputs[0]]
         pool.reserve(chosen, counts)
         plan = upload(write_metadata(shape, pool.addresses(dtype, device, {}), forward), device)
-        gather = None if bucket or not prompts else Gatherer(forward, device)
+        gather = None if bucket or not prompts else Gatherer(forward, inputs[0][0])
         batch = FlatBatch(plan, shape, 1, dtype, gather)
         with using("triton"):
             y = call(weights, state(batch), *(torch.cat(parts, 1) for parts in zip(*pieces, spare)))

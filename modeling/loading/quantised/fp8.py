@@ -94,7 +94,7 @@ def _convert(
             form.codes: torch.empty(weight.shape, dtype=form.code_type, device="meta"),
             str(form.blocks or form.scale): torch.empty(scales, dtype=torch.float32, device="meta"),
         }
-        model.set_submodule(path, QuantisedLinear(module, form, tensors))
+        model.set_submodule(path, QuantisedLinear(module, form, tensors, rounds_inputs=True))
         chosen.add(f"{path}.weight")
     model._modelopt_settings = None
     declared: dict[str, object] = {

@@ -15,11 +15,12 @@ from ...compat.torch_modules import is_offloaded
 from ...layers.experts import Experts
 from ...layers.quantised import QuantisedEmbedding, QuantisedLinear
 from ...ops.linear.dequantise import dequantise
+from ...ops.linear.formats import FLOAT8
 from ..files import CheckpointError, Shapes, Types, listed, read_json
 from ..names import renamer
 from ..writing import MODELOPT_FILE
 from .library import LIBRARIES, NeedsLibrary, has_library
-from .schemes import quantises_activations, schemes_of
+from .schemes import declares_fp8_activations, quantises_activations, schemes_of
 from .settings import check_modelopt, settings_in_use, stored_settings, without_parts
 from .tensors import FULL_TYPES, SPARE, TYPES, QuantisedWeight, find_quantised, is_spare, quantised_parts, spelling
 
@@ -34,6 +35,12 @@ def unstack_experts(model: nn.Module) -> None:
 def quantised_layers(model: nn.Module) -> dict[str, QuantisedLinear | QuantisedEmbedding]:
     kinds = (QuantisedLinear, QuantisedEmbedding)
     return {path: module for path, module in model.named_modules() if isinstance(module, kinds)}
+
+
+def keep_activations_wide(model: nn.Module) -> None:
+    for layer in model.modules():
+        if isinstance(layer, QuantisedLinear):
+            layer.rounds_inputs = False
 
 
 def gguf_layers(model: nn.Module) -> list[str]:
@@ -159,9 +166,13 @@ def fit_to_checkpoint(
     if any(".experts." in name and locate(name.partition(".experts.")[0]) for name in weights):
         unstack_experts(model)
         locate = locator(model, load_config)
+    everywhere = declares_fp8_activations(declared) or declares_fp8_activations(settings)
     for name, weight in weights.items():
         if path := locate(name):
-            model.set_submodule(path, _quantised(model, path, weight, where))
+            layer = _quantised(model, path, weight, where)
+            calibrated = f"{name}.input_scale" in shapes or f"{name}.activation_scale" in shapes
+            layer.rounds_inputs = weight.form.code_type == FLOAT8 and (calibrated or everywhere)
+            model.set_submodule(path, layer)
     for name in filter(is_spare, shapes):
         module, _, part = name.rpartition(".")
         if path := locate(module):
@@ -171,8 +182,8 @@ def fit_to_checkpoint(
     place_quantised(model, load_config)
     if isinstance(declared, dict) and quantises_activations(declared):
         logging.getLogger("hybridlm").warning(
-            "hybridlm: %s asks for quantised activations or a quantised cache, but only its weights are quantised "
-            "here. To have compressed-tensors simulate the rest, pass quantization_config=CompressedTensorsConfig().",
+            "hybridlm: %s asks for quantised activations or a quantised cache of a kind that stays wide here. To have "
+            "compressed-tensors simulate it, pass quantization_config=CompressedTensorsConfig().",
             where,
         )
 

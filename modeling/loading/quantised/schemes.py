@@ -21,6 +21,7 @@ from ...ops.linear.formats import (
 Keys = Mapping[str, object]
 WHOLE_ROW = -1  # as a group size, in both libraries
 _FULL_SCALES = (None, "torch.float16", "torch.bfloat16", "torch.float32")
+_WITH_FP8_ACTIVATIONS, _WITH_WIDE_ACTIVATIONS = {"FP8", "FP8_PER_CHANNEL_PER_TOKEN"}, {"W8A16_FP8", "FP8_PB_WO"}
 _IN_ORDER = (None, False, "weight", "static")  # the values of `actorder` that leave the stored columns as they were
 
 
@@ -110,19 +111,28 @@ def schemes_of(settings: object) -> tuple[Scheme, ...]:
     return EVIDENT_SCHEMES if keys.get("weight_block_size") else (*EVIDENT_SCHEMES, _PER_TENSOR_IN_TRANSFORMERS)
 
 
+def _is_fp8(side: object) -> bool:
+    return isinstance(side, dict) and (side.get("type"), side.get("num_bits")) == ("float", 8)
+
+
 def quantises_activations(keys: Keys) -> bool:
-    """Whether compressed-tensors would round a layer's inputs or outputs, or the cache.
-
-    FP8 with dynamic scales does not count, since nothing in such a checkpoint was fitted to that rounding.
-    """
+    """Whether compressed-tensors would round a layer's inputs or outputs, or the cache, to anything but FP8."""
     groups = [group for group in _groups(keys) if isinstance(group, dict)]
-    rounded = (group.get(side) for group in groups for side in ("input_activations", "output_activations"))
-    return bool(keys.get("kv_cache_scheme")) or any(side and not _is_dynamic_fp8(side) for side in rounded)
+    sides = [keys.get("kv_cache_scheme"), *(group.get("input_activations") for group in groups)]
+    return any(side and not _is_fp8(side) for side in sides) or any(g.get("output_activations") for g in groups)
 
 
-def _is_dynamic_fp8(side: object) -> bool:
-    return isinstance(side, dict) and (side.get("type"), side.get("num_bits"), side.get("dynamic")) == (
-        "float",
-        8,
-        True,
-    )
+def declares_fp8_activations(settings: object) -> bool:
+    """Whether a `quantization_config` or hf_quant_config.json gives all of its FP8 weights FP8 activations."""
+    keys = settings.get("quantization", settings) if isinstance(settings, dict) else None
+    if not isinstance(keys, dict):
+        return False
+    if keys.get("quant_method") == "fp8":
+        return keys.get("activation_scheme", "dynamic") in ("dynamic", "static")
+    groups = [group for group in _groups(keys) if isinstance(group, dict) and _is_fp8(group.get("weights"))]
+    if groups:
+        return all(_is_fp8(group.get("input_activations")) for group in groups)
+    layers = keys.get("quantized_layers")
+    declared = [keys, *(layers.values() if isinstance(layers, dict) else ())]
+    names = {str(each.get("quant_algo")).upper() for each in declared if isinstance(each, dict)}
+    return bool(names & _WITH_FP8_ACTIVATIONS) and not names & _WITH_WIDE_ACTIVATIONS

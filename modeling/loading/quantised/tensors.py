@@ -12,8 +12,9 @@ from ..tensors import quantised_module
 from .schemes import WHOLE_ROW, Scheme
 from .settings import for_transformers, unsupported
 
-_ACTIVATIONS = ("input", "output", "q", "k", "v")  # we quantise neither activations nor the cache
-# These tensors are only kept to be saved again. `weight_shape` and `g_idx` repeat what the shapes and config say.
+_ACTIVATIONS = ("input", "output", "q", "k", "v")
+# These tensors are no part of a weight, and are kept to be saved again. An input's scale declares FP8 activations, a
+# narrow cache reads those of k and v, and `weight_shape` and `g_idx` repeat what the shapes and config say.
 SPARE = frozenset(f"{owner}_{kind}" for owner in _ACTIVATIONS for kind in ("scale", "global_scale", "zero_point"))
 SPARE |= {"activation_scale", "weight_shape", "g_idx"}
 FULL_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}

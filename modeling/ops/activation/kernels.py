@@ -1,10 +1,13 @@
 """Triton kernels for the gated activations, and the device functions that other kernels share."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
 from ..launch import launch, pdl_launch, pdl_wait
-from ..numerics import ceil_div, with_row_stride
+from ..narrow import LARGEST_FLOAT8
+from ..numerics import ceil_div, power_of_two, with_row_stride
 
 try:
     import triton
@@ -13,6 +16,8 @@ except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
 BLOCK, WARPS = 1024, 4
+_LARGEST_FLOAT8 = tl.constexpr(LARGEST_FLOAT8)
+ROUNDED_A_THREAD, _MAX_WARPS = 16, 16  # a program holds a whole row in blocks, of which a thread has this many values
 
 
 @triton.jit
@@ -80,6 +85,35 @@ def _activate_forward(
 
 
 @triton.jit
+def token_scale(largest: tl.tensor) -> tl.tensor:
+    """Returns the scale of a token whose greatest magnitude is `largest`."""
+    return tl.maximum(largest, 2.0**-100) / _LARGEST_FLOAT8
+
+
+@triton.jit
+def _activate_rounded(
+    X: tl.tensor, UP: tl.tensor, CODES: tl.tensor, SCALES: tl.tensor, x_stride: int, up_stride: int, beta: float,
+    linear_beta: float, NAME: tl.constexpr, width: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    pdl_launch(OVERLAP)
+    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    pdl_wait(OVERLAP)
+    largest, blocks = tl.zeros((BLOCK,), tl.float32), ()
+    for first in tl.static_range(0, width, BLOCK):
+        h = tl.load(X + row * x_stride + first + lane, lane < width - first, 0.0)
+        if NAME is not None:
+            up = h if UP is None else tl.load(UP + row * up_stride + first + lane, lane < width - first, 0.0)
+            h = activated(h.to(tl.float32), up.to(tl.float32), NAME, UP is not None, beta, linear_beta).to(h.dtype)
+        largest, blocks = tl.maximum(largest, tl.abs(h.to(tl.float32))), blocks + (h,)
+    scale = token_scale(tl.max(largest, 0))
+    for i in tl.static_range(len(blocks)):
+        tl.store(
+            CODES + row * width + i * BLOCK + lane, blocks[i].to(tl.float32) * (1 / scale), lane < width - i * BLOCK
+        )
+    tl.store(SCALES + row, scale)
+
+
+@triton.jit
 def _activate_backward(
     X: tl.tensor, UP: tl.tensor, GRAD: tl.tensor, DX: tl.tensor, DUP: tl.tensor, OUT: tl.tensor, x_stride: int,
     up_stride: int, grad_stride: int, width: int, beta: float, linear_beta: float, NAME: tl.constexpr,
@@ -117,6 +151,18 @@ def activate_forward(x: Tensor, up: Tensor | None, activation: dict[str, str | f
         overlap=True,
     )  # fmt: skip
     return out
+
+
+def activate_rounded(
+    x: Tensor, up: Tensor | None, activation: Mapping[str, object], codes: Tensor, scales: Tensor
+) -> None:
+    """Writes what `activate_forward` would return, or without an activation x itself, as e4m3 and each row's scale."""
+    width, (inputs, strides) = x.shape[-1], zip(*map(with_row_stride, (x, up)))
+    warps = min(power_of_two(ceil_div(width, 4 * 32 * ROUNDED_A_THREAD)), _MAX_WARPS)
+    launch(
+        _activate_rounded, (len(scales),), *inputs, codes, scales, *strides, **activation, width=width,
+        BLOCK=32 * warps * ROUNDED_A_THREAD, num_warps=warps, overlap=True,
+    )  # fmt: skip
 
 
 def activate_backward(

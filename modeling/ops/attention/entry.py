@@ -13,24 +13,41 @@ from ..access import KeyValue, KeyValueRows, Slots
 from ..backends import has_cpu_kernels
 from ..linear.resolve import resolve_dense
 from ..modules import DifferenceModule
+from ..narrow import narrow_entries
 from .dense import attention_dense, attention_weights
 from .torch_form import attend_one
 
 LARGEST_PROMPT_HEAD = 256  # of the in-place kernel, whose tiles have to fit into shared memory
 _FEWEST_EXPANDED = 128  # on a CPU, fewer new tokens do not repay projecting all of MLA's keys and values
+_MAX_EXPANDED, _HEADS_AT_ONCE = 2**31, 4  # if the keys and values would take more bytes, a few heads go at a time
+
+
+Units = tuple[float, float] | None  # of the keys and of the values, where a cache holds them in e4m3
 
 
 class Settings(NamedTuple):
     scale: float
     dropout: float
     implementation: str
+    units: Units = None
 
 
-def visible(k: Tensor, v: Tensor, state: KeyValue) -> tuple[Tensor, Tensor]:
+def _in_use(units: Units, state: KeyValue) -> Units:
+    return units if isinstance(state, Slots) or state.caching else None
+
+
+def _times(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
+
+
+def visible(k: Tensor, v: Tensor, state: KeyValue, units: Units = None) -> tuple[Tensor, Tensor]:
     """From the new keys and values (rows, time, heads, size) to the ones that `attention` takes.
 
     Rows get their earlier entries joined to them. The kernels read and write the pool themselves.
+    For a narrow cache the new ones are rounded first, so a token is the same whether it is read now or later.
     """
+    if units := _in_use(units, state):
+        k, v = narrow_entries(k, units[0]), narrow_entries(v, units[1])
     if isinstance(state, Slots):
         return k, v
     if not state.caching:
@@ -42,6 +59,10 @@ def visible(k: Tensor, v: Tensor, state: KeyValue) -> tuple[Tensor, Tensor]:
 
 def attention(q: Tensor, k: Tensor, v: Tensor, state: KeyValue, settings: Settings) -> Tensor:
     """q (rows, time, heads, size) on the keys and values that `visible` returned."""
+    if units := _in_use(settings.units, state):
+        return _times(
+            attention(q, k, v, state, settings._replace(scale=settings.scale * units[0], units=None)), units[1]
+        )
     if isinstance(state, Slots) and state.rows:
         return state.flattened(partial(attention, settings=settings), q, k, v)
     if isinstance(state, Slots) and has_cpu_kernels(q):
@@ -64,7 +85,7 @@ def differential_attention(
     """
     if isinstance(state, Slots) and state.rows:
         return state.flattened(partial(differential_attention, settings=settings), q, k, v, difference)
-    if isinstance(state, Slots) and not has_cpu_kernels(q):
+    if isinstance(state, Slots) and not has_cpu_kernels(q) and settings.units in (None, (1, 1)):
         from .step import differential_in_place
 
         return differential_in_place(q, k, v, difference, state, settings.scale)
@@ -84,10 +105,21 @@ def latent_attention(
     if isinstance(state, Slots) and state.rows:
         return state.flattened(partial(latent_attention, settings=settings), q, latent, rope, kv_b_proj)
     (_, time, heads, size), rank = q.shape, latent.shape[-1]
-    nope = size - rope.shape[-1]
+    nope, unit = size - rope.shape[-1], 1.0
+    if units := _in_use(settings.units, state):
+        latent, rope, unit = narrow_entries(latent, units[0]), narrow_entries(rope, units[0]), units[0]
+    in_units = settings._replace(scale=settings.scale * unit)
 
-    def expanded(entries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        kv = kv_b_proj(entries[..., :rank]).unflatten(-1, (heads, -1))
+    def expanded(entries: Tensor, taken: slice | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        entries = _times(entries, unit)
+        if taken is None:
+            kv = kv_b_proj(entries[..., :rank])
+        else:
+            parts = (
+                t if t is None else t.unflatten(0, (heads, -1))[taken].flatten(0, 1) for t in _affine(kv_b_proj, q)
+            )
+            kv = F.linear(entries[..., :rank], *parts)  # type: ignore[arg-type]
+        kv = kv.unflatten(-1, (-1, kv_b_proj.out_features // heads))
         return kv[..., :nope], kv[..., nope:], entries[..., rank:]
 
     def with_rope(k: Tensor, rope: Tensor) -> Tensor:
@@ -95,7 +127,7 @@ def latent_attention(
 
     def attend_absorbed(attend: Callable[[Tensor], Tensor]) -> Tensor:
         absorbed = _Absorbed(kv_b_proj, q, nope)
-        return absorbed.output(attend(torch.cat([absorbed.queries, q[..., nope:]], dim=-1)))
+        return absorbed.output(_times(attend(torch.cat([absorbed.queries, q[..., nope:]], dim=-1)), unit))
 
     if isinstance(state, Slots) and has_cpu_kernels(q):
         from .cpu import attend_on_cpu, store_on_cpu
@@ -108,44 +140,53 @@ def latent_attention(
         entries = torch.cat([with_rope(k, rope).flatten(2), v.flatten(2)], dim=-1)
         return attend_on_cpu(q, entries, heads, v.shape[-1], state, settings.scale, gathered=True)
     if isinstance(state, Slots):
+        from .pages import Operands
         from .prefill import attend_gathered, store_prefills
         from .step import attention_in_place
 
+        def on_latents(slots: Slots, count: int) -> Tensor:
+            absorbed, rotary = _Absorbed(kv_b_proj, q[:, :count], nope), (q[:, :count, :, nope:], rope[:, :count])
+            o = attention_in_place(absorbed.queries, latent[:, :count, None], None, slots, in_units.scale, rotary)
+            return absorbed.output(_times(o, unit))
+
         if state.gather is None:
-            absorbed = _Absorbed(kv_b_proj, q, nope)
-            rotary = (q[..., nope:], rope)
-            o = attention_in_place(absorbed.queries, latent[:, :, None], None, state, settings.scale, rotary)
-            return absorbed.output(o)
-        assert state.prefills is not None
+            return on_latents(state, time)
         store_prefills(latent, rope, state)
-        k, v, k_rope = expanded(state.gather())
-        o = attend_gathered(q[..., :nope], k, v, (q[..., nope:], k_rope), state.prefills, settings.scale)
+        entries, parts = state.gather(), []
+        whole = entries.shape[1] * kv_b_proj.out_features * q.itemsize <= _MAX_EXPANDED
+        for taken in (
+            [slice(None)] if whole else [slice(i, i + _HEADS_AT_ONCE) for i in range(0, heads, _HEADS_AT_ONCE)]
+        ):
+            k, v, k_rope = expanded(entries, None if whole else taken)
+            operands = Operands(q[:, :, taken, :nope], k, v, (q[:, :, taken, nope:], k_rope))
+            parts.append(attend_gathered(operands, state, settings.scale))
+        o = parts[0] if whole else torch.cat(parts, dim=2)
         if state.decodes is not None:  # their tokens come first
-            decodes, count = state._replace(prefills=None, gather=None), len(state.decodes)
-            o[:, :count] = latent_attention(
-                q[:, :count], latent[:, :count], rope[:, :count], kv_b_proj, decodes, settings
-            )
+            o[:, : len(state.decodes)] = on_latents(state._replace(prefills=None, gather=None), len(state.decodes))
         return o
 
     entries = state.compact(torch.cat([latent, rope], dim=-1))
     entries = state.extend(entries) if state.caching else entries
     if _is_decoding(time, state, settings) and not hooked(kv_b_proj):
         keys, rows = entries[:, :, None], state
-        return attend_absorbed(lambda queries: _attend_rows(queries, keys, keys[..., :rank], rows, settings))
+        return attend_absorbed(lambda queries: _attend_rows(queries, keys, keys[..., :rank], rows, in_units))
     k, v, rope = expanded(entries)
     return _attend_rows(q, with_rope(k, rope), v, state, settings)
+
+
+def _affine(linear: nn.Linear, like: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Returns the weight and bias. An adapted or quantised module gives its bias for 0, and the weight beside it."""
+    if weight := resolve_dense(linear):
+        return weight.data, weight.bias
+    answers = linear(torch.eye(linear.in_features + 1, linear.in_features, dtype=like.dtype, device=like.device))
+    return (answers[:-1] - answers[-1]).T, answers[-1]
 
 
 class _Absorbed:
     """kv_b_proj, applied to the queries before attention and to its output after."""
 
     def __init__(self, kv_b_proj: nn.Linear, q: Tensor, nope: int) -> None:
-        if weight := resolve_dense(kv_b_proj):
-            matrix, bias = weight.data, weight.bias
-        else:  # an adapted or quantised module is still affine: it gives its bias for 0, and its weight beside that
-            rank = kv_b_proj.in_features
-            answers = kv_b_proj(torch.eye(rank + 1, rank, dtype=q.dtype, device=q.device))
-            matrix, bias = (answers[:-1] - answers[-1]).T, answers[-1]
+        matrix, bias = _affine(kv_b_proj, q)
         by_head = matrix.unflatten(0, (q.shape[2], -1))
         self.queries, self._to_value = _by_head(q[..., :nope], by_head[:, :nope]), by_head[:, nope:].mT
         # The keys' bias adds the same to all of a query's scores, so only the values' has an effect.
@@ -173,4 +214,5 @@ def _attend_rows(q: Tensor, k: Tensor, v: Tensor, state: KeyValueRows, settings:
         state.weights.append(
             (attention_weights(q, k, segments, scale=settings.scale, past=past, window=window), window)
         )
-    return state.restore(attention_dense(q, k, v, segments, past=past, window=window, **settings._asdict()))
+    options = {name: value for name, value in settings._asdict().items() if name != "units"}
+    return state.restore(attention_dense(q, k, v, segments, past=past, window=window, **options))

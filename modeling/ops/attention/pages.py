@@ -2,6 +2,9 @@
 
 An entry is a token's keys for all heads and then its values. In latent attention it is the latent, which is key and
 value at once, and then the rope part of the key. Scores are kept in base 2.
+
+Narrow entries are e4m3. They are widened before each product, because the FP8 tensor cores' sums lose precision over
+a long context. In a 16-bit model they become float16, which takes one instruction for two of them.
 """
 
 from typing import NamedTuple
@@ -57,11 +60,10 @@ class Operands(NamedTuple):
 
 
 @triton.jit
-def sequence_pages(table: tl.tensor, slot: tl.tensor, dtype: tl.constexpr) -> tuple:
+def sequence_pages(table: tl.tensor, slot: tl.tensor, dtype: tl.constexpr, NARROW: tl.constexpr) -> tuple:
     """The layer's entries, and the slot's row of the page table."""
-    return address(table, ENTRIES_AT, dtype), address(table, _PAGE_TABLE, tl.int32) + slot * tl.load(
-        table + _PAGE_COLUMNS
-    )
+    pages = address(table, _PAGE_TABLE, tl.int32) + slot * tl.load(table + _PAGE_COLUMNS)
+    return address(table, ENTRIES_AT, tl.float8e4nv if NARROW else dtype), pages
 
 
 @triton.jit
@@ -83,15 +85,20 @@ def key_parts(count: tl.tensor, past: tl.tensor, parts: int, WINDOW: tl.constexp
 
 @triton.jit
 def load_rows(rows: tl.tensor, live: tl.tensor, size: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
-    """(len(rows), SIZE), from a pointer to each row's first value."""
+    """(len(rows), SIZE), from a pointer to each row's first value. Without `live`, all rows are."""
     d = tl.arange(0, SIZE)[None, :]
-    return tl.load(rows[:, None] + d, live[:, None] if size == SIZE else live[:, None] & (d < size), 0.0)
+    if live is None:
+        values = tl.load(rows[:, None] + d) if size == SIZE else tl.load(rows[:, None] + d, d < size, 0.0)
+    else:
+        values = tl.load(rows[:, None] + d, live[:, None] if size == SIZE else live[:, None] & (d < size), 0.0)
+    return values
 
 
 @triton.jit
 def load_queries(
     Q: tl.tensor, Q_ROPE: tl.tensor, strides: tl.tuple, token: tl.tensor, head: tl.tensor, live: tl.tensor,
     size: tl.constexpr, rope: tl.constexpr, SIZE: tl.constexpr, ROPE: tl.constexpr, PAIRED: tl.constexpr,
+    NARROW: tl.constexpr,
 ) -> tuple:  # fmt: skip
     rows = Q + token * strides[0] + head * strides[1]
     if PAIRED:
@@ -102,6 +109,8 @@ def load_queries(
     q_rope = q
     if Q_ROPE is not None:
         q_rope = load_rows(Q_ROPE + token * strides[6] + head * strides[7], live, rope, ROPE)
+    if NARROW and q.dtype == tl.bfloat16:
+        q, q_rope = q.to(tl.float16), q_rope.to(tl.float16)
     return q, q_rope
 
 
@@ -120,12 +129,13 @@ def tile_scores(
     VALUE: tl.constexpr, SHARED: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """The scores against, and the values of, the keys that `rows` points to: as from `entry_parts`."""
-    k = load_rows(rows[0], live, size, queries[0].shape[1])
+    dtype: tl.constexpr = queries[0].dtype
+    k = load_rows(rows[0], live, size, queries[0].shape[1]).to(dtype)
     scores = tl.dot(queries[0], tl.trans(k), input_precision="ieee")
     if rope:
-        k_rope = load_rows(rows[2], live, rope, queries[1].shape[1])
+        k_rope = load_rows(rows[2], live, rope, queries[1].shape[1]).to(dtype)
         scores = tl.dot(queries[1], tl.trans(k_rope), scores, input_precision="ieee")
-    return scores, k if SHARED else load_rows(rows[1], live, value, VALUE)
+    return scores, k if SHARED else load_rows(rows[1], live, value, VALUE).to(dtype)
 
 
 @triton.jit

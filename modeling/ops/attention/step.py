@@ -14,6 +14,7 @@ from ..drafts.attention import attend_drafts
 from ..launch import launch, pdl_launch, pdl_wait, processors
 from ..modules import DifferenceModule
 from ..numerics import ceil_div, power_of_two
+from ..recurrence_triton import LOG2_E
 from .pages import (
     LOWEST,
     Operands,
@@ -33,7 +34,8 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-PROGRAMS_A_PROCESSOR, STAGES = 2, 3
+PROGRAMS_A_PROCESSOR, STAGES, WARPS = 2, 3, 4
+MAX_DRAFT_QUERIES = 128  # of a tile. That holds 8 tokens of 16 heads, so that one read of the keys verifies them all
 MAX_PARTS = tl.constexpr(64)
 _MERGED = tl.constexpr(16)  # parts that a merge loads together
 
@@ -50,7 +52,8 @@ def _attend_parts(
     table: tl.tensor, records: tl.tensor, PARTS: tl.tensor, LOG_SUMS: tl.tensor, parts: int, scale: float,
     size: tl.constexpr, value: tl.constexpr, rope: tl.constexpr, SIZE: tl.constexpr, VALUE: tl.constexpr,
     ROPE: tl.constexpr, kv_heads: tl.constexpr, group: tl.constexpr, PAIRED: tl.constexpr, WINDOW: tl.constexpr,
-    PAGE: tl.constexpr, WRITES: tl.constexpr, GROUP: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+    PAGE: tl.constexpr, NARROW: tl.constexpr, WRITES: tl.constexpr, GROUP: tl.constexpr, KEYS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """The part that holds the new token's cell first stores its entry there."""
     pdl_launch(OVERLAP)
@@ -60,11 +63,11 @@ def _attend_parts(
     head, asking = kv_head * group + member, member < group
     slot, token, count, past = record(records, sequence)
     seen, span = key_parts(count, past, parts, WINDOW)
-    entries, pages = sequence_pages(table, slot, Q.dtype.element_ty)
+    entries, pages = sequence_pages(table, slot, Q.dtype.element_ty, NARROW)
     own = entry_parts(entries, cells(pages, past, count > 0, WINDOW, PAGE), kv_head, kv_heads, size, rope)
     pdl_wait(OVERLAP)
     if part * span < seen:
-        queries = load_queries(Q, Q_ROPE, strides, token, head, asking, size, rope, SIZE, ROPE, PAIRED)
+        queries = load_queries(Q, Q_ROPE, strides, token, head, asking, size, rope, SIZE, ROPE, PAIRED, NARROW)
         if WRITES:
             if (past % WINDOW if WINDOW else past) // span == part:
                 _copy(K + token * strides[2] + kv_head * strides[3], own[0], size, SIZE)
@@ -89,9 +92,12 @@ def _attend_parts(
 
 @triton.jit
 def _merged(
-    PARTS: tl.tensor, LOG_SUMS: tl.tensor, head: tl.tensor, d: tl.tensor, live: tl.tensor, parts: int, size: int
-) -> tl.tensor:
+    PARTS: tl.tensor, LOG_SUMS: tl.tensor, head: tl.tensor, d: tl.tensor, live: tl.tensor, parts: int, size: int,
+    sink: tl.tensor = None,
+) -> tl.tensor:  # fmt: skip
     top, total, mixed = tl.full((), LOWEST, tl.float32), 0.0, tl.zeros(d.shape, tl.float32)
+    if sink is not None:
+        top, total = tl.maximum(sink.to(tl.float32) * LOG2_E, LOWEST), 1.0
     for first in range(0, live, _MERGED):
         part = first + tl.arange(0, _MERGED)
         place = head * parts + part
@@ -109,15 +115,16 @@ def _merged(
 
 @triton.jit(do_not_specialize=["parts"])
 def _merge_parts(
-    PARTS: tl.tensor, LOG_SUMS: tl.tensor, records: tl.tensor, Y: tl.tensor, parts: int, size: tl.constexpr,
-    WINDOW: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    PARTS: tl.tensor, LOG_SUMS: tl.tensor, records: tl.tensor, SINKS: tl.tensor, Y: tl.tensor, parts: int,
+    size: tl.constexpr, WINDOW: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_launch(OVERLAP)
     head, heads, d = tl.program_id(1), tl.num_programs(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     _, token, count, past = record(records, tl.program_id(2))
     seen, span = key_parts(count, past, parts, WINDOW)
     pdl_wait(OVERLAP)
-    o = _merged(PARTS, LOG_SUMS, tl.program_id(2).to(tl.int64) * heads + head, d, tl.cdiv(seen, span), parts, size)
+    place, sink = tl.program_id(2).to(tl.int64) * heads + head, None if SINKS is None else tl.load(SINKS + head)
+    o = _merged(PARTS, LOG_SUMS, place, d, tl.cdiv(seen, span), parts, size, sink)
     tl.store(Y + (token * heads + head) * size + d, o, (d < size) & (count > 0))
 
 
@@ -143,13 +150,17 @@ def _merge_pairs(
     tl.store(Y + (token * pairs + pair) * size + d, o, (d < size) & (count > 0))
 
 
-def _attend_decodes(operands: Operands, slots: Slots, records: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def _attend_decodes(
+    operands: Operands, slots: Slots, records: Tensor, scale: float, causal: bool = True
+) -> tuple[Tensor, Tensor]:
     """Each part's output (records, heads, parts, size), and the base-2 log of its sum of weights."""
     q, constants = operands.q, operands.constants(slots.window)
     padded, group = constants["SIZE"], constants["group"]
     kernel, width, members = _attend_parts, 1, 16 if padded > 128 else min(max(16, power_of_two(group)), 32)
     if slots.drafts is not None:
-        kernel, width, members = attend_drafts, slots.drafts.width, 16 if padded > 128 else 32
+        kernel, width, constants["CAUSAL"] = attend_drafts, slots.drafts.width, causal
+        most = MAX_DRAFT_QUERIES if q.itemsize == 2 else 32
+        members = 16 if padded > 128 else min(max(32, power_of_two(width * group)), most)
     sequences, blocks = len(records) // width, constants["kv_heads"] * ceil_div(width * group, members)
     parts = min(max(1, PROGRAMS_A_PROCESSOR * processors(q.device) // (sequences * blocks)), MAX_PARTS.value)
     outputs = q.new_empty(len(records), q.shape[2], parts, constants["value"], dtype=torch.float32)
@@ -157,24 +168,28 @@ def _attend_decodes(operands: Operands, slots: Slots, records: Tensor, scale: fl
     keys = min(64, max(16, 32768 // (padded * q.itemsize * (1 if operands.v is None else 2))))  # 32 KB a stage
     launch(
         kernel, (blocks, parts, sequences), *operands.arguments(), slots.table, records, outputs, log_sums, parts,
-        scale / math.log(2), *(slots.drafts or ()), **constants, WRITES=slots.writes, GROUP=members, KEYS=keys,
-        num_stages=1 if q.itemsize == 4 else STAGES, overlap=True,
+        scale / math.log(2), *(slots.drafts or ()), **constants, NARROW=slots.narrow, WRITES=slots.writes,
+        GROUP=members, KEYS=keys, num_warps=WARPS, num_stages=1 if q.itemsize == 4 else STAGES, overlap=True,
     )  # fmt: skip
     return outputs, log_sums
 
 
 def attention_in_place(
-    q: Tensor, k: Tensor, v: Tensor | None, slots: Slots, scale: float, rotary: tuple[Tensor, Tensor] | None = None
-) -> Tensor:
-    """Attends on the stored entries and the new ones, and stores those. `Operands` describes the arguments."""
+    q: Tensor, k: Tensor, v: Tensor | None, slots: Slots, scale: float, rotary: tuple[Tensor, Tensor] | None = None,
+    *, sinks: Tensor | None = None, causal: bool = True,
+) -> Tensor:  # fmt: skip
+    """Attends on the stored entries and the new ones, and stores those. `Operands` describes the arguments.
+
+    A pass over drafts may have `sinks`, one more logit for each head. Unless `causal`, its tokens see each other.
+    """
     operands, size = Operands(q, k, v, rotary), k.shape[-1]
     y = q.new_empty(*q.shape[:3], size) if slots.prefills is None else attend_prefills(operands, slots, scale)
     if slots.decodes is not None:
-        outputs, log_sums = _attend_decodes(operands, slots, slots.decodes, scale)
+        outputs, log_sums = _attend_decodes(operands, slots, slots.decodes, scale, causal)
         block = min(128, power_of_two(size))
         launch(
-            _merge_parts, (ceil_div(size, block), q.shape[2], len(slots.decodes)), outputs, log_sums, slots.decodes, y,
-            outputs.shape[2], size=size, WINDOW=slots.window or 0, BLOCK=block, num_warps=1, overlap=True,
+            _merge_parts, (ceil_div(size, block), q.shape[2], len(slots.decodes)), outputs, log_sums, slots.decodes,
+            sinks, y, outputs.shape[2], size=size, WINDOW=slots.window or 0, BLOCK=block, num_warps=1, overlap=True,
         )  # fmt: skip
     return y
 

@@ -40,8 +40,8 @@ def attend_drafts(
     table: tl.tensor, records: tl.tensor, PARTS: tl.tensor, LOG_SUMS: tl.tensor, parts: int, scale: float,
     pending: tl.tensor, width: int, size: tl.constexpr, value: tl.constexpr, rope: tl.constexpr, SIZE: tl.constexpr,
     VALUE: tl.constexpr, ROPE: tl.constexpr, kv_heads: tl.constexpr, group: tl.constexpr, PAIRED: tl.constexpr,
-    WINDOW: tl.constexpr, PAGE: tl.constexpr, WRITES: tl.constexpr, GROUP: tl.constexpr, KEYS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    WINDOW: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr, NARROW: tl.constexpr, WRITES: tl.constexpr,
+    GROUP: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A tile's queries are pairs of a token and a head of the group. Part 0 also takes the pass's own keys."""
     pdl_launch(OVERLAP)
@@ -51,10 +51,10 @@ def attend_drafts(
     slot, first, count, past = record(records, tl.program_id(2) * width)
     seen, span = key_parts(count, past, parts, WINDOW)
     stored = tl.minimum(past, WINDOW) if WINDOW else past
-    entries, pages = sequence_pages(table, slot, Q.dtype.element_ty)
+    entries, pages = sequence_pages(table, slot, Q.dtype.element_ty, NARROW)
     pdl_wait(OVERLAP)
     if part * span < seen:
-        queries = load_queries(Q, Q_ROPE, strides, first + t, head, asking, size, rope, SIZE, ROPE, PAIRED)
+        queries = load_queries(Q, Q_ROPE, strides, first + t, head, asking, size, rope, SIZE, ROPE, PAIRED, NARROW)
         top, total = tl.full((GROUP,), LOWEST, tl.float32), tl.zeros((GROUP,), tl.float32)
         mixed = tl.zeros((GROUP, VALUE), tl.float32)
         for lowest in range(part * span, tl.minimum(part * span + span, stored), KEYS):
@@ -74,7 +74,7 @@ def attend_drafts(
             own_scores, own_v = tile_scores(
                 queries, (keys, values, ropes), j < width, size, value, rope, VALUE, V is None
             )
-            earlier = j[None, :] <= t[:, None]
+            earlier = j[None, :] <= (t[:, None] if CAUSAL else width - 1)
             if WINDOW:
                 earlier = earlier & (j[None, :] > t[:, None] - WINDOW)
             own_scores = tl.where(earlier, own_scores, -float("inf"))

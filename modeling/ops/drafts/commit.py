@@ -10,6 +10,7 @@ from ..access import ADDRESSES, MAX_VERIFIED, page_size
 from ..access_triton import CONV_AT, LOG_AT, address, load_float, record
 from ..attention.pages import ENTRIES_AT, cells, sequence_pages
 from ..launch import launch
+from ..narrow_triton import store_state
 from ..numerics import ceil_div, power_of_two
 from .updates import TILE, load_state, tile_rows, update_parts
 
@@ -34,15 +35,16 @@ def _share(tables: tl.tensor, pendings: tl.tensor, counts: tl.tensor) -> tuple:
 def _commit_states(
     tables: tl.tensor, pendings: tl.tensor, records: tl.tensor, counts: tl.tensor, R: tl.constexpr, G: tl.constexpr,
     N: tl.constexpr, P: tl.constexpr, RATES: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+    NARROW: tl.constexpr,
 ) -> None:  # fmt: skip
     table, pending, count = _share(tables, pendings, counts)
     if count == 0:
         return
-    _, first, _, _ = record(records, tl.program_id(2))
+    _, first, _, past = record(records, tl.program_id(2))
     group, row, inside, _ = tile_rows(R, G, BLOCK)
     n = tl.arange(0, SIZE)
     within = inside[:, None] & (n < N)[None, :]
-    states, state = load_state(table, records, tl.program_id(2), group, row, inside, n, R, G, N, P)
+    states, state = load_state(table, records, tl.program_id(2), group, row, inside, n, R, G, N, P, NARROW)
     if RATES:
         rates = load_float(address(pending, LOG_AT, tl.float32) + (row[:, None] * N + n[None, :]), within)
     for t in range(count):
@@ -51,7 +53,7 @@ def _commit_states(
         outer = load_float(update[1], inside)[:, None] * load_float(update[2], n < N)[None, :]
         state = state * tl.exp(decay * rates if RATES else decay) + outer
     tl.debug_barrier()  # a small tile is held by several warps
-    tl.store(states, state, within)
+    store_state(states, state, within, row[:, None] * N + n[None, :], table, past + count)
 
 
 @triton.jit
@@ -78,26 +80,27 @@ def _commit_histories(
 @triton.jit
 def _commit_entries(
     like: tl.tensor, tables: tl.tensor, pendings: tl.tensor, records: tl.tensor, counts: tl.tensor, WIDTH: tl.constexpr,
-    WINDOW: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr,
+    WINDOW: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr, NARROW: tl.constexpr,
 ) -> None:  # fmt: skip
     table, pending, count = _share(tables, pendings, counts)
     slot, first, _, past = record(records, tl.program_id(2))
     t, i = tl.arange(0, _TOKENS)[:, None], tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
     live = (t < count) & (t >= count - WINDOW) if WINDOW else t < count
-    entries, pages = sequence_pages(table, slot, like.dtype.element_ty)
+    entries, pages = sequence_pages(table, slot, like.dtype.element_ty, NARROW)
     new = tl.load(address(pending, ENTRIES_AT, like.dtype.element_ty) + (first + t) * WIDTH + i, live & (i < WIDTH))
     tl.store(entries + cells(pages, past + t, live, WINDOW, PAGE) * WIDTH + i, new, live & (i < WIDTH))
 
 
 def commit_states(
     tables: Tensor, pendings: Tensor, records: Tensor, counts: Tensor, rows: int, groups: int, size: int, head_dim: int,
-    rates: bool,
+    rates: bool, narrow: bool = False,
 ) -> None:  # fmt: skip
     """`head_dim` is 0 unless the states have a log, which is folded in too."""
     block = min(max(1, TILE // power_of_two(size)), power_of_two(rows // groups))
     launch(
         _commit_states, (groups * ceil_div(rows // groups, block), len(tables), len(records)), tables, pendings,
         records, counts, R=rows, G=groups, N=size, P=head_dim, RATES=rates, SIZE=power_of_two(size), BLOCK=block,
+        NARROW=narrow,
     )  # fmt: skip
 
 
@@ -113,9 +116,10 @@ def commit_histories(
 
 
 def commit_entries(
-    like: Tensor, tables: Tensor, pendings: Tensor, records: Tensor, counts: Tensor, width: int, window: int | None
-) -> None:
+    like: Tensor, tables: Tensor, pendings: Tensor, records: Tensor, counts: Tensor, width: int, window: int | None,
+    narrow: bool = False,
+) -> None:  # fmt: skip
     launch(
         _commit_entries, (ceil_div(width, _VALUES), len(tables), len(records)), like, tables, pendings, records, counts,
-        WIDTH=width, WINDOW=window or 0, PAGE=page_size(window), BLOCK=_VALUES,
+        WIDTH=width, WINDOW=window or 0, PAGE=page_size(window), BLOCK=_VALUES, NARROW=narrow,
     )  # fmt: skip

@@ -23,7 +23,7 @@ def _kda_drafts(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, DECAY: tl.tensor, BETA: tl.tensor, A_LOG: tl.tensor, DT_BIAS: tl.tensor,
     table: tl.tensor, pending: tl.tensor, records: tl.tensor, Y: tl.tensor, decay_stride: int, beta_stride: int,
     width: int, lower_bound: float, heads: tl.constexpr, size: tl.constexpr, BOUNDED: tl.constexpr, SIZE: tl.constexpr,
-    BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK: tl.constexpr, NARROW: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_launch(OVERLAP)
     head, index = tl.program_id(1), tl.program_id(2) * width
@@ -34,7 +34,7 @@ def _kda_drafts(
     inner: tl.constexpr = heads * size
     d, n = tl.arange(0, SIZE), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     row, inside = head * size + d, d < size
-    _, state = load_state(table, records, index, head, row, inside, n, inner, heads, size, 0)
+    _, state = load_state(table, records, index, head, row, inside, n, inner, heads, size, 0, NARROW)
     A, dt_bias = tl.exp(tl.load(A_LOG + head).to(tl.float32)), load_float(DT_BIAS + row, inside)
     pdl_wait(OVERLAP)
     for t in range(width):
@@ -66,6 +66,6 @@ def kda_drafts(
         _kda_drafts, (ceil_div(size, COLUMNS_A_PROGRAM), heads, len(slots.decodes) // width), q, k, v, decay, beta,
         A_log, dt_bias, slots.table, pending, slots.decodes, y, decay.stride(1), beta.stride(1), width,
         float(lower_bound or 0), heads=heads, size=size, BOUNDED=lower_bound is not None, SIZE=power_of_two(size),
-        BLOCK=COLUMNS_A_PROGRAM, overlap=True,
+        BLOCK=COLUMNS_A_PROGRAM, NARROW=slots.narrow, overlap=True,
     )  # fmt: skip
     return y

@@ -25,7 +25,7 @@ def _scan_drafts(
     X: tl.tensor, Z: tl.tensor, DT: tl.tensor, DT_BIAS: tl.tensor, B_IN: tl.tensor, C_IN: tl.tensor, A_LOG: tl.tensor,
     D: tl.tensor, table: tl.tensor, pending: tl.tensor, records: tl.tensor, Y: tl.tensor, strides: tl.tuple,
     z_head_stride: int, width: int, low: float, high: float, R: tl.constexpr, G: tl.constexpr, N: tl.constexpr,
-    P: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    P: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, NARROW: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """P is the number of rows in a head of Mamba-2, and 0 in Mamba-1."""
     pdl_launch(OVERLAP)
@@ -36,7 +36,7 @@ def _scan_drafts(
         return
     group, row, inside, opens = tile_rows(R, G, BLOCK)
     n = tl.arange(0, SIZE)
-    _, state = load_state(table, records, index, group, row, inside, n, R, G, N, P)
+    _, state = load_state(table, records, index, group, row, inside, n, R, G, N, P, NARROW)
     if P:
         head, gate = row // P, row // P * z_head_stride + row % P
         rates = -tl.exp(load_float(A_LOG + head, inside))
@@ -84,6 +84,6 @@ def scan_drafts(
         _scan_drafts, (groups * ceil_div(rows // groups, block), len(slots.decodes) // width), x, z, dt, dt_bias, B, C,
         A_log, D, slots.table, pending, slots.decodes, y, strides, 0 if z is None else z.stride(2), width,
         float(dt_limit[0]), min(dt_limit[1], 3e38), R=rows, G=groups, N=size, P=head_dim, SIZE=power_of_two(size),
-        BLOCK=block, num_warps=1, overlap=True,
+        BLOCK=block, NARROW=slots.narrow, num_warps=1, overlap=True,
     )  # fmt: skip
     return y

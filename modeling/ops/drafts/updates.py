@@ -6,6 +6,7 @@ rates[r, n]. So an update is 2 R + G N float32 values, in that order. It is all 
 """
 
 from ..access_triton import STATE_AT, address, load_float, logged_tokens, record
+from ..narrow_triton import state_address
 from ..ssd.forward import log_columns
 
 try:
@@ -29,12 +30,12 @@ def tile_rows(R: tl.constexpr, G: tl.constexpr, BLOCK: tl.constexpr) -> tuple:
 @triton.jit
 def load_state(
     table: tl.tensor, records: tl.tensor, index: int, group: int, row: tl.tensor, inside: tl.tensor, n: tl.tensor,
-    R: tl.constexpr, G: tl.constexpr, N: tl.constexpr, P: tl.constexpr,
+    R: tl.constexpr, G: tl.constexpr, N: tl.constexpr, P: tl.constexpr, NARROW: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """A tile's pointers and values. With P, the rows of a head, it is Mamba-2's and its log is folded in."""
     slot, _, _, past = record(records, index)
     logged = logged_tokens(records, index) if P else 0
-    states = address(table, STATE_AT, tl.float32) + slot * R * N + (row[:, None] * N + n[None, :])
+    states = state_address(table, NARROW) + slot * R * N + (row[:, None] * N + n[None, :])
     state = load_float(states, inside[:, None] & (n < N)[None, :] & (past > logged))
     if P:
         added, B, decay, width = log_columns(table, slot, 0, row, group * N + n, R // P, P, G, N)

@@ -10,31 +10,40 @@ from torch import Tensor
 from ..activation.entry import KERNEL_ACTIVATIONS, Activation, activate, halves
 from ..autograd import Context, once_differentiable
 from ..linear.dequantise_triton import dequantise_triton
+from ..linear.rounding import may_round, rounded
 from ..linear.weight import Weight
 from ..numerics import needs_grad, without_autocast
 from .grouped import grouped_gemm, grouped_outer
 from .permute import Combine, Spread, sort_slots
-from .pointer_table import table_gemm
+from .pointer_table import can_write_in_order, table_gemm
 
 
 def composed_experts(
     x: Tensor, chosen: Tensor, weights: Tensor, stacks: Sequence[Weight], activation: Activation, dtype: torch.dtype
 ) -> Tensor:
+    """x may have leading axes, since a view of it would lose what the norm has rounded."""
     *ups, down = stacks
     tokens, places, ends = sort_slots(chosen, down.experts)
+    rounding, rows = may_round(x), x.flatten(0, -2).contiguous()
     alike = all(up.table and not up.lora for up in ups) and len({up.kind for up in ups}) == 1
-    if alike and activation.name in KERNEL_ACTIVATIONS and not needs_grad(x):
-        middle = table_gemm(x, ups, ends, tokens, activation)
-    else:
-        rows = Spread.apply(x, tokens, places)
-        wide = [_product(rows, up, ends) for up in ups]
+    if not alike or activation.name not in KERNEL_ACTIVATIONS or needs_grad(x):
+        rows = Spread.apply(rows, tokens, places)
+        wide = [_product(rows, up, ends, rounding) for up in ups]
         gate, up = halves(wide[0], ups[0].N > down.K) if len(wide) == 1 else wide
-        middle = activate(gate, up, activation).contiguous()
-    return Combine.apply(_product(middle, down, ends), weights, places, dtype)
+        outputs = _product(activate(gate, up, activation).contiguous(), down, ends, rounding)
+    elif not (rounding and (ups[0].rounds or down.rounds)) and can_write_in_order(rows, len(tokens), ups[0], down):
+        middle = table_gemm(rows, ups, ends, tokens, activation, ordered_for=down)
+        outputs = table_gemm(middle, [down], ends, in_order=True)
+    else:
+        middle = table_gemm(rounded(x) if rounding and ups[0].rounds else rows, ups, ends, tokens, activation)
+        outputs = _product(middle, down, ends, rounding)
+    return Combine.apply(outputs, weights, places, dtype)
 
 
-def _product(x: Tensor, stack: Weight, ends: Tensor) -> Tensor:
-    if stack.table:
+def _product(x: Tensor, stack: Weight, ends: Tensor, rounding: bool = False) -> Tensor:
+    if rounding and stack.rounds:
+        y = table_gemm(rounded(x), [stack], ends)
+    elif stack.table:
         y = _TableProduct.apply(x, stack, ends)
     else:
         y = _TensorProduct.apply(x, stack.data.to(x.dtype).contiguous(), ends)

@@ -74,9 +74,9 @@ def experts_of_stacks(
         return experts_on_cpu(x, chosen, weights, stacks, activation)
     from .composed import composed_experts
 
-    tokens, chosen, weights = (t.flatten(0, -2) for t in (x.to(matmul_dtype(x)), chosen, weights))
+    tokens, chosen, weights = x.to(matmul_dtype(x)), chosen.flatten(0, -2), weights.flatten(0, -2)
     with without_autocast(x):
-        y = composed_experts(tokens.contiguous(), chosen, weights.float().contiguous(), stacks, activation, x.dtype)
+        y = composed_experts(tokens, chosen, weights.float().contiguous(), stacks, activation, x.dtype)
     return y.view(x.shape)
 
 

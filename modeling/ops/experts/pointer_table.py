@@ -9,6 +9,7 @@ from ..activation.entry import NO_ACTIVATION, Activation
 from ..activation.kernels import activated
 from ..launch import launch, pdl_launch, pdl_wait
 from ..linear.grid import GemmConfig
+from ..linear.rounding import Rounded
 from ..linear.skinny import (
     MAX_SKINNY_ROWS,
     SKINNY_ROWS,
@@ -18,7 +19,7 @@ from ..linear.skinny import (
     skinny_dot,
     skinny_layout,
 )
-from ..linear.tiled import reordered, tiled_dot
+from ..linear.tiled import in_tile_order, reordered, run_of, tiled_dot
 from ..linear.unpack import table_row
 from ..linear.weight import Weight
 from ..numerics import ceil_div, power_of_two
@@ -34,32 +35,59 @@ except ImportError as error:
 # A key is the most rows that an expert may have on average.
 SKINNY_CONFIGS = {0.1: SkinnyConfig(32, 4, 1, True), 4: SkinnyConfig(32, 2, 1, True)}
 CONFIGS = {12: GemmConfig(16, 128, 128, 4, 4), 56: GemmConfig(64, 128, 64, 4, 4), inf: GemmConfig(128, 128, 64, 4, 4)}
+ROUNDED_CONFIGS = {
+    12: GemmConfig(16, 64, 128, 4, 5), 56: GemmConfig(64, 128, 128, 4, 4), inf: GemmConfig(128, 128, 128, 4, 3),
+}  # fmt: skip
+HALVES_FROM = 128
+
+
+@triton.jit
+def _table_tile(
+    X: tl.tensor, SCALES: tl.tensor, TOKENS: tl.tensor, LIKE: tl.tuple, TABLES: tl.tuple, OUT: tl.tensor, expert: int,
+    start: int, end: int, first: int, beta: float, linear_beta: float, x_stride: int, N: tl.constexpr,
+    LAYOUT: tl.constexpr, NAME: tl.constexpr, RUN: tl.constexpr, ORDER: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
+    row = start + tl.arange(0, ROWS)
+    real = row < end
+    token = row if TOKENS is None else tl.load(TOKENS + row, real, 0).to(tl.int64)
+    scales = 1.0 if SCALES is None else tl.load(SCALES + token, real, 0.0)[None, :]
+    T = table_row(LIKE, TABLES[0], expert)
+    y = tiled_dot(X + token * x_stride, real, T, first, N, 0, LAYOUT[1], LAYOUT, RUN, BLOCK_N, BLOCK_K) * scales
+    up = y
+    if len(TABLES) == 2:
+        T = table_row(LIKE, TABLES[1], expert)
+        up = tiled_dot(X + token * x_stride, real, T, first, N, 0, LAYOUT[1], LAYOUT, RUN, BLOCK_N, BLOCK_K) * scales
+    if NAME is not None:
+        y = activated(y, up, NAME, len(TABLES) == 2, beta, linear_beta)
+    y, output = tl.trans(y.to(OUT.dtype.element_ty)), first + tl.arange(0, BLOCK_N)[None, :]
+    if ORDER is not None:
+        y = in_tile_order(y, ORDER[0], ORDER[1])
+    tl.store(OUT + row[:, None] * N + output, y, real[:, None] & (output < N))
 
 
 @triton.jit
 def _table_gemm(
-    X: tl.tensor, TOKENS: tl.tensor, LIKE: tl.tuple, TABLES: tl.tuple, OUT: tl.tensor, ENDS: tl.tensor, experts: int,
-    beta: float, linear_beta: float, x_stride: int, N: tl.constexpr, LAYOUT: tl.constexpr, NAME: tl.constexpr,
-    RUN: tl.constexpr, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    X: tl.tensor, SCALES: tl.tensor, TOKENS: tl.tensor, LIKE: tl.tuple, TABLES: tl.tuple, OUT: tl.tensor,
+    ENDS: tl.tensor, experts: int, beta: float, linear_beta: float, x_stride: int, N: tl.constexpr,
+    LAYOUT: tl.constexpr, NAME: tl.constexpr, RUN: tl.constexpr, ORDER: tl.constexpr, EXPERTS: tl.constexpr,
+    HALVES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    """With HALVES, an expert's last rows take a tile of half the size if they fit it."""
     pdl_launch(OVERLAP)
     pdl_wait(OVERLAP)
     expert, start, end, block = find_tile(ENDS, experts, N, EXPERTS, BLOCK_M, BLOCK_N)
     if expert < experts:
-        row, first = start + tl.arange(0, BLOCK_M), block * BLOCK_N
-        real = row < end
-        x_rows = X + (row if TOKENS is None else tl.load(TOKENS + row, real, 0).to(tl.int64)) * x_stride
-        T = table_row(LIKE, TABLES[0], expert)
-        y = tiled_dot(x_rows, real, T, first, N, 0, LAYOUT[1], LAYOUT, RUN, BLOCK_N, BLOCK_K)
-        up = y
-        if len(TABLES) == 2:
-            T = table_row(LIKE, TABLES[1], expert)
-            up = tiled_dot(x_rows, real, T, first, N, 0, LAYOUT[1], LAYOUT, RUN, BLOCK_N, BLOCK_K)
-        if NAME is not None:
-            y = activated(y, up, NAME, len(TABLES) == 2, beta, linear_beta)
-        output = first + tl.arange(0, BLOCK_N)[:, None]
-        tl.store(OUT + row[None, :] * N + output, y, real[None, :] & (output < N))
+        if HALVES and end - start <= BLOCK_M // 2:
+            _table_tile(
+                X, SCALES, TOKENS, LIKE, TABLES, OUT, expert, start, end, block * BLOCK_N, beta, linear_beta, x_stride,
+                N, LAYOUT, NAME, RUN, ORDER, BLOCK_M // 2, BLOCK_N, BLOCK_K,
+            )  # fmt: skip
+        else:
+            _table_tile(
+                X, SCALES, TOKENS, LIKE, TABLES, OUT, expert, start, end, block * BLOCK_N, beta, linear_beta, x_stride,
+                N, LAYOUT, NAME, RUN, ORDER, BLOCK_M, BLOCK_N, BLOCK_K,
+            )  # fmt: skip
 
 
 @triton.jit
@@ -86,21 +114,37 @@ def _table_skinny_gemm(
         tl.store(OUT + row * N + output, y, (row < end) & (output < N))
 
 
+def _skinny_configs(x: Tensor, rows: int, stack: Weight) -> list[SkinnyConfig]:
+    return fitting(SKINNY_CONFIGS, rows, stack.experts) if x.itemsize > 1 and fits_skinny(x, stack) else []
+
+
+def can_write_in_order(x: Tensor, rows: int, up: Weight, down: Weight) -> bool:
+    """Whether the up projections can write their result in the order in which `down` reads it, which saves a pass."""
+    tiled = PRECOMPILER.get() or not (_skinny_configs(x, rows, up) or _skinny_configs(x, rows, down))
+    return bool(tiled and down.table and not down.lora) and (run := run_of(x, down)) > 1 and down.K % run == 0
+
+
 def table_gemm(
-    x: Tensor,
+    x: Tensor | Rounded,
     stacks: Sequence[Weight],
     ends: Tensor,
     tokens: Tensor | None = None,
     activation: Activation | None = None,
+    *,
+    ordered_for: Weight | None = None,
+    in_order: bool = False,
 ) -> Tensor:
     """Multiplies each sorted row of a contiguous x, or of x[tokens], by the transpose of its expert's matrix.
 
     With an activation there may be two stacks of one kind, a gate and an up projection.
+    ordered_for: the weight for which the result is `reordered`. in_order: x is so already.
     """
-    like, rows, experts = stacks[0], len(x if tokens is None else tokens), len(ends)
-    out, tables = x.new_empty(rows, like.N), tuple(stack.table() for stack in stacks if stack.table)
+    like, experts, dtype = stacks[0], len(ends), x.dtype
+    x, scales = (x.codes.view(-1, like.K), x.scales) if isinstance(x, Rounded) else (x, None)
+    rows = len(x if tokens is None else tokens)
+    out, tables = x.new_empty(rows, like.N, dtype=dtype), tuple(stack.table() for stack in stacks if stack.table)
     arguments = NO_ACTIVATION if activation is None else activation.kernel_arguments
-    skinny = fitting(SKINNY_CONFIGS, rows, experts) if fits_skinny(x, like) else []
+    skinny = _skinny_configs(x, rows, like)
     for each in skinny:
         x, blocks = aligned(x), ceil_div(len(stacks) * like.N, each.BLOCK_N)
         launch(
@@ -110,14 +154,17 @@ def table_gemm(
         )  # fmt: skip
     if skinny and not PRECOMPILER.get():
         return out
-    for config, grid in launches(x, rows, experts, like.N, CONFIGS):
+    x, order = (
+        x if in_order else reordered(x, like),
+        ordered_for and (ordered_for.format.shuffled, run_of(out, ordered_for)),
+    )
+    for config, grid in launches(x, rows, experts, like.N, CONFIGS if scales is None else ROUNDED_CONFIGS):
         # With the usual warps, a gate's and an up projection's accumulators of the largest block would spill.
         warps = config.num_warps * (len(stacks) if config.BLOCK_M > 64 else 1)
-        config = config._replace(BLOCK_K=min(config.BLOCK_K, max(16, power_of_two(like.K))), num_warps=warps)
-        in_order, run = reordered(x, like, config.BLOCK_K)
+        config = config._replace(BLOCK_K=min(config.BLOCK_K, max(32, power_of_two(like.K))), num_warps=warps)
         launch(
-            _table_gemm, grid, in_order, tokens, like.arguments, tables, out, ends, experts, **arguments,
-            x_stride=in_order.stride(0), N=like.N, LAYOUT=like.layout, RUN=run, EXPERTS=power_of_two(experts),
-            **config._asdict(), overlap=True,
+            _table_gemm, grid, x, scales, tokens, like.arguments, tables, out, ends, experts, **arguments,
+            x_stride=x.stride(0), N=like.N, LAYOUT=like.layout, RUN=run_of(x, like), ORDER=order,
+            EXPERTS=power_of_two(experts), HALVES=config.BLOCK_M >= HALVES_FROM, **config._asdict(), overlap=True,
         )  # fmt: skip
     return out

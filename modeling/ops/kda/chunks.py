@@ -9,8 +9,10 @@ P holds the decayed products of queries with earlier keys. With A those of keys,
 import torch
 from torch import Tensor
 
-from ..access_triton import STATE_AT, address, chunks_before, find_chunk, is_kept, load_float, record
+from ..access import Slots
+from ..access_triton import chunks_before, find_chunk, is_kept, load_float, record
 from ..launch import launch
+from ..narrow_triton import state_address, store_state
 from ..numerics import ceil_div, most_chunks, power_of_two
 from ..recurrence_triton import LOG2_E, softplus
 
@@ -87,6 +89,7 @@ def _kda_prepare(
 def _kda_carry(
     V: tl.tensor, WIDE: tl.tensor, SQUARE: tl.tensor, FADE: tl.tensor, table: tl.tensor, records: tl.tensor,
     OUT: tl.tensor, heads: tl.constexpr, size: tl.constexpr, SIZE: tl.constexpr, C: tl.constexpr, VALUES: tl.constexpr,
+    NARROW: tl.constexpr,
 ) -> None:  # fmt: skip
     """Everything is transposed, so that the state is a left operand and stays in registers."""
     slot, start, count, past = record(records, tl.program_id(2))
@@ -95,9 +98,10 @@ def _kda_carry(
     dtype: tl.constexpr = V.dtype.element_ty
     head, value = tl.program_id(1), tl.program_id(0) * VALUES + tl.arange(0, VALUES)[:, None]
     d, i = tl.arange(0, SIZE), tl.arange(0, C)
-    states = address(table, STATE_AT, tl.float32) + ((slot * heads + head) * size + d[None, :]) * size + value
+    index = (head * size + d[None, :]) * size + value
+    states = state_address(table, NARROW) + slot * heads * size * size + index
     within = (value < size) & (d < size)[None, :]
-    state = tl.load(states, within & (past > 0), 0.0)
+    state = load_float(states, within & (past > 0))
     place = chunks_before(records, tl.program_id(2), C).to(tl.int64) * heads + head
     wide, square = i[:, None] * SIZE + d[None, :], i[:, None] * C + i[None, :]
     for first in range(0, count, C):
@@ -115,15 +119,16 @@ def _kda_carry(
         tl.store(OUT + at, _dot(written, tl.trans(products), dtype, _dot(state, tl.trans(queries), dtype)), inside)
         state *= tl.load(FADE + here * SIZE + d[None, :])
         state = _dot(written, tl.load(WIDE + (here * 3 + 2) * C * SIZE + wide), dtype, state)
-    tl.store(states, state, within & is_kept(table))
+    store_state(states, state, within & is_kept(table), index, table, past + count)
 
 
 def kda_prefills(
     q: Tensor, k: Tensor, v: Tensor, gate: Tensor, beta: Tensor, A_log: Tensor, dt_bias: Tensor,
-    lower_bound: float | None, table: Tensor, records: Tensor,
+    lower_bound: float | None, slots: Slots,
 ) -> Tensor:  # fmt: skip
     """q, k and v are contiguous (1, tokens, heads, size), and gate is (1, tokens, heads * size)."""
-    _, tokens, heads, size = q.shape
+    (_, tokens, heads, size), records = q.shape, slots.prefills
+    assert records is not None
     chunk, padded = CHUNK[q.itemsize], max(16, power_of_two(size))
     chunks = most_chunks(tokens, len(records), chunk)
     wide, square = q.new_empty(chunks, heads, 3, chunk, padded), q.new_empty(chunks, heads, 2, chunk, chunk)
@@ -135,5 +140,5 @@ def kda_prefills(
         LEVELS=chunk.bit_length() - 1, **sizes, **PREPARE,
     )  # fmt: skip
     grid = (ceil_div(size, CARRY["VALUES"]), heads, len(records))
-    launch(_kda_carry, grid, v, wide, square, fade, table, records, out, **sizes, **CARRY)
+    launch(_kda_carry, grid, v, wide, square, fade, slots.table, records, out, **sizes, NARROW=slots.narrow, **CARRY)
     return out

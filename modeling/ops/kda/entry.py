@@ -72,8 +72,8 @@ def kda(
         y = gate.new_empty(gate.shape)
     else:
         q, k, v = convolved(state._replace(decodes=None))
-        y = normed(kda_prefills(q, k, v, decay, beta, A_log, dt_bias, lower_bound, state.table, state.prefills))
+        y = normed(kda_prefills(q, k, v, decay, beta, A_log, dt_bias, lower_bound, state))
     if state.decodes is not None:
         taps = [conv.weight for conv in convs]
-        kda_step(qkv, taps, decay, beta, gate, A_log, dt_bias, lower_bound, norm, state.table, state.decodes, y)
+        kda_step(qkv, taps, decay, beta, gate, A_log, dt_bias, lower_bound, norm, state, y)
     return y

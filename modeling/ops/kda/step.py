@@ -1,12 +1,14 @@
-"""One token of KDA in place on the pool. A slot holds the float32 state (heads, key, value) and three histories."""
+"""One token of KDA in place on the pool. A slot holds the state (heads, key, value) and three histories."""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..access_triton import CONV_AT, STATE_AT, address, load_float, record, rms
+from ..access import Slots
+from ..access_triton import CONV_AT, address, load_float, record, rms
 from ..launch import launch, pdl_launch, pdl_wait
 from ..modules import NormModule
+from ..narrow_triton import state_address, store_state
 from ..numerics import power_of_two
 from ..recurrence_triton import softplus
 
@@ -49,7 +51,8 @@ def _kda_step(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, TAPS_OF: tl.tuple, DECAY: tl.tensor, BETA: tl.tensor, GATE: tl.tensor,
     A_LOG: tl.tensor, DT_BIAS: tl.tensor, NORM: tl.tensor, table: tl.tensor, records: tl.tensor, Y: tl.tensor,
     strides: tl.tuple, lower_bound: float, eps: float, heads: tl.constexpr, size: tl.constexpr, BOUNDED: tl.constexpr,
-    WIDTH: tl.constexpr, TAPS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    WIDTH: tl.constexpr, TAPS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, NARROW: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_launch(OVERLAP)
     slot, token, count, past = record(records, tl.program_id(1))
@@ -60,7 +63,7 @@ def _kda_step(
     inner: tl.constexpr = heads * size
     inside, channel = d < size, head * size + d
     value = tl.arange(0, BLOCK)[None, :]
-    states = address(table, STATE_AT, tl.float32) + (slot * heads + head) * size * size + (d[:, None] * size + value)
+    states = state_address(table, NARROW) + (slot * heads + head) * size * size + (d[:, None] * size + value)
     state = tl.load(states, inside[:, None] & (value < size) & (past > 0), 0.0, eviction_policy="evict_first")
     at = slot * (WIDTH - 1) * inner + channel
     q_history = address(table, CONV_AT, Q.dtype.element_ty) + at
@@ -85,13 +88,14 @@ def _kda_step(
     v, blocks = tl.reshape(v, (SIZE // BLOCK, BLOCK)), tl.arange(0, SIZE // BLOCK)[:, None]
     o = tl.zeros_like(v)
     for block in tl.static_range(SIZE // BLOCK):
-        now = state * fade
+        now = state.to(tl.float32) * fade
         if (block + 1) * BLOCK < SIZE:
             ahead = inside[:, None] & (value < size - (block + 1) * BLOCK) & (past > 0)
             state = tl.load(states + (block + 1) * BLOCK, ahead, 0.0, eviction_policy="evict_first")
         error = tl.sum(tl.where(blocks == block, v, 0.0), 0) - tl.sum(now * k[:, None], 0)
         now += k[:, None] * (tl.sigmoid(beta) * error)[None, :]
-        tl.store(states + block * BLOCK, now, inside[:, None] & (value < size - block * BLOCK))
+        within, index = inside[:, None] & (value < size - block * BLOCK), channel[:, None] * size + value
+        store_state(states + block * BLOCK, now, within, index + block * BLOCK, table, past + 1)
         o = tl.where(blocks == block, tl.sum(now * q[:, None], 0)[None, :], o)
     o = rms(tl.reshape(o, (SIZE,)), size, eps) * scale * tl.sigmoid(gate)
     tl.store(Y + token * inner + channel, o, inside)
@@ -99,14 +103,16 @@ def _kda_step(
 
 def kda_step(
     qkv: Sequence[Tensor], taps: Sequence[Tensor], decay: Tensor, beta: Tensor, gate: Tensor, A_log: Tensor,
-    dt_bias: Tensor, lower_bound: float | None, norm: NormModule, table: Tensor, records: Tensor, y: Tensor,
+    dt_bias: Tensor, lower_bound: float | None, norm: NormModule, slots: Slots, y: Tensor,
 ) -> None:  # fmt: skip
-    """Writes to y, for the records' tokens: the three convolutions, the recurrence, and each head's gated norm."""
+    """Writes to y, for the decodes' tokens: the three convolutions, the recurrence, and each head's gated norm."""
+    table, records = slots.table, slots.decodes
+    assert records is not None
     heads, size, width = beta.shape[-1], len(norm.weight), taps[0].shape[-1]
     strides = tuple(x.stride(1) for x in (*qkv, decay, beta, gate))
     launch(
         _kda_step, (heads, len(records)), *qkv, tuple(taps), decay, beta, gate, A_log, dt_bias, norm.weight, table,
         records, y, strides, float(lower_bound or 0), float(norm.eps), heads=heads, size=size,
         BOUNDED=lower_bound is not None, WIDTH=width, TAPS=power_of_two(width), SIZE=power_of_two(size),
-        BLOCK=min(BLOCK, power_of_two(size)), num_warps=4, overlap=True,
+        BLOCK=min(BLOCK, power_of_two(size)), NARROW=slots.narrow, num_warps=4, overlap=True,
     )  # fmt: skip

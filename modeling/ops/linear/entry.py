@@ -10,6 +10,7 @@ from ..numerics import autocasting
 from .formats import DENSE
 from .lora import call_projections
 from .resolve import resolve_dense, resolve_weight
+from .rounding import Rounded, may_round, rounded, rounds
 from .weight import Weight, dense_weight
 
 MAX_DENSE_ROWS = 64  # beyond this the products are no longer bound by memory, and cuBLAS takes them
@@ -27,6 +28,20 @@ def multiply_on_cpu(x: Tensor, weight: Weight) -> Tensor | None:
     from .cpu import can_multiply, cpu_product
 
     return cpu_product(x, weight) if can_multiply(weight, x.dtype, x.numel() // weight.K) else None
+
+
+def multiply_rounded(x: Rounded, weight: Weight) -> Tensor:
+    """Returns x @ weight.T + bias for a readable weight that `rounds`, and has no adapter."""
+    from .float8 import float8_gemm
+    from .split_k import split_k_gemm
+
+    return split_k_gemm(x, [weight]) if len(x.scales) <= MAX_QUANTISED_ROWS else float8_gemm(x, weight)
+
+
+def rounding_weight(x: Tensor, linear: nn.Linear) -> Weight | None:
+    """Returns the weight if it needs an input such as x only in FP8, so that no wide one has to be written."""
+    weight = None if type(linear) is nn.Linear or not may_round(x) else resolve_weight(linear)
+    return weight if weight and weight.lora is None and rounds(x, weight) else None
 
 
 def _project_on_cpu(x: Tensor, linear: nn.Linear) -> Tensor:
@@ -104,4 +119,6 @@ def project_activated(gate: Tensor, up: Tensor | None, activation: Activation, l
     """linear(activation(gate) * up), without keeping the product for the backward pass where that is possible."""
     if torch.is_grad_enabled() and (weight := resolve_dense(linear)):
         return activated_linear(gate, up, activation, weight.data, weight.bias)
+    if activation.name in KERNEL_ACTIVATIONS and (weight := rounding_weight(gate, linear)):
+        return multiply_rounded(rounded(gate, up, activation), weight)
     return project(activate(gate, up, activation), linear)

@@ -1,4 +1,4 @@
-"""The product of many rows with a quantised weight, and its gradient. Only cpu.py ever rounds the activations."""
+"""The product of many rows with a quantised weight, and its gradient."""
 
 from typing import Protocol
 
@@ -10,8 +10,9 @@ from ..autograd import Context
 from ..backends import choose, forced
 from ..numerics import cast, matmul_dtype
 from .dequantise import dequantise
-from .entry import multiply_on_cpu
+from .entry import multiply_on_cpu, multiply_rounded
 from .formats import Format
+from .rounding import rounded, rounds
 from .unpacked import unpacked_once
 from .weight import Weight, quantised_weight
 
@@ -54,6 +55,8 @@ def quantised_linear(x: Tensor, weight: Weight) -> Tensor:
     x = cast(x, matmul_dtype(x))
     if (y := multiply_on_cpu(x, weight)) is not None:
         return y
+    if rounds(x, weight) and weight.readable:
+        return multiply_rounded(rounded(x), weight)
     if _may_keep_unpacked(x):
         y = F.linear(x, unpacked_once(weight, x.dtype))
     else:

@@ -18,6 +18,7 @@ from ..numerics import as_rows, ceil_div, power_of_two
 from ..precompiler import PRECOMPILER
 from .formats import DENSE
 from .grid import GemmConfig, item_at, locate
+from .rounding import Rounded, rounded, rounds
 from .skinny import (
     MAX_SKINNY_ROWS,
     WIDE,
@@ -30,7 +31,7 @@ from .skinny import (
     vector_columns,
 )  # fmt: skip
 from .step import gemv_config, row_products
-from .tiled import reordered, tiled_dot
+from .tiled import reordered, run_of, tiled_dot
 from .weight import Weight, dense_weight
 
 try:
@@ -40,9 +41,11 @@ except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
 CONFIGS = [GemmConfig(16, 64, 128, 4, 4), GemmConfig(32, 64, 128, 4, 4), GemmConfig(64, 64, 128, 4, 3)]
+ROUNDED_CONFIGS = [GemmConfig(32, 64, 128, 4, 5), GemmConfig(64, 64, 128, 4, 5), GemmConfig(128, 64, 128, 4, 4)]
 SKINNY_CONFIG = SkinnyConfig(32, 2, 1, True)  # for quantised weights and up to MAX_SKINNY_ROWS
 # By BLOCK_M, the warps that the splits should give each multiprocessor. Dense weights are bound by memory and need few.
 WARPS, DENSE_WARPS = {MAX_SKINNY_ROWS: 12, 16: 14, 32: 14, 64: 8}, 4
+ROUNDED_WARPS = 6
 SPLIT_FROM = 24_000_000  # from this many 4-bit weights on, a narrow matrix saves more by splits than their sum costs
 ONE_WAVE_REGISTERS = 48  # with more registers, the programs of one row and 2,560 outputs are not all resident at once
 MAX_SPLITS, REDUCE_ROWS, REDUCE_COLUMNS = 16, 16, 64
@@ -50,9 +53,10 @@ MAX_SPLITS, REDUCE_ROWS, REDUCE_COLUMNS = 16, 16, 64
 
 @triton.jit
 def _store_partial(
-    OUT: tl.tensor, X: tl.tensor, T: tl.tuple, first: int, N: int, row: tl.tensor, rows: int, x_stride: int,
-    width: tl.constexpr, LAYOUT: tl.constexpr, RUN: tl.constexpr, SPLIT_SIZE: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr, WARPS: tl.constexpr, VECTORS: tl.constexpr, PREFETCH: tl.constexpr, OVERLAP: tl.constexpr,
+    OUT: tl.tensor, X: tl.tensor, SCALES: tl.tensor, T: tl.tuple, first: int, N: int, row: tl.tensor, rows: int,
+    x_stride: int, width: tl.constexpr, LAYOUT: tl.constexpr, RUN: tl.constexpr, SPLIT_SIZE: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, WARPS: tl.constexpr, VECTORS: tl.constexpr, PREFETCH: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     output, begin = first + tl.arange(0, BLOCK_N), tl.program_id(1) * SPLIT_SIZE
     end = tl.minimum(begin + SPLIT_SIZE, LAYOUT[1])
@@ -66,18 +70,23 @@ def _store_partial(
     else:
         pdl_wait(OVERLAP)
         total = tiled_dot(X + row * x_stride, row < rows, T, first, N, begin, end, LAYOUT, RUN, BLOCK_N, BLOCK_K)
+        if SCALES is not None:
+            total *= tl.load(SCALES + row, row < rows, 0.0)[None, :]
     tl.store(OUT + row[None, :] * width + output[:, None], total, (row < rows)[None, :] & (output < N)[:, None])
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _split_k(
-    X: tl.tensor, REORDERED: tl.tensor, MATRICES: tl.tuple, AS: tl.tuple, PARTIALS: tl.tensor, x_stride: int,
-    reordered_stride: int, rows: int, width: tl.constexpr, SIZES: tl.constexpr, rank: tl.constexpr,
+    X: tl.tensor, REORDERED: tl.tensor, SCALES: tl.tensor, MATRICES: tl.tuple, AS: tl.tuple, PARTIALS: tl.tensor,
+    x_stride: int, reordered_stride: int, rows: int, width: tl.constexpr, SIZES: tl.constexpr, rank: tl.constexpr,
     LAYOUT: tl.constexpr, A_LAYOUT: tl.constexpr, RUN: tl.constexpr, SPLIT_SIZE: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr, A_BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
     WARPS: tl.constexpr = None, VECTORS: tl.constexpr = None, PREFETCH: tl.constexpr = None,
 ) -> None:  # fmt: skip
-    """A row of PARTIALS holds one split's `width` sums: each projection's outputs, and then each adapter's."""
+    """A row of PARTIALS holds one split's `width` sums: each projection's outputs, and then each adapter's.
+
+    The weights meet REORDERED, which with SCALES is X rounded to e4m3. The adapters meet X itself.
+    """
     pdl_launch(OVERLAP)
     groups = tl.cdiv(rows, BLOCK_M)
     block, row = tl.program_id(0) // groups, tl.program_id(0) % groups * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -86,7 +95,7 @@ def _split_k(
         each: tl.constexpr = (rank + A_BLOCK_N - 1) // A_BLOCK_N
         if block < len(AS) * each:
             _store_partial(
-                PARTIALS + width - (len(AS) - block // each) * rank, X, item_at(AS, block // each),
+                PARTIALS + width - (len(AS) - block // each) * rank, X, None, item_at(AS, block // each),
                 block % each * A_BLOCK_N, rank, row, rows, x_stride, width, A_LAYOUT, 1, SPLIT_SIZE, A_BLOCK_N, BLOCK_K,
                 None, None, None, OVERLAP,
             )  # fmt: skip
@@ -94,8 +103,8 @@ def _split_k(
         block -= len(AS) * each
     index, first, column, size = locate(block, SIZES, BLOCK_N)
     _store_partial(
-        PARTIALS + column, REORDERED, item_at(MATRICES, index), first, size, row, rows, reordered_stride, width, LAYOUT,
-        RUN, SPLIT_SIZE, BLOCK_N, BLOCK_K, WARPS, VECTORS, PREFETCH, OVERLAP,
+        PARTIALS + column, REORDERED, SCALES, item_at(MATRICES, index), first, size, row, rows, reordered_stride, width,
+        LAYOUT, RUN, SPLIT_SIZE, BLOCK_N, BLOCK_K, WARPS, VECTORS, PREFETCH, OVERLAP,
     )  # fmt: skip
 
 
@@ -158,12 +167,19 @@ def _reduce_splits(
 
 
 def split_k_gemm(
-    x: Tensor, weights: Sequence[Weight], activation: Activation | None = None, gated: bool = False
+    x: Tensor | Rounded, weights: Sequence[Weight], activation: Activation | None = None, gated: bool = False
 ) -> Tensor:
-    """Returns the outputs of weights of one kind side by side, or their activation as `feed_forward` takes it."""
+    """Returns the outputs of weights of one kind side by side, or their activation as `feed_forward` takes it.
+
+    Weights with an adapter need x as a tensor.
+    """
     first, N = weights[0], sum([weight.N for weight in weights])
+    narrow = x if isinstance(x, Rounded) else rounded(x) if rounds(x, first) else None
+    x = x.codes if isinstance(x, Rounded) else x
     rows, dense = x.numel() // first.K, first.format is DENSE
-    if rows <= MAX_SKINNY_ROWS and not dense and fits_skinny(x, first):
+    if narrow is not None:
+        configs = ROUNDED_CONFIGS if PRECOMPILER.get() else [tiled_config(rows, ROUNDED_CONFIGS)]
+    elif rows <= MAX_SKINNY_ROWS and not dense and fits_skinny(x, first):
         if first.lora is None and (first.format.per_code == 1 or N >= WIDE or N * first.K < SPLIT_FROM):
             return skinny_gemm(x, weights, activation, gated)
         # Only the adapters' programs use this BLOCK_K and these stages.
@@ -174,14 +190,15 @@ def split_k_gemm(
         configs = CONFIGS if PRECOMPILER.get() else [tiled_config(rows)]
         if x.itemsize == 4:
             configs = [config._replace(BLOCK_K=32, num_stages=2) for config in configs]
-    y, x = x.new_empty(*x.shape[:-1], N // (1 + gated)), as_rows(x)
+    y, x = x.new_empty(*x.shape[:-1], N // (1 + gated), dtype=(narrow or x).dtype), as_rows(x)
     for config in configs:
-        _launch(x, y, weights, config, activation, gated)
+        _launch(x, narrow, y, weights, config, activation, gated)
     return y
 
 
-def tiled_config(rows: int) -> GemmConfig:
-    return next((config for config in CONFIGS if rows <= config.BLOCK_M), CONFIGS[-1])
+def tiled_config(rows: int, configs: list[GemmConfig] | None = None) -> GemmConfig:
+    configs = configs or CONFIGS
+    return next((config for config in configs if rows <= config.BLOCK_M), configs[-1])
 
 
 @functools.cache
@@ -196,8 +213,9 @@ def _tiles_per_split(tiles: int, programs: float, at_least: float) -> int:
 
 
 def _launch(
-    x: Tensor, y: Tensor, weights: Sequence[Weight], config: GemmConfig, activation: Activation | None, gated: bool
-) -> None:
+    x: Tensor, narrow: Rounded | None, y: Tensor, weights: Sequence[Weight], config: GemmConfig,
+    activation: Activation | None, gated: bool,
+) -> None:  # fmt: skip
     matrices, biases, sizes = zip(*[(weight.arguments, weight.bias, weight.N) for weight in weights])
     loras = [(lora.A.data, lora.B.data, lora.scale) for weight in weights if (lora := weight.lora)]
     As, Bs, scales = zip(*loras) if loras else ((), None, None)
@@ -207,21 +225,22 @@ def _launch(
         in_order, run, layout, options = aligned(x), 1, skinny_layout(first), options | SKINNY_CONFIG._asdict()
         tile_k = SKINNY_CONFIG.WARPS * SKINNY_CONFIG.VECTORS * 4 * vector_columns(first)
     else:
-        (in_order, run), layout, tile_k = reordered(x, first, config.BLOCK_K), first.layout, config.BLOCK_K
+        in_order = reordered(x, first) if narrow is None else narrow.codes.view(rows, K)
+        run, layout, tile_k = run_of(in_order, first), first.layout, config.BLOCK_K
     width, a_block_n, tiles = sum(sizes) + rank * len(loras), min(config.BLOCK_N, 16), ceil_div(K, tile_k)
     programs = sum(ceil_div(size, config.BLOCK_N) for size in sizes) + len(loras) * ceil_div(rank, a_block_n)
     if config.BLOCK_M > 1:
-        at_least = (DENSE_WARPS if first.format is DENSE else WARPS[config.BLOCK_M]) / config.num_warps
-        tiles = _tiles_per_split(tiles, programs / processors(x.device), at_least)
+        warps = ROUNDED_WARPS if narrow else DENSE_WARPS if first.format is DENSE else WARPS[config.BLOCK_M]
+        tiles = _tiles_per_split(tiles, programs / processors(x.device), warps / config.num_warps)
     elif config.num_warps == 2 and all(A.itemsize == 2 for A in As):
         options["maxnreg"] = ONE_WAVE_REGISTERS
     splits = ceil_div(K, tile_k * tiles)
     partials = x.new_empty(splits, rows, width, dtype=torch.float32)
     launch(
-        _split_k, (programs * ceil_div(rows, config.BLOCK_M), splits), x, in_order, matrices, tuple(zip(As)) or None,
-        partials, x.stride(0), in_order.stride(0), rows, width=width, SIZES=sizes, rank=rank, LAYOUT=layout,
-        A_LAYOUT=dense_weight(x).layout, RUN=run, SPLIT_SIZE=tile_k * tiles, A_BLOCK_N=a_block_n, **options,
-        overlap=True,
+        _split_k, (programs * ceil_div(rows, config.BLOCK_M), splits), x, in_order, narrow and narrow.scales, matrices,
+        tuple(zip(As)) or None, partials, x.stride(0), in_order.stride(0), rows, width=width, SIZES=sizes, rank=rank,
+        LAYOUT=layout, A_LAYOUT=dense_weight(x).layout, RUN=run, SPLIT_SIZE=tile_k * tiles, A_BLOCK_N=a_block_n,
+        **options, overlap=True,
     )  # fmt: skip
     columns = sum(ceil_div(size, REDUCE_COLUMNS) for size in (sizes if activation is None else y.shape[-1:]))
     launch(

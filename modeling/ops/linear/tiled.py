@@ -2,6 +2,7 @@
 
 A sum's terms may come in any order. So the columns are taken in the order that needs no instruction on the weights: as
 `read_tile` yields them, with whole words going to one thread. A small kernel first puts x's columns into that order.
+Rows that are rounded to e4m3 meet the weight's codes as they are stored.
 """
 
 import functools
@@ -10,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..launch import launch, pdl_launch, pdl_wait
-from ..numerics import ceil_div
-from .unpack import columns_from, load_columns, read_tile, row_scales, transposed
+from ..numerics import ceil_div, power_of_two
+from .unpack import block_scales, columns_from, load_columns, read_codes, read_tile, row_scales, transposed
 from .weight import Weight
 
 try:
@@ -36,6 +37,11 @@ def _by_thread(tile: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def in_tile_order(x: tl.tensor, SHUFFLED: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
+    return _by_thread(transposed(x, 2, SHUFFLED // 2, 1), RUN)
+
+
+@triton.jit
 def _reorder(
     X: tl.tensor, OUT: tl.tensor, x_stride: int, K: tl.constexpr, width: tl.constexpr, SHUFFLED: tl.constexpr,
     RUN: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
@@ -43,21 +49,27 @@ def _reorder(
     pdl_launch(OVERLAP)
     pdl_wait(OVERLAP)
     row, column = tl.program_id(0).to(tl.int64), columns_from(tl.program_id(1) * COLUMNS, COLUMNS, 1)
-    x = transposed(load_columns(X + row * x_stride + column, column, K), 2, SHUFFLED // 2, 1)
-    tl.store(OUT + row * width + column, _by_thread(x, RUN), column < width)
+    x = load_columns(X + row * x_stride + column, column, K)
+    tl.store(OUT + row * width + column, in_tile_order(x, SHUFFLED, RUN), column < width)
 
 
-def reordered(x: Tensor, weight: Weight, block_k: int) -> tuple[Tensor, int]:
-    """Returns x as `tiled_dot` takes it, and RUN, the columns in a permutation. Zeros fill the last run."""
-    if weight.format.shuffled == 1:
-        return x, 1
-    run = min(longest_run(x.device), block_k)
+def run_of(x: Tensor, weight: Weight) -> int:
+    """Returns RUN, the columns in a permutation, which no BLOCK_K may be smaller than. It is 1 if x keeps its order."""
+    if weight.format.shuffled == 1 or x.itemsize == 1:
+        return 1
+    return min(longest_run(x.device), 128 // x.itemsize, max(16, power_of_two(weight.K)))
+
+
+def reordered(x: Tensor, weight: Weight) -> Tensor:
+    """Returns x as `tiled_dot` takes it. Zeros fill the last run."""
+    if (run := run_of(x, weight)) == 1:
+        return x
     out = x.new_empty(len(x), ceil_div(weight.K, run) * run)
     launch(
         _reorder, (len(x), ceil_div(out.shape[1], _REORDERED)), x, out, x.stride(0), K=weight.K, width=out.shape[1],
         SHUFFLED=weight.format.shuffled, RUN=run, COLUMNS=_REORDERED, overlap=True,
     )  # fmt: skip
-    return out, run
+    return out
 
 
 @triton.jit
@@ -68,7 +80,7 @@ def tiled_dot(
     """Returns the float32 products (BLOCK_N, rows) over the columns from `begin` to `end`, which must exist.
 
     The `reordered` rows begin at x_rows, and only the `real` ones are read. The weights are the left operand, since
-    Hopper's instruction needs 64 rows there.
+    Hopper's instruction needs 64 rows there. The products of rounded rows still lack those rows' scales.
     """
     width: tl.constexpr = (LAYOUT[1] + RUN - 1) // RUN * RUN
     tl.assume(begin < end)  # in a loop that may be skipped, ptxas makes each product wait for the last
@@ -77,6 +89,12 @@ def tiled_dot(
         start = tl.multiple_of(start, BLOCK_K)
         column = start + tl.arange(0, BLOCK_K)[:, None]
         x = tl.load(x_rows[None, :] + column, real[None, :] & (column < width if width % BLOCK_K else True), 0.0)
-        tile = read_tile(T, first, N, start, LAYOUT, BLOCK_N, BLOCK_K, x.dtype)
-        total = tl.dot(_by_thread(tile, RUN), x, total, input_precision="ieee")
+        if x.dtype != tl.float8e4nv:
+            tile = read_tile(T, first, N, start, LAYOUT, BLOCK_N, BLOCK_K, x.dtype)
+            total = tl.dot(_by_thread(tile, RUN), x, total, input_precision="ieee")
+        elif LAYOUT[0] == "e4m3_blocks" or LAYOUT[2] < LAYOUT[1]:
+            product = tl.dot(read_codes(T, first, N, start, LAYOUT[1], BLOCK_N, BLOCK_K), x)
+            total += product * block_scales(T, first, N, start, LAYOUT, BLOCK_N)
+        else:
+            total = tl.dot(read_codes(T, first, N, start, LAYOUT[1], BLOCK_N, BLOCK_K), x, total)
     return total * row_scales(T, first, N, LAYOUT, BLOCK_N)

@@ -285,6 +285,25 @@ def read_tile(
 
 
 @triton.jit
+def read_codes(
+    T: tl.tuple, first: int, N: int, start: int, K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tensor:
+    """Returns a tile of an FP8 weight's codes as e4m3, with zeros from column K on."""
+    row, column = tl.minimum(first + tl.arange(0, BLOCK_N)[:, None], N - 1), columns_from(start, BLOCK_K, 1)
+    at = T[0].to(tl.pointer_type(tl.float8e4nv)) + (row * K + column)
+    return tl.load(at, column < K, 0.0) if K % BLOCK_K else tl.load(at)
+
+
+@triton.jit
+def block_scales(T: tl.tuple, first: int, N: int, start: int, LAYOUT: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
+    """Returns the float32 scales (BLOCK_N, 1) of an FP8 weight's tile, whose columns have to share them."""
+    row, blocks = tl.minimum(first + tl.arange(0, BLOCK_N)[:, None], N - 1), tl.cdiv(LAYOUT[1], LAYOUT[2])
+    if LAYOUT[0] == "e4m3_blocks":
+        row //= LAYOUT[2]
+    return tl.load(T[1] + row * blocks + start // LAYOUT[2]).to(tl.float32)
+
+
+@triton.jit
 def row_scales(T: tl.tuple, first: int, N: int, LAYOUT: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
     """Returns the float32 scales (BLOCK_N, 1) that hold for a whole row, and so can be applied after its sum."""
     row, scales = first + tl.arange(0, BLOCK_N)[:, None], tl.full((BLOCK_N, 1), 1.0, tl.float32)

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from ..backends import forced
 from ..numerics import KERNEL_FLOATS, PLAIN_TENSORS
-from .formats import DENSE, FLOAT8, Format, stored_shape
+from .formats import DENSE, FLOAT8, FLOAT8_BLOCK, Format, stored_shape
 
 _BIASES = (type(None), nn.Parameter)
+_ROUNDING = ("e4m3", "e4m3_rows", "e4m3_blocks")
 _MAX_WEIGHTS = 2**31  # the kernels index a matrix in 32 bits
 
 
@@ -31,6 +32,7 @@ class Weight(NamedTuple):
     experts: the number of matrices in a stack, or 0. The factors of a stack's adapter are stacks too.
     table: returns a stack's pointer table, which has a row of addresses for each expert. `data` and `scales` are then
         the first expert's. In a stack without a table, they have a leading axis of experts.
+    rounds: its checkpoint declares FP8 activations, and the FP8 tensor cores can take it (see rounding.py).
     """
 
     format: Format
@@ -43,6 +45,7 @@ class Weight(NamedTuple):
     lora: Lora | None = None
     experts: int = 0
     table: Callable[[], Tensor] | None = None
+    rounds: bool = False
 
     @property
     def readable(self) -> bool:
@@ -70,7 +73,8 @@ class Weight(NamedTuple):
     def kind(self) -> Hashable:
         """Weights of one kind can share a launch."""
         lora = self.lora and (self.lora.A.N, self.lora.A.data.dtype, self.lora.B.data.dtype)
-        return self.layout, lora, *[None if t is None else t.dtype for t in (self.data, self.bias, *self.scales)]
+        dtypes = [None if t is None else t.dtype for t in (self.data, self.bias, *self.scales)]
+        return self.layout, lora, self.rounds, *dtypes
 
     def named_tensors(self) -> dict[str, Tensor]:
         """Returns the data and the scales under their names in a checkpoint."""
@@ -88,17 +92,24 @@ def dense_stack(data: Tensor, lora: Lora | None = None) -> Weight:
 
 
 def quantised_weight(
-    format: Format, codes: Tensor, *scales: Tensor, bias: Tensor | None = None, lora: Lora | None = None
-) -> Weight:
+    format: Format, codes: Tensor, *scales: Tensor, bias: Tensor | None = None, lora: Lora | None = None,
+    rounds: bool = False,
+) -> Weight:  # fmt: skip
     """Takes the tensors that the format has, in the order of `Format.parts`."""
     rows, columns = stored_shape(format, codes.shape)
     N, K, group = (columns, rows, format.block[0]) if format.transposed else (rows, columns, format.block[1])
     group = (group or N * K // scales[0].numel()) if format.blocks else K
-    return Weight(format, codes, scales, N, K, group, bias, lora)
+    rounds = rounds and K % 16 == 0 and (group == K or group % FLOAT8_BLOCK[1] == 0) and format.kernel in _ROUNDING
+    return Weight(format, codes, scales, N, K, group, bias, lora, rounds=rounds)
 
 
 def graph_key(weight: Weight) -> Hashable:
     """Returns all that a CUDA graph over the weight depends on. A graph follows changes in place by itself."""
     lora, tensors = weight.lora, (weight.data, weight.bias, weight.table and weight.table(), *weight.scales)
     places = [None if t is None else (t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for t in tensors]
-    return weight.layout, *places, lora and (graph_key(lora.A), graph_key(lora.B), lora.scale, lora.dropout)
+    return (
+        weight.layout,
+        weight.rounds,
+        *places,
+        lora and (graph_key(lora.A), graph_key(lora.B), lora.scale, lora.dropout),
+    )

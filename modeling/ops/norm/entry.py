@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..backends import choose, has_cpu_kernels
-from ..numerics import at_least_float32
+from ..linear.rounding import NORMS_ROUND, Rounded, attach, may_round, rounded
+from ..numerics import at_least_float32, power_of_two
 
 _WIDEST_KERNEL_GROUP = 16384  # a group must fit into one block's registers
 
@@ -72,14 +73,29 @@ def add_norm(
 
         return norm_on_cpu(x, addend, None, weight, bias, eps, center, offset, width, False, dtype or x.dtype)
     if _has_kernel(x, width):
-        from .kernels import NormSettings, norm_triton
+        from .kernels import NormSettings, norm_rounding, norm_triton
 
-        return norm_triton(
-            x, addend, None, weight, bias, NormSettings(eps, center, offset, width, False, dtype or x.dtype)
-        )
+        settings = NormSettings(eps, center, offset, width, False, dtype or x.dtype)
+        if not (NORMS_ROUND.get() and may_round(x, settings.dtype)):
+            return norm_triton(x, addend, None, weight, bias, settings)
+        y = x.new_empty(*x.shape, dtype=settings.dtype)
+        narrow, total = norm_rounding(x, addend, None, weight, bias, settings, y)
+        attach(y, narrow)
+        return y, total
     if addend is not None:
         x = (x + addend).to(x.dtype)
     return norm(x, weight, eps, bias=bias, center=center, offset=offset, dtype=dtype), x
+
+
+def gated_norm_rounded(x: Tensor, gate: Tensor, weight: Tensor, eps: float, group: int | None) -> Rounded:
+    """Returns the RMS norm with `gate_first` in FP8. One kernel does both if a block holds all of a token's groups."""
+    group = group or x.shape[-1]
+    if not _has_kernel(x, power_of_two(x.shape[-1] // group) * power_of_two(group)):
+        return rounded(norm(x, weight, eps, group=group, gate=gate, gate_first=True))
+    from .kernels import NormSettings, norm_rounding
+
+    settings = NormSettings(eps, False, 0.0, group, True, x.dtype)
+    return norm_rounding(x, None, gate, weight.contiguous(), None, settings, None)[0]
 
 
 def gated_norm_gradients(

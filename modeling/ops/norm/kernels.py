@@ -6,8 +6,10 @@ from typing import NamedTuple, Protocol, TypedDict
 import torch
 from torch import Tensor
 
+from ..activation.kernels import token_scale
 from ..autograd import Context, once_differentiable
 from ..launch import launch, pdl_launch, pdl_wait, processors
+from ..linear.rounding import Rounded
 from ..numerics import ceil_div, needs_grad, power_of_two, with_row_stride
 from ..pieces import empty_gradient
 from ..shares import summed_shares
@@ -19,7 +21,7 @@ except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
 TILE = 1024  # values that a block holds at least
-VALUES_A_THREAD, MAX_WARPS = 8, 16
+VALUES_A_THREAD, ROUNDED_A_THREAD, MAX_WARPS = 8, 32, 16
 # The backward's programs must all be resident at once. A thread needs up to 64 registers, or 96 with a first gate.
 BACKWARD_WARPS_A_PROCESSOR, GATED_WARPS_A_PROCESSOR = 32, 20
 
@@ -57,17 +59,22 @@ def _normalised(
 @triton.jit(do_not_specialize=["rows"])
 def _norm_forward(
     X: tl.tensor, ADDEND: tl.tensor, GATE: tl.tensor, WEIGHT: tl.tensor, BIAS: tl.tensor, Y: tl.tensor,
-    TOTAL: tl.tensor, x_stride: int, addend_stride: int, gate_stride: int, rows: int, width: int, group: int,
-    eps: float, offset: float, CENTER: tl.constexpr, GATE_FIRST: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    TOTAL: tl.tensor, CODES: tl.tensor, SCALES: tl.tensor, x_stride: int, addend_stride: int, gate_stride: int,
+    rows: int, width: int, group: int, eps: float, offset: float, CENTER: tl.constexpr, GATE_FIRST: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    """With CODES it rounds the result to e4m3, and then needs no Y. A block's ROWS are then the groups of one token."""
     pdl_launch(OVERLAP)
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     lane, column = _columns(X, group, BLOCK)
-    inside = (row < rows) & (lane < group)
-    weight = tl.load(WEIGHT + column, lane < group, 0.0)
+    if CODES is None:
+        row, exists = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], lane < group
+    else:
+        row, column = tl.program_id(0).to(tl.int64), column + tl.arange(0, ROWS)[:, None] * group
+        exists = (lane < group) & (column < width)
+    inside = (row < rows) & exists
+    weight = tl.load(WEIGHT + column, exists, 0.0)
     if BIAS is not None:
-        bias = tl.load(BIAS + column, lane < group, 0.0)
+        bias = tl.load(BIAS + column, exists, 0.0)
     pdl_wait(OVERLAP)
     x = tl.load(X + row * x_stride + column, inside, 0.0).to(tl.float32)
     if ADDEND is not None:
@@ -84,7 +91,13 @@ def _norm_forward(
         y += bias.to(tl.float32)
     if GATE is not None and not GATE_FIRST:
         y *= tl.sigmoid(gate)
-    tl.store(Y + row * width + column, y, inside)
+    if Y is not None:
+        tl.store(Y + row * width + column, y, inside)
+    if CODES is not None:  # it rounds the 16-bit values, as a kernel of its own would
+        y = tl.where(inside, y, 0.0).to(X.dtype.element_ty if Y is None else Y.dtype.element_ty).to(tl.float32)
+        scale = token_scale(tl.max(tl.max(tl.abs(y), 1), 0))
+        tl.store(CODES + row * width + column, y * (1 / scale), inside)
+        tl.store(SCALES + row, scale)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -192,9 +205,25 @@ def _forward(
     (inputs, strides), rows = zip(*map(with_row_stride, (x, addend, gate))), x.numel() // shape[-1]
     launch(
         _norm_forward, (ceil_div(rows, options["ROWS"]), shape[-1] // settings.group), *inputs, weight, bias, y, total,
-        *strides, rows, shape[-1], **options, overlap=True,
+        None, None, *strides, rows, shape[-1], **options, overlap=True,
     )  # fmt: skip
     return y, total
+
+
+def norm_rounding(
+    x: Tensor, addend: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor | None, settings: NormSettings,
+    y: Tensor | None,
+) -> tuple[Rounded, Tensor]:  # fmt: skip
+    """As `norm_triton`, but it returns the norm in FP8. The wide one goes to y, if that is given."""
+    out, total = Rounded.empty(x, settings.dtype), None if addend is None else x.new_empty(*x.shape)
+    options, groups = _options(settings), power_of_two(x.shape[-1] // settings.group)
+    warps = min(ceil_div(groups * options["BLOCK"], 32 * ROUNDED_A_THREAD), MAX_WARPS)
+    inputs, strides = zip(*map(with_row_stride, (x, addend, gate)))
+    launch(
+        _norm_forward, (len(out.scales),), *inputs, weight, bias, y, total, out.codes, out.scales, *strides,
+        len(out.scales), x.shape[-1], **{**options, "ROWS": groups, "num_warps": warps}, overlap=True,
+    )  # fmt: skip
+    return out, x if total is None else total
 
 
 def norm_backward(

@@ -1,17 +1,18 @@
-"""The Mamba-2 scan in place on the pool. A slot holds the float32 state, (heads, P, N), and its log (see log.py)."""
+"""The Mamba-2 scan in place on the pool. A slot holds the state, (heads, P, N), and its log (see log.py)."""
 
 from torch import Tensor
 
 from ..access import LOG_PERIOD, Slots
-from ..access_triton import STATE_AT, address, load_float, logged_tokens, record, rms
+from ..access_triton import load_float, logged_tokens, record, rms
 from ..launch import launch, pdl_launch, pdl_wait
 from ..linear.resolve import resolve_dense
+from ..narrow_triton import state_address, store_state
 from ..numerics import ceil_div, power_of_two
 from ..recurrence_triton import softplus
 from ..selection import Selection
 from .dense import ssd_inputs
 from .forward import log_columns
-from .kernels import ssd_prefills
+from .prefill import ssd_prefills
 
 try:
     import triton
@@ -30,7 +31,7 @@ def _ssd_step(
     Y: tl.tensor, x_stride: int, z_stride: int, z_head_stride: int, dt_stride: int, B_stride: int, C_stride: int,
     low: float, high: float, eps: float, H: tl.constexpr, P: tl.constexpr, G: tl.constexpr, N: tl.constexpr,
     rank: tl.constexpr, RANK: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, PERIOD: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    NARROW: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """With DT_WEIGHT, DT is dt_proj's input, and NORMS are still to be applied to it, B and C."""
     pdl_launch(OVERLAP)
@@ -43,7 +44,7 @@ def _ssd_step(
     p, n, r, j = tl.arange(0, BLOCK), tl.arange(0, SIZE), tl.arange(0, RANK), tl.arange(0, PERIOD)[:, None]
     inside, channel, shared = p < (P - first if P % BLOCK else BLOCK), head * P + first, head // (H // G) * N
     within = inside[:, None] & (n < N)[None, :]
-    states = address(table, STATE_AT, tl.float32) + (slot * H * P + channel) * N + (p[:, None] * N + n[None, :])
+    states = state_address(table, NARROW) + (slot * H * P + channel) * N + (p[:, None] * N + n[None, :])
     state = tl.load(states, within & (past > logged), 0.0, eviction_policy="evict_first")
     added_at, B_at, decay_at, width = log_columns(table, slot, head, first, 0, H, P, G, N)
     added = load_float(added_at + (j * width + p[None, :]), (j < logged) & inside[None, :])
@@ -68,6 +69,7 @@ def _ssd_step(
     dt = tl.minimum(tl.maximum(softplus(dt), low), high)
     decay = -tl.exp(A_log.to(tl.float32)) * dt
     fades, fade = tl.exp(tl.sum(tl.where(later > j, decays, 0.0), 1)), tl.exp(tl.sum(decays))
+    state = state.to(tl.float32)
     y = fade * tl.sum(state * C[None, :], 1) + tl.sum(added * (fades * tl.sum(earlier_B * C[None, :], 1))[:, None], 0)
     y = y * tl.exp(decay) + (dt * tl.sum(B * C, 0) + skip.to(tl.float32)) * x
     if Z is not None:
@@ -78,7 +80,8 @@ def _ssd_step(
             entry = load_float(added_at + i * width + p, inside)[:, None] * load_float(B_at + i * width + n, n < N)
             state = state * tl.exp(tl.load(decay_at + i * width)) + entry
         tl.debug_barrier()  # several threads may hold one value of a small tile
-        tl.store(states, state * tl.exp(decay) + (dt * x)[:, None] * B[None, :], within)
+        state = state * tl.exp(decay) + (dt * x)[:, None] * B[None, :]
+        store_state(states, state, within, (channel + p[:, None]) * N + n[None, :], table, past + 1)
     else:
         tl.store(added_at + logged * width + p, dt * x, inside)
         tl.store(B_at + logged * width + n, B, (n < N) & (first == 0) & (head % (H // G) == 0))
@@ -97,7 +100,7 @@ def ssd_in_place(
     else:
         dt, B, C = ssd_inputs(selection)
     if slots.prefills is not None:
-        ssd_prefills(x, dt, A_log, B, C, D, dt_bias, z, limit, slots.table, slots.prefills, y)
+        ssd_prefills(x, dt, A_log, B, C, D, dt_bias, z, limit, slots, y)
     if slots.decodes is not None:
         (groups, size), rank = B.shape[2:], 1 if dt_weight is None else dt.shape[-1]
         block = min(max(1, TILE // power_of_two(size)), head_dim & -head_dim if head_dim % 16 == 0 else 16)
@@ -105,7 +108,7 @@ def ssd_in_place(
             _ssd_step, (ceil_div(head_dim, block), heads, len(slots.decodes)), x, z, dt, dt_weight, dt_bias, B, C,
             norms, A_log, D, slots.table, slots.decodes, y, x.stride(1), *((0, 0) if z is None else z.stride()[1:3]),
             dt.stride(1), B.stride(1), C.stride(1), *limit, eps, H=heads, P=head_dim, G=groups, N=size, rank=rank,
-            RANK=power_of_two(rank), SIZE=power_of_two(size), BLOCK=block, PERIOD=LOG_PERIOD,
+            RANK=power_of_two(rank), SIZE=power_of_two(size), BLOCK=block, PERIOD=LOG_PERIOD, NARROW=slots.narrow,
             num_warps=1, maxnreg=REGISTERS, overlap=True,
         )  # fmt: skip
     return y

@@ -8,20 +8,24 @@ import torch
 from transformers import ContinuousBatchingConfig
 
 from ...ops.access import PAGE_TOKENS
+from ...ops.backends import has_kernels
 from ...ops.memory import free_bytes
-from ...ops.numerics import ceil_div
-from ...state.specs import KeyValueSpec, Specs, slot_bytes
+from ...ops.numerics import ceil_div, power_of_two
+from ...state.specs import KeyValueSpec, RecurrentSpec, Specs, page_bytes, slot_bytes
 from ..buckets import MAX_GRAPH_TOKENS
 
 DEFAULT_REQUESTS, DEFAULT_SHARE = 256, 0.8
 _SLOTS_SHARE = 0.7  # of the budget, at most; the rest is for pages
 _FEWEST_SNAPSHOTS = 32
+_LARGEST_PASS = 16384  # tokens. Each of a few hundred experts then has enough rows to keep the tensor cores busy
+_ACTIVATIONS = 16  # a token's activations within a layer take at most about this many times its convolution's input
 
 
 class Budget(NamedTuple):
     """requests: the requests that run at once. slots: theirs and the snapshots'. pages: the most in each page table.
 
     longest: the tokens that one request can have when it runs alone. tokens: the most in one pass.
+    paced: the most in a pass while a caller waits for each next token, unless that is `tokens` too.
     """
 
     requests: int
@@ -29,6 +33,7 @@ class Budget(NamedTuple):
     pages: int
     longest: float
     tokens: int
+    paced: int | None = None
 
 
 def _paged(specs: Specs) -> list[KeyValueSpec]:
@@ -44,8 +49,7 @@ class _Room(NamedTuple):
 
     @classmethod
     def of(cls, memory: float, specs: Specs, dtype: torch.dtype) -> "_Room":
-        page = PAGE_TOKENS * dtype.itemsize * sum(spec.width for spec in _paged(specs))
-        return cls(memory, max(1, slot_bytes(specs, dtype)), max(1, page))
+        return cls(memory, max(1, slot_bytes(specs, dtype)), max(1, page_bytes(specs, dtype)))
 
     @property
     def slots(self) -> int:
@@ -97,4 +101,9 @@ def plan_budget(
         pages = ceil_div(int(longest), PAGE_TOKENS)
     if all((spec.window or math.inf) <= longest for spec in _paged(specs)):
         longest = math.inf
-    return Budget(min(requests, slots), slots, pages, longest, tokens)
+    if config.max_batch_tokens:
+        return Budget(min(requests, slots), slots, pages, longest, tokens)
+    spare = min(room.memory for room in rooms) * (1 - share) / share * has_kernels(device)  # a CPU gains nothing
+    width = max((spec.conv_channels for spec in specs.values() if isinstance(spec, RecurrentSpec)), default=math.inf)
+    fitting = power_of_two(int(spare / (_ACTIVATIONS * width * dtype.itemsize)) + 1) // 2
+    return Budget(min(requests, slots), slots, pages, longest, min(max(fitting, tokens), _LARGEST_PASS), tokens)

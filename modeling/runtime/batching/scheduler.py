@@ -3,11 +3,15 @@
 Requests start in the order of their arrival. When pages run out, snapshots go first and then the youngest request,
 which later reads its tokens again. The oldest always goes on, so none starves.
 
+A pass is large unless it decodes a request that streams or times its tokens. It is then paced: it has few tokens, and
+still fewer where they attend on a long past.
+
 A prompt's last token is read as a decode. So only decodes yield tokens, and a snapshot just before that token serves
 the same prompt again.
 """
 
 import bisect
+import math
 import time
 from collections import OrderedDict
 from collections.abc import Callable
@@ -26,6 +30,8 @@ MAX_CHUNKS = 32  # of prompts in one pass
 # A chat template ends a prompt with a few tokens that the next turn drops, so a snapshot also stands before those.
 TEMPLATE_TOKENS = 16
 _LEAST_GAIN = 16  # tokens that a snapshot at a fork has to save
+_DOUBLING_PAST = 131072  # in a paced pass, a token with this many before it counts as two
+_SHORT_PROMPT = 1024  # tokens
 Salt = Callable[[Request], int]
 
 
@@ -142,13 +148,16 @@ class Scheduler:
             due = min(adapters, key=lambda adapter: self._served.get(adapter, 0))
             self._served[due] = max(self._served.values(), default=0) + 1
             decodes, prefills = ([r for r in group if r.adapter == due] for group in (decodes, prefills))
-        requests, counts, room = list(decodes), [1] * len(decodes), self.budget.tokens - len(decodes)
+        paced = bool(prefills) and any(request.streaming or request.timestamps is not None for request in decodes)
+        limit = self.budget.paced if paced else None
+        requests, counts, room = list(decodes), [1] * len(decodes), (limit or self.budget.tokens) - len(decodes)
         for request in prefills[:MAX_CHUNKS]:
             end = request.checkpoints[0] if request.checkpoints else len(request.tokens) - 1
-            if count := min(end - request.state.length, room):
+            cost = 1 if limit is None else 1 + request.state.length / _DOUBLING_PAST
+            if (count := min(end - request.state.length, math.ceil(room / cost))) > 0:
                 requests.append(request)
                 counts.append(count)
-                room -= count
+                room -= math.ceil(count * cost)
         return requests, counts, len(decodes)
 
     def _follows(self, request: Request) -> bool:
@@ -183,7 +192,9 @@ class Scheduler:
         ):
             self.pool.free([sequence])
             return False
-        worth = [length for length in (shared, last - TEMPLATE_TOKENS) if length >= sequence.length + _LEAST_GAIN]
+        # A short prompt that gets one token is a label and no chat, and a snapshot would add a tenth to its cost.
+        turn = 0 if request.max_tokens == 1 and last < _SHORT_PROMPT else last - TEMPLATE_TOKENS
+        worth = [length for length in (shared, turn) if length >= sequence.length + _LEAST_GAIN]
         request.checkpoints = sorted({*worth, last}) if self._sharing and last > sequence.length else []
         request.index, request.sequence, request.status = self._indices.pop(), sequence, RequestStatus.PREFILLING
         if request.lifespan[0] < 0:
