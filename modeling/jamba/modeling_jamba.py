@@ -68,10 +68,12 @@ class JambaLayer(Layer):
             "moe" if self.routed else "moe.experts.0": "feed_forward",
         }
 
-    def run(self, residual: Tensor, hidden: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
+    def run_mixer(self, residual: Tensor, hidden: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
         x, residual = self.input_layernorm(residual, hidden)
-        mixer = self.self_attn if self.attends else self.mamba
-        x, residual = self.pre_ff_layernorm(residual, mixer(x, batch))
+        return residual, (self.self_attn if self.attends else self.mamba)(x, batch)
+
+    def run_mlp(self, residual: Tensor, hidden: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
+        x, residual = self.pre_ff_layernorm(residual, hidden)
         return residual, self.feed_forward(x, batch) if self.routed else self.feed_forward(x)
 
 

@@ -145,17 +145,22 @@ class KimiLayer(Layer):
         """transformers' own class holds the rows of the three convolutions in one."""
         return {"self_attn.conv1d": tuple(f"self_attn.{x}_conv1d" for x in "qkv")}
 
-    def run(self, residual: Tensor, hidden: Tensor | None, batch: Batch, *bank: Tensor) -> tuple[Tensor, ...]:
+    def run_mixer(self, residual: Tensor, hidden: Tensor | None, batch: Batch, *bank: Tensor) -> tuple[Tensor, ...]:
+        if not self.banked:
+            x, residual = self.input_layernorm(residual, hidden)
+            return residual, self.self_attn(x, batch)
+        residual = residual if hidden is None else residual + hidden
+        # An empty bank still goes through the mixture, so that distributed training sees every weight used.
+        x = _mix_depths(bank, residual, self.self_attention_res_norm, self.self_attention_res_proj)
+        y = self.self_attn(self.input_layernorm(x)[0], batch)
+        return (torch.zeros_like(residual), y, *bank, residual) if self.opens_block else (residual, y, *bank)
+
+    def run_mlp(self, residual: Tensor, hidden: Tensor | None, batch: Batch, *bank: Tensor) -> tuple[Tensor, ...]:
         if self.banked:
             residual = residual if hidden is None else residual + hidden
-            # An empty bank still goes through the mixture, so that distributed training sees every weight used.
-            x = _mix_depths(bank, residual, self.self_attention_res_norm, self.self_attention_res_proj)
-            y = self.self_attn(self.input_layernorm(x)[0], batch)
-            bank, residual = ((*bank, residual), y.to(residual.dtype)) if self.opens_block else (bank, residual + y)
             x, _ = self.post_attention_layernorm(_mix_depths(bank, residual, self.mlp_res_norm, self.mlp_res_proj))
         else:
-            x, residual = self.input_layernorm(residual, hidden)
-            x, residual = self.post_attention_layernorm(residual, self.self_attn(x, batch))
+            x, residual = self.post_attention_layernorm(residual, hidden)
         return residual, self.block_sparse_moe(x, batch) if self.routed else self.mlp(x), *bank
 
 

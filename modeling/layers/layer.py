@@ -34,7 +34,7 @@ class RecurrentMixer(Mixer):
 
 
 class Layer(GradientCheckpointingLayer):
-    """A decoder layer. Subclasses write `run`.
+    """A decoder layer. One with a single block writes `run`, and one with two writes `run_mixer` and `run_mlp`.
 
     `shared` holds the tensors that layers hand on beside the hidden states. They and the router's logits are
     positional arguments and results because reentrant checkpointing passes gradients through nothing else.
@@ -50,6 +50,13 @@ class Layer(GradientCheckpointingLayer):
 
     def run(self, residual: Tensor, hidden: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
         """Takes and returns the residual stream and a block's output apart, so that the next norm can add them."""
+        residual, hidden, *handed_on = self.run_mixer(residual, hidden, batch, *shared)
+        return self.run_mlp(residual, hidden, batch, *handed_on)
+
+    def run_mixer(self, residual: Tensor, hidden: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
+    def run_mlp(self, residual: Tensor, hidden: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
         raise NotImplementedError
 
     def outputs(self, residual: Tensor, batch: Batch, *shared: Tensor) -> list[Tensor]:

@@ -137,7 +137,7 @@ class Phi4FlashLayer(Layer):
         """The memory's, which tensor parallelism divides."""
         return self.attn.spec.conv_channels if isinstance(self.attn, MemoryMamba) else 0
 
-    def run(self, residual: Tensor, hidden: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
+    def run_mixer(self, residual: Tensor, hidden: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
         x, residual = self.input_layernorm(residual, hidden, batch.dtype)
         if self.attends:
             y, *keys_and_values = self.attn(x, batch, *shared[1:])
@@ -149,7 +149,10 @@ class Phi4FlashLayer(Layer):
             shared = (memory,)
         else:
             y = self.attn(x, batch)
-        x, residual = self.post_attention_layernorm(residual, self.dropout(y), batch.dtype)
+        return residual, self.dropout(y), *shared
+
+    def run_mlp(self, residual: Tensor, hidden: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
+        x, residual = self.post_attention_layernorm(residual, hidden, batch.dtype)
         return residual, self.dropout(self.mlp(x)), *shared
 
 

@@ -127,9 +127,12 @@ class Plamo2Layer(Layer):
         self.mlp = MLP(hidden, config.intermediate_size, Activation("silu"), ("gate_up_proj", "down_proj"), merged=True)
         self.post_mlp_norm = Norm(hidden, eps, offset=5**-1.5)
 
-    def run(self, residual: Tensor, hidden: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
+    def run_mixer(self, residual: Tensor, hidden: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
         x, residual = self.pre_mixer_norm(residual, hidden)
-        x, residual = self.pre_mlp_norm(residual, self.post_mixer_norm(self.mixer(x, batch)))
+        return residual, self.post_mixer_norm(self.mixer(x, batch))
+
+    def run_mlp(self, residual: Tensor, hidden: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
+        x, residual = self.pre_mlp_norm(residual, hidden)
         return residual, self.post_mlp_norm(self.mlp(x))
 
 

@@ -15,6 +15,7 @@ NAMES = {
         "llama:_tied_weights_keys",
         "llama:_loss_function",
     ],
+    "compat/checkpointing.py": ["llama:model._gradient_checkpointing_func"],
     "compat/config.py": ["llama:config._attn_implementation"],
     "compat/gguf.py": [
         "gguf:GGUFReader._get_field_parts(self, orig_offs, raw_type)",

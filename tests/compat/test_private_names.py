@@ -38,6 +38,7 @@ def instances(tmp_path_factory):
     llama.loss_function = nn.functional.cross_entropy
     with mock.patch.object(LlamaForCausalLM, "_sample", autospec=True) as sample:
         llama.generate(ids, attention_mask=ids, past_key_values=(cache := DynamicCache()), max_new_tokens=1)
+    llama.gradient_checkpointing_enable()
     stacked = nn.Sequential(nn.Module())
     stacked[0].stack = nn.Parameter(torch.zeros(2, 2, 2))
     return {
