@@ -11,14 +11,15 @@ import torch
 from transformers import ContinuousBatchingConfig, ContinuousBatchingManager, PreTrainedModel
 from transformers.generation.continuous_batching.requests import GenerationOutput
 
-from .workload import AT_ONCE, mixed, random_prompt
+from .workload import AT_ONCE, PROMPT, WORKLOADS, counted_tokens, mixed, random_prompt, rehearsal
 
 Figures = dict[str, float]
 SHARED, OWN, SHARERS = 4096, 64, 64
 LOAD = 0.7
+DECODERS, ARRIVING = 32, 65536
 SAMPLED = {"do_sample": True, "temperature": 0.6, "top_p": 0.95}
 _SETTINGS = {"greedy": {}, "sampled": {**SAMPLED, "top_k": 0}, "logprobs": {"logprobs": 5}}
-_SMALL = {"allow_block_sharing": False, "max_memory_percent": 0.05}  # for a warm-up, which has other jobs beside it
+_SMALL = {"allow_block_sharing": False, "max_memory_percent": 0.1}  # for a warm-up, which has other jobs beside it
 
 
 @contextmanager
@@ -47,14 +48,60 @@ def mixed_requests(count: int = 256) -> list[tuple[list[int], int]]:
     return [(random_prompt(prompt), output) for prompt, output in mixed(count)]
 
 
-def mixed_workload(model: PreTrainedModel, warming: bool) -> Figures:
-    requests = mixed_requests()
+def throughput(workload: str, model: PreTrainedModel, warming: bool) -> Figures:
+    lengths = rehearsal(workload)[: 2 if workload == "documents" else 8] if warming else WORKLOADS[workload][0]
+    requests = [(random_prompt(prompt), output) for prompt, output in lengths]
+    with running(model, **(_SMALL if warming else {})) as manager:
+        return {"tokens_a_second": counted_tokens(workload) / seconds_for(manager, requests)}
+
+
+@torch.no_grad()
+def documents(model: PreTrainedModel, warming: bool) -> Figures:
+    """The workload, and as `by_forwards` the same lengths read by one forward each, with nothing generated."""
+    lengths = [length for length, _ in WORKLOADS["documents"][0]][: 1 if warming else None]
+    prompts = [torch.tensor([random_prompt(length)], device=model.device) for length in lengths]
+    figures = throughput("documents", model, warming)
+    model(prompts[0], use_cache=True, logits_to_keep=1).logits[0, 0, 0].item()
+    start = time.perf_counter()
+    for ids in prompts:
+        logits = model(ids, use_cache=True, logits_to_keep=1).logits
+    logits[0, 0, 0].item()
+    return {**figures, "by_forwards": sum(lengths) / (time.perf_counter() - start)}
+
+
+@torch.no_grad()
+def reasoning_narrow(model: PreTrainedModel, warming: bool) -> Figures:
+    """With narrow caches. `requests_ratio` is how many more of those requests the same memory then holds."""
+    from modeling.core.narrow_caches import NarrowCaches
+
+    def request_bytes() -> int:
+        ids = torch.tensor([random_prompt(sum(WORKLOADS["reasoning"][0][0]))], device=model.device)
+        return model(ids, use_cache=True, logits_to_keep=1).past_key_values.nbytes
+
+    wide = request_bytes()
+    NarrowCaches.of("float16", "fp8").apply(model.base_model)
+    try:
+        return {**throughput("reasoning", model, warming), "requests_ratio": wide / request_bytes()}
+    finally:
+        NarrowCaches.of(None, None).apply(model.base_model)
+
+
+def long_arrival(model: PreTrainedModel, warming: bool) -> Figures:
+    """The times between the tokens of 32 requests, for as long as a prompt of 65,536 tokens is read beside them."""
     if warming:
-        with running(model, **_SMALL) as manager:
-            seconds_for(manager, [(prompt, 4) for prompt, _ in requests[:4]])
         return {}
     with running(model) as manager:
-        return {"tokens_a_second": sum(length for _, length in requests) / seconds_for(manager, requests)}
+        for _ in range(DECODERS):
+            manager.add_request(random_prompt(PROMPT), max_new_tokens=512, record_timestamps=True)
+        seconds_for(manager, [(random_prompt(PROMPT), 16)])
+        manager.add_request(random_prompt(ARRIVING), "long", max_new_tokens=1, record_timestamps=True)
+        outputs = {output.request_id: output for output in finished(manager, DECODERS + 1)}
+    long = outputs.pop("long")
+    times = np.array([output.timestamps for output in outputs.values()])
+    assert times[:, -1].min() > long.timestamps[0], "a request ended before the long prompt was read"
+    between = 1e3 * np.diff(times)[(times[:, 1:] > long.created_time) & (times[:, :-1] < long.timestamps[0])]
+    figures = {f"between_p{p}_ms": np.percentile(between, p) for p in (50, 99)}
+    return {**figures, "first_token_ms": 1e3 * (long.timestamps[0] - long.created_time)}
 
 
 def mixed_settings(model: PreTrainedModel, warming: bool) -> Figures:

@@ -44,7 +44,9 @@ def build(name: str, device: str, home: str = "modeling", **options: object) -> 
     if home == "modeling":
         import modeling  # noqa: F401
     torch.manual_seed(0)
-    with tempfile.TemporaryDirectory() as scratch, torch.device(device):
+    changes = name.split("@")[1:]
+    late = bool(changes) and changes[0] not in ("lora", "nf4")  # each weight is made just before it is quantised
+    with tempfile.TemporaryDirectory() as scratch, torch.device("meta" if late else device):
         if home == "transformers_modules":
             source = Path(tempfile.mkdtemp(dir=scratch))
             config, options["trust_remote_code"] = _exported_config(config_keys(name), source), True
@@ -53,10 +55,10 @@ def build(name: str, device: str, home: str = "modeling", **options: object) -> 
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, **options)
     assert type(model).__module__.startswith(f"{home}."), type(model)
     model.generation_config.eos_token_id = None
-    for change in name.split("@")[1:]:
+    for change in changes:
         from .quantised import adapt, quantise
 
-        model = adapt(model) if change == "lora" else quantise(model, change)
+        model = adapt(model) if change == "lora" else quantise(model, change, device if late else None)
     return model.eval()
 
 

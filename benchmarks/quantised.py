@@ -74,14 +74,24 @@ def _separate(stack: Experts) -> ExpertList:
 
 
 @torch.no_grad()
-def quantise(model: PreTrainedModel, format: str) -> PreTrainedModel:
-    """Replaces the projections that `hybridlm quantize` would, one at a time. Call it before the model's first use."""
+def quantise(model: PreTrainedModel, format: str, device: str | None = None) -> PreTrainedModel:
+    """Replaces the projections that `hybridlm quantize` would, one at a time. Call it before the model's first use.
+
+    With `device`, the model is on the meta device. Its weights are drawn one by one, so its bf16 form need not fit.
+    """
     if format not in CONVERTERS:
         raise ValueError(f"{format!r} is not one of {', '.join(CONVERTERS)}.")
     for path in [path for path, module in model.named_modules() if isinstance(module, Experts)]:
         model.set_submodule(path, _separate(model.get_submodule(path)))
-    for path in projections(model, format):
-        model.set_submodule(path, CONVERTERS[format](model.get_submodule(path)).train(model.training))
+    chosen = set(projections(model, format))
+    for path in [path for path, _ in model.named_modules()]:
+        module = model.get_submodule(path)
+        if device is not None:
+            model.initialise_module(module.to_empty(device=device, recurse=False))
+        if path in chosen:
+            model.set_submodule(path, CONVERTERS[format](module).train(model.training))
+    if device is not None:
+        model.tie_weights()
     if format == "nf4":
         model.is_loaded_in_4bit = True  # PEFT chooses its layers by this
         keep_exact_on_cpus(model)

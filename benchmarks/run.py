@@ -31,6 +31,7 @@ from .job import MARK
 from .models import NATIVE, SHAPES
 from .quantised import CONVERTERS
 from .work import WORK
+from .workload import WORKLOADS
 
 WORKER = "benchmarks.job"
 _SETTING = ("card", "torch", "transformers", "vllm", "bandwidth", "cold", "commit", "run")
@@ -41,6 +42,7 @@ _CUT_NANO, _CUT_KIMI = f"{_NANO}:12", f"{_KIMI}:8"
 _NANO_9B, _PLAMO = "Nemotron-Nano-9B-v2", "plamo-2-1b"
 _DENSE = (_PLAMO, _JAMBA, _NEMOTRON, _NANO_9B, _PHI)
 _SUPER = "Nemotron-3-Super-120B-A12B"
+_LOADED = (f"{_NEMOTRON}@fp8", f"{_NANO}@fp8", _CUT_KIMI)  # the models of the workloads beside vLLM
 _DECODE = "decode,decode_batch_32"
 _BESIDE_VLLM = f"{_DECODE},first_token,mixed"
 _INFERENCE = (
@@ -77,12 +79,14 @@ PLAN = [  # the waves fit an H200
     [f"{who}/{name}/train_lora" for name in (_JAMBA, _NEMOTRON) for who in ("ours", "peer")],
     [f"ours/{_CUT_NANO}{format}@lora/train" for format in ("", "@nvfp4", "@nf4")],
     [f"ours/{_NANO_9B}@lora/train_64k"],
-    # Our side builds a model in bf16 before it quantises it, so it needs that much room at first.
     [f"ours/{_NANO_9B}{format}/{_DECODE},prefill" for format in ("", "@fp8", "@nvfp4")],
     [f"ours/{_NANO_9B}{format}/{_DECODE},prefill" for format in ("@int4", "@nf4")],
     [f"vllm/{_NANO_9B}@{format}/{_DECODE}" for format in vllm_peer.FORMATS],
     [f"ours/{name}{adapter}/{_DECODE}" for name in (_JAMBA, _NEMOTRON) for adapter in ("", "@lora")],
-    [f"ours/{_NANO}@nvfp4/{_DECODE},mixed,prefill"],
+    [f"ours/{_NANO}@nvfp4/{_DECODE},mixed,prefill,documents"],
+    *([f"{who}/{name}/decode,first_token,{','.join(WORKLOADS)}"] for name in _LOADED for who in ("ours", "vllm")),
+    [f"ours/{_NEMOTRON}@fp8/long_arrival,reasoning,reasoning_narrow", f"vllm/{_NEMOTRON}@fp8/reasoning_narrow"],
+    [f"ours/{name}/documents" for name in (_PLAMO, _JAMBA, _PHI)],
     [f"vllm/{_NANO}@nvfp4/{_DECODE},mixed", f"vllm/{_NANO}:6@nvfp4/agreement", f"vllm/{_NEMOTRON}:9@fp8/agreement"],
     *([f"{who}/{_SUPER}@nvfp4/decode"] for who in ("loaded", "vllm")),
 ]

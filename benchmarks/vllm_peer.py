@@ -18,18 +18,28 @@ import torch
 from transformers import AutoConfig, PreTrainedConfig
 
 from .models import config_keys
-from .workload import AT_ONCE, FEW_TOKENS, FIRST_TOKEN_PROMPTS, MANY_TOKENS, PROMPT, mixed, random_prompt
+from .workload import (
+    AT_ONCE,
+    FEW_TOKENS,
+    FIRST_TOKEN_PROMPTS,
+    MANY_TOKENS,
+    PROMPT,
+    WORKLOADS,
+    counted_tokens,
+    random_prompt,
+    rehearsal,
+)
 
-# Enough for AT_ONCE requests of the mixed workload. Left to itself, vLLM would take the whole card.
+# Enough for AT_ONCE requests of any workload. Left to itself, vLLM would take the whole card.
 CACHE_GIB = {
     "plamo-2-1b": 2.4, "Jamba-Reasoning-3B": 1.6, "Nemotron-H-4B": 14.0, "Nemotron-Nano-9B-v2": 21.5,
     "Nemotron-3-Nano-30B-A3B": 7.9, "Nemotron-3-Super-120B-A12B": 24.0, "Kimi-Linear-48B-A3B": 8.1,
 }  # fmt: skip
 ARCHITECTURES = {"plamo2": "Plamo2", "jamba": "Jamba", "nemotron_h": "NemotronH", "kimi_linear": "KimiLinear"}
-LONGEST = max(FIRST_TOKEN_PROMPTS) + 1024
+LONGEST = WORKLOADS["documents"][0][0][0] + 1024
 FORMATS = ("fp8", "nvfp4", "int4")
 WRITER, EXPECTED = "benchmarks.for_vllm", "log_probabilities.json"
-_FEW_AT_ONCE = 40  # without the mixed workload a smaller cache does, so that more jobs fit the card
+_FEW_AT_ONCE = 40  # without a workload a smaller cache does, so that more jobs fit the card
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo",
     "VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_USE_DEEP_GEMM": "0", "HF_HUB_OFFLINE": "1",
@@ -93,11 +103,15 @@ class Peer:
             subprocess.run([sys.executable, "-m", WRITER, name, self.folder, *([] if dummy else [device])], check=True)
         else:
             (self.folder / "config.json").write_text(json.dumps(dummy_config(name)))
-        at_once = AT_ONCE if "mixed" in works else _FEW_AT_ONCE
+        narrow = "reasoning_narrow" in works
+        at_once = AT_ONCE if narrow or WORKLOADS.keys() & works else _FEW_AT_ONCE
+        if narrow and len(works) > 1:
+            raise ValueError("reasoning_narrow changes the engine's caches, so it needs a job of its own.")
         cache_gib = CACHE_GIB[re.split("[:@]", name)[0]] * at_once / AT_ONCE
         self._engine = vllm.LLM(
             str(self.folder), load_format="dummy" if dummy else "auto", skip_tokenizer_init=True, dtype="bfloat16",
-            max_model_len=LONGEST, max_num_seqs=at_once, mamba_ssm_cache_dtype="float32", enable_prefix_caching=False,
+            max_model_len=LONGEST, max_num_seqs=at_once, enable_prefix_caching=False,
+            mamba_ssm_cache_dtype="float16" if narrow else "float32", kv_cache_dtype="fp8" if narrow else "auto",
             kv_cache_memory_bytes=int(cache_gib * 2**30), gpu_memory_utilization=0.01,
             compilation_config={"cudagraph_capture_sizes": [1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 256]},
             worker_extension_cls=f"{__name__}.Worker",
@@ -141,9 +155,13 @@ def first_token(peer: Peer, warming: bool) -> dict[str, float]:
     }
 
 
-def mixed_workload(peer: Peer, warming: bool) -> dict[str, float]:
-    requests = [(prompt, 1 + output // 8) for prompt, output in mixed()] if warming else mixed()
-    return {"tokens_a_second": sum(output for _, output in requests) / peer.seconds(requests)}
+def throughput(workload: str, peer: Peer, warming: bool) -> dict[str, float]:
+    requests = WORKLOADS[workload][0]
+    if warming:  # its kernels compile anew for many sizes of batch, which the mixed workload goes through
+        requests = (
+            [(prompt, 1 + output // 8) for prompt, output in requests] if workload == "mixed" else rehearsal(workload)
+        )
+    return {"tokens_a_second": counted_tokens(workload) / peer.seconds(requests)}
 
 
 def agreement(peer: Peer, warming: bool) -> dict[str, float]:
@@ -160,6 +178,7 @@ WORK: dict[str, Callable[..., dict[str, float]]] = {
     "decode": decode,
     "decode_batch_32": partial(decode, rows=32),
     "first_token": first_token,
-    "mixed": mixed_workload,
+    **{name: partial(throughput, name) for name in WORKLOADS},
+    "reasoning_narrow": partial(throughput, "reasoning"),
     "agreement": agreement,
 }

@@ -19,12 +19,13 @@ from triton.backends.compiler import GPUTarget
 
 import modeling
 from benchmarks.models import config_keys
+from modeling.core.narrow_caches import NarrowCaches
 from modeling.loading.quantised.modules import unstack_experts
 from modeling.ops import backends, launch
 from modeling.ops.checksum.kernels import checksums_in_triton
-from modeling.ops.linear import split_k, tiled
+from modeling.ops.linear import rounding, split_k, tiled
 from modeling.ops.linear.entry import project
-from modeling.ops.linear.formats import BITSANDBYTES
+from modeling.ops.linear.formats import BITSANDBYTES, FLOAT8
 from modeling.ops.linear.weight import Weight
 from modeling.ops.precompiler import PRECOMPILER
 from modeling.ops.transfer import Readback
@@ -89,7 +90,8 @@ class Launcher:
     def __call__(self, kernel, *args, **options):
         name = kernel.__name__
         masked_state = name.startswith(("_ssd", "ssd")) and options.get("N") == 96  # Puzzle's is no power of two
-        kind = (name, masked_state, *(options[key] for key in KINDS.get(name, ())))
+        narrow = options.get("NARROW") or any(getattr(x, "dtype", None) == FLOAT8 for x in args)
+        kind = (name, masked_state, narrow, *(options[key] for key in KINDS.get(name, ())))
 
         def skip(key, **_):
             new = (name, key) not in self.variants
@@ -109,6 +111,7 @@ def pretend(architecture, launcher):
     triton.JITFunction.__getitem__ = lambda kernel, grid: lambda *args, **options: launcher(kernel, *args, **options)
     backends.has_kernels = lambda device: True
     backends.PREFERENCE["kda"] = ("triton",)
+    rounding.has_float8 = lambda device: architecture >= 89
     launch.can_overlap = lambda device: architecture >= 90
     tiled.longest_run = lambda device: 64 if architecture == 90 else 8
     Readback.request = lambda readback, value: None  # the meta device has nothing to read
@@ -128,6 +131,18 @@ def quantised_with_lora(model):
         if ".experts." in path and type(module) is nn.Linear:
             model.set_submodule(path, copy.copy(matrices("NVFP4", *module.weight.shape)))
     return inject_adapter_in_model(LoraConfig(r=16, target_modules=["in_proj", "down_proj"]), model).eval()
+
+
+def in_fp8_with_narrow_caches(model):
+    unstack_experts(model)
+    matrices = functools.cache(on_meta)
+    for path, module in list(model.base_model.named_modules()):
+        if type(module) is nn.Linear:
+            layer = copy.copy(matrices("FP8 in blocks" if "q_proj" in path else "FP8 by channel", *module.weight.shape))
+            layer.rounds_inputs = True
+            model.base_model.set_submodule(path, layer)
+    NarrowCaches.of("float16", "fp8").apply(model)
+    return model
 
 
 @torch.no_grad()
@@ -196,6 +211,9 @@ if __name__ == "__main__":
         exercise(name, changes, launcher)
     small = {"hybrid_override_pattern": "ME", "n_routed_experts": 8, "moe_intermediate_size": 80}
     exercise("Nemotron-3-Nano-30B-A3B:2", small, launcher, quantised_with_lora)
+    if arguments.architecture >= 89:
+        small |= {"hybrid_override_pattern": "M*E", "hidden_size": 256}
+        exercise("Nemotron-3-Nano-30B-A3B:3", small, launcher, in_fp8_with_narrow_caches)
     if arguments.architecture < 90 or arguments.every_variant:  # the oldest GPU is the one that refuses things
         launcher.every_variant = True
         every_format()
