@@ -13,18 +13,19 @@ import gguf
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from modeling.layers.quantised import QuantisedLinear
 from modeling.ops.linear import cpu
 from modeling.ops.linear.formats import GGUF_FORMATS
 
 from .quantised import projections, quantise
+from .trained import trained
 
 SHAPE = {
-    "model_type": "nemotron_h", "hybrid_override_pattern": "M-M*-", "vocab_size": 256, "hidden_size": 128,
-    "intermediate_size": 512, "mamba_num_heads": 8, "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 16,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32,
+    "hybrid_override_pattern": "M-M*-", "hidden_size": 128, "intermediate_size": 512, "mamba_num_heads": 8,
+    "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 16, "num_attention_heads": 4, "num_key_value_heads": 2,
+    "head_dim": 32,
 }  # fmt: skip
 STEPS, ROWS, LENGTH, HELD_OUT = 600, 16, 128, 256
 
@@ -33,16 +34,6 @@ def samples() -> Tensor:
     text = b"".join(path.read_bytes() for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
     rows = torch.tensor(list(text[: len(text) // LENGTH * LENGTH])).view(-1, LENGTH)
     return rows[torch.randperm(len(rows))]
-
-
-def trained(rows: Tensor) -> PreTrainedModel:
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPE))
-    optimiser = torch.optim.AdamW(model.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 4e-3, total_steps=STEPS)
-    for batch in rows[: STEPS * ROWS].split(ROWS):
-        model(batch, labels=batch, use_cache=False).loss.backward()
-        optimiser.step(), schedule.step(), optimiser.zero_grad()
-    return model.eval()
 
 
 def packed(model: PreTrainedModel, form: str) -> PreTrainedModel:
@@ -65,7 +56,7 @@ def log_probabilities(model: PreTrainedModel, rows: Tensor, backend: str) -> Ten
 def main() -> None:
     torch.manual_seed(0)
     held_out, rest = samples().tensor_split([HELD_OUT])
-    model, targets = trained(rest), held_out[:, 1:].flatten()
+    model, targets = trained(SHAPE, rest[: STEPS * ROWS].split(ROWS), 4e-3), held_out[:, 1:].flatten()
     exact = log_probabilities(model, held_out, "torch")
     print(f"float32 weights: loss {F.nll_loss(exact, targets):.4f}")
     for form in ("Q8_0", "Q4_0", "nvfp4"):

@@ -10,7 +10,7 @@ from ..ops.linear.resolve import resolve_dense
 from ..ops.modules import plain
 from ..ops.norm.entry import gated_norm_rounded
 from ..ops.pieces import split
-from ..ops.ssd.entry import LARGEST_PROMPT_STATE, ssd
+from ..ops.ssd.entry import ssd
 from ..state.batch import Batch
 from ..state.specs import RecurrentSpec
 from .conv import CausalConv
@@ -55,10 +55,6 @@ class Mamba2(RecurrentMixer, KeepsFloat32):
         self.dt_bias, self.A_log, self.D = float32(heads), float32(heads), float32(heads)
         self.norm = Norm(inner, eps, group=inner // groups, gate_first=True)
         self.out_proj = nn.Linear(inner, hidden, bias=bias)
-
-    @property
-    def has_prefill_kernels(self) -> bool:
-        return self.spec.state[-1] <= LARGEST_PROMPT_STATE
 
     def initialise(self, std: float) -> None:
         draw_time_steps(self.dt_bias, *self.dt_init)

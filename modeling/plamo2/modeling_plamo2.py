@@ -23,7 +23,7 @@ from ..ops.attention.entry import attention, visible
 from ..ops.linear.entry import project
 from ..ops.rotary.entry import normed_rotary
 from ..ops.selection import Selection
-from ..ops.ssd.entry import LARGEST_PROMPT_STATE, ssd
+from ..ops.ssd.entry import ssd
 from ..state.batch import Batch
 from ..state.specs import KeyValueSpec, RecurrentSpec
 from .configuration_plamo2 import Plamo2Config
@@ -55,10 +55,6 @@ class Plamo2Mamba(RecurrentMixer, KeepsFloat32):
     @property
     def norm_weights(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.B_norm_weight, self.C_norm_weight, self.dt_norm_weight
-
-    @property
-    def has_prefill_kernels(self) -> bool:
-        return self.spec.state[-1] <= LARGEST_PROMPT_STATE
 
     def initialise(self, std: float) -> None:
         draw_time_steps(self.dt_bias)

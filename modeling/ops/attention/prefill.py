@@ -24,6 +24,7 @@ except ImportError as error:
 # Queries and keys of a tile, warps and stages, in the order of preference. The first that fits is taken.
 TILES = ((128, 128, 8, 3), (128, 64, 8, 3), (64, 32, 8, 3), (64, 32, 4, 2), (16, 32, 4, 2), (16, 16, 4, 1))
 FLOAT32_TILES = ((32, 32, 4, 1), (16, 16, 4, 1))
+_OTHER_BYTES = 3072  # of shared memory, beside the tiles
 _STORED_TOKENS, _STORED_VALUES = 16, 256
 _MOST_PARTS, _LEAST_PART = tl.constexpr(16), tl.constexpr(2)  # the second in tiles of keys
 
@@ -191,7 +192,10 @@ def _tile(operands: Operands, constants: dict[str, int]) -> tuple[int, int, int,
     tiles = FLOAT32_TILES if q.itemsize == 4 else TILES
     for queries, keys, warps, stages in tiles:
         in_registers = queries * constants["VALUE"] <= 128 * 32 * warps and queries * query <= 2**16
-        if in_registers and (queries * query + stages * keys * entry) * q.itemsize < 0.85 * shared_memory(q.device):
+        if (
+            in_registers
+            and (queries * query + stages * keys * entry) * q.itemsize <= shared_memory(q.device) - _OTHER_BYTES
+        ):
             return queries, keys, warps, stages
     return tiles[-1]
 
@@ -223,7 +227,8 @@ def _run(operands: Operands, slots: Slots, scale: float, gathered: bool) -> Tens
 
 def attend_prefills(operands: Operands, slots: Slots, scale: float) -> Tensor:
     """The outputs (1, tokens, heads, value size), written at the prompts' tokens only."""
-    k, v, gather = operands.k, operands.v, slots.gather if slots.window is None and slots.narrow else None
+    # Keys that lie side by side load a quarter faster than those in pages, which repays the copy in a large pass.
+    k, v, gather = operands.k, operands.v, slots.gather if slots.window is None else None
     out = _run(operands, slots, scale, gathered=False) if gather is None else None
     if slots.writes:
         second = operands.rotary[1] if operands.rotary else v

@@ -34,7 +34,9 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-PROGRAMS_A_PROCESSOR, STAGES, WARPS = 2, 3, 4
+STAGES = 3
+# A decode's warps, and the programs for each multiprocessor, by whether the entries have to be widened.
+WARPS, PROGRAMS = {False: 4, True: 2}, {False: 2, True: 8}
 MAX_DRAFT_QUERIES = 128  # of a tile. That holds 8 tokens of 16 heads, so that one read of the keys verifies them all
 MAX_PARTS = tl.constexpr(64)
 _MERGED = tl.constexpr(16)  # parts that a merge loads together
@@ -162,14 +164,17 @@ def _attend_decodes(
         most = MAX_DRAFT_QUERIES if q.itemsize == 2 else 32
         members = 16 if padded > 128 else min(max(32, power_of_two(width * group)), most)
     sequences, blocks = len(records) // width, constants["kv_heads"] * ceil_div(width * group, members)
-    parts = min(max(1, PROGRAMS_A_PROCESSOR * processors(q.device) // (sequences * blocks)), MAX_PARTS.value)
+    narrow = slots.narrow and slots.drafts is None and padded <= 128
+    programs = PROGRAMS[narrow] * processors(q.device)
+    # More programs than fit at once would leave the second wave half empty, which smaller ones make up for.
+    parts = min(programs // (sequences * blocks) or ceil_div(3 * programs, sequences * blocks), MAX_PARTS.value)
     outputs = q.new_empty(len(records), q.shape[2], parts, constants["value"], dtype=torch.float32)
     log_sums = outputs.new_empty(outputs.shape[:3])
     keys = min(64, max(16, 32768 // (padded * q.itemsize * (1 if operands.v is None else 2))))  # 32 KB a stage
     launch(
         kernel, (blocks, parts, sequences), *operands.arguments(), slots.table, records, outputs, log_sums, parts,
         scale / math.log(2), *(slots.drafts or ()), **constants, NARROW=slots.narrow, WRITES=slots.writes,
-        GROUP=members, KEYS=keys, num_warps=WARPS, num_stages=1 if q.itemsize == 4 else STAGES, overlap=True,
+        GROUP=members, KEYS=keys, num_warps=WARPS[narrow], num_stages=1 if q.itemsize == 4 else STAGES, overlap=True,
     )  # fmt: skip
     return outputs, log_sums
 

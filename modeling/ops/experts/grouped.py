@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..activation.entry import NO_ACTIVATION, Activation
-from ..launch import launch, pdl_launch, pdl_wait
+from ..launch import launch, pdl_launch, pdl_wait, shared_memory
 from ..linear.grid import GemmConfig
 from ..linear.step import store_activated
 from ..numerics import ceil_div, power_of_two
@@ -24,7 +24,10 @@ except ImportError as error:
 _Choice = TypeVar("_Choice")
 
 # A key is the most rows that an expert may have on average. With few rows, reading the weights bounds a product.
-CONFIGS = {12: GemmConfig(16, 64, 128, 4, 3), 56: GemmConfig(64, 64, 128, 4, 3), inf: GemmConfig(128, 128, 64, 8, 3)}
+CONFIGS = {
+    12: GemmConfig(16, 64, 128, 4, 3), 56: GemmConfig(64, 64, 128, 4, 3), 128: GemmConfig(128, 128, 64, 8, 3),
+    inf: GemmConfig(128, 256, 64, 8, 4),
+}  # fmt: skip
 OUTER_CONFIG, FLOAT32_CONFIG = GemmConfig(128, 128, 64, 8, 3), GemmConfig(32, 64, 32, 4, 2)
 TORCH_FROM = 129  # from this many rows for each expert on, torch's grouped_mm is faster
 
@@ -138,6 +141,10 @@ def launches(
     like: Tensor, rows: int, experts: int, columns: int, configs: Mapping[float, GemmConfig]
 ) -> list[tuple[GemmConfig, tuple[int]]]:
     """Returns the `fitting` configs, each with a grid that is large enough however the rows fall to the experts."""
+    *smaller, (_, largest) = configs.items()
+    staged = largest.num_stages * (largest.BLOCK_M + largest.BLOCK_N) * largest.BLOCK_K * like.itemsize
+    if largest.BLOCK_M * largest.BLOCK_N > 128 * 128 and staged > shared_memory(like.device):
+        configs = {**dict(smaller[:-1]), inf: smaller[-1][1]}
     chosen = [FLOAT32_CONFIG] if like.dtype == torch.float32 else fitting(configs, rows, experts)
     return [(each, (min(rows, rows // each.BLOCK_M + experts) * ceil_div(columns, each.BLOCK_N),)) for each in chosen]
 

@@ -19,7 +19,7 @@ from ..linear.skinny import (
     skinny_dot,
     skinny_layout,
 )
-from ..linear.tiled import in_tile_order, reordered, run_of, tiled_dot
+from ..linear.tiled import in_tile_order, longest_block, reordered, run_of, tiled_dot
 from ..linear.unpack import table_row
 from ..linear.weight import Weight
 from ..numerics import ceil_div, power_of_two
@@ -36,34 +36,9 @@ except ImportError as error:
 SKINNY_CONFIGS = {0.1: SkinnyConfig(32, 4, 1, True), 4: SkinnyConfig(32, 2, 1, True)}
 CONFIGS = {12: GemmConfig(16, 128, 128, 4, 4), 56: GemmConfig(64, 128, 64, 4, 4), inf: GemmConfig(128, 128, 64, 4, 4)}
 ROUNDED_CONFIGS = {
-    12: GemmConfig(16, 64, 128, 4, 5), 56: GemmConfig(64, 128, 128, 4, 4), inf: GemmConfig(128, 128, 128, 4, 3),
+    12: GemmConfig(16, 64, 256, 4, 3), 56: GemmConfig(64, 64, 128, 4, 4), 400: GemmConfig(128, 128, 128, 4, 3),
+    inf: GemmConfig(256, 128, 128, 8, 4),
 }  # fmt: skip
-HALVES_FROM = 128
-
-
-@triton.jit
-def _table_tile(
-    X: tl.tensor, SCALES: tl.tensor, TOKENS: tl.tensor, LIKE: tl.tuple, TABLES: tl.tuple, OUT: tl.tensor, expert: int,
-    start: int, end: int, first: int, beta: float, linear_beta: float, x_stride: int, N: tl.constexpr,
-    LAYOUT: tl.constexpr, NAME: tl.constexpr, RUN: tl.constexpr, ORDER: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> None:  # fmt: skip
-    row = start + tl.arange(0, ROWS)
-    real = row < end
-    token = row if TOKENS is None else tl.load(TOKENS + row, real, 0).to(tl.int64)
-    scales = 1.0 if SCALES is None else tl.load(SCALES + token, real, 0.0)[None, :]
-    T = table_row(LIKE, TABLES[0], expert)
-    y = tiled_dot(X + token * x_stride, real, T, first, N, 0, LAYOUT[1], LAYOUT, RUN, BLOCK_N, BLOCK_K) * scales
-    up = y
-    if len(TABLES) == 2:
-        T = table_row(LIKE, TABLES[1], expert)
-        up = tiled_dot(X + token * x_stride, real, T, first, N, 0, LAYOUT[1], LAYOUT, RUN, BLOCK_N, BLOCK_K) * scales
-    if NAME is not None:
-        y = activated(y, up, NAME, len(TABLES) == 2, beta, linear_beta)
-    y, output = tl.trans(y.to(OUT.dtype.element_ty)), first + tl.arange(0, BLOCK_N)[None, :]
-    if ORDER is not None:
-        y = in_tile_order(y, ORDER[0], ORDER[1])
-    tl.store(OUT + row[:, None] * N + output, y, real[:, None] & (output < N))
 
 
 @triton.jit
@@ -71,23 +46,29 @@ def _table_gemm(
     X: tl.tensor, SCALES: tl.tensor, TOKENS: tl.tensor, LIKE: tl.tuple, TABLES: tl.tuple, OUT: tl.tensor,
     ENDS: tl.tensor, experts: int, beta: float, linear_beta: float, x_stride: int, N: tl.constexpr,
     LAYOUT: tl.constexpr, NAME: tl.constexpr, RUN: tl.constexpr, ORDER: tl.constexpr, EXPERTS: tl.constexpr,
-    HALVES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With HALVES, an expert's last rows take a tile of half the size if they fit it."""
+    """With SCALES, X is rounded to e4m3. With ORDER, the result is stored as `reordered` would leave it."""
     pdl_launch(OVERLAP)
     pdl_wait(OVERLAP)
     expert, start, end, block = find_tile(ENDS, experts, N, EXPERTS, BLOCK_M, BLOCK_N)
     if expert < experts:
-        if HALVES and end - start <= BLOCK_M // 2:
-            _table_tile(
-                X, SCALES, TOKENS, LIKE, TABLES, OUT, expert, start, end, block * BLOCK_N, beta, linear_beta, x_stride,
-                N, LAYOUT, NAME, RUN, ORDER, BLOCK_M // 2, BLOCK_N, BLOCK_K,
-            )  # fmt: skip
-        else:
-            _table_tile(
-                X, SCALES, TOKENS, LIKE, TABLES, OUT, expert, start, end, block * BLOCK_N, beta, linear_beta, x_stride,
-                N, LAYOUT, NAME, RUN, ORDER, BLOCK_M, BLOCK_N, BLOCK_K,
-            )  # fmt: skip
+        row, first = start + tl.arange(0, BLOCK_M), block * BLOCK_N
+        real = row < end
+        token = row if TOKENS is None else tl.load(TOKENS + row, real, 0).to(tl.int64)
+        x_rows, scales = X + token * x_stride, 1.0 if SCALES is None else tl.load(SCALES + token, real, 0.0)[None, :]
+        T = table_row(LIKE, TABLES[0], expert)
+        y = tiled_dot(x_rows, real, T, first, N, 0, LAYOUT[1], LAYOUT, RUN, BLOCK_N, BLOCK_K) * scales
+        up = y
+        if len(TABLES) == 2:
+            T = table_row(LIKE, TABLES[1], expert)
+            up = tiled_dot(x_rows, real, T, first, N, 0, LAYOUT[1], LAYOUT, RUN, BLOCK_N, BLOCK_K) * scales
+        if NAME is not None:
+            y = activated(y, up, NAME, len(TABLES) == 2, beta, linear_beta)
+        y, output = tl.trans(y.to(OUT.dtype.element_ty)), first + tl.arange(0, BLOCK_N)[None, :]
+        if ORDER is not None:
+            y = in_tile_order(y, ORDER[0], ORDER[1])
+        tl.store(OUT + row[:, None] * N + output, y, real[:, None] & (output < N))
 
 
 @triton.jit
@@ -161,10 +142,10 @@ def table_gemm(
     for config, grid in launches(x, rows, experts, like.N, CONFIGS if scales is None else ROUNDED_CONFIGS):
         # With the usual warps, a gate's and an up projection's accumulators of the largest block would spill.
         warps = config.num_warps * (len(stacks) if config.BLOCK_M > 64 else 1)
-        config = config._replace(BLOCK_K=min(config.BLOCK_K, max(32, power_of_two(like.K))), num_warps=warps)
+        config = config._replace(BLOCK_K=min(config.BLOCK_K, longest_block(x, like)), num_warps=warps)
         launch(
             _table_gemm, grid, x, scales, tokens, like.arguments, tables, out, ends, experts, **arguments,
             x_stride=x.stride(0), N=like.N, LAYOUT=like.layout, RUN=run_of(x, like), ORDER=order,
-            EXPERTS=power_of_two(experts), HALVES=config.BLOCK_M >= HALVES_FROM, **config._asdict(), overlap=True,
+            EXPERTS=power_of_two(experts), **config._asdict(), overlap=True,
         )  # fmt: skip
     return out

@@ -15,6 +15,7 @@ from .weight import Weight, dense_weight
 
 MAX_DENSE_ROWS = 64  # beyond this the products are no longer bound by memory, and cuBLAS takes them
 MAX_QUANTISED_ROWS = 256  # beyond this it is faster to dequantise a matrix once than for every block of rows
+MAX_SPLIT_ROWS, UNSPLIT_FROM = 128, 8000  # the second in outputs
 
 
 def _has_few_rows(x: Tensor) -> bool:
@@ -30,12 +31,17 @@ def multiply_on_cpu(x: Tensor, weight: Weight) -> Tensor | None:
     return cpu_product(x, weight) if can_multiply(weight, x.dtype, x.numel() // weight.K) else None
 
 
+def _splits_k(rows: int, weight: Weight) -> bool:
+    """Whether a product of rounded rows has so few tiles that it has to split K to occupy the GPU."""
+    return rows <= MAX_SPLIT_ROWS and weight.N < UNSPLIT_FROM
+
+
 def multiply_rounded(x: Rounded, weight: Weight) -> Tensor:
     """Returns x @ weight.T + bias for a readable weight that `rounds`, and has no adapter."""
     from .float8 import float8_gemm
     from .split_k import split_k_gemm
 
-    return split_k_gemm(x, [weight]) if len(x.scales) <= MAX_QUANTISED_ROWS else float8_gemm(x, weight)
+    return split_k_gemm(x, [weight]) if _splits_k(len(x.scales), weight) else float8_gemm(x, weight)
 
 
 def rounding_weight(x: Tensor, linear: nn.Linear) -> Weight | None:
@@ -65,6 +71,8 @@ def _split_k_weight(x: Tensor, linear: nn.Linear) -> Weight | None:
     """Returns the weight if the module is quantised or has an adapter, and split_k.py can multiply x by it."""
     weight = None if type(linear) is nn.Linear else resolve_weight(linear)
     if weight is None or x.shape[-1] != weight.K or weight.data.device != x.device:
+        return None
+    if weight.lora is None and rounds(x, weight) and not _splits_k(x.numel() // weight.K, weight):
         return None
     fits_dense = x.numel() <= MAX_DENSE_ROWS * weight.K and weight.data.dtype == x.dtype
     return weight if weight.format is not DENSE or (fits_dense and weight.readable) else None

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..launch import launch, pdl_launch, pdl_wait
 from ..numerics import ceil_div, power_of_two
+from .formats import FLOAT8_BLOCK
 from .unpack import block_scales, columns_from, load_columns, read_codes, read_tile, row_scales, transposed
 from .weight import Weight
 
@@ -60,6 +61,12 @@ def run_of(x: Tensor, weight: Weight) -> int:
     return min(longest_run(x.device), 128 // x.itemsize, max(16, power_of_two(weight.K)))
 
 
+def longest_block(x: Tensor, weight: Weight) -> int:
+    """Returns the largest useful BLOCK_K. For rounded rows, a tile's columns have to share the weight's scales."""
+    in_blocks = x.itemsize == 1 and weight.format.blocks and (weight.group < weight.K or weight.format.block[0] > 1)
+    return FLOAT8_BLOCK[1] if in_blocks else max(32, power_of_two(weight.K))
+
+
 def reordered(x: Tensor, weight: Weight) -> Tensor:
     """Returns x as `tiled_dot` takes it. Zeros fill the last run."""
     if (run := run_of(x, weight)) == 1:
@@ -70,6 +77,20 @@ def reordered(x: Tensor, weight: Weight) -> Tensor:
         SHUFFLED=weight.format.shuffled, RUN=run, COLUMNS=_REORDERED, overlap=True,
     )  # fmt: skip
     return out
+
+
+@triton.jit
+def prefetch(
+    T: tl.tuple, first: int, N: int, begin: int, end: int, K: tl.constexpr, BLOCK_N: tl.constexpr, BYTES: tl.constexpr
+) -> None:
+    """Has Hopper read the first columns of some FP8 rows into its cache, while the kernels before still run."""
+    if BYTES:
+        rows = T[0] + tl.minimum(first + tl.arange(0, BLOCK_N), N - 1) * K + begin
+        rows = rows.to(tl.int64) & -16
+        size = tl.zeros((BLOCK_N,), tl.int32) + tl.minimum(end - begin, BYTES)
+        tl.inline_asm_elementwise(
+            "cp.async.bulk.prefetch.L2.global [$1], $2;", "=r,l,r", [rows, size], tl.int32, False, 1
+        )
 
 
 @triton.jit

@@ -21,7 +21,8 @@ except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
 TILE = 1024  # values that a block holds at least
-VALUES_A_THREAD, ROUNDED_A_THREAD, MAX_WARPS = 8, 32, 16
+VALUES_A_THREAD, MAX_WARPS = 8, 16
+GATED_A_THREAD = 64  # where a block holds all of a token's groups
 # The backward's programs must all be resident at once. A thread needs up to 64 registers, or 96 with a first gate.
 BACKWARD_WARPS_A_PROCESSOR, GATED_WARPS_A_PROCESSOR = 32, 20
 
@@ -217,7 +218,8 @@ def norm_rounding(
     """As `norm_triton`, but it returns the norm in FP8. The wide one goes to y, if that is given."""
     out, total = Rounded.empty(x, settings.dtype), None if addend is None else x.new_empty(*x.shape)
     options, groups = _options(settings), power_of_two(x.shape[-1] // settings.group)
-    warps = min(ceil_div(groups * options["BLOCK"], 32 * ROUNDED_A_THREAD), MAX_WARPS)
+    each = VALUES_A_THREAD if groups == 1 else GATED_A_THREAD
+    warps = min(ceil_div(groups * options["BLOCK"], 32 * each), MAX_WARPS)
     inputs, strides = zip(*map(with_row_stride, (x, addend, gate)))
     launch(
         _norm_forward, (len(out.scales),), *inputs, weight, bias, y, total, out.codes, out.scales, *strides,

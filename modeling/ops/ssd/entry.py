@@ -10,8 +10,6 @@ from ..backends import has_cpu_kernels
 from ..selection import Selection
 from .dense import ssd_dense, ssd_inputs
 
-LARGEST_PROMPT_STATE = 256  # of the in-place kernel, which holds a block of the state's rows in registers
-
 
 def ssd(
     x: Tensor,

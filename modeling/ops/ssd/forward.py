@@ -9,7 +9,6 @@ Given `records`, they take one row that holds several sequences, whose states li
 from ..access import LOG_PERIOD
 from ..access_triton import (
     LOG_AT,
-    STATE_AT,
     address,
     chunks_before,
     find_chunk,
@@ -18,6 +17,7 @@ from ..access_triton import (
     logged_tokens,
     record,
 )
+from ..narrow_triton import state_address, store_state
 from ..recurrence_triton import LOG2_E, silu_slope, softplus
 from .tiles import (
     COARSE,
@@ -124,7 +124,7 @@ def ssd_states(
     keys: tl.tensor, k_row: tl.int64, k_token: tl.int64, k_group: tl.int64,
     first: tl.tensor, has_first: int, reverse: int, states: tl.tensor, last: tl.tensor, records: tl.tensor,
     H: tl.constexpr, P: tl.constexpr, G: tl.constexpr, N: tl.constexpr,
-    Q: tl.constexpr, BP: tl.constexpr, BN: tl.constexpr, STAGES: tl.constexpr,
+    Q: tl.constexpr, BP: tl.constexpr, BN: tl.constexpr, STAGES: tl.constexpr, NARROW: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adds up outer products of x and B over the chunks, or in reverse those of dy and C.
 
@@ -140,7 +140,7 @@ def ssd_states(
         states += row * chunks * H * P * N
         last += row * H * P * N
         h = load_tile(first + row * H * P * N + corner, N, (P - p) * has_first, N - n, BP, BN)
-        length, written = time, P - p
+        length = time
     else:
         slot, token, length, past = record(records, row)
         if length == 0:
@@ -150,12 +150,12 @@ def ssd_states(
         keys += token * k_token
         table += (head * (chunks + tl.num_programs(1) - 1) + before) * FIELDS * Q
         states += before * H * P * N
-        last = address(first, STATE_AT, tl.float32) + slot * H * P * N
-        h = load_tile(last + corner, N, tl.where(past > logged, P - p, 0), N - n, BP, BN)
+        last = state_address(first, NARROW) + slot * H * P * N
+        h = load_tile(last + corner, N, tl.where(past > logged, P - p, 0), N - n, BP, BN).to(tl.float32)
         rows, columns = p + tl.arange(0, BP), n + tl.arange(0, BN)
         added, B, decay_at, width = log_columns(first, slot, head, rows, columns, H, P, G, N)
         h = fold_log(h, added, B, decay_at, width, logged, rows < P, columns < N)
-        chunks, written = tl.cdiv(length, Q), tl.where(is_kept(first), P - p, 0)
+        chunks = tl.cdiv(length, Q)
     values += head * v_head + p
     keys += head // (H // G) * k_group + n
     field = tl.where(reverse != 0, FROM_START, WEIGHT)
@@ -169,7 +169,11 @@ def ssd_states(
         k = load_tile(keys + start * k_token, k_token, count, N - n, Q, BN)
         store_tile(states + chunk.to(tl.int64) * H * P * N + corner, N, P - p, N - n, h)
         h = dot(v * field_of(entry, field, Q)[None, :], k, h * tl.load(entry + FROM_START * Q + Q - 1))
-    store_tile(last + corner, N, written, N - n, h)
+    if records is None:
+        store_tile(last + corner, N, P - p, N - n, h)
+    else:
+        index, kept = (head * P + rows[:, None]) * N + columns[None, :], (rows < P)[:, None] & (columns < N)[None, :]
+        store_state(last + index, h, kept & is_kept(first), index, first, past + length)
 
 
 @triton.jit(do_not_specialize=["time", "sequences"])

@@ -5,6 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from ..access import Slots
 from ..autograd import Context, once_differentiable
 from ..launch import launch, processors
 from ..numerics import cast, ceil_div, most_chunks, power_of_two
@@ -23,7 +24,7 @@ except ImportError as error:
 # By bytes of an element: the tokens of a chunk (Q), and the blocks of the head (BP) and of the state size (BN).
 # BP must equal Q, since a field of the backward's `paths` has Q values and THROUGH has one for each row of a block.
 BLOCKS = {2: {"Q": 64, "BP": 64, "BN": 64}, 4: {"Q": 32, "BP": 32, "BN": 32}}
-STATES = {"num_warps": 4, "STAGES": 4}
+STATES = {"num_warps": 4, "STAGES": 4, "NARROW": False}
 OUTPUTS = {"num_warps": 4, "STAGES": 3}
 INPUT_GRADIENTS = {"num_warps": 4, "STAGES": 3}
 GROUP_GRADIENTS = {"num_warps": 4, "STAGES": 3}
@@ -55,13 +56,15 @@ def ssd_triton(
 
 def ssd_prefills(
     x: Tensor, dt: Tensor, A_log: Tensor, B: Tensor, C: Tensor, D: Tensor, dt_bias: Tensor, z: Tensor | None,
-    dt_limit: tuple[float, float], addresses: Tensor, records: Tensor, y: Tensor,
+    dt_limit: tuple[float, float], slots: Slots, y: Tensor,
 ) -> None:  # fmt: skip
     """Writes the prompts' outputs to y, and carries their slots' states on. All tokens lie in one row."""
+    records, settings = slots.prefills, {**STATES, "NARROW": slots.narrow}
+    assert records is not None
     launcher = _Launcher(dt_limit, (x, dt, A_log, B, C, D, dt_bias, z, None, None), records)
     states = x.new_empty(launcher.chunks, *launcher.state_shape)
     grid = (launcher.heads * launcher.p_blocks * launcher.n_blocks, len(records))
-    launcher.run(ssd_states, grid, STATES, *_strided(x), *_strided(B), addresses, 0, 0, states, None, records)
+    launcher.run(ssd_states, grid, settings, *_strided(x), *_strided(B), slots.table, 0, 0, states, None, records)
     launcher.outputs(states, out=y)
 
 
