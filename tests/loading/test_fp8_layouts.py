@@ -60,6 +60,7 @@ def test_it_generates_as_dequantised_and_is_saved_and_exported_as_it_was_read(la
     plain = written(layout, source := tmp_path / "source")
     model, report = load(source, output_loading_info=True)
     assert not any(report.values()) and any(".experts." in path for path in packed(model))
+    assert {layer.rounds_inputs for layer in packed(model).values()} == {layout in ("transformers", "static")}
     assert_same(model, plain)
     model.save_pretrained(tmp_path / "saved")
     command("export", tmp_path / "saved", tmp_path / "out")

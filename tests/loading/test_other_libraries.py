@@ -73,7 +73,9 @@ def test_what_the_library_compressed_stays_packed_and_is_saved_as_it_was(tmp_pat
     verify(tmp_path, headers_only=True)
     model, info = load(tmp_path, output_loading_info=True)
     assert not any(info.values())
-    assert ("only its weights are quantised" in caplog.text) == ("input_activations" in BY_LIBRARY[name])
+    bits = BY_LIBRARY[name].get("input_activations", {}).get("num_bits")
+    assert ("stays wide here" in caplog.text) == (bits == 4)
+    assert {layer.rounds_inputs for layer in packed(model).values()} == {bits == 8}
     model(random_ids(1, 4))
     assert {path: layer.form.name for path, layer in packed(model).items()} == dict.fromkeys(weights, name)
     for path, layer in packed(model).items():
