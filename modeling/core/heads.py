@@ -14,14 +14,16 @@ from transformers.utils import ModelOutput
 from ..compat.architectures import list_as_causal
 from ..compat.generation import with_signature
 from ..compat.torch_modules import is_offloaded
+from ..layers.checkpointing import chunk_length
 from ..ops.linear.entry import project
 from ..ops.linear.resolve import resolve_dense
 from ..runtime.layer_loop import Decoder
+from ..runtime.watch import is_observed
 from .balancing import balancing_loss
 from .cache import CACHE_KEY
 from .config import HybridConfig
 from .generation import HybridGenerationMixin
-from .losses import IGNORED, divisor, labelled, mean_loss
+from .losses import IGNORED, divisor, labelled, mean_loss, mean_loss_of_module
 from .model import HybridModel
 from .outputs import HybridCausalLMOutput, HybridModelOutput
 from .pretrained import HybridPreTrainedModel
@@ -173,6 +175,10 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
             return None
         return head.data if len(head.data) == size else head.data[:size]
 
+    def _chunks_head(self, hidden: Tensor) -> bool:
+        """Whether the loss calls the head on chunks, because the sample is long and no hook has to see all of it."""
+        return hidden.shape[1] > chunk_length(hidden) and not is_observed([self.get_output_embeddings()])
+
     def drafting_head(self) -> Decoder:
         """Returns the head that `use_mtp=True` drafts with, and loads it first if need be."""
         raise ValueError(
@@ -221,6 +227,8 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
             logits = self.logits(hidden[:, wanted])
         elif skip_logits and not custom_loss and (weight := self.plain_head()) is not None:
             loss = mean_loss(hidden, weight, targets, getattr(config, "logit_scale", 1.0), ignored, count)
+        elif skip_logits and not custom_loss and self._chunks_head(hidden):
+            loss = mean_loss_of_module(hidden, self.logits, config.vocab_size, targets, ignored, count)
         else:
             logits, options = self.logits(hidden), {**extra, "shift_labels": targets.contiguous()}
             if count is not None or not custom_loss:

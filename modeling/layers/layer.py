@@ -1,11 +1,13 @@
 """The base classes of decoder layers and of the mixers that keep a state."""
 
 from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ..compat.checkpointing import CheckpointingLayer
 from ..ops.access import Recurrent
 from ..state.batch import Batch
+from ..state.padded_batch import PaddedBatch
 from ..state.specs import RecurrentSpec, StateSpec
+from .checkpointing import Block, Checkpoint, block_outputs, run_long
 
 
 class Mixer(nn.Module):
@@ -33,15 +35,17 @@ class RecurrentMixer(Mixer):
         return batch.recurrent(self.index, self.spec)
 
 
-class Layer(GradientCheckpointingLayer):
+class Layer(CheckpointingLayer):
     """A decoder layer. One with a single block writes `run`, and one with two writes `run_mixer` and `run_mlp`.
 
-    `shared` holds the tensors that layers hand on beside the hidden states. They and the router's logits are
-    positional arguments and results because reentrant checkpointing passes gradients through nothing else.
+    `shared` holds the tensors that layers hand on beside the hidden states, and a layer may only append to them. They
+    and the router's logits are positional arguments and results because reentrant checkpointing passes gradients
+    through nothing else.
     """
 
     shares = 0  # how many tensors it hands on
     shared_width = 0  # their last axis, wherever a pipeline may be cut after this layer
+    adapt_checkpoint = staticmethod(Checkpoint)
 
     @property
     def older_names(self) -> dict[str, str]:
@@ -60,12 +64,18 @@ class Layer(GradientCheckpointingLayer):
         raise NotImplementedError
 
     def outputs(self, residual: Tensor, batch: Batch, *shared: Tensor) -> list[Tensor]:
-        residual, hidden, *extra = self.run(residual, None, batch, *shared)
-        if batch.router_logits:
-            extra.append(batch.router_logits.pop())
-        return [residual + hidden, *extra]
+        return block_outputs(self.run, residual, batch, shared)
+
+    def _long_blocks(self) -> list[tuple[Block, bool]]:
+        """Returns the parts of `run` on a long sample, each with whether it attends, and so needs all of it."""
+        attends = any(isinstance(part, Mixer) and not isinstance(part, RecurrentMixer) for part in self.modules())
+        has_mlp = type(self).run is Layer.run
+        return [(self.run_mixer, True), (self.run_mlp, False)] if attends and has_mlp else [(self.run, attends)]
 
     def forward(self, residual: Tensor, batch: Batch, *shared: Tensor) -> Tensor | tuple[Tensor, ...]:
-        outputs = batch.replay and batch.replay(self, residual, *shared)
-        outputs = outputs or self.outputs(residual, batch, *shared)
+        if isinstance(batch, PaddedBatch) and batch.chunk_length:
+            outputs = run_long(self._long_blocks(), self.checkpoint, residual, batch, shared)
+        else:
+            replayed = batch.replay and batch.replay(self, residual, *shared)
+            outputs = replayed or self.outputs(residual, batch, *shared)
         return tuple(outputs) if len(outputs) > 1 else outputs[0]

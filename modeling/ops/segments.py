@@ -25,6 +25,7 @@ class Segments:
     lengths: Tensor | None = None
     documents: Tensor | None = None
     _last: dict[int, tuple[Tensor, ...]] = field(default_factory=dict, init=False, repr=False)
+    _chunks: dict[int, list[tuple["Segments", Tensor | None]]] = field(default_factory=dict, init=False, repr=False)
 
     def to(self, device: torch.device) -> "Segments":
         if all(t is None or t.device == torch.device(device) for t in (self.lengths, self.documents)):
@@ -56,6 +57,22 @@ class Segments:
                 t[..., None] for t in (inside, here, (index + count).clamp(max=count - 1), earlier)
             )
         return self._last[count]
+
+    def chunks(self, length: int) -> list[tuple["Segments", Tensor | None]]:
+        """The segments of every `length` tokens, worked out once for all layers.
+
+        Each comes with (rows,) bool, whether a row goes on with the document of the chunk before; None if all do.
+        """
+        if length not in self._chunks:
+            self._chunks[length] = [self._chunk(at, min(length, self.time - at)) for at in range(0, self.time, length)]
+        return self._chunks[length]
+
+    def _chunk(self, start: int, time: int) -> tuple["Segments", Tensor | None]:
+        lengths = None if self.lengths is None else (self.lengths - start).clamp(0, time)
+        if self.documents is None:
+            return Segments(self.rows, time, lengths), None
+        documents = self.documents[:, start : start + time]
+        return Segments(self.rows, time, lengths, documents - documents[:, :1]), ~self.starts[:, start]
 
     @cached_property
     def starts(self) -> Tensor:

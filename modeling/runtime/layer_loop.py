@@ -7,9 +7,13 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from ..layers.checkpointing import chunk_length
 from ..layers.layer import Layer
+from ..ops.backends import say_once
 from ..state.batch import Batch, Tail
+from ..state.padded_batch import PaddedBatch
 from .others import Others
+from .watch import is_plain_inside
 
 
 class Decoder(Protocol):
@@ -91,11 +95,31 @@ def advance(
         if direct:
             residual, hidden, *shared = layer.run(residual, hidden, batch, *shared)
         else:
-            result = layer(residual, batch, *shared)
+            long = layer.gradient_checkpointing and residual.shape[1] > chunk_length(residual)
+            result = layer(residual, _in_chunks(model, index, residual, batch) if long else batch, *shared)
             residual, *shared = result if isinstance(result, tuple) else (result,)
         if batch.router_logits is not None and model.routed[index]:
             router_logits.append(shared.pop())
     return Activations(residual, hidden, shared), inputs + router_logits
+
+
+@torch.compiler.disable
+def _in_chunks(model: Decoder, index: int, residual: Tensor, batch: Batch) -> Batch:
+    """Returns the batch for a checkpointed layer on a long sample.
+
+    The layer itself is called once, so that FSDP's processes make the same collectives whatever their lengths.
+    """
+    layer = model.blocks[index]
+    if not (layer.training and torch.is_grad_enabled() and isinstance(batch, PaddedBatch)):
+        return batch
+    if model.peers is not None and model.routed[index]:
+        cause = "experts are divided between processes"  # whose samples may have other numbers of chunks
+    elif not is_plain_inside(layer):
+        cause = "modules have a hook or a wrapper, which has to see all tokens together"
+    else:
+        return batch.in_chunks(chunk_length(residual))
+    say_once(f"a layer reads a long sample whole, which takes much more memory, since its {cause}.")
+    return batch
 
 
 def finish(model: Decoder, activations: Activations, batch: Batch, tail: Tail | None) -> Tensor:

@@ -14,15 +14,21 @@ from .layout import Layout, last_document
 from .row_store import RowStore
 from .specs import KeyValueSpec, RecurrentSpec
 
+Carried = dict[tuple[int, int], Tensor]  # from a layer and a part of its state (see `RecurrentRows`) to that part
+
 
 class PaddedBatch:
     """The hidden states are compacted (see Layout), or else `layout` is given and each operation compacts its inputs.
 
     store: the rows' states; None without a cache.
     weights: collects each layer's attention weights and window, if the caller asked for them.
+    chunk_length: unless it is 0, the layer that is given this batch runs in chunks of so many tokens a row.
+    carried: in such a chunk, the states before it. The recurrent layers replace them by the states after it.
     """
 
     replay: Callable[..., list[Tensor] | None] | None = None
+    chunk_length = 0
+    carried: Carried | None = None
 
     def __init__(
         self,
@@ -41,10 +47,31 @@ class PaddedBatch:
 
     def to(self, device: torch.device | str | int) -> "PaddedBatch":
         """accelerate calls this when it moves a layer's arguments to the layer's device."""
-        moved = copy.copy(self)
-        moved.device = torch.device(device)
-        moved.segments = self.segments.to(moved.device)
-        return moved
+        return self._with(device=torch.device(device), segments=self.segments.to(torch.device(device)))
+
+    def _with(self, **changes: object) -> "PaddedBatch":
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
+
+    def in_chunks(self, length: int) -> "PaddedBatch":
+        return self._with(chunk_length=length)
+
+    def chunks(self) -> list[tuple["PaddedBatch", Tensor | None]]:
+        """Returns a compacted batch for each of `Segments.chunks`, and the rows that go on with their document."""
+        return [
+            (self._with(segments=segments, layout=None, chunk_length=0), continues)
+            for segments, continues in self.segments.chunks(self.chunk_length)
+        ]
+
+    def carrying(self, carried: Carried) -> "PaddedBatch":
+        return self._with(carried=carried)
+
+    def compact(self, x: Tensor) -> Tensor:
+        return x if self.layout is None else self.layout.compact(x)
+
+    def restore(self, x: Tensor) -> Tensor:
+        return x if self.layout is None else self.layout.restore(x)
 
     @property
     def real(self) -> Tensor | None:
@@ -81,13 +108,13 @@ class PaddedBatch:
 class _Rows:
     def __init__(self, batch: PaddedBatch, layer: int) -> None:
         self._batch, self._layer, self._store = batch, layer, batch.store
-        self.segments, self.caching = batch.segments, batch.store is not None
+        self.segments, self.caching = batch.segments, batch.store is not None or batch.carried is not None
 
     def compact(self, x: Tensor) -> Tensor:
-        return x if self._batch.layout is None else self._batch.layout.compact(x)
+        return self._batch.compact(x)
 
     def restore(self, x: Tensor) -> Tensor:
-        return x if self._batch.layout is None else self._batch.layout.restore(x)
+        return self._batch.restore(x)
 
 
 class _Recurrent(_Rows):
@@ -96,6 +123,11 @@ class _Recurrent(_Rows):
         self._spec = spec
 
     def advance(self, part: int, scan: Scan) -> Tensor:
+        if (carried := self._batch.carried) is not None:
+            outputs, final = scan(self.segments, carried.get((self._layer, part)))
+            assert final is not None
+            carried[self._layer, part] = final
+            return outputs
         if self._store is None:
             return scan(self.segments, None)[0]
         return self._store.advance(self._layer, self._spec, part, scan, self.segments)

@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from ...compat.torch_ops import assert_on_device
 from ..autograd import Context, once_differentiable
@@ -33,6 +34,21 @@ def linear_cross_entropy(
             return F.cross_entropy(logits, labels, ignore_index=-1, reduction="sum")
         trained = needs_grad(hidden), needs_grad(weight)
         return _chunked(hidden, weight, labels, float(logit_scale), dtype, backend == "triton", trained)
+
+
+@torch.compiler.disable
+def module_cross_entropy(
+    hidden: Tensor, logits: Callable[[Tensor], Tensor], vocabulary: int, labels: Tensor, ignore_index: int
+) -> Tensor:
+    """The same sum for any head. The backward pass computes each chunk's `logits` again."""
+
+    def summed(rows: Tensor, targets: Tensor) -> Tensor:
+        scores = at_least_float32(logits(rows))
+        return F.cross_entropy(scores, targets.to(scores.device), ignore_index=-1, reduction="sum")
+
+    size = max(KERNEL_CHUNK // 2 // vocabulary, 1)  # these logits are float32
+    chunks = zip(hidden.split(size), _checked(labels, vocabulary, ignore_index).split(size))
+    return torch.stack([checkpoint(summed, *chunk, use_reentrant=False) for chunk in chunks]).sum()
 
 
 def _checked(labels: Tensor, vocabulary: int, ignore_index: int) -> Tensor:
