@@ -2,7 +2,7 @@
 
 import copy
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -11,19 +11,46 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from modeling.compat.loader import config_from_json
 from modeling.compat.tokenizers import TokenizerClass
 from modeling.families import FAMILIES, public_name
-from modeling.loading.files import CheckpointError, Shapes, describe, read_headers, read_json, weight_files
+from modeling.loading.files import (
+    GENERATION_CONFIG,
+    INDEX,
+    WEIGHTS,
+    CheckpointError,
+    Shapes,
+    describe,
+    read_headers,
+    read_json,
+    weight_files,
+)
 from modeling.loading.quantised.library import NeedsLibrary, check_readable
+from modeling.loading.quantised.modules import unstack_experts
 from modeling.loading.quantised.schemes import schemes_of
 from modeling.loading.quantised.settings import check_modelopt, settings_in_use, without_parts
 from modeling.loading.quantised.tensors import check_declared, dequantised_shapes, find_quantised, quantised_parts
 from modeling.loading.tensors import check_tensors
 from modeling.loading.unused import used_names
 from modeling.loading.writing import CONFIG, MODELOPT_FILE
-from modeling.tokenization import TOKENIZER_CONFIG, TOKENIZERS, tokenizer_class
+from modeling.tokenization import TOKENIZER_CONFIG, TOKENIZER_FILE, TOKENIZERS, tokenizer_class
 
 from .flatten import flatten, reference
 
-ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_TOKENIZER_FILES = [
+    TOKENIZER_CONFIG,
+    TOKENIZER_FILE,
+    "tokenizer.jsonl",
+    "tiktoken.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+]
+# Written again as UTF-8 without a byte-order mark, which is all that transformers reads.
+TEXT_FILES = [GENERATION_CONFIG, *_TOKENIZER_FILES, "*quant*_config.json"]
+COPIED_FILES = ["tokenizer.model"]
 Settings = dict[str, object]
 
 
@@ -37,6 +64,16 @@ FAMILY_NAMES = tuple(dict.fromkeys(map(family_name, FAMILIES)))
 
 def holds_model(folder: Path) -> bool:
     return (folder / CONFIG).exists() or (folder / ADAPTER_CONFIG).exists() or any(folder.glob("modeling_*.py"))
+
+
+def holds_adapter(folder: Path) -> bool:
+    """Whether it has an adapter and no weights of a model. Some trainers save the base's config beside an adapter."""
+    return (folder / ADAPTER_CONFIG).exists() and not any((folder / name).exists() for name in (WEIGHTS, INDEX))
+
+
+def files_matching(folder: Path, patterns: list[str]) -> list[str]:
+    paths = [path for pattern in patterns for path in folder.glob(pattern) if not path.is_dir()]
+    return sorted({path.relative_to(folder).as_posix() for path in paths})
 
 
 def auto_classes(model_type: str) -> dict[str, type]:
@@ -53,16 +90,17 @@ def family_code(name: str) -> dict[str, str]:
 @dataclass
 class Checkpoint:
     folder: Path
-    settings: Settings  # config.json as it stands
+    settings: Settings  # config.json as it stands, or as an adapter changes it
     config: PreTrainedConfig
     tokenizer_settings: Settings
+    adapter: Path | None = None  # the folder of one that is merged in
 
     @classmethod
     def read(cls, folder: Path) -> "Checkpoint":
         if not folder.is_dir():
             raise CheckpointError(f"{folder} is not a folder. Name the folder that holds {CONFIG}.")
         if (folder / ADAPTER_CONFIG).exists() and not (folder / CONFIG).exists():
-            raise CheckpointError(f"{folder} holds an adapter, not a model. Save `model.merge_and_unload()` first.")
+            raise CheckpointError(f"{folder} holds an adapter, not a model. `hybridlm export` merges it into one.")
         settings = read_json(folder / CONFIG)
         model_type = settings.get("model_type")
         if not isinstance(model_type, str) or model_type not in FAMILIES:
@@ -73,6 +111,36 @@ class Checkpoint:
             raise CheckpointError(f"{folder / CONFIG}: {error}") from error
         has_tokenizer = (folder / TOKENIZER_CONFIG).exists()
         return cls(folder, settings, config, read_json(folder / TOKENIZER_CONFIG) if has_tokenizer else {})
+
+    def with_adapter(self, folder: Path) -> "Checkpoint":
+        own = read_json(folder / TOKENIZER_CONFIG) if (folder / TOKENIZER_CONFIG).exists() else self.tokenizer_settings
+        return replace(self, adapter=folder, tokenizer_settings=own)
+
+    def changed(self, **keys: object) -> "Checkpoint":
+        """Returns it with other values in its config. A multimodal config has most of them in its text model's part."""
+        settings = copy.deepcopy(self.settings)
+        parts = (settings.get(key) for key in getattr(self.config, "text_keys", ()))
+        text = next((part for part in parts if isinstance(part, dict)), settings)
+        for key, value in keys.items():
+            (settings if key in settings or key in getattr(self.config, "on_top", ()) else text)[key] = value
+            if key in text and key != "architectures":  # the text model's names another class
+                text[key] = value
+        return replace(self, settings=settings, config=config_from_json(type(self.config), copy.deepcopy(settings)))
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        """An adapter's own tokenizer takes the place of the base's, since training may have changed it."""
+        return self.adapter if self.adapter and (self.adapter / TOKENIZER_CONFIG).exists() else self.folder
+
+    def files(self, patterns: list[str]) -> dict[str, Path]:
+        """The path of each file that matches, by its name. An adapter's files hide the base's."""
+        hidden = [] if self.tokenizer_folder == self.folder else [*_TOKENIZER_FILES, *COPIED_FILES]
+        names = files_matching(self.folder, [pattern for pattern in patterns if pattern not in hidden])
+        found = {name: self.folder / name for name in names}
+        if self.adapter:
+            own = files_matching(self.adapter, [pattern for pattern in patterns if "quant" not in pattern])
+            found.update({name: self.adapter / name for name in own})
+        return found
 
     @property
     def model_type(self) -> str:
@@ -99,7 +167,7 @@ class Checkpoint:
     @property
     def tokenizer_class(self) -> TokenizerClass | None:
         declared = self.tokenizer_settings.get("tokenizer_class")
-        return tokenizer_class(self.model_type, declared, lambda name: (self.folder / name).exists())
+        return tokenizer_class(self.model_type, declared, lambda name: bool(self.files([name])))
 
     @property
     def own_tokenizer(self) -> TokenizerClass | None:
@@ -115,9 +183,12 @@ class Checkpoint:
     def code(self) -> dict[str, str]:
         return flatten(filter(None, [*auto_classes(self.model_type).values(), self.own_tokenizer]))
 
-    def empty_model(self) -> PreTrainedModel:
+    def empty_model(self, stack_experts: bool = True) -> PreTrainedModel:
         with torch.device("meta"):
-            return self.model_class(copy.deepcopy(self.config))
+            model = self.model_class(copy.deepcopy(self.config))
+        if not stack_experts:
+            unstack_experts(model)
+        return model
 
     def checked_weights(self) -> tuple[list[Path], Shapes]:
         """The weight files and their tensors, once every name and shape is known to fit the config."""

@@ -130,6 +130,14 @@ def copy_documents(source: Path, target: Path) -> None:
         (target / card.SOURCE_CARD).write_bytes(read_text(original).encode())
 
 
+def copy_adapters_documents(adapter: Path, target: Path) -> None:
+    """The base's documents keep their names, and the adapter's card is README.adapter.md."""
+    for name in document_names(adapter):
+        _copy(adapter / name, target / name)
+    if readme := _readme(adapter):
+        _copy(readme, target / "README.adapter.md")
+
+
 def _keep_added_documents(replaced: Path, target: Path, from_a_source: set[str]) -> None:
     for name in document_names(replaced):
         if card.checksum((replaced / name).read_bytes()) not in from_a_source:

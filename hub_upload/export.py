@@ -1,16 +1,13 @@
 """Writes a checkpoint and the code that it needs as one remote-code repo."""
 
-import json
 import os
 import shutil
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 from tokenizers import Tokenizer
+from tqdm.auto import tqdm
 from transformers import GenerationConfig
 
 from modeling.chat_formats import is_publishers, response_template, template_text
@@ -18,54 +15,35 @@ from modeling.loading.files import (
     GENERATION_CONFIG,
     INDEX,
     WEIGHTS,
-    CheckpointError,
     check_present,
     read_json,
     read_text,
-    weight_files,
 )
 from modeling.loading.quantised.settings import unmistakable
 from modeling.tokenization import TOKENIZER_CONFIG, TOKENIZER_FILE
 
 from . import card, documents
 from .card_metadata import Metadata
-from .checkpoint import ADAPTER_CONFIG, CONFIG, FAMILY_NAMES, Checkpoint, Settings, family_code, family_name
+from .checkpoint import (
+    CONFIG,
+    COPIED_FILES,
+    FAMILY_NAMES,
+    TEXT_FILES,
+    Checkpoint,
+    Settings,
+    family_code,
+    family_name,
+    files_matching,
+)
+from .fetch import Fetched, fetched
 from .flatten import code_licence
-from .staging import check_destination, check_spared, staged
+from .shards import write_shards
+from .staging import check_destination, staged
+from .weights import Weights
+from .writing import write_json, write_text
 
-# Written again as UTF-8 without a byte-order mark, which is all that transformers reads.
-TEXT_FILES = [
-    GENERATION_CONFIG,
-    TOKENIZER_CONFIG,
-    TOKENIZER_FILE,
-    "tokenizer.jsonl",
-    "tiktoken.model",
-    "vocab.json",
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.json",
-    "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
-    "*quant*_config.json",
-]
-COPIED_FILES = ["tokenizer.model"]
 # transformers' class that reads tokenizer.json as it stands, under the name that every version knows.
 GENERIC_TOKENIZER = "PreTrainedTokenizerFast"
-
-
-def files_matching(folder: Path, patterns: list[str]) -> list[str]:
-    paths = [path for pattern in patterns for path in folder.glob(pattern) if not path.is_dir()]
-    return sorted({path.relative_to(folder).as_posix() for path in paths})
-
-
-def write_text(path: Path, text: str) -> None:
-    path.parent.mkdir(exist_ok=True)
-    path.write_bytes(text.encode())
-
-
-def write_json(path: Path, content: Settings) -> None:
-    write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 
 
 def hard_link(source: Path, target: Path) -> None:
@@ -77,36 +55,6 @@ def hard_link(source: Path, target: Path) -> None:
         ) from None
 
 
-def download(repo: str, revision: str | None, code_only: bool) -> Path:
-    """Fetches small files first, so that a wrong model is refused before its weights come. It fetches no code."""
-    try:
-        validate_repo_id(repo)
-    except HFValidationError:
-        raise FileNotFoundError(f"{repo} is neither a folder nor a hub id (ORG/NAME).") from None
-
-    def fetch(wanted: list[str], unwanted: list[str]) -> Path:
-        try:
-            return Path(snapshot_download(repo, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted))
-        except OSError as error:
-            raise OSError(f"{repo} is not a folder, and the hub did not deliver it: {error}") from error
-
-    folder = fetch([CONFIG, INDEX, ADAPTER_CONFIG, *TEXT_FILES, *COPIED_FILES], ["*.py"])
-    Checkpoint.read(folder)
-    fetch([*documents.HUB_PATTERNS, f"*/{CONFIG}"], documents.NO_DOCUMENTS)  # a config marks another model's folder
-    weights = [] if code_only else [WEIGHTS, *(path.relative_to(folder).as_posix() for path in weight_files(folder))]
-    if fetch([CONFIG, *documents.linked_names(folder), *weights], ["*.py"]) != folder:
-        raise OSError(f"{repo} changed during the download. Run the same command again.")
-    return folder
-
-
-def needed_files(source: Path) -> list[Path]:
-    names = documents.document_names(source) + files_matching(source, TEXT_FILES)
-    files = [source / name for name in names] + [path for path in source.iterdir() if path.is_file()]
-    with suppress(CheckpointError):  # --code-only needs no sound index
-        files += weight_files(source)
-    return files
-
-
 def write_weights(
     checkpoint: Checkpoint, files: list[Path], target: Path, place: Callable[[Path, Path], object]
 ) -> None:
@@ -116,6 +64,10 @@ def write_weights(
         place(file.resolve(), new)
     if not (checkpoint.folder / WEIGHTS).exists():
         write_json(target / INDEX, {"metadata": {}, **read_json(checkpoint.folder / INDEX)})
+
+
+def write_merged(weights: Weights, target: Path) -> None:
+    write_shards(({name: weights[name]} for name in tqdm(weights.shapes, "merge", unit=" tensors")), target)
 
 
 def without_auto_maps(settings: Settings) -> Settings:
@@ -154,21 +106,21 @@ def write_settings(
     checkpoint: Checkpoint, target: Path, code_repo: str | None, auto_architecture: bool | None = None
 ) -> None:
     """Writes the configs and the tokenizer."""
-    source = checkpoint.folder
-    for name in files_matching(source, TEXT_FILES):
-        if name == GENERATION_CONFIG and not read_text(source / name).strip():
+    source = checkpoint.tokenizer_folder
+    for name, path in checkpoint.files(TEXT_FILES).items():
+        if name == GENERATION_CONFIG and not read_text(path).strip():
             continue
         if name.endswith(".json"):
-            read_json(source / name)
-        write_text(target / name, read_text(source / name))
+            read_json(path)
+        write_text(target / name, read_text(path))
     if (target / TOKENIZER_FILE).exists():
         try:
             Tokenizer.from_file(str(target / TOKENIZER_FILE))
         except Exception as error:  # the library raises nothing narrower
             raise ValueError(f"{source / TOKENIZER_FILE} is no tokenizer: {error}. Download it again.") from None
-    for name in files_matching(source, COPIED_FILES):
-        check_present(source / name)
-        shutil.copyfile(source / name, target / name)
+    for name, path in checkpoint.files(COPIED_FILES).items():
+        check_present(path)
+        shutil.copyfile(path, target / name)
 
     settings, tokenizer_settings = map(without_auto_maps, (checkpoint.settings, checkpoint.tokenizer_settings))
     settings.update(architectures(checkpoint, auto_architecture), auto_map=checkpoint.auto_map(code_repo))
@@ -205,7 +157,12 @@ def _write_response_template(target: Path, settings: Settings, own_template: str
         write_json(target / TOKENIZER_CONFIG, {**settings, **({"response_template": parsing} if parsing else {})})
 
 
-def write_card(source: Path, target: Path, replaced: Path, origin: str | None, code_repo: str | None) -> None:
+def write_documents(source: Fetched, target: Path, replaced: Path, code_repo: str | None) -> None:
+    """Copies the licences and writes the card. It comes last, since the card says what the folder holds."""
+    folder, adapter = source.checkpoint.folder, source.checkpoint.adapter
+    documents.copy_documents(folder, target)
+    if adapter and adapter != folder:
+        documents.copy_adapters_documents(adapter, target)
     written, files = Checkpoint.read(target), {path.name for path in target.iterdir()}
     contents = card.Contents(
         family=family_name(written.model_type),
@@ -218,31 +175,14 @@ def write_card(source: Path, target: Path, replaced: Path, origin: str | None, c
         source_card=card.SOURCE_CARD in files,
     )
     metadata: Metadata = {"pipeline_tag": card.TASKS[contents.auto_class], "tags": ["hybridlm", contents.family]}
-    if origin:
-        metadata["base_model"] = origin
-    documents.write_card(target, card.model_paragraphs(contents), metadata, source=source, replaced=replaced)
+    if source.origin:
+        metadata["base_model"] = source.origin
+    documents.write_card(target, card.model_paragraphs(contents), metadata, source=folder, replaced=replaced)
 
 
 def write_code(code: dict[str, str], target: Path) -> None:
     for name, text in {**code, card.CODE_LICENCE: code_licence()}.items():
         write_text(target / name, text)
-
-
-def fetched(source: str, destination: Path, revision: str | None, code_only: bool, force: bool) -> Checkpoint:
-    """The checkpoint in a folder or on the hub, once it is known that writing `destination` loses nothing."""
-    local = Path(source).exists()
-    if local and revision:
-        raise ValueError(f"--revision is for a hub id, but {source} is a folder.")
-    if local:
-        check_spared(Path(source), [], destination)
-    check_destination(destination, force)
-    checkpoint = Checkpoint.read(Path(source) if local else download(source, revision, code_only))
-    check_spared(checkpoint.folder, needed_files(checkpoint.folder), destination)
-    return checkpoint
-
-
-def hub_id(source: str) -> str | None:
-    return None if Path(source).exists() else source
 
 
 def export(
@@ -255,22 +195,26 @@ def export(
     force: bool = False,
     auto_architecture: bool | None = None,
     link: bool = False,
+    base: str | None = None,
 ) -> None:
     if link and code_only:
         raise ValueError("--link is for the weights, which --code-only leaves out. Drop one of them.")
     if code_repo:
         validate_repo_id(code_repo)
-    origin, checkpoint = hub_id(source), fetched(source, destination, revision, code_only, force)
-    files, shapes = ([], {}) if code_only else checkpoint.checked_weights()
+    checkpoint, _, merge = found = fetched(source, destination, revision, code_only, force, base)
+    if link and merge:
+        raise ValueError(f"--link is for weights that stay as they are, but {source} holds an adapter. Drop it.")
+    files, shapes = ([], {}) if code_only or merge else checkpoint.checked_weights()
     with staged(destination, force) as target:
         write_settings(checkpoint, target, code_repo, auto_architecture)
-        documents.copy_documents(checkpoint.folder, target)
         if not code_repo:
             write_code(checkpoint.code(), target)
         if files:
             write_weights(checkpoint, files, target, hard_link if link else shutil.copyfile)
             guard_quantisation(target, shapes)
-        write_card(checkpoint.folder, target, destination, origin, code_repo)
+        if merge:
+            write_merged(merge, target)
+        write_documents(found, target, destination, code_repo)
 
 
 def export_all(parent: Path, force: bool = False) -> list[Path]:

@@ -4,33 +4,29 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
 from modeling.loading.files import CheckpointError, Shapes, listed, read_json
-from modeling.loading.quantised.modules import unstack_experts
 from modeling.loading.quantised.rounding import to_fp8_by_row, to_nvfp4
-from modeling.loading.spellings import Spellings
-from modeling.loading.tensors import quantised_module
-from modeling.loading.unused import used_names
 from modeling.loading.writing import MODELOPT_FILE
 from modeling.ops.linear.dequantise import dequantise
 from modeling.ops.linear.formats import FP8_BY_CHANNEL, NVFP4, Format
 from modeling.ops.linear.weight import Weight
 
-from . import documents
-from .checkpoint import CONFIG, Checkpoint, Settings
-from .export import fetched, hub_id, write_card, write_code, write_json, write_settings
+from .checkpoint import CONFIG, Settings
+from .export import write_code, write_documents, write_settings
+from .fetch import fetched
 from .shards import write_shards
 from .staging import staged
+from .weights import StoredWeights, Weights
+from .writing import write_json
 
 FORMATS = {"fp8": FP8_BY_CHANNEL, "nvfp4": NVFP4}
 _AT_ONCE = 2**20  # values that are rounded together
@@ -86,19 +82,6 @@ class Report:
         if self.too_narrow:
             lines.append(f"left, as an input width is no multiple of {self.form.block[1]}: {listed(self.too_narrow)}")
         return "\n".join(lines)
-
-
-class Weights:
-    """A checkpoint's tensors under the hub's names, each read from its file when it is asked for."""
-
-    def __init__(self, model: PreTrainedModel, files: list[safe_open], shapes: Shapes) -> None:
-        self._homes = {name: file for file in files for name in file.keys()}  # noqa: SIM118
-        self._sources = Spellings(model).sources(shapes, in_memory=True)
-        self.shapes = {name: source.shape(shapes) for name, source in self._sources.items()}
-
-    def __getitem__(self, name: str) -> Tensor:
-        source = self._sources[name]
-        return source.read(self._homes[source.name]).contiguous()
 
 
 def choose(model: PreTrainedModel, form: Format) -> tuple[list[str], list[str]]:
@@ -216,34 +199,26 @@ def declare(target: Path, form: Format, left: list[str], model: PreTrainedModel)
     write_json(target / CONFIG, settings)
 
 
-def _refuse_quantised(checkpoint: Checkpoint, names: set[str]) -> None:
-    declared = getattr(checkpoint.config, "quantization_config", None) or (checkpoint.folder / MODELOPT_FILE).exists()
-    if declared or any(map(quantised_module, names)):
-        raise CheckpointError(
-            f"{checkpoint.folder} is quantised already. Start from the full weights, or save `model.dequantize()`."
-        )
-
-
 def quantize(
-    source: str, destination: Path, format_name: str, *, revision: str | None = None, force: bool = False
+    source: str,
+    destination: Path,
+    format_name: str,
+    *,
+    revision: str | None = None,
+    force: bool = False,
+    base: str | None = None,
 ) -> Report:
-    origin, checkpoint = hub_id(source), fetched(source, destination, revision, False, force)
-    files, shapes = checkpoint.checked_weights()
-    form, model = FORMATS[format_name], checkpoint.empty_model()
-    _refuse_quantised(checkpoint, used_names(model, shapes))
-    unstack_experts(model)
+    checkpoint, _, merge = found = fetched(source, destination, revision, False, force, base)
+    weights = merge or StoredWeights(checkpoint, "Start from the full weights, or save `model.dequantize()`.")
+    form, model = FORMATS[format_name], checkpoint.empty_model(stack_experts=False)
     chosen, too_narrow = choose(model, form)
     if not chosen:
         raise CheckpointError(f"No input width in {source} is a multiple of {form.block[1]}. Use --format fp8.")
     report = Report(destination, form, too_narrow)
-    with staged(destination, force) as target, ExitStack() as opened:
+    with staged(destination, force) as target:
         write_settings(checkpoint, target, None)
-        documents.copy_documents(checkpoint.folder, target)
         write_code(checkpoint.code(), target)
-        # Pages that were read through a memory map would stay resident.
-        readers = [opened.enter_context(safe_open(path, "pt", backend="pread")) for path in files]  # type: ignore[call-arg]
-        weights = Weights(model, readers, shapes)
         report.bytes_after = write_shards(_converted(weights, set(chosen), report), target)
         declare(target, form, unquantised(weights.shapes, chosen), model)
-        write_card(checkpoint.folder, target, destination, origin, None)
+        write_documents(found, target, destination, None)
     return report

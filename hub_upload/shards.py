@@ -10,7 +10,7 @@ from torch import Tensor
 from modeling.loading.files import INDEX, WEIGHTS
 from modeling.loading.writing import follow_umask
 
-from .export import write_json
+from .writing import write_json
 
 SHARD_BYTES = 2**31
 

@@ -33,7 +33,7 @@ def check_tokenizer(checkpoint: Checkpoint, export: Path) -> Ids | None:
     if checkpoint.tokenizer_class is None:
         print("tokenizer: not checked, since the folder has no tokenizer file that we read")
         return None
-    own, settings = checkpoint.own_tokenizer, checkpoint.folder / TOKENIZER_CONFIG
+    own, settings = checkpoint.own_tokenizer, checkpoint.tokenizer_folder / TOKENIZER_CONFIG
     try:
         tokenizer = own.from_pretrained(export) if own else load_without_hybridlm(export, config=checkpoint.config)
         ids = tokenizer(TOKENIZER_PROBES, add_special_tokens=False, verbose=False).input_ids
@@ -42,7 +42,7 @@ def check_tokenizer(checkpoint: Checkpoint, export: Path) -> Ids | None:
     reader = f"{type(tokenizer).__name__}, as {settings} sets it up,"
     if own and (export / (name := own.vocab_files_names["vocab_file"])).exists():
         if tokenizer.is_fast and (export / TOKENIZER_FILE).exists():  # users without trust_remote_code get this file
-            check_ids(_ids_in(export / TOKENIZER_FILE), ids, TOKENIZER_FILE, checkpoint.folder / name)
+            check_ids(_ids_in(export / TOKENIZER_FILE), ids, TOKENIZER_FILE, checkpoint.tokenizer_folder / name)
     else:
         name = TOKENIZER_FILE
         check_ids(ids, _ids_in(export / name), reader, name)

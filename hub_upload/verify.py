@@ -13,7 +13,7 @@ import torch
 from transformers import AutoTokenizer
 
 from modeling.families import FAMILIES, public_name
-from modeling.loading.files import INDEX, CheckpointError, read_json, read_text
+from modeling.loading.files import INDEX, CheckpointError, read_json, read_text, weight_files
 from modeling.loading.gguf.config import model_type
 from modeling.loading.gguf.file import GgufFile, open_gguf
 from modeling.loading.gguf.load import check_fit
@@ -23,8 +23,9 @@ from modeling.ops.linear.formats import GGUF_FORMATS
 from modeling.ops.memory import free_bytes
 from modeling.tokenization import TOKENIZER_CONFIG
 
-from .checkpoint import CONFIG, FAMILY_NAMES, Checkpoint, family_code
-from .export import TEXT_FILES, files_matching, write_code, write_settings, write_weights
+from .checkpoint import CONFIG, FAMILY_NAMES, TEXT_FILES, Checkpoint, family_code, files_matching
+from .export import write_code, write_merged, write_settings, write_weights
+from .fetch import is_adapter, with_base
 from .passages import PASSAGES, TOKENIZER_PROBES
 from .token_ids import check_ids, check_tokenizer
 from .trial import Job, Report
@@ -179,11 +180,18 @@ def verify_gguf(path: Path, headers_only: bool, device: str) -> None:
 
 
 def verify(
-    folder: Path, *, code_only: bool = False, headers_only: bool = False, device: str = "cpu", compare: bool = False
+    folder: Path,
+    *,
+    code_only: bool = False,
+    headers_only: bool = False,
+    device: str = "cpu",
+    compare: bool = False,
+    base: str | None = None,
 ) -> str | None:
     """Raises if the checkpoint is bad. Returns why a sound one must be exported before it is published, or None."""
     if compare and (code_only or headers_only):
         raise ValueError("--compare runs the model. Drop it, or drop --headers-only and --code-only.")
+    merges = is_adapter(folder, base, code_only)
     if folder.suffix == ".gguf" and not folder.is_dir():
         if compare or code_only:
             raise ValueError(f"{folder} has no code, and transformers cannot load it. Drop --compare and --code-only.")
@@ -194,9 +202,10 @@ def verify(
             if (folder / f"modeling_{name}.py").exists():
                 check_code(folder, family_code(name))
                 return None
-    checkpoint = Checkpoint.read(folder)
+    merge = with_base(folder, base).merge if merges else None
+    checkpoint = merge.checkpoint if merge else Checkpoint.read(folder)
     print(f"config: {checkpoint.model_type}")
-    reason = why_no_export(checkpoint)
+    reason = f"it is an adapter for {checkpoint.folder}" if merge else why_no_export(checkpoint)
     with tempfile.TemporaryDirectory() as scratch:
         repo = Path(scratch, "repo")  # a scratch export is what runs, so that no code but ours is run
         repo.mkdir()
@@ -204,7 +213,7 @@ def verify(
         ids = check_tokenizer(checkpoint, repo if reason else folder)
         if code_only:
             return reason
-        files, shapes = checkpoint.checked_weights()
+        files, shapes = (weight_files(checkpoint.folder), merge.shapes) if merge else checkpoint.checked_weights()
         stored = sum(file.stat().st_size for file in files)
         print(f"tensors: {len(shapes):,} in {len(files)} file(s), {stored / 1e6:,.1f} MB; they fit the config")
         if headers_only:
@@ -218,7 +227,10 @@ def verify(
             print(f"run: skipped, since {shortage}")
             return reason
         write_code(checkpoint.code(), repo)
-        write_weights(checkpoint, files, repo, shutil.copyfile if os.name == "nt" else os.symlink)
+        if merge:
+            write_merged(merge, repo)
+        else:
+            write_weights(checkpoint, files, repo, shutil.copyfile if os.name == "nt" else os.symlink)
         configs = (checkpoint.config, checkpoint.config.get_text_config())
         quantised = any(hasattr(config, "quantization_config") for config in configs)
         exact = device == "cpu" and not quantised and HEADROOM * 4 * sum(map(math.prod, shapes.values())) <= free

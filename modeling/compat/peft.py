@@ -3,8 +3,8 @@
 import copy
 import functools
 import logging
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -145,6 +145,34 @@ def lora_tensors(model: PreTrainedModel, name: str) -> Tensors:
         raise ImportError("Adapters need PEFT.") from error
     local = {key: t.to_local() if hasattr(t, "to_local") else t for key, t in model.state_dict().items()}
     return get_peft_model_state_dict(model, local, name, save_embedding_layers=False)
+
+
+def inject_lora(model: PreTrainedModel, settings: Mapping[str, object]) -> None:
+    """Adds the adapter "default" in place, by the keys of an adapter_config.json."""
+    try:
+        from peft import LoraConfig, inject_adapter_in_model
+    except ImportError as error:
+        raise ImportError("Adapters need PEFT.") from error
+    inject_adapter_in_model(LoraConfig.from_peft_type(**{**settings, "inference_mode": True}), model)
+
+
+def merged_module(layer: nn.Module) -> nn.Module:
+    """Merges one of PEFT's layers into the module that it wraps, and returns that module."""
+    wrapper: Any = layer
+    if hasattr(layer, "unload_and_optionally_merge_module"):
+        return wrapper.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
+    wrapper.merge()
+    return wrapper.get_base_layer()
+
+
+def stacked_factors(layer: nn.Module) -> tuple[nn.Module, dict[str, tuple[Tensor, Tensor, float]]]:
+    """Unwraps `target_parameters`. Expert e of a stacked parameter gains scale * left[e] @ right[e]."""
+    wrapper: Any = layer
+    factors = {}
+    while hasattr(wrapper, "get_delta_factors"):
+        factors[wrapper.parameter_name] = wrapper.get_delta_factors("default")
+        wrapper = wrapper.base_layer
+    return wrapper, factors
 
 
 def set_adapter_tensors(model: PreTrainedModel, tensors: Tensors, name: str, ignore_mismatched: bool) -> list[str]:

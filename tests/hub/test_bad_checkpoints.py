@@ -110,14 +110,13 @@ def test_a_quantiser_gets_its_checkpoint_and_gaps_are_still_found(tmp_path):
     refused(tmp_path / "4bit", "lacks model.norm.weight")
 
 
-def test_an_adapter_folder_loads_but_is_not_exported(tmp_path):
+def test_an_adapter_folder_loads(tmp_path):
     peft, ids = pytest.importorskip("peft"), random_ids(1, 5)
     tiny_model("jamba").save_pretrained(tmp_path / "base")
     options = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
     adapted = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(str(tmp_path / "base")), options)
     adapted.save_pretrained(tmp_path / "adapter")
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "adapter")(ids)[0], adapted(ids)[0])
-    fails("merge_and_unload", "export", tmp_path / "adapter", tmp_path / "out")
 
 
 def test_the_commands_refuse_a_tensor_too_many(source):

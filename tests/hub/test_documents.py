@@ -7,7 +7,7 @@ import yaml
 from huggingface_hub import constants
 from huggingface_hub.utils import filter_repo_objects
 
-from hub_upload import export
+from hub_upload import fetch
 from hub_upload.card import SIGNATURE, published
 
 from .conftest import SOURCE_CARD
@@ -129,7 +129,7 @@ def test_every_licence_and_what_the_card_shows_and_nothing_else(source, exports,
             shutil.copy(source / name, tmp_path / "snapshot" / name)
         return tmp_path / "snapshot"
 
-    monkeypatch.setattr(export, "snapshot_download", download)
+    monkeypatch.setattr(fetch, "snapshot_download", download)
     command("export", "org/model" if by_id else source, tmp_path / "out")
     got = contents(tmp_path / "out")
     assert got.keys() - contents(exports["jamba"]).keys() == {*LICENCES, *SHOWN}
