@@ -4,17 +4,24 @@
     accelerate launch examples/finetune.py CHECKPOINT chats.jsonl OUTPUT --full
 
 Each line of the data is {"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}.
-The model learns each chat's last message. It needs `pip install peft`.
+It may also have "tools", and an assistant's message "reasoning_content" and "tool_calls". The model learns every
+message of the assistant. It needs `pip install peft pydantic`.
 """
 
 import argparse
+import io
 import json
 import re
 import sys
+from functools import partial
+from os.path import commonprefix
 from pathlib import Path
+from typing import Any, Literal
 
 import torch
+from jinja2 import TemplateError
 from peft import LoraConfig, PeftModel, get_peft_model
+from pydantic import AliasChoices, BaseModel, Field, Json, ValidationError, model_validator
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -27,57 +34,102 @@ from transformers import (
 
 import hybridlm  # noqa: F401  (registers the five families)
 
-Chat = list[dict[str, str]]
-ROLES = ("system", "developer", "user", "assistant", "tool")
+Sample = dict[str, list[int]]
+
+
+class Function(BaseModel):
+    name: str
+    arguments: dict[str, Any] | Json[dict[str, Any]] = {}  # OpenAI's format has a string here
+
+
+class Call(BaseModel):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Message(BaseModel, extra="allow"):
+    role: Literal["system", "developer", "user", "assistant", "tool"]  # a template may drop another without a word
+    content: str | None = None
+    reasoning_content: str | None = Field(
+        None, validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking")
+    )
+    tool_calls: list[Call] | None = None
+    weight: Literal[0, 1] = Field(1, exclude=True)  # 0 for an assistant's message that is only context
+
+    @model_validator(mode="after")
+    def complete(self) -> "Message":
+        if self.content is None and not self.tool_calls:
+            raise ValueError('a message needs "content" or "tool_calls"')
+        self.content = self.content or ""
+        return self
+
+
+class Chat(BaseModel):
+    messages: list[Message]
+    tools: list[dict[str, Any]] | Json[list[dict[str, Any]]] | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @property
+    def answers(self) -> list[int]:
+        return [index for index, m in enumerate(self.messages) if m.role == "assistant" and m.weight and index > 0]
 
 
 def read_chats(path: Path, encoding: str | None) -> dict[int, Chat]:
-    """The chats by line number."""
-    raw = path.read_bytes()
+    """The chats by line number. `datasets` would turn a text such as "2024-01-01" into a date."""
+    raw, chats = path.read_bytes(), {}
     try:
         text = raw.decode(encoding or json.detect_encoding(raw)).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not Unicode ({error}). Name its encoding, as in --encoding cp1252.") from None
-    chats = {}
-    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):  # splitlines would also cut at U+2028 in a string
-        if line.strip():
-            try:
-                chats[number] = parse_chat(line)
-            except ValueError as error:
-                raise ValueError(f"{path}, line {number}: {error}") from None
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        try:
+            if line.strip():
+                chats[number] = Chat.model_validate_json(line)
+        except ValidationError as error:
+            place, cause = ".".join(map(str, error.errors()[0]["loc"])), error.errors()[0]["msg"]
+            raise ValueError(f"{path}, line {number}, {place or 'which must be one JSON object'}: {cause}") from None
     if not chats:
         raise ValueError(f"{path} holds no chats.")
     return chats
 
 
-def parse_chat(line: str) -> Chat:
-    try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{error.msg} at column {error.colno}. Write one whole JSON object on each line.") from None
-    chat = record.get("messages") if isinstance(record, dict) else None
-    if not isinstance(chat, list) or len(chat) < 2:
-        raise ValueError('expected {"messages": [...]} with at least a question and its answer.')
-    if not all(isinstance(m, dict) and isinstance(m.get(key), str) for m in chat for key in ("role", "content")):
-        raise ValueError('each message needs a "role" and a "content" that are strings.')
-    for role in (message["role"] for message in chat):
-        if role not in ROLES:  # a chat template may drop such a message without a word
-            raise ValueError(f"the role {role!r} is not one of {', '.join(ROLES)}.")
-    if chat[-1]["role"] != "assistant":
-        raise ValueError('the last message is what the model learns, so its role must be "assistant".')
-    return chat
-
-
-def encode(chats: dict[int, Chat], tokenizer: PreTrainedTokenizerBase, max_length: int) -> list[dict[str, list[int]]]:
+def encode(chats: dict[int, Chat], tokenizer: PreTrainedTokenizerBase, max_length: int) -> list[Sample]:
     samples = []
     for number, chat in chats.items():
-        ids = tokenizer.apply_chat_template(chat)["input_ids"][:max_length]
-        prompt = tokenizer.apply_chat_template(chat[:-1], add_generation_prompt=True)["input_ids"]
+        try:
+            samples += encode_chat(chat, tokenizer, max_length)
+        except (ValueError, TemplateError) as error:
+            raise ValueError(f"The chat on line {number}: {error}") from None
+    return samples
+
+
+def encode_chat(chat: Chat, tokenizer: PreTrainedTokenizerBase, max_length: int) -> list[Sample]:
+    """Each answer is learned after the tokens that the model would be given for it.
+
+    Most templates drop the reasoning of earlier answers. Where they do, the chat gives several samples.
+    """
+    if not chat.answers:
+        raise ValueError('it has no message of the "assistant" to learn.')
+    messages, samples = [message.model_dump(exclude_none=True) for message in chat.messages], []
+    render = partial(tokenizer.apply_chat_template, tools=chat.tools or None, **chat.chat_template_kwargs)
+    for index in chat.answers:
+        answer, text = chat.messages[index], render(messages[: index + 1], tokenize=False)
+        for part in (answer.reasoning_content or "", *(call.function.name for call in answer.tool_calls or ())):
+            if part.strip() not in text:
+                raise ValueError(
+                    f"the chat template leaves out the reasoning or the calls of message {index + 1}. Write them into "
+                    'its "content", or remove them.'
+                )
+        ids = render(messages[: index + 1])["input_ids"]
         # A template may open a new answer in another way than it writes a finished one.
-        start = next((i for i, (a, b) in enumerate(zip(ids, prompt)) if a != b), len(prompt))
-        if start >= len(ids):
-            raise ValueError(f"The answer on line {number} begins after {max_length} tokens. Raise --max-length.")
-        samples.append({"input_ids": ids, "labels": [-100] * start + ids[start:]})
+        start = len(commonprefix([ids, render(messages[:index], add_generation_prompt=True)["input_ids"]]))
+        if start >= max_length:
+            raise ValueError(f"message {index + 1} begins after {max_length} tokens. Raise --max-length.")
+        continues = samples and ids[: min(len(samples[-1]["input_ids"]), start)] == samples[-1]["input_ids"]
+        labels = samples.pop()["labels"] if continues else []
+        labels += [-100] * (start - len(labels)) + ids[start:]
+        samples.append({"input_ids": ids[:max_length], "labels": labels[:max_length]})
     return samples
 
 

@@ -116,9 +116,14 @@ def chat_format(template: str) -> ChatFormat:
     return replace(found, reasons=True) if "think>" in template or is_phi else found
 
 
+def turn_markers(template: str) -> tuple[str, str] | None:
+    """What begins an assistant's turn and what ends it, if they are known."""
+    return next(((begin, end) for sign, begin, end in _TURNS if sign in template), None)
+
+
 def end_of_turn(template: str) -> str:
     """The marker that ends an assistant's turn, or "" if it is unknown. A base model's config does not list it."""
-    return next((end for sign, _, end in _TURNS if sign in template), "")
+    return (turn_markers(template) or ("", ""))[1]
 
 
 def is_publishers(parsing: object) -> bool:
@@ -133,8 +138,7 @@ def add_response_template(tokenizer: PreTrainedTokenizerBase) -> None:
 
 def response_template(template: str, eos_token: str | None) -> dict[str, object] | None:
     """What `tokenizer.parse_response` needs. None if the chat template has nothing to parse, or unknown turns."""
-    format = chat_format(template)
-    turn = next((turn for sign, *turn in _TURNS if sign in template), None)
+    format, turn = chat_format(template), turn_markers(template)
     if turn is None or not (format.calls or format.reasons):
         return None
     gap, lead = (r"\s*", r"(?:\s*\n| (?! ))?") if format.padded else ("", "")

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from transformers import TokenizersBackend
+from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
 from .chat_formats import add_response_template
+from .chat_training import training_template
 from .compat.tokenizers import (
     Options,
     Repo,
@@ -15,6 +16,7 @@ from .compat.tokenizers import (
     redirect,
     register_by_name,
 )
+from .compat.trl import supply_training_templates
 from .families import FAMILIES
 from .kimi_linear.tokenization_kimi_linear import TikTokenTokenizer
 from .loading.files import read_json
@@ -88,9 +90,20 @@ def _choose(repo: Repo, options: Options) -> TokenizerClass | None:
     return None if chosen is TokenizersBackend and asks_for_own_code else chosen
 
 
+def _adopt(tokenizer: PreTrainedTokenizerBase) -> None:
+    add_response_template(tokenizer)
+    tokenizer.of_hybrid_model = True  # most are of transformers' generic class
+
+
+def _training_template(tokenizer: PreTrainedTokenizerBase) -> str | None:
+    ours = getattr(tokenizer, "of_hybrid_model", False) or type(tokenizer) in TOKENIZERS.values()
+    return training_template(tokenizer) if ours and tokenizer.chat_template else None
+
+
 def register_tokenizers() -> None:
     for tokenizer in TOKENIZERS.values():
         register_by_name(tokenizer)
     for auto_name in ("AutoTokenizer", "AutoProcessor"):  # our models read only text, and trainers call the second
-        redirect(auto_name, _choose, add_response_template)
+        redirect(auto_name, _choose, _adopt)
+    supply_training_templates(_training_template)
     keep_text_pipelines_from_video()

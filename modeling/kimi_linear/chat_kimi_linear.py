@@ -1,6 +1,10 @@
-"""Kimi-K3's chat format. Each piece is encoded alone and text never becomes a marker, which Jinja cannot express."""
+"""The ids of Kimi-Linear's tool calls, and Kimi-K3's chat format.
+
+In K3's, each piece is encoded alone and text never becomes a marker, which Jinja cannot express.
+"""
 
 import json
+import re
 from collections.abc import Callable
 from itertools import groupby
 from typing import Any, TypeAlias, TypedDict, cast
@@ -11,8 +15,13 @@ from transformers.utils import get_json_schema
 
 MARKERS = ("<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>")
 OPEN, CLOSE, SEP, END = range(len(MARKERS))
+GENERATED, GIVEN = -1, -2  # pieces without text. The model writes what follows the first, up to the second.
 # It stands in for a template, because tools such as TRL take a tokenizer without one for that of a base model.
-PLACEHOLDER = '{{ raise_exception("Only the tokenizer\'s own class renders a chat with <|open|> and <|sep|>.") }}'
+# The empty block tells them that assistant masks are served.
+PLACEHOLDER = (
+    '{{ raise_exception("Only the tokenizer\'s own class renders a chat with <|open|> and <|sep|>.") }}'
+    "{% generation %}{% endgeneration %}"
+)
 EFFORTS = ("low", "high", "max")
 EFFORT_PROMPT = (
     "`thinking_effort` guides on how much to think in your thinking channel (not including the response channel), "
@@ -30,7 +39,7 @@ JSON_PROMPT = (
 SCHEMA_PROMPT = "\nThe JSON data must match the following schema:\n```json\n{}\n```"
 TYPES = {str: "string", bool: "boolean", int: "number", float: "number", dict: "object", type(None): "null"}
 Json = dict[str, Any]
-Pieces = list[str | int]  # text, or an index into MARKERS
+Pieces = list[str | int]  # text, an index into MARKERS, GENERATED or GIVEN
 
 
 class Message(TypedDict, total=False):
@@ -46,6 +55,28 @@ class Message(TypedDict, total=False):
 
 Chat = list[Message]
 Rendered: TypeAlias = str | list[str] | list[int] | list[list[int]] | Tensor | BatchEncoding
+
+
+def with_call_ids(chat: Chat) -> Chat:
+    """Gives each call and its result an id `functions.NAME:INDEX`, since Kimi-Linear's format has no other name."""
+    named, waiting, count = Chat(), list[tuple[str | None, str]](), 0
+    for message in chat:
+        if isinstance(message, dict) and (calls := message.get("tool_calls")):
+            ids = [_call_id(call, index) for index, call in enumerate(calls, count)]
+            waiting, count = [(call.get("id"), new) for call, new in zip(calls, ids)], count + len(calls)
+            message = {**message, "tool_calls": [{**call, "id": new} for call, new in zip(calls, ids)]}
+        elif isinstance(message, dict) and message.get("role") == "tool":
+            given = message.get("tool_call_id")
+            if answered := next((call for call in waiting if given in (None, call[0])), None):
+                waiting.remove(answered)
+                message = {**message, "tool_call_id": answered[1]}
+        named.append(message)
+    return named
+
+
+def _call_id(call: Json, index: int) -> str:
+    is_kimis = re.fullmatch(r"functions\..+:\d+", call.get("id") or "")
+    return call["id"] if is_kimis else f"functions.{call.get('function', call)['name']}:{index}"
 
 
 def opening(tag: str, **attributes: str | None) -> Pieces:
@@ -91,12 +122,13 @@ def call_of(call: Json, index: int) -> Pieces:
 
 def turn(message: Message, thinking: bool) -> Pieces:
     inside = texts_of(message)
-    if message["role"] == "assistant":
+    if is_assistant := message["role"] == "assistant":
         reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
         thought = element("think", [reasoning] if reasoning.strip() else [])  # as the publisher's code does
         calls = [piece for at, call in enumerate(message.get("tool_calls") or (), 1) for piece in call_of(call, at)]
         inside = thought * thinking + element("response", inside) + element("tools", calls) * bool(calls)
-    return [*element("message", inside, role=message["role"], name=message.get("name")), END]
+        inside.insert(inside.index(SEP) + 1, GENERATED)  # a generation prompt opens the first channel
+    return [*element("message", inside, role=message["role"], name=message.get("name")), END, *[GIVEN] * is_assistant]
 
 
 def results(messages: Chat, calls: list[Json]) -> Pieces:
@@ -137,6 +169,23 @@ def demands(tool_choice: str | None, response_format: Json | None) -> Pieces:
     return pieces
 
 
+def encode(tokenizer: TokenizersBackend, pieces: Pieces) -> tuple[list[int], list[int]]:
+    """Returns the token ids, and for each whether the model writes it."""
+    marker_ids = tokenizer.convert_tokens_to_ids(list(MARKERS))
+    # `split_special_tokens` would still match the added tokens that are not flagged special, as K3's markers may be.
+    backend, ids, mask, generated = tokenizer.backend_tokenizer, list[int](), list[int](), False
+    for piece in pieces:
+        if piece in (GENERATED, GIVEN):
+            generated = piece == GENERATED
+        elif isinstance(piece, int):
+            ids.append(marker_ids[piece])
+        else:
+            words = backend.pre_tokenizer.pre_tokenize_str(piece)
+            ids += [token.id for word, _ in words for token in backend.model.tokenize(word)]
+        mask += [int(generated)] * (len(ids) - len(mask))
+    return ids, mask
+
+
 def apply_k3_chat(
     tokenizer: TokenizersBackend,
     conversation: Chat | list[Chat],
@@ -154,12 +203,17 @@ def apply_k3_chat(
     max_length: int | None = None,
     return_tensors: str | None = None,
     return_dict: bool = True,
+    return_assistant_tokens_mask: bool = False,
     **others: object,
 ) -> Rendered:
-    if unserved := [name for name, value in others.items() if value]:
+    # TRL passes `processor_kwargs={"padding": False}`, which asks for nothing.
+    asked = {name: any(value.values()) if isinstance(value, dict) else value for name, value in others.items()}
+    if unserved := [name for name, value in asked.items() if value]:
         raise ValueError(f"Our Kimi-K3 chat format does not take `{unserved[0]}`. Drop it, or pass a chat_template.")
     if thinking_effort not in (*EFFORTS, None):
         raise ValueError(f"thinking_effort is {thinking_effort!r}. Choose one of {', '.join(EFFORTS)}.")
+    if return_assistant_tokens_mask and not (tokenize and return_dict):
+        raise ValueError("`return_assistant_tokens_mask=True` needs `tokenize=True` and `return_dict=True`.")
     if not conversation:
         raise ValueError("The conversation is empty. Give it at least one message.")
     if enable_thinking is not None:  # the name that tools know from other models' templates
@@ -175,30 +229,26 @@ def apply_k3_chat(
         for chat in cast(list[Chat], conversation if batched else [conversation])
     ]
     if not tokenize:
-        texts = ["".join(MARKERS[piece] if isinstance(piece, int) else piece for piece in chat) for chat in chats]
+        spelt: dict[str | int, str] = {GENERATED: "", GIVEN: "", **dict(enumerate(MARKERS))}
+        texts = ["".join(spelt[piece] if isinstance(piece, int) else piece for piece in chat) for chat in chats]
         return texts if batched else texts[0]
 
-    marker_ids = tokenizer.convert_tokens_to_ids(list(MARKERS))
-    # `split_special_tokens` would still match the added tokens that are not flagged special, as K3's markers may be.
-    backend = tokenizer.backend_tokenizer
-    rows = []
-    for chat in chats:
-        ids = []
-        for piece in chat:
-            if isinstance(piece, int):
-                ids.append(marker_ids[piece])
-            else:
-                words = backend.pre_tokenizer.pre_tokenize_str(piece)
-                ids += [token.id for word, _ in words for token in backend.model.tokenize(word)]
-        if truncation:
-            limit = max_length or tokenizer.model_max_length
-            ids = ids[:limit] if tokenizer.truncation_side == "right" else ids[-limit:]
-        rows.append(ids)
-    encoded = tokenizer.pad(
-        {"input_ids": rows if batched or return_tensors else rows[0]},
-        padding=padding,
-        max_length=max_length if padding == "max_length" else None,
-        return_tensors=return_tensors,
-        verbose=False,
+    limit = max_length or tokenizer.model_max_length
+    kept = (
+        slice(None) if not truncation else slice(limit) if tokenizer.truncation_side == "right" else slice(-limit, None)
     )
+    ids, masks = ([row[kept] for row in rows] for rows in zip(*(encode(tokenizer, chat) for chat in chats)))
+
+    def padded(**columns: list[list[int]]) -> BatchEncoding:
+        return tokenizer.pad(
+            {name: rows if batched or return_tensors else rows[0] for name, rows in columns.items()},
+            padding=padding,
+            max_length=max_length if padding == "max_length" else None,
+            return_tensors=return_tensors,
+            verbose=False,
+        )
+
+    encoded = padded(input_ids=ids)
+    if return_assistant_tokens_mask:  # `pad` fills only the columns that it knows
+        encoded["assistant_masks"] = padded(input_ids=ids, attention_mask=masks)["attention_mask"]
     return encoded if return_dict else encoded["input_ids"]

@@ -13,7 +13,7 @@ from ..compat.gguf import Repo
 from ..loading.files import CheckpointError, read_text
 from ..loading.gguf.file import open_gguf
 from ..loading.gguf.tokenizer import bpe_tokenizer, byte_level_split, tokenizer_settings
-from .chat_kimi_linear import MARKERS, PLACEHOLDER, Chat, Rendered, apply_k3_chat
+from .chat_kimi_linear import MARKERS, PLACEHOLDER, Chat, Rendered, apply_k3_chat, with_call_ids
 
 RESERVED_IDS = 256
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
@@ -117,9 +117,13 @@ class TikTokenTokenizer(TokenizersBackend):
 
     def apply_chat_template(self, conversation: Chat | list[Chat], *args: object, **kwargs: object) -> Rendered:
         """As in transformers. Kimi-K3 has no Jinja template, and its format is known by its markers."""
-        if (kwargs.get("chat_template") or self.chat_template) != PLACEHOLDER:
-            return super().apply_chat_template(conversation, *args, **kwargs)
-        return apply_k3_chat(self, conversation, *args, **{**kwargs, "chat_template": None})  # type: ignore[arg-type]
+        template = kwargs.get("chat_template") or self.chat_template
+        if template == PLACEHOLDER:
+            return apply_k3_chat(self, conversation, *args, **{**kwargs, "chat_template": None})  # type: ignore[arg-type]
+        if "<|tool_call_begin|>" in str(template) and isinstance(conversation, list):
+            chats = [with_call_ids(chat) if isinstance(chat, list) else chat for chat in conversation]
+            conversation = with_call_ids(cast(Chat, chats))  # it leaves the chats of a batch as they are
+        return super().apply_chat_template(conversation, *args, **kwargs)
 
     def save_pretrained(self, *args: object, **kwargs: object) -> tuple[str, ...]:
         """The placeholder is not saved, since other engines would take it for the template."""

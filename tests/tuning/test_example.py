@@ -21,6 +21,7 @@ CHATS = [
     for question, answer in [("w1 w2", "café w3"), ("w4", "w5\u2028w6 w7"), ("w8", "w9"), ("w1 w1 w1", "w2")]
 ]
 LINES = [json.dumps({"messages": chat}, ensure_ascii=False) for chat in CHATS]
+PARSED = [finetune.Chat(messages=chat) for chat in CHATS]
 
 
 def arguments(name, folder):
@@ -31,7 +32,7 @@ def arguments(name, folder):
 
 
 def loss_of(model):
-    samples = finetune.encode(dict(enumerate(CHATS)), tokenizer(), 99)
+    samples = finetune.encode(dict(enumerate(PARSED)), tokenizer(), 99)
     return model(**finetune.DataCollatorWithFlattening()(samples)).loss
 
 
@@ -72,35 +73,34 @@ def test_two_processes_under_accelerate_launch_equal_one(tmp_path):
 
 
 def test_only_the_answer_is_learned():
-    (sample,) = finetune.encode({1: CHATS[0]}, tokenizer(), 99)
+    (sample,) = finetune.encode({1: PARSED[0]}, tokenizer(), 99)
     assert tokenizer().decode([token for token in sample["labels"] if token >= 0]) == "café w3 </s>"
-    with pytest.raises(ValueError, match="line 7 .*--max-length"):
-        finetune.encode({7: CHATS[0]}, tokenizer(), 5)
+    with pytest.raises(ValueError, match="line 7: .*--max-length"):
+        finetune.encode({7: PARSED[0]}, tokenizer(), 5)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r", "\n \n\n"])
 def test_data_as_people_save_it(encoding, end, tmp_path):
     (path := tmp_path / "mes données.jsonl").write_bytes((end + end.join(LINES) + end).encode(encoding))
-    assert list(finetune.read_chats(path, None).values()) == CHATS
+    assert list(finetune.read_chats(path, None).values()) == PARSED
 
 
 def test_a_legacy_encoding_must_be_named(tmp_path):
     (path := tmp_path / "chats.jsonl").write_bytes(LINES[0].encode("cp1252"))
     with pytest.raises(ValueError, match="--encoding"):
         finetune.read_chats(path, None)
-    assert finetune.read_chats(path, "cp1252") == {1: CHATS[0]}
+    assert finetune.read_chats(path, "cp1252") == {1: PARSED[0]}
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         (" \n", "holds no chats"),
-        (f"{LINES[0]}\n\n{LINES[0][:-3]}", "line 3: .*one whole JSON object"),
-        ('{"text": "w1"}', 'line 1: expected {"messages"'),
-        (LINES[0].replace('"content"', '"value"'), 'line 1: each message needs a "role" and a "content"'),
-        (LINES[0].replace('"user"', '"User "'), "line 1: the role 'User ' is not one of"),
-        (json.dumps({"messages": CHATS[0][::-1]}), 'line 1: .*must be "assistant"'),
+        (f"{LINES[0]}\n\n{LINES[0][:-3]}", "line 3, which must be one JSON object"),
+        ('{"text": "w1"}', "line 1, messages: Field required"),
+        (LINES[0].replace('"content"', '"value"'), 'line 1, messages.0: .*needs "content"'),
+        (LINES[0].replace('"user"', '"User "'), "line 1, messages.0.role: Input should be 'system'"),
     ],
 )
 def test_bad_data_stops_before_the_model_is_read(text, message, tmp_path):
