@@ -9,6 +9,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from modeling.layers import checkpointing
+from tests.loading.checkpoints import load
 from tests.parallel import gloo
 from tests.tiny import random_ids, tiny_model
 
@@ -34,6 +35,8 @@ def main(folder, rank):
         replicated.gradient_checkpointing_enable({"use_reentrant": name == "jamba"})
         wrapped = DistributedDataParallel(replicated)
         results[name] = gradients(sharded, loss_of(sharded, rank)), gradients(replicated, loss_of(wrapped, rank))
+        (divided := load(folder / name, tp_plan="auto")).gradient_checkpointing_enable()
+        results[name] += (gradients(divided, loss_of(divided, 1)),)
     torch.save(results, folder / f"{rank}.pt")
     gloo.leave()
 

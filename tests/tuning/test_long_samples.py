@@ -1,5 +1,6 @@
 """Checkpointing in chunks, and offloading. A chunk has 8 tokens here."""
 
+import json
 import os
 import subprocess
 import sys
@@ -12,12 +13,15 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks import long_samples, models
+from hub_upload.quantize import quantize
 from modeling.layers import checkpointing
 from modeling.ops import offload
 from modeling.ops.loss import entry as loss_entry
+from tests.loading.checkpoints import load
 from tests.ops.compare import DEVICE
 from tests.snippets import ROOT
-from tests.tiny import random_ids, tiny_model, using
+from tests.tiny import TINY, random_ids, tiny_model, using
 
 from . import long_worker
 from .helpers import assert_same, each_family, each_model, gradients, trained
@@ -95,6 +99,15 @@ def test_trainer_trains_an_adapter_in_chunks_under_reentrant_checkpointing(name,
 
     options = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
     assert_same(trained(adapted(), tmp_path, max_steps=1, **options), trained(adapted(), tmp_path, max_steps=1))
+    assert CHUNK in chunks
+
+
+@pytest.mark.once
+def test_an_adapter_on_quantised_weights_trains_in_chunks(chunks, tmp_path):
+    tiny_model("nemotron_h-moe").save_pretrained(tmp_path / "full")
+    quantize(str(tmp_path / "full"), tmp_path / "small", "nvfp4")
+    options = LoraConfig(target_modules=["in_proj", "up_proj", "down_proj"], init_lora_weights=False)
+    check(get_peft_model(load(tmp_path / "small"), options), inputs("packed"))
     assert CHUNK in chunks
 
 
@@ -265,6 +278,7 @@ def test_saved_tensor_hooks_such_as_trls_get_every_chunk_and_unpack_it_once():
     assert lengths.count((CHUNK, model.config.hidden_size)) == 3 * len(model.base_model.blocks)
 
 
+@pytest.mark.slow
 @pytest.mark.once
 @pytest.mark.parametrize("name", ["phi4flash", "jamba", "nemotron_h", "kimi_linear", "plamo2"])
 def test_a_longer_sample_adds_only_a_few_residual_streams_to_the_peak(name, stream, monkeypatch):
@@ -284,11 +298,37 @@ def test_a_longer_sample_adds_only_a_few_residual_streams_to_the_peak(name, stre
     assert (peak(256, 64) - short) / 128 < 32 < (peak(256, 256) - short) / 128
 
 
+@pytest.mark.once
+def test_the_benchmark_times_a_whole_context_with_offloading(stream, chunks, monkeypatch, capsys):
+    monkeypatch.setitem(
+        models.SHAPES, "tiny", {**TINY["nemotron_h"], "vocab_size": 2048, "max_position_embeddings": 20}
+    )
+    for name in (
+        "synchronize",
+        "reset_peak_memory_stats",
+        "max_memory_allocated",
+        "max_memory_reserved",
+        "get_device_name",
+    ):
+        monkeypatch.setattr(torch.cuda, name, lambda: 2**30)
+    monkeypatch.setattr(long_samples, "build", lambda *arguments: models.build(*arguments).float())  # for NumPy
+    monkeypatch.setattr(sys, "argv", ["long_samples", "tiny"])
+    long_samples.main("cpu")
+    row = json.loads(capsys.readouterr().out)
+    assert (row["model"], row["tokens"], row["peak_gib"]) == ("tiny@lora", 20, 1) and row["tokens_a_second"] > 0
+    assert set(chunks) == {CHUNK, 4, 20} and "to device" in stream.events
+
+
 @pytest.mark.slow
-def test_processes_with_a_long_and_a_short_sample_stay_in_step_under_fsdp2_and_ddp(tmp_path):
+def test_processes_with_a_long_and_a_short_sample_stay_in_step_under_fsdp2_ddp_and_tp(tmp_path):
+    for name in long_worker.NAMES:
+        tiny_model(name).save_pretrained(tmp_path / name)
     command = [sys.executable, "-m", long_worker.__name__, tmp_path]
-    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
-    workers = [subprocess.Popen([*command, rank], cwd=ROOT, env=environment) for rank in "01"]
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "WORLD_SIZE": "2"}
+    workers = [
+        subprocess.Popen([*command, rank], cwd=ROOT, env={**environment, "RANK": rank, "LOCAL_RANK": rank})
+        for rank in "01"
+    ]
     try:
         assert [worker.wait(300) for worker in workers] == [0, 0]
     finally:
@@ -296,7 +336,8 @@ def test_processes_with_a_long_and_a_short_sample_stay_in_step_under_fsdp2_and_d
             worker.kill()
     for name, found in torch.load(tmp_path / "0.pt").items():
         model = tiny_model(name)
-        assert_same(found, (gradients(model, sum(long_worker.loss_of(model, rank) for rank in (0, 1)) / 2),) * 2)
+        mean = gradients(model, sum(long_worker.loss_of(model, rank) for rank in (0, 1)) / 2)
+        assert_same(found, (mean, mean, gradients(model, long_worker.loss_of(model, 1))), 1e-4)
 
 
 @pytest.mark.slow
