@@ -6,8 +6,10 @@ module, it is copied with its real weights in their place.
 
 import copy
 import importlib.util
+import math
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -49,6 +51,12 @@ def adapter_settings(folder: Path) -> Settings:
             f"{path} has `{key}` {settings.get(key)!r}, but only a LoRA that adds to its base's stored weights is "
             "merged here. Load it with PEFT, and save `model.merge_and_unload()`."
         )
+    for key, kinds in (("r", (int,)), ("lora_alpha", (int, float))):
+        value: Any = settings.get(key, 1)
+        if type(value) not in kinds or not math.isfinite(value):
+            raise CheckpointError(
+                f"{path} has `{key}` {value!r}. Restore the number that the adapter was trained with."
+            )
     if importlib.util.find_spec("peft") is None:
         raise ValueError(f"{folder} holds an adapter, which needs PEFT. Run: pip install peft")
     return settings

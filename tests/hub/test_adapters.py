@@ -211,7 +211,11 @@ def test_what_cannot_be_merged_is_refused_and_nothing_is_written(adapter, source
     fails("--base is for an adapter", "export", source, target, "--base", source)
     fails("does not fit .* --base", "export", adapter, target, "--base", sources["kimi_linear"])
     before, tensors = config.read_text(), {key: tensor.clone() for key, tensor in load_file(file).items()}
-    for key, value, message in [("init_lora_weights", "pissa", "`init_lora_weights` 'pissa'"), ("r", 3, "mismatch")]:
+    for key, value, message in [
+        ("init_lora_weights", "pissa", "`init_lora_weights` 'pissa'"),
+        ("r", 3, "mismatch"),
+        ("r", "2", "`r` '2'"),
+    ]:
         edit_json(config, **{key: value})
         fails(message, "export", adapter, target)
         config.write_text(before)
