@@ -13,22 +13,19 @@ CheckpointFunction = Callable[..., Any]  # as torch's `checkpoint`, it returns w
 class CheckpointingLayer(GradientCheckpointingLayer):
     """A layer that has a say in how it is checkpointed. transformers calls `checkpoint` in place of its own choice."""
 
-    checkpoint: CheckpointFunction
-
     @staticmethod
     def adapt_checkpoint(function: CheckpointFunction, offloads: bool) -> CheckpointFunction:
         """`function` is the user's choice, less transformers' copies to the host if it `offloads`."""
         raise NotImplementedError
 
     @property
-    def _gradient_checkpointing_func(self) -> CheckpointFunction:
-        return self.checkpoint
+    def checkpoint(self) -> CheckpointFunction:
+        return self._gradient_checkpointing_func
 
-    @_gradient_checkpointing_func.setter
-    def _gradient_checkpointing_func(self, function: CheckpointFunction) -> None:
-        # `offload=True` leaves no other trace than this closure.
-        name = getattr(function.func, "__qualname__", "") if isinstance(function, partial) else ""
-        if isinstance(function, partial) and name.endswith("checkpointing_enable.<locals>.checkpoint_func"):
-            self.checkpoint = self.adapt_checkpoint(partial(checkpoint, **function.keywords), True)
-        else:
-            self.checkpoint = self.adapt_checkpoint(function, False)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_gradient_checkpointing_func":
+            # `offload=True` leaves no other trace than this closure.
+            inner = getattr(value.func, "__qualname__", "") if isinstance(value, partial) else ""
+            offloads = inner.endswith("checkpointing_enable.<locals>.checkpoint_func")
+            value = self.adapt_checkpoint(partial(checkpoint, **value.keywords) if offloads else value, offloads)
+        super().__setattr__(name, value)
