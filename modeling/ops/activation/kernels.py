@@ -98,7 +98,8 @@ def _activate_rounded(
     pdl_launch(OVERLAP)
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     pdl_wait(OVERLAP)
-    largest, blocks = tl.zeros((BLOCK,), tl.float32), ()
+    largest = tl.zeros((BLOCK,), tl.float32)
+    blocks: tl.tuple = ()
     for first in tl.static_range(0, width, BLOCK):
         h = tl.load(X + row * x_stride + first + lane, lane < width - first, 0.0)
         if NAME is not None:

@@ -119,7 +119,7 @@ def latent_attention(
                 t if t is None else t.unflatten(0, (heads, -1))[taken].flatten(0, 1) for t in _affine(kv_b_proj, q)
             )
             kv = F.linear(entries[..., :rank], *parts)  # type: ignore[arg-type]
-        kv = kv.unflatten(-1, (-1, kv_b_proj.out_features // heads))
+        kv = kv.unflatten(-1, (len(range(heads)[taken or slice(None)]), -1))
         return kv[..., :nope], kv[..., nope:], entries[..., rank:]
 
     def with_rope(k: Tensor, rope: Tensor) -> Tensor:

@@ -108,8 +108,8 @@ def _attend_prompts(
     end = past + tl.minimum((first + QUERIES - 1) // group + 1, count)
     begin = tl.maximum(earliest - WINDOW + 1, 0) if WINDOW else earliest * 0
     seen_by_all = (end - WINDOW, earliest + 1)
-    sums = (tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32))
-    sums += (tl.zeros((QUERIES, VALUE), tl.float32),)
+    top, total = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    sums = (top, total, tl.zeros((QUERIES, VALUE), tl.float32))
     part, parts = tl.program_id(1), tl.num_programs(1)
     if table is None:
         origin = earlier_tokens(records, sequence)

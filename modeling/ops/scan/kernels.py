@@ -14,9 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..access_triton import STATE_AT, address, find_chunk, is_kept, load_float, record
+from ..access import Slots
+from ..access_triton import find_chunk, is_kept, load_float, record
 from ..autograd import Context, once_differentiable
 from ..launch import launch, processors
+from ..narrow_triton import state_address, store_state
 from ..numerics import ceil_div, most_chunks, power_of_two
 from ..pieces import empty_gradient
 from ..recurrence_triton import lookback_of, silu_slope, softplus, unit_stride
@@ -73,9 +75,11 @@ def scan_triton(
 
 def scan_prefills(
     x: Tensor, dt: Tensor, A_log: Tensor, B: Tensor, C: Tensor, D: Tensor, dt_bias: Tensor | None, z: Tensor | None,
-    table: Tensor, records: Tensor, y: Tensor,
+    slots: Slots, y: Tensor,
 ) -> None:  # fmt: skip
     """Writes the prompts' outputs to y, and carries their slots' states on. All tokens lie in one row."""
+    table, records = slots.table, slots.prefills
+    assert records is not None
     (_, time, channels), size, span, pair = x.shape, B.shape[2], span_of(x), _pair(B, C)
     spans = most_chunks(time, len(records), span)
     summaries = pair.new_empty(spans, size + 1, channels)
@@ -84,7 +88,8 @@ def scan_prefills(
         launch(
             _scan_walk, (ceil_div(channels, settings["BLOCK"]), spans, 1), x, dt, z, A_log, D, dt_bias, table, None,
             pair, time, span, 0, 0, 0 if z is None else z.stride(1), summaries, y, None, None, None, records,
-            len(records), CHANNELS=channels, N=size, MODE=mode.value, OUT_TOKEN=channels, num_warps=1, **settings,
+            len(records), CHANNELS=channels, N=size, MODE=mode.value, OUT_TOKEN=channels, NARROW=slots.narrow,
+            num_warps=1, **settings,
         )  # fmt: skip
 
 
@@ -116,7 +121,7 @@ def _walk(
     *more: Tensor | None,
 ) -> None:  # fmt: skip
     settings = {"OUT_TOKEN": 0 if out is None else out.stride(1), **_walk_settings(inputs[3].shape[1])}
-    _run(_scan_walk, inputs, span, pair, summaries, out, *more, None, 0, MODE=mode.value, **settings)
+    _run(_scan_walk, inputs, span, pair, summaries, out, *more, None, 0, MODE=mode.value, NARROW=False, **settings)
 
 
 class _Context(Context, Protocol):
@@ -197,7 +202,7 @@ def _scan_walk(
     state: tl.tensor, lookback: tl.tensor, pair: tl.tensor, time: int, span: int, has_state: int,
     z_row: tl.int64, z_token: tl.int64, summaries: tl.tensor, out: tl.tensor, states: tl.tensor, dy: tl.tensor,
     dsummaries: tl.tensor, records: tl.tensor, sequences: int, CHANNELS: tl.constexpr, N: tl.constexpr,
-    MODE: tl.constexpr, OUT_TOKEN: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr,
+    MODE: tl.constexpr, OUT_TOKEN: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, NARROW: tl.constexpr,
 ) -> None:  # fmt: skip
     """SUMMARIES writes `summaries`. OUTPUTS writes y to `out` and the final state to `states`.
 
@@ -229,7 +234,7 @@ def _scan_walk(
     summary = (row * spans + index) * (N + 1) * CHANNELS + c
     h = repeat(0.0, N, BLOCK)
     if records is not None:
-        stored = address(state, STATE_AT, tl.float32) + (slot * CHANNELS + c) * N
+        stored = state_address(state, NARROW) + (slot * CHANNELS + c) * N
         h = _load_vectors(stored, live & (first == 0) & (past > 0), N, 1)
         if MODE == OUTPUTS:
             for earlier in range(index - first // span, index):
@@ -286,6 +291,7 @@ def _scan_walk(
         if first == 0:
             for later in range(index + 1, index + tl.cdiv(length, span)):
                 h = _fold(h, rates, summaries + later * (N + 1) * CHANNELS + c, live, CHANNELS)
-            store_vectors(stored, h, live & is_kept(state), 1)
+            for n in tl.static_range(N):
+                store_state(stored + n, h[n], live & is_kept(state), c * N + n, state, past + length)
     elif index == spans - 1:
         store_vectors(states + (row * CHANNELS + c) * N, h, live, 1)

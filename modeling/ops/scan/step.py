@@ -1,13 +1,14 @@
-"""The Mamba-1 scan in place on the pool. A slot holds the float32 state, (channels, N)."""
+"""The Mamba-1 scan in place on the pool. A slot holds the state, (channels, N)."""
 
 from torch import Tensor, nn
 
 from ..access import Slots
-from ..access_triton import STATE_AT, address, load_float, record, rms
+from ..access_triton import load_float, record, rms
 from ..launch import launch, pdl_launch, pdl_wait
 from ..linear.formats import DENSE
 from ..linear.resolve import resolve_weight
 from ..linear.weight import Weight
+from ..narrow_triton import state_address, store_state
 from ..numerics import ceil_div, power_of_two
 from ..recurrence_triton import softplus
 from ..selection import Selection
@@ -30,7 +31,7 @@ def _scan_step(
     DT_BIAS: tl.tensor, LORA: tl.tuple, NORMS: tl.tuple, A_LOG: tl.tensor, D: tl.tensor, table: tl.tensor,
     records: tl.tensor, Y: tl.tensor, z_stride: int, dt_stride: int, B_stride: int, C_stride: int, channels: int,
     eps: float, lora_scale: float, rank: tl.constexpr, size: tl.constexpr, lora_rank: tl.constexpr, RANK: tl.constexpr,
-    SIZE: tl.constexpr, LORA_RANK: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    SIZE: tl.constexpr, LORA_RANK: tl.constexpr, BLOCK: tl.constexpr, NARROW: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """With DT_WEIGHT, DT is dt_proj's input, and NORMS are still to be applied to it, B and C.
 
@@ -44,7 +45,7 @@ def _scan_step(
     channel, n, r = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, SIZE), tl.arange(0, RANK)
     inside = channel < channels
     at, within = channel[:, None] * size + n[None, :], inside[:, None] & (n < size)[None, :]
-    states = address(table, STATE_AT, tl.float32) + slot * channels * size + at
+    states = state_address(table, NARROW) + slot * channels * size + at
     state, A_log = load_float(states, within & (past > 0)), load_float(A_LOG + at, within)
     skip, dt = load_float(D + channel, inside), tl.zeros((BLOCK,), tl.float32)
     if DT_BIAS is not None:
@@ -83,7 +84,7 @@ def _scan_step(
     if Z is not None:
         y *= z * tl.sigmoid(z)
     tl.debug_barrier()  # a small tile is held by several warps
-    tl.store(states, state, within)
+    store_state(states, state, within, at, table, past + 1)
     tl.store(Y + token * channels + channel, y, inside)
 
 
@@ -108,13 +109,13 @@ def scan_in_place(x: Tensor, selection: Selection, A_log: Tensor, D: Tensor, slo
         if lora := weight.lora:
             factors, lora_rank, lora_scale = (lora.A.data, lora.B.data), lora.A.N, lora.scale
     if slots.prefills is not None:
-        scan_prefills(x, dt, A_log, B, C, D, dt_bias, z, slots.table, slots.prefills, y)
+        scan_prefills(x, dt, A_log, B, C, D, dt_bias, z, slots, y)
     if slots.decodes is not None:
         strides = (0 if t is None else t.stride(1) for t in (z, dt, B, C))
         launch(
             _scan_step, (ceil_div(channels, block), len(slots.decodes)), x, z, dt, B, C, dt_weight, dt_bias, factors,
             norms, A_log, D, slots.table, slots.decodes, y, *strides, channels, float(selection.eps), lora_scale,
             rank=rank, size=size, lora_rank=lora_rank, RANK=power_of_two(rank), SIZE=power_of_two(size),
-            LORA_RANK=power_of_two(lora_rank), BLOCK=block, overlap=True,
+            LORA_RANK=power_of_two(lora_rank), BLOCK=block, NARROW=slots.narrow, overlap=True,
         )  # fmt: skip
     return y
