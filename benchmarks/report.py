@@ -1,7 +1,7 @@
 """Rewrites the docs' tables and chart from benchmarks/results: `python -m benchmarks.report`.
 
 A table stands between `<!-- table: NAME -->` and `<!-- end -->`, once for each card that has figures for it. The
-README's table and chart show the first card alone, so that they come from one run.
+README's table and chart show the first card alone.
 """
 
 import json
@@ -9,11 +9,13 @@ import re
 from pathlib import Path
 
 from .figures import RESULTS, Results, cpu_results, gpu_results, llama_cpp_results
-from .tables import CPU_TABLES, GPU_TABLES, cpu, label
+from .tables import CPU_TABLES, GPU_TABLES, cpu, label, loaded_models
 
 ROOT = Path(__file__).parents[1]
 CHART, PAGES = ROOT / "docs" / "decode.png", (ROOT / "README.md", ROOT / "docs" / "benchmarks.md")
-_COLOURS = {"bandwidth limit": "#e3e6ea", "hybridlm": "#1f63b5", "vLLM": "#4c9a62", "transformers' best": "#d9822b"}
+_LIMIT, _DECODING = "bandwidth limit", "decoding at batch 1 in bf16, tokens a second"
+_WORKLOADS = {"documents": "documents, prompt tokens a second", "reasoning": "reasoning, output tokens a second"}
+_COLOURS = {_LIMIT: "#e3e6ea", "hybridlm": "#1f63b5", "vLLM": "#4c9a62", "transformers' best": "#d9822b"}
 
 
 def filled(page: str, folder: Path = RESULTS) -> str:
@@ -25,7 +27,7 @@ def filled(page: str, folder: Path = RESULTS) -> str:
         elif match[1] in CPU_TABLES:
             text = CPU_TABLES[match[1]](llama_cpp_results(folder))
         else:
-            shown = cards[:1] if match[1] == "headline" else cards
+            shown = cards[:1] if match[1].endswith("headline") else cards
             tables = {results.card: GPU_TABLES[match[1]](results) for results in shown}
             text = "\n\n".join(f"On one {card}:\n\n{table}" for card, table in tables.items() if table)
         return f"<!-- table: {match[1]} -->\n\n{text or 'Not measured.'}\n\n<!-- end -->"
@@ -33,33 +35,45 @@ def filled(page: str, folder: Path = RESULTS) -> str:
     return re.sub(r"<!-- table: (\w+) -->.*?<!-- end -->", fill, page, flags=re.DOTALL)
 
 
-def bars(r: Results) -> dict[str, list[int]]:
-    """For each model, a figure for each colour. 0 was not measured."""
-    figures = {label(m): (r.limit(m), r.get(m, "decode"), r.vllm(m, "decode"), r.best_peer(m)) for m in r.models}
-    return {name: [round(value or 0) for value in values] for name, values in figures.items() if values[1]}
+def bars(r: Results) -> dict[str, dict[str, list[int]]]:
+    """For each panel's title and each model, a figure for each colour. 0 was not measured."""
+    panels = {_DECODING: {m: (r.limit(m), r.get(m, "decode"), r.vllm(m, "decode"), r.best_peer(m)) for m in r.models}}
+    for work, title in _WORKLOADS.items():
+        panels[title] = {m: (None, r.get(m, work), r.vllm(m, work), None) for m in loaded_models(r)}
+    rounded = {
+        title: {label(model): [round(value or 0) for value in values] for model, values in rows.items() if values[1]}
+        for title, rows in panels.items()
+    }
+    return {title: rows for title, rows in rounded.items() if rows}
 
 
 def draw(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    data = bars(results)
-    figure = Figure(figsize=(8, 1.3 + 0.55 * len(data)), dpi=120, layout="constrained")
-    axes = figure.subplots()
-    limits, *engines = [series for series in zip(_COLOURS, zip(*data.values())) if any(series[1])]
-    height = 0.72 / len(engines)
-    places = [(0.0, 0.8), *(((index + 0.5) * height - 0.36, 0.9 * height) for index in range(len(engines)))]
-    for (name, values), (offset, size) in zip((limits, *engines), places):
-        drawn = axes.barh([y + offset for y in range(len(data))], values, size, color=_COLOURS[name], label=name)
-        inside = {"label_type": "center", "color": "white", "fontweight": "bold"}
-        style = {"padding": 3} if name == limits[0] else inside
-        axes.bar_label(drawn, [str(value or "") for value in values], fontsize=8, **style)
-    axes.set_yticks(range(len(data)), data, fontsize=9)
-    axes.invert_yaxis()
-    axes.set_xlabel(f"tokens a second: batch 1, bf16, {results.card}")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.tick_params(left=False)
-    figure.legend(loc="outside upper center", ncols=len(_COLOURS), frameon=False)
-    figure.savefig(path, metadata={"Software": None, "Description": json.dumps(data)})  # so a test sees a stale chart
+    panels, legend = bars(results), {}
+    heights = [0.6 + 0.5 * len(rows) for rows in panels.values()]
+    figure = Figure(figsize=(8, 0.7 + sum(heights)), dpi=120, layout="constrained")
+    for (title, data), (axes,) in zip(
+        panels.items(), figure.subplots(len(panels), squeeze=False, height_ratios=heights)
+    ):
+        series = {name: values for name, values in zip(_COLOURS, zip(*data.values())) if any(values)}
+        engines = [name for name in series if name != _LIMIT]
+        height = 0.72 / len(engines)
+        for name, values in series.items():
+            offset, size = (0, 0.8) if name == _LIMIT else ((engines.index(name) + 0.5) * height - 0.36, 0.9 * height)
+            legend[name] = axes.barh([y + offset for y in range(len(data))], values, size, color=_COLOURS[name])
+            inside = {"label_type": "center", "color": "white", "fontweight": "bold"}
+            texts = [f"{value:,}" if value else "" for value in values]
+            axes.bar_label(legend[name], texts, fontsize=8, **({"padding": 3} if name == _LIMIT else inside))
+        axes.set_yticks(range(len(data)), data, fontsize=9)
+        axes.invert_yaxis()
+        axes.set_xlabel(title)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.tick_params(left=False)
+    figure.legend(
+        legend.values(), legend, loc="outside upper center", ncols=len(legend), frameon=False, title=results.card
+    )
+    figure.savefig(path, metadata={"Software": None, "Description": json.dumps(panels)})  # so a test sees a stale chart
 
 
 def main() -> None:

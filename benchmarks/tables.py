@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from .figures import SPEED, Results, Row, ratio
-from .workload import FIRST_TOKEN_PROMPTS
+from .workload import FIRST_TOKEN_PROMPTS, WORKLOADS
 
 MISSING = "-"
 Columns = dict[str, Callable[[str], str]]  # from a heading to the cell of each model
@@ -106,6 +106,53 @@ def mixed(r: Results) -> str:
         "Shared prefix: off ÷ on": lambda m: times(*(r.get(m, "shared_prefix", f"{k}_ms") for k in ("off", "on"))),
     }
     return table(r.models, columns)
+
+
+def loaded_models(r: Results) -> list[str]:
+    """The models that ran the long workloads beside vLLM."""
+    return [model for model in (*r.changed, *r.models) if r.get(model, "documents") and r.vllm(model, "documents")]
+
+
+def workloads(r: Results) -> str:
+    def cell(work: str, model: str) -> str:
+        ours, other = r.get(model, work), r.vllm(model, work)
+        return f"{speed(ours)} ÷ {speed(other)} = {times(ours, other)}" if ours and other else MISSING
+
+    works = ("decode", *reversed(WORKLOADS))
+    return table(loaded_models(r), {work.capitalize(): partial(cell, work) for work in works})
+
+
+def workloads_headline(r: Results) -> str:
+    def against_vllm(work: str) -> Callable[[str], str]:
+        return lambda m: times(r.get(m, work), r.vllm(m, work))
+
+    columns: Columns = {"Decode ÷ vLLM": against_vllm("decode")}
+    for work in ("documents", "reasoning"):
+        columns[f"{work.capitalize()}, tokens/s"] = lambda m, work=work: speed(r.get(m, work))  # type: ignore[misc]
+        columns[f"{work.capitalize()} ÷ vLLM"] = against_vllm(work)
+    return table(loaded_models(r), columns)
+
+
+def documents(r: Results) -> str:
+    columns: Columns = {
+        "In batching": lambda m: speed(r.get(m, "documents")),
+        "By one forward each": lambda m: speed(r.get(m, "documents", "by_forwards")),
+        "Share": lambda m: percent(ratio(r.get(m, "documents"), r.get(m, "documents", "by_forwards"))),
+        "Between tokens beside a long prompt, p99 ms": lambda m: shown(
+            r.get(m, "long_arrival", "between_p99_ms"), ".1f"
+        ),
+    }
+    return table([*r.models, *r.changed], columns)
+
+
+def narrow_caches(r: Results) -> str:
+    columns: Columns = {
+        "Ours": lambda m: speed(r.get(m, "reasoning_narrow")),
+        "÷ our default": lambda m: times(r.get(m, "reasoning_narrow"), r.get(m, "reasoning")),
+        "Requests held ÷ default": lambda m: shown(r.get(m, "reasoning_narrow", "requests_ratio"), ".2f"),
+        "vLLM with its own": lambda m: speed(r.vllm(m, "reasoning_narrow")),
+    }
+    return table([*r.models, *r.changed], columns)
 
 
 def under_load(r: Results) -> str:
@@ -358,6 +405,7 @@ GPU_TABLES: dict[str, Callable[[Results], str]] = {
     **{f.__name__: f for f in (setting, headline, decode, decode_modes, first_calls, cross_decoder, longest_prompt)},
     **{f.__name__: f for f in (decode_beside_vllm, first_token, short_calls, mixed, under_load, memory, lora)},
     **{f.__name__: f for f in (quantised, loaded, agreement, adapters, drafting, stages, settings)},
+    **{f.__name__: f for f in (workloads, workloads_headline, documents, narrow_caches)},
     "prefill": lambda r: throughput(r, "prefill"),
     "train": lambda r: throughput(r, "train"),
 }
