@@ -63,7 +63,7 @@ def run_layers(
     """
     hidden, pipeline = model.begin(embeddings), None if model.peers is None else model.peers.pipeline
     if pipeline is None:
-        everything = range(len(model.blocks))
+        everything = range(len(model.blocks) + 1)
         activations, inner = advance(model, everything, Activations(hidden, None, []), batch, tail, direct, inputs_of)
         return [finish(model, activations, batch, tail), *inner]
     received, *shared = pipeline.receive(hidden, batch.dtype)
@@ -83,7 +83,10 @@ def advance(
     direct: bool,
     inputs_of: Container[int] = (),
 ) -> tuple[Activations, list[Tensor]]:
-    """Runs some layers. Also returns the wanted inputs, and then the routers' logits if the batch collects them."""
+    """Runs some layers. Also returns the wanted inputs, and then the routers' logits if the batch collects them.
+
+    The number after the last layer stands for the modules that finish a pass, whose input can be wanted too.
+    """
     (residual, hidden, shared), narrow_from, inputs, router_logits = activations, model.positionwise_from, [], []
     for index, layer in islice(enumerate(model.blocks), layers.start, layers.stop):
         if tail is not None and tail.batch is not None and narrow_from is not None and index >= narrow_from:
@@ -100,6 +103,8 @@ def advance(
             residual, *shared = result if isinstance(result, tuple) else (result,)
         if batch.router_logits is not None and model.routed[index]:
             router_logits.append(shared.pop())
+    if len(model.blocks) in layers and len(model.blocks) in inputs_of:
+        inputs.append(Activations(residual, hidden, shared).formed().to(batch.dtype))
     return Activations(residual, hidden, shared), inputs + router_logits
 
 
