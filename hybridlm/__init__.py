@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
-__all__ = ["HybridCache"]
+__all__ = ["BlockDrafter", "HybridCache"]
 
 _CODE = Path(__file__).resolve().parent.with_name("modeling")
 
@@ -47,6 +47,7 @@ else:
     __path__ = [str(_CODE)]
     importlib.import_module(".registration", __name__).register()
 
+BlockDrafter = importlib.import_module(".core.block_drafter", __name__).BlockDrafter
 HybridCache = importlib.import_module(".core.cache", __name__).HybridCache
 for _family in importlib.import_module(".families", __name__).FAMILIES.values():
     importlib.import_module(f".{_family.config.__module__.split('.')[1]}", __name__)  # `hybridlm.jamba` and the like

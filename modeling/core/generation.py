@@ -42,10 +42,11 @@ from ..compat.torch_modules import any_observed, is_compiled
 from ..ops.backends import say_once
 from ..ops.graphs import CAPTURE_LOCK
 from ..runtime.beams import beam_search
+from ..runtime.drafting.costs import Load
 from ..runtime.drafting.method import Method
 from ..runtime.ends import Ends, home_device
 from ..runtime.fixed_batch import ForwardRunner, LentCache
-from ..runtime.generate import GenerateCall, GenerateEngine
+from ..runtime.generate import GenerateCall, GenerateEngine, padded_rows
 from ..runtime.prefill import is_long
 from ..runtime.resolved import fixed, resolve_model
 from ..runtime.runner import ModelRunner
@@ -70,10 +71,10 @@ _NO_EMBEDDINGS = "A draft model cannot read the main model's inputs_embeds. Pass
 _DRAFTS_NEED = (
     "no hidden states or attentions, no synced_gpus, and a model whose forward is not hooked, compiled or replaced"
 )
-_NO_DRAFTS = f"generate() decodes without drafts, which with use_mtp or in a batch need {_DRAFTS_NEED}."
+_NO_DRAFTS = f"generate() decodes without drafts, which with use_mtp, a block drafter or a batch need {_DRAFTS_NEED}."
 _SLOW_DRAFTS = (
     "generate() drafts by transformers' own loop, which is much slower and takes one row. The fast one needs prompt "
-    f"lookup, use_mtp or a hybridlm model with the same vocabulary, and {_DRAFTS_NEED}."
+    f"lookup, use_mtp, a block drafter or a hybridlm model with the same vocabulary, and {_DRAFTS_NEED}."
 )
 
 
@@ -248,17 +249,21 @@ class HybridGenerationMixin(BatchingMixin):
         model_kwargs: dict[str, object],
     ) -> ModelOutput | Tensor:
         """Reads the prompts by the model's forward, and leaves the rest to the engine."""
-        turn, mask, hidden = _TURNS.get(cache), model_kwargs.get("attention_mask"), list[Tensor]()
+        turn, mask = _TURNS.get(cache), model_kwargs.get("attention_mask")
         mask = mask if isinstance(mask, Tensor) and mask.shape == ids.shape else None
-        arguments = {**model_kwargs, "keep_hidden": hidden.append} if method and method.reads_hidden else model_kwargs
-        prefill = functools.partial(self._prefill, ids, config, arguments, is_first_iteration=not config.is_assistant)
+        speculator = method and method.speculator(self, functools.partial(padded_rows, len(ids)))
+
+        def prefill() -> ModelOutput:
+            with speculator.listening(self.get_decoder()) if speculator else nullcontext():
+                return self._prefill(ids, config, model_kwargs, is_first_iteration=not config.is_assistant)
+
         # Lending the cache looks for changes to the model, which costs no time while the device reads a long prompt.
         early = prefill() if turn is not None and is_long(len(ids), turn.unread) else None
         with self._lend(cache, config, processors, criteria, streamer) as lent:
             prompt = prefill() if early is None else early
             call = GenerateCall(ids, mask, processors, criteria, config, streamer)
-            engine = GenerateEngine(self, lent, call, method)
-            sequences, callbacks = engine.run(prompt.logits[:, -1:], hidden.pop() if hidden else None), engine.callbacks
+            engine = GenerateEngine(self, lent, call, speculator)
+            sequences, callbacks = engine.run(prompt.logits[:, -1:]), engine.callbacks
         if not config.return_dict_in_generate:
             return sequences
         return GenerateDecoderOnlyOutput(
@@ -290,15 +295,15 @@ class HybridGenerationMixin(BatchingMixin):
         if config.use_cache is False:
             raise ValueError("Drafting needs the cache. Leave out use_cache=False, or the drafter.")
         if method is None or cache is None or config.output_hidden_states or not self._may_skip_forward():
-            if method is not None and (config.use_mtp or len(input_ids) > 1):
+            if method is not None and (method.layers is not None or len(input_ids) > 1):
                 say_once(_NO_DRAFTS)
                 return without_drafts(**model_kwargs)
             say_once(_SLOW_DRAFTS)
             helpers = (inputs_tensor, assistant_model, assistant_tokenizer, tokenizer)
             return super()._assisted_decoding(*arguments, *helpers, **model_kwargs)
-        if assistant_model is not None and model_kwargs.get("inputs_embeds") is not None:
+        if assistant_model is not None and method.layers is None and model_kwargs.get("inputs_embeds") is not None:
             raise ValueError(_NO_EMBEDDINGS)
-        if not method.policy(self).can_gain(len(input_ids)):
+        if not method.policy(self).can_gain(Load(len(input_ids), input_ids.numel())):
             return without_drafts(**model_kwargs)
         return self._decode(cache, *arguments[:4], streamer, method, model_kwargs)
 

@@ -43,9 +43,8 @@ def batched(shape: BatchShape, requests: int, chunks: int, kept: int) -> BatchSh
     if requests > MAX_DECODES or shape.tokens > MAX_GRAPH_TOKENS:
         return None
     if not shape.prefills:
-        return _with_decodes(
-            shape, power_of_two(shape.decodes) if shape.decodes <= 32 else _rounded(shape.decodes, 16, 2)
-        )
+        few, rows = 8 if shape.width else 32, shape.decodes  # a padding row of a round costs several tokens
+        return _with_decodes(shape, power_of_two(rows) if rows <= few else _rounded(rows, few // 2, 2))
     decodes = power_of_two(requests)
     tokens = _rounded(max(shape.tokens, 64), 32, 4 if shape.tokens <= 512 else 8)
     return BatchShape(decodes, chunks, tokens, kept, kept and min(tokens, decodes + chunks))

@@ -17,6 +17,7 @@ from ..ops.transfer import Readback, upload
 from ..state.flat_batch import BatchShape, ForwardBatch
 from ..state.pool import StatePool
 from ..state.sequence import Sequence
+from .drafting.costs import Load
 from .drafting.speculator import Speculator
 from .request import Request
 from .runner import ForwardOutput, ModelRunner
@@ -71,6 +72,7 @@ class Engine:
     def __init__(self, scheduler: Schedule, sampler: Sampler, speculator: Speculator | None, runs_ahead: bool) -> None:
         self.scheduler, self.sampler, self.speculator, self._runs_ahead = scheduler, sampler, speculator, runs_ahead
         self._pending: PendingOutput | None = None
+        self._load, self._queued = Load(0), (Load(0), 0)  # of the next pass; of the pending one, with its drafts
 
     def runner(self, adapter: str | None) -> ModelRunner:
         raise NotImplementedError
@@ -95,43 +97,44 @@ class Engine:
         if runner is None:
             return self.synchronize()
         requests, speculator = [self.scheduler.running[index] for index in output.indices], self.speculator
-        tokens, drafts, host_drafts = self._inputs(requests, output), None, None
-        if speculator is not None and (count or speculator.must_catch_up):
-            speculator.catch_up(self.scheduler.running, requests if count else [], self._tokens)
+        decoding, tokens, drafts, host_drafts = requests[: output.decodes], self._inputs(requests, output), None, None
         if speculator is not None and count:
-            drafts = self.adjust(speculator.propose(requests, count)).to(tokens.device)
-            host_drafts = Readback.of(drafts) if self.verifies_in_turn or any(r.token_mask for r in requests) else None
-            tokens = torch.cat([tokens[:, None], drafts], dim=1).flatten()
-        whole = (speculator is not None and speculator.reads_hidden) or any(
-            r.is_scoring for r in requests[output.decodes :]
-        )
+            anchors, prompts = tokens[: output.decodes], tokens[output.decodes :]
+            drafts = speculator.propose(self.scheduler.running, decoding, count, anchors, self._tokens)
+            drafts = self.adjust(drafts).to(tokens.device)
+            host_drafts = Readback.of(drafts) if self.verifies_in_turn or any(r.token_mask for r in decoding) else None
+            tokens = torch.cat([anchors[:, None], drafts], dim=1).flatten()
+            tokens = torch.cat([tokens, prompts]) if len(prompts) else tokens
+        tapped = None if speculator is None else speculator.layers
+        kept = int(not (count or tapped is not None or any(r.is_scoring for r in requests[output.decodes :])))
         sequences = [request.state for request in requests]
-        widths = [own + count for own in output.counts] if count else output.counts
-        kept = int(not (whole or count))
+        widths = [1 + count] * output.decodes + output.counts[output.decodes :] if count else output.counts
         batch = ForwardBatch(
-            self.scheduler.pool, sequences, widths, output.decodes, kept, count > 0, self.hidden_layers
+            self.scheduler.pool, sequences, widths, output.decodes, kept, count > 0, tapped or self.hidden_layers
         )
         result = runner.execute(batch, tokens, lambda shape: self.pad(shape, kept))
         arrived = self._collect()
-        skipped = {row for row, request in enumerate(requests) if request.ended}
+        self._queued, skipped = (self._load, count), _ended(requests)
         if drafts is None:
-            runner.commit(result, skipped)
-            self._use_hidden(requests, result, runner)
+            self._commit(requests, result, tokens, runner)
+        elif not output.only_decodes:
+            result, prefilled = result.split()
+            self._commit(requests[output.decodes :], prefilled, prompts, runner)
         self.scheduler.update(output)
         self.report(arrived)
         if result.logits is None or skipped.issuperset(range(output.decodes)):
             return
         self.observe(result)
         if speculator is None or drafts is None:
-            return self.sample(requests[: output.decodes], result.logits)
+            return self.sample(decoding, result.logits)
         if self.verifies_in_turn and host_drafts is not None:
-            chosen, counts = self._verify_in_turn(requests, result.logits, host_drafts.result().tolist())
+            chosen, counts = self._verify_in_turn(decoding, result.logits, host_drafts.result().tolist())
         else:
-            self.sample(requests, result.logits, drafts, host_drafts)
+            self.sample(decoding, result.logits, drafts, host_drafts)
             assert self._pending is not None and self._pending.counts is not None
             chosen, counts = self._pending.tokens, self._pending.counts
-        runner.commit_drafts(result, counts, skipped if self.verifies_in_turn else _ended(requests))
-        speculator.follow(requests, chosen, result.hidden.unflatten(0, (len(requests), -1)), counts)
+        runner.commit_drafts(result, counts, skipped if self.verifies_in_turn else _ended(decoding))
+        speculator.follow(decoding, chosen, result, counts)
         if self._pending is None:
             self.synchronize()
 
@@ -155,7 +158,7 @@ class Engine:
 
     def _schedule(self) -> tuple[SchedulerOutput, ModelRunner | None, int]:
         """Returns the next pass, its runner unless it is empty, and its number of drafts."""
-        scheduler, count, runners = self.scheduler, None, dict[str | None, ModelRunner]()
+        scheduler, asked, count, runners = self.scheduler, None, 0, dict[str | None, ModelRunner]()
         if not self._runs_ahead and self._pending is not None:
             self.synchronize()
         while (output := scheduler.schedule()).indices:
@@ -163,17 +166,20 @@ class Engine:
             if (adapter := requests[0].adapter) not in runners:  # this may walk the model, so it overlaps the last pass
                 runners[adapter] = self.runner(adapter)
             runner, unseen = runners[adapter], pending.tokens.shape[1] if pending else 0
-            if self.speculator is None or not output.only_decodes:
+            decoding = requests[: output.decodes]
+            if self.speculator is None or not decoding:
                 count = 0
-            elif count is None:
-                useful = self.verifies_in_turn or not all(request.callbacks for request in requests)
-                count = self.speculator.policy.drafts(len(requests)) if useful else 0
-            if count and not scheduler.make_room(
-                [request.state for request in requests], [unseen + count + 1] * len(requests)
-            ):
+            else:
+                prefill = sum(output.counts[output.decodes :])
+                self._load = Load(len(decoding), sum(request.state.length for request in decoding), prefill)
+                if asked != output:  # it is asked once for a pass, even if that has to wait
+                    useful = self.verifies_in_turn or not all(request.callbacks for request in decoding)
+                    asked, count = output, self.speculator.policy.drafts(self._load) if useful else 0
+            room = [unseen + count + 1] * output.decodes + output.counts[output.decodes :]
+            if count and not scheduler.make_room([request.state for request in requests], room):
                 count = 0
             # Only a round can follow a round whose counts the host lacks, and it is wasted behind the last token.
-            follows = unseen == 1 or (count and any(request.room > unseen for request in requests))
+            follows = unseen == 1 or (count and any(request.room > unseen for request in decoding))
             if pending is None or (follows and runner.runs_ahead(output.only_decodes)):
                 return output, runner, count
             self.synchronize()
@@ -205,9 +211,10 @@ class Engine:
         self.scheduler.pool.pending.synchronize()
         if pending is None:
             return []
+        results = pending.results.result().tolist()
         width, now, arrived, accepted = pending.tokens.shape[1], time.perf_counter(), [], []
         values, tops = (part.result().tolist() for part in pending.logprobs) if pending.logprobs else ([], [])
-        for row, (request, result) in enumerate(zip(pending.requests, pending.results.result().tolist())):
+        for row, (request, result) in enumerate(zip(pending.requests, results)):
             request.in_flight = False
             if request.ended:
                 continue
@@ -229,8 +236,10 @@ class Engine:
                 self.end(request, NO_CHOICE if failed else None, "stop")
             elif len(request.generated) >= request.max_tokens:
                 self.end(request, request.overflow, "length")
-        if width > 1 and self.speculator is not None:
-            self.speculator.record(width - 1, accepted)
+        if self.speculator is not None:
+            self.speculator.policy.time(*self._queued, now)
+            if width > 1:
+                self.speculator.record(width - 1, accepted)
         return arrived
 
     def _verify_in_turn(
@@ -250,18 +259,14 @@ class Engine:
         self.speculator.record(width - 1, [place])
         return table[:, :-1], table[:, -1].contiguous()
 
-    def _use_hidden(self, requests: list[Request], result: ForwardOutput, runner: ModelRunner) -> None:
-        """Gives a committed pass's hidden states to a drafting head, and scores the prompts that ask for it."""
-        batch, end = result.batch, result.batch.decodes
-        if batch.kept:
-            return
-        lengths = [
-            len(r.tokens) if row < end else s.length for row, (r, s) in enumerate(zip(requests, batch.sequences))
-        ]
-        if self.speculator is not None and self.speculator.reads_hidden:
-            self.speculator.note(requests, batch.counts, lengths, result.hidden)
-        for request, count, length in zip(requests[end:], batch.counts[end:], lengths[end:]):
-            end += count
+    def _commit(self, requests: list[Request], result: ForwardOutput, tokens: Tensor, runner: ModelRunner) -> None:
+        """Commits a pass without drafts, gives its states to a drafter, and scores the prompts that ask for it."""
+        batch, end, skipped = result.batch, result.batch.decodes, _ended(requests)
+        runner.commit(result, skipped)
+        if self.speculator is not None and self.speculator.layers is not None:
+            self.speculator.note(result, tokens, skipped)
+        for request, count, sequence in zip(requests[end:], batch.counts[end:], batch.sequences[end:]):
+            end, length = end + count, sequence.length
             while request.is_scoring and request.scored <= length:
                 assert runner.ends is not None and request.prompt_logprobs is not None
                 most = max(1, _SCORED_LOGITS // runner.ends.vocabulary)

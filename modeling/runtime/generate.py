@@ -14,7 +14,6 @@ from ..ops.transfer import upload
 from ..state.flat_batch import BatchShape
 from .buckets import padded
 from .callbacks import Callbacks
-from .drafting.method import Method
 from .drafting.speculator import Speculator
 from .ends import LanguageModel, home_device
 from .engine import Engine
@@ -38,14 +37,23 @@ class GenerateCall(NamedTuple):
     streamer: BaseStreamer | None
 
 
+def padded_rows(rows: int, shape: BatchShape) -> BatchShape | None:
+    """Pads a pass of a call with this many rows, of which some may have ended."""
+    return padded(shape, min(rows, max(_FEWEST_ROWS, power_of_two(shape.decodes))) if shape.decodes < rows else 0)
+
+
 class GenerateEngine(Engine):
     """callbacks: those of the call, unless the sampler needs none. hidden_states: each step's, if they are wanted."""
 
-    def __init__(self, model: LanguageModel, cache: LentCache, call: GenerateCall, method: Method | None) -> None:
+    def __init__(
+        self, model: LanguageModel, cache: LentCache, call: GenerateCall, speculator: Speculator | None
+    ) -> None:
         self._cache, self._call, self._streamed, self.hidden_states = cache, call, 0, list[tuple[Tensor, ...]]()
-        self._requests, device = self._make_requests(model.config.vocab_size, method is not None), home_device(model)
+        self._requests, device = (
+            self._make_requests(model.config.vocab_size, speculator is not None),
+            home_device(model),
+        )
         sampler = Sampler(len(call.ids), model.config.vocab_size, device, _throw, torch_noise=True)
-        speculator = None if method is None else Speculator(method.drafter(device, self.pad), method.policy(model))
         runs_ahead = has_triton_steps(torch.empty(0, dtype=model.dtype, device=device))
         super().__init__(FixedBatch(cache, self._requests), sampler, speculator, runs_ahead)
         self.verifies_in_turn = self.callbacks is not None
@@ -82,24 +90,10 @@ class GenerateEngine(Engine):
             for prompt in prompts
         ]
 
-    def run(self, logits: Tensor, hidden: Tensor | None) -> Tensor:
-        """Goes on from the logits (rows, 1, vocabulary) after the prompts, and returns the whole texts.
-
-        hidden: the final hidden states of the prompts' last positions, if a drafting head reads them.
-        """
-        (ids, mask, *_, streamer), requests = self._call, self._requests
+    def run(self, logits: Tensor) -> Tensor:
+        """Goes on from the logits (rows, 1, vocabulary) after the prompts, and returns the whole texts."""
+        (ids, *_, streamer), requests = self._call, self._requests
         self.sample(requests, logits)
-        if hidden is not None and self.speculator is not None:
-            time = max(1, min(ids.shape[1], hidden.shape[1]))
-            real = (
-                torch.ones(len(ids), time, dtype=torch.bool, device="cpu")
-                if mask is None
-                else mask[:, -time:].cpu() != 0
-            )
-            real[:, -1] |= ~real.any(dim=1)  # a padded position repeats the last real token's state
-            states = hidden[:, -time:].flatten(0, 1)[upload(real.flatten().nonzero()[:, 0].numpy(), hidden.device)]
-            self.speculator.note(requests, real.sum(dim=1).tolist(), [len(r.prompt) for r in requests], states)
-        del hidden
         while self.scheduler.running:
             self.step()
         if streamer is not None:
@@ -114,8 +108,7 @@ class GenerateEngine(Engine):
         return runner
 
     def pad(self, shape: BatchShape, kept: int = 1) -> BatchShape | None:
-        rows = len(self._requests)
-        return padded(shape, min(rows, max(_FEWEST_ROWS, power_of_two(shape.decodes))) if shape.decodes < rows else 0)
+        return padded_rows(len(self._requests), shape)
 
     def adjust(self, drafts: Tensor) -> Tensor:
         """A row that has ended reads its fill, so it never holds the others back."""

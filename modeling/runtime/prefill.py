@@ -1,12 +1,16 @@
 """Reads the padded rows of a forward: with a rollback's replay, and in chunks where memory or a snapshot asks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..compat.torch_cuda import one_per_process
 from ..compat.torch_modules import any_observed
 from ..ops.backends import has_cpu_kernels, has_step_kernels
 from ..ops.transfer import arrived, upload
@@ -24,6 +28,25 @@ from .runner import ModelRunner
 CHUNK_TOKENS = 16384  # without gradients, longer input is read in chunks of this many tokens over all rows
 _CPU_CHUNK_TOKENS = 512  # the CPU's kernels are no faster on more, and memory is scarce
 _MIN_CHUNK = 128
+# Gets the slots of a chunk's sequences, their counts, and the embeddings and states of those tokens end to end.
+Listener = Callable[[list[int], list[int], Tensor, Tensor], None]
+# It is shared with the exports, whose models take the package's block drafter too.
+_TAP = one_per_process("tap", ContextVar[tuple[Decoder, tuple[int, ...], Listener] | None]("tap", default=None))
+
+
+@contextmanager
+def tapped(model: Decoder, layers: tuple[int, ...], listener: Listener) -> Iterator[None]:
+    """Within it, a drafter hears of all that the model reads into a cache, a chunk at a time to bound the memory."""
+    outer = _TAP.set((model, layers, listener))
+    try:
+        yield
+    finally:
+        _TAP.reset(outer)
+
+
+def tapped_states(final: Tensor, inner: list[Tensor]) -> Tensor:
+    """Joins the inputs of the layers that a drafter reads. One that names none reads the final hidden states."""
+    return torch.cat([states.to(final.device) for states in inner], dim=-1) if inner else final
 
 
 def is_long(rows: int, time: int) -> bool:
@@ -80,9 +103,14 @@ def read(
         embeddings, rows.interrupted = _embedded(embed, part), True
         if start == snapshot:
             rows.snapshot(rows.positions - replay + start)
-        outputs = _read_chunk(
-            runner, pool, rows.sequences, embeddings, part.real, starts, wanted if end > replay else Wanted(1)
-        )
+        own = wanted if end > replay else Wanted(1)
+        chunk_of = partial(_read_chunk, runner, pool, rows.sequences, embeddings, part.real, starts)
+        if (tap := _TAP.get()) is not None and tap[0] is model:
+            final, *inner = chunk_of(Wanted(0, tap[1]))
+            _tell(tap[2], rows.sequences, part.real, embeddings, tapped_states(final, inner))
+            outputs = [final[:, -own.kept :].clone()]
+        else:
+            outputs = chunk_of(own)
         if end > replay:
             parts.append(outputs)
     rows.advance(call)
@@ -94,6 +122,14 @@ def read(
         if call.real is not None:  # only the final hidden states are carried from chunk to chunk
             outputs[1:] = [fill_padding(output[:, -time:], call.real) for output in outputs[1:]]
     return [output if output.shape[1] == shown else output[:, -shown:] for output in outputs]
+
+
+def _tell(listener: Listener, sequences: list[Sequence], real: Tensor | None, *rows: Tensor) -> None:
+    counts, flat = last_documents(len(sequences), rows[0].shape[1], real, None)[0], [x.flatten(0, 1) for x in rows]
+    if real is not None:
+        flat = [x.index_select(0, upload(np.flatnonzero(real.numpy()), x.device)) for x in flat]
+    if any(counts):
+        listener([s.slot for s, count in zip(sequences, counts) if count], list(filter(None, counts)), *flat)
 
 
 def _read_chunk(

@@ -38,6 +38,7 @@ class ForwardOutput(NamedTuple):
     bucket: the shape of the graph's pass, if one may hold it.
     in_place: the kernels ran. Otherwise the lengths have moved already, or `store` holds what a commit of drafts needs.
     log_period: the steps between those kernels' writes of a Mamba-2 state.
+    verified: the output of the decodes, if they have verified drafts in a pass of their own.
     """
 
     batch: ForwardBatch
@@ -48,6 +49,15 @@ class ForwardOutput(NamedTuple):
     in_place: bool = False
     store: DeferredStore | None = None
     log_period: int = LOG_PERIOD
+    verified: "ForwardOutput | None" = None
+
+    def split(self) -> tuple["ForwardOutput", "ForwardOutput"]:
+        """Returns the outputs of the drafts and of the prefills beside them, which are committed apart."""
+        batch, tokens = self.batch, self.batch.decodes * self.batch.counts[0]
+        first, rest = batch.part(0, batch.decodes), batch.part(batch.decodes, len(batch.counts))
+        own = self.hidden[:tokens].clone()  # or the sequences would hold on to the chunks' outputs
+        drafts = self.verified or self._replace(batch=first, hidden=own, inner=[x[:tokens] for x in self.inner])
+        return drafts, self._replace(batch=rest, hidden=self.hidden[tokens:], inner=[x[tokens:] for x in self.inner])
 
 
 class ModelRunner:
@@ -136,7 +146,7 @@ class ModelRunner:
             pool.reserve(batch.sequences, [n * (row not in (skipped or ())) for row, n in enumerate(batch.counts)])
             shape = output.bucket or batch.shape
             tables, records = self._addresses(batch, shape, like), sequence_records(*batch[1:4], shape)
-            counts = _with_rows(counts, shape.decodes)
+            counts = with_rows(counts, shape.decodes)
             for home, kinds in layers_by_kind(resolved.specs, resolved.devices).items():
                 layers, device = [layer for layers in kinds.values() for layer in layers], home or like.device
                 metadata = staged(np.concatenate([tables[:, layers].ravel(), records.ravel()]), device)
@@ -151,8 +161,8 @@ class ModelRunner:
     def prepare(self, batch: ForwardBatch, shape: BatchShape, like: Tensor) -> Integers:
         """Readies the kernels and the pool for a pass of this shape, and returns its metadata."""
         precompile(self.model, self.resolved, like, partial(self.launch, like))
-        if not batch.verifies:
-            batch.pool.reserve(batch.sequences, batch.counts)
+        first = batch.decodes * batch.verifies  # drafts get their pages at the commit
+        batch.pool.reserve(batch.sequences[first:], batch.counts[first:])
         return write_metadata(shape, self._addresses(batch, shape, like), batch)
 
     def launch(self, like: Tensor, batch: ForwardBatch, large: bool) -> None:
@@ -167,10 +177,11 @@ class ModelRunner:
         """Returns for each of `size` rows the tokens that a queued commit adds to the length that the host knows."""
         if (commit := batch.pool.pending.commit) is None:
             return torch.zeros(size, dtype=torch.long, device=device)
-        if commit.sequences == batch.sequences and len(commit.counts) == size:
+        sequences = batch.sequences[: batch.decodes]
+        if commit.sequences == sequences and len(commit.counts) == size:
             return commit.counts
         rows = {sequence: row + 1 for row, sequence in enumerate(commit.sequences)}
-        places = [rows.get(sequence, 0) for sequence in batch.sequences] + [0] * (size - len(batch.sequences))
+        places = [rows.get(sequence, 0) for sequence in sequences] + [0] * (size - len(sequences))
         return F.pad(commit.counts, (1, 0)).index_select(0, upload(places, commit.counts.device))
 
     def run(
@@ -225,7 +236,7 @@ class ModelRunner:
             return output._replace(batch=batch, hidden=hidden)
         size = batch.shape
         # HYBRIDLM_CUDA_GRAPHS=0 does not change the padding, so that a graph and an eager pass round alike.
-        bucket = pad(size) if resolved.graphs.enabled else None
+        bucket = pad(size) if resolved.graphs.enabled and not (size.width and size.prefills) else None
         if size.prefills and resolved.expands_keys and batch.gathered_scores > _MAX_GRAPH_SCORES:
             bucket = None
         shape = size if bucket is None or resolved.observed else bucket
@@ -233,10 +244,10 @@ class ModelRunner:
         if ends is not None and ends.embedding_key is None:
             metadata = arrived(metadata, like.device)
             inputs, ends = self._embedded(batch, shape, inputs, metadata).flatten(0, 1), None
-        arguments = [_with_rows(arrived(inputs, like.device), shape.tokens), metadata]
+        arguments = [with_rows(arrived(inputs, like.device), shape.tokens), metadata]
         if batch.verifies:
             arguments.append(self.unseen_counts(batch, shape.decodes, like.device))
-            arguments += [] if last is None else [_with_rows(arrived(last, like.device), shape.decodes)]
+            arguments += [] if last is None else [with_rows(arrived(last, like.device), shape.decodes)]
         fits = ends is not None and not shape.prefills and shape.tokens * ends.vocabulary <= _MAX_GRAPH_LOGITS
         head = ends.head_key if ends is not None and fits else None
 
@@ -284,18 +295,19 @@ class ModelRunner:
         edges = [*([0] if batch.decodes else []), *range(batch.decodes, len(batch.counts) + 1)]
         parts, start = [], 0
         for first, end in zip(edges, edges[1:]):
-            counts, decodes = batch.counts[first:end], batch.decodes * (first == 0)
-            part = batch._replace(sequences=batch.sequences[first:end], counts=counts, decodes=decodes)
-            parts.append(self.execute(part, inputs[start : (start := start + sum(counts))], pad))
-            self.commit(parts[-1])
+            part = batch.part(first, end)
+            parts.append(self.execute(part, inputs[start : (start := start + sum(part.counts))], pad))
+            if not part.verifies:
+                self.commit(parts[-1])
         hidden, *inner = map(torch.cat, zip(*((part.hidden, *part.inner) for part in parts)))
-        return ForwardOutput(batch, hidden, inner, parts[0].logits)
+        return ForwardOutput(batch, hidden, inner, parts[0].logits, verified=parts[0] if batch.verifies else None)
 
     def _addresses(self, batch: ForwardBatch, shape: BatchShape, like: Tensor) -> Integers:
         pool, homes = batch.pool, self.resolved.devices
         table = pool.addresses(like.dtype, like.device, homes)
-        return np.stack([table, pool.pending.addresses(shape.tokens, like, homes)]) if shape.width else table
+        drafts = shape.decodes * shape.width
+        return np.stack([table, pool.pending.addresses(drafts, like, homes)]) if drafts else table
 
 
-def _with_rows(x: Tensor, size: int) -> Tensor:
+def with_rows(x: Tensor, size: int) -> Tensor:
     return F.pad(x, (0, 0) * (x.dim() - 1) + (0, size - len(x))) if size > len(x) else x

@@ -66,6 +66,8 @@ class PipelineStage(NamedTuple):
                     one = range(index, index + 1)
                     activations, found = advance(model, one, activations, batch, tail, False, inputs_of)
                     inner += found
+            if last in self.layers:
+                inner += advance(model, range(last, last + 1), activations, batch, tail, False, inputs_of)[1]
         else:
             activations, inner = advance(model, self.layers, activations, batch, tail, True, inputs_of)
         if last in self.layers:

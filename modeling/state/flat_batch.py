@@ -28,7 +28,7 @@ class BatchShape(NamedTuple):
 
     decodes, prefills: the numbers of sequences that decode, and that read a chunk of any length.
     kept: the most outputs that a sequence has, or 0 for all. `outputs` is then their number in all.
-    width: the tokens of each sequence in a pass that verifies drafts, and 0 in any other.
+    width: the tokens of each sequence that decodes, in a pass that verifies drafts, and 0 in any other.
     """
 
     decodes: int
@@ -41,14 +41,14 @@ class BatchShape(NamedTuple):
     @property
     def records(self) -> int:
         """A sequence has one record, but one for each token when its drafts are verified."""
-        return self.tokens if self.width else self.decodes + self.prefills
+        return self.decodes * (self.width or 1) + self.prefills
 
 
 class ForwardBatch(NamedTuple):
     """Says that sequences[i] reads counts[i] tokens. The first `decodes` sequences decode, and the others prefill.
 
     kept: how many final outputs of each sequence are wanted, or 0 for all.
-    verifies: every sequence decodes its last token and some drafts, and no state changes before the commit.
+    verifies: those that decode read their last token and some drafts, and their states stay until the commit.
     hidden_layers: the layers whose inputs are wanted too.
     """
 
@@ -63,8 +63,8 @@ class ForwardBatch(NamedTuple):
     @property
     def shape(self) -> BatchShape:
         rows, decodes, tokens = len(self.counts), self.decodes, sum(self.counts)
-        if rows == decodes:
-            return BatchShape(rows, 0, tokens, width=self.counts[0] * self.verifies)
+        if rows == decodes or self.verifies:
+            return BatchShape(decodes, rows - decodes, tokens, width=self.counts[0] * self.verifies)
         outputs = sum(min(count, self.kept) for count in self.counts)
         tail = (self.kept, outputs) if self.kept and outputs < tokens else (0, 0)
         return BatchShape(decodes, rows - decodes, tokens, *tail)
@@ -75,6 +75,12 @@ class ForwardBatch(NamedTuple):
         chunks = [(s.length, count) for s, count in zip(self.sequences[self.decodes :], self.counts[self.decodes :])]
         pairs = sum(count * (past + count // 2) for past, count in chunks)
         return pairs if pairs >= _QUERIES_A_KEY * sum(map(sum, chunks)) else 0
+
+    def part(self, first: int, end: int) -> "ForwardBatch":
+        """The rows from `first` to `end`, which either are all the decodes or only prefill."""
+        decodes = self.decodes * (first == 0)
+        rows = {"sequences": self.sequences[first:end], "counts": self.counts[first:end]}
+        return self._replace(**rows, decodes=decodes, verifies=self.verifies and decodes > 0)  # type: ignore[arg-type]
 
     @property
     def is_rectangular(self) -> bool:
@@ -101,12 +107,13 @@ def write_metadata(shape: BatchShape, addresses: Integers, batch: ForwardBatch) 
     records = sequence_records(batch.sequences, batch.counts, batch.decodes, shape)
     count, past = records[:, COUNT], records[:, PAST]
     positions = _runs(past, count, shape.tokens)
-    if shape.width:
-        records = records.repeat(shape.width, axis=0)
-        records[:, START], records[:, COUNT] = np.arange(shape.tokens), records[:, COUNT] > 0
     if shape.prefills:
         total = (past + count)[shape.decodes :]
         records[shape.decodes :, EARLIER] = total.cumsum() - total
+    if shape.width:
+        drafts = records[: shape.decodes].repeat(shape.width, axis=0)
+        drafts[:, START], drafts[:, COUNT] = np.arange(len(drafts)), drafts[:, COUNT] > 0
+        records = np.concatenate([drafts, records[shape.decodes :]])
     parts = [addresses.ravel(), records.ravel()]
     if shape.kept:
         tail = records.copy()
@@ -144,6 +151,18 @@ class Gatherer:
         return from_codes(gathered, self._dtype) if self._pool.specs[layer].narrow else gathered
 
 
+class _BesidePrefills(Slots):
+    """Drafts and prompts in one row. They have kernels of their own, so an operation runs once for each."""
+
+    def flattened(self, operation: Callable[..., Tensor], *arguments: object) -> Tensor:
+        assert self.decodes is not None
+        slots, drafts = Slots(*self)._replace(rows=0), len(self.decodes)
+        y = operation(*arguments, slots._replace(decodes=None, drafts=None))
+        first = (x[:, :drafts] if isinstance(x, Tensor) else x for x in arguments)
+        y[:, :drafts] = operation(*first, slots._replace(prefills=None, gather=None))
+        return y
+
+
 class FlatBatch:
     """The metadata on the device, as the layers see it.
 
@@ -173,7 +192,8 @@ class FlatBatch:
     def recurrent(self, layer: int, spec: RecurrentSpec) -> Slots:
         drafts = Drafts(self._tables[1][layer], self._shape.width) if self._shape.width else None
         decodes, prefills = self._split
-        return Slots(self._tables[0][layer], decodes, prefills, drafts=drafts, rows=self._rows, narrow=spec.narrow)
+        slots = Slots(self._tables[0][layer], decodes, prefills, drafts=drafts, rows=self._rows, narrow=spec.narrow)
+        return _BesidePrefills(*slots._replace(rows=1)) if drafts and self._shape.prefills else slots
 
     def key_value(self, layer: int, spec: KeyValueSpec) -> Slots:
         owner = layer if spec.source is None else spec.source
@@ -198,7 +218,8 @@ class FlatBatch:
 
     def advance(self, counts: Tensor) -> None:
         """Adds to each sequence of a verifying pass the tokens of a commit that the host has not seen yet."""
-        by_sequence = self.records.view(len(counts), -1, COLUMNS)
+        drafts = len(counts) * self._shape.width
+        by_sequence = self.records[:drafts].view(len(counts), -1, COLUMNS)
         by_sequence[..., PAST] += counts[:, None]
         by_sequence[..., LOGGED].masked_fill_(counts[:, None] > 0, 0)
-        self.positions.view(len(counts), -1).add_(counts[:, None])
+        self.positions.view(-1)[:drafts].view(len(counts), -1).add_(counts[:, None])

@@ -89,7 +89,7 @@ def commit_pending(kinds: Kinds, dtype: torch.dtype, counts: Tensor, metadata: T
     tables, records = metadata.tensor_split([2 * sum(sizes) * ADDRESSES])
     for spec, (table, pending) in zip(kinds, tables.view(2, -1, ADDRESSES).split(sizes, dim=1)):
         layers = (table, pending, records.view(-1, COLUMNS), counts)
-        narrow = {"narrow": True} if spec.narrow else {}  # the CPU's kernels never get a narrow cache
+        narrow: dict = {"narrow": True} if spec.narrow else {}  # the CPU's kernels never get a narrow cache
         if isinstance(spec, KeyValueSpec):
             commit_entries(like, *layers, spec.width, spec.window, **narrow)
         else:

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -21,12 +22,22 @@ from .specs import Homes, KeyValueSpec, Specs, adopted
 Part = tuple[int, int]  # a layer, and a column of its row in the address table
 
 
+class Follower(Protocol):
+    """Keeps more for each sequence of a pool, such as a drafter's cache, which is forked and freed along with it."""
+
+    def fork(self, parents: list[Sequence], children: list[Sequence]) -> None: ...
+
+    def free(self, sequence: Sequence) -> None: ...
+
+
 class StatePool:
     """Only the pool allocates, forks and frees. A part of a layer is allocated where and when it is first written.
 
     Nothing is cleared. Every reader takes a sequence without a past for zeros, and reads no entry beyond its length.
     A pool without `recurrent` has pages alone, which is enough for a single pass.
     """
+
+    follower: Follower | None = None
 
     def __init__(self, specs: Specs, recurrent: bool = True) -> None:
         self.specs, self.recurrent, self.capacity = adopted(specs), recurrent, 0
@@ -62,6 +73,8 @@ class StatePool:
             heapq.heappush(self._free, sequence.slot)
             for table in self.tables.values():
                 table.release(sequence.slot)
+            if self.follower is not None:
+                self.follower.free(sequence)
 
     def fork(self, parents: list[Sequence]) -> list[Sequence]:
         """A copy of each sequence. This is the one thing that copies recurrent states."""
@@ -73,6 +86,8 @@ class StatePool:
         pairs = [(parent.slot, child.slot) for parent, child in zip(parents, children) if parent.length]
         self._detach_unless_training()
         self._copy(None, [source for source, _ in pairs], [target for _, target in pairs])
+        if self.follower is not None:
+            self.follower.fork(parents, children)
         return children
 
     def select(self, sequences: list[Sequence], rows: list[int]) -> list[Sequence]:

@@ -28,7 +28,7 @@ SAMPLINGS = [
 
 
 @torch.no_grad()
-def play(model, method, seed, count=6, longest=58, most=12):
+def play(model, method, seed, count=6, longest=58, most=12, cancels=True):
     """Requests arrive, share prefixes, end and are cancelled at random, with room for four pages. Returns outputs."""
     rng, ended = random.Random(seed), []
     config = ContinuousBatchingConfig(
@@ -39,11 +39,11 @@ def play(model, method, seed, count=6, longest=58, most=12):
         ids = prompt(longest, index % 2)[: rng.choice([1, longest // 2, longest, longest])]
         ends = frozenset(rng.sample(range(96), 4))
         unsent.append(Request(str(index), ids, rng.randint(most // 2, most), ends, SAMPLINGS[index % 3], index))
-    victim = unsent[-1]
+    victim = unsent[-1] if cancels else None
     while unsent or engine.busy:
         if unsent and rng.random() < 0.6:
             engine.scheduler.add(unsent.pop(0))
-        if len(victim.generated) > 2 and not victim.ended:
+        if victim and len(victim.generated) > 2 and not victim.ended:
             engine.end(victim, "cancelled")
         if rng.random() < 0.05:
             engine.expect_changes()

@@ -133,10 +133,10 @@ def test_the_head_with_a_kept_cache_copies_and_embeddings():
 )
 def test_lookup_proposes_what_followed_before(text, drafts):
     lookup, text = Lookup(4, DEVICE), torch.tensor(text, device=DEVICE)
-    lookup.read([2, 0], [text[-3:], text], None)
+    lookup.read([2, 0], [text[-3:], text])
     lookup.forget(2)
-    lookup.read([2], [text[:-2]], None)
-    lookup.follow([2], torch.cat([text[-2:], text[:2]])[None], None, text.new_tensor([2]))
+    lookup.read([2], [text[:-2]])
+    lookup.follow([2], torch.cat([text[-2:], text[:2]])[None], text.new_tensor([2]))
     assert lookup.propose([0, 2], 3).tolist() == [drafts] * 2
 
 

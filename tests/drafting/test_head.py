@@ -10,18 +10,17 @@ import torch
 import torch.nn.functional as F
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, ContinuousBatchingConfig, Trainer
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Trainer
 from trl import SFTConfig, SFTTrainer
 
 from examples import demo
 from hub_upload.verify import verify
-from modeling.runtime.drafting.drafters import ModelDrafter
 
 from ..core.test_generation import letter_tokenizer
 from ..loading.checkpoints import WIDE_NEMOTRON, edit_config, load, nvfp4, quantise, read, write
 from ..ops.compare import DEVICE
 from ..tiny import random_ids, tiny_model
-from .helpers import CONSTANT, HEAD, padded_prompt, with_head
+from .helpers import CONSTANT, HEAD, overhear, padded_prompt, with_head
 
 DRAFTS = {"use_mtp": True, "num_assistant_tokens": 3, **CONSTANT}
 
@@ -76,41 +75,19 @@ def plain_drafts(model, tensors, text, count):
     return tokens[-count:].tolist()
 
 
-@pytest.mark.parametrize("entry", ["generate", "generate_batch"])
-def test_every_draft_is_that_of_the_plain_maths(source, entry, monkeypatch):
-    """Batching reads the prompts in pieces, and the first request decodes beside the second one's."""
-    model, prompt, proposed = load(source).to(DEVICE), padded_prompt(2, 9), []
-    propose, follow, read_tokens, texts = ModelDrafter.propose, ModelDrafter.follow, ModelDrafter.read, {0: [], 1: []}
-    prompts = [row[real.bool()].tolist() for row, real in zip(*prompt.values())]
-
-    def reading(drafter, seats, tokens, hidden):
-        for seat, new in zip(seats, tokens):
-            texts[seat] += new.tolist()
-        read_tokens(drafter, seats, tokens, hidden)
-
-    def following(drafter, seats, tokens, hidden, counts):
-        for seat, new, count in zip(seats, tokens.tolist(), counts.tolist()):
-            texts[seat] += new[:count]
-        follow(drafter, seats, tokens, hidden, counts)
-
-    def proposing(drafter, seats, count):
-        drafts = propose(drafter, seats, count)
-        proposed.extend((seat, prompts[seat][:1] + texts[seat], row) for seat, row in zip(seats, drafts.tolist()))
-        return drafts
-
-    for name, spy in {"read": reading, "follow": following, "propose": proposing}.items():
-        monkeypatch.setattr(ModelDrafter, name, spy)
-    if entry == "generate":
-        outputs = model.generate(**prompt, max_new_tokens=6, **DRAFTS)[:, 9:].tolist()
-    else:
-        batching = ContinuousBatchingConfig(max_batch_tokens=5, num_blocks=4)
-        results = model.generate_batch(prompts, None, batching, warmup=False, max_new_tokens=6, **DRAFTS)
-        outputs = [result.generated_tokens for result in results.values()]
-    tensors = read(source)
-    assert len(proposed) >= 6
-    for seat, text, drafts in proposed:
-        whole = prompts[seat] + outputs[seat]
-        assert text[: len(whole)] == whole[: len(text)]
+@pytest.mark.parametrize("given", ["input_ids", "inputs_embeds"])
+@torch.no_grad()
+def test_every_draft_is_that_of_the_plain_maths(source, given, monkeypatch):
+    """The prompts are read in two chunks. test_states.py has continuous batching."""
+    model, prompt, tensors = load(source).to(DEVICE), padded_prompt(2, 9), read(source)
+    want = model.generate(**prompt, max_new_tokens=8)
+    texts = [row[real].tolist() for row, real in zip(want, F.pad(prompt["attention_mask"], (0, 8), value=1).bool())]
+    if given == "inputs_embeds":
+        prompt[given] = model.get_input_embeddings()(prompt.pop("input_ids"))
+    heard = overhear(monkeypatch, lambda request: texts[request.index], new=8)
+    assert model.generate(**prompt, max_new_tokens=8, prefill_chunk_size=5, **DRAFTS)[:, -8:].equal(want[:, 9:])
+    assert len(heard) >= 4
+    for text, drafts in heard:
         assert drafts == plain_drafts(model, tensors, torch.tensor(text, device=DEVICE), 3)
 
 

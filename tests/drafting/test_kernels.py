@@ -10,14 +10,16 @@ from transformers import GenerationConfig
 from modeling import HybridCache
 from modeling.core.cache import CACHE_KEY, rows_of
 from modeling.core.drafting import batching_method
+from modeling.core.narrow_caches import NarrowCaches
 from modeling.runtime.drafting.policy import DraftPolicy
 from modeling.runtime.runner import ModelRunner
 from modeling.state.flat_batch import ForwardBatch
+from modeling.state.pool import StatePool
 
 from ..ops.compare import DEVICE
 from ..runtime.test_stages import A, B, spread
 from ..tiny import TINY, random_ids, tiny_model, using
-from .helpers import CONSTANT, LOOKUP, padded_prompt, script, with_head
+from .helpers import CONSTANT, LOOKUP, block_drafter, padded_prompt, script, with_head
 from .test_batching import assert_same, play
 
 pytestmark = pytest.mark.once
@@ -65,6 +67,48 @@ def test_two_rounds_whose_counts_the_host_has_not_seen(name):
         torch.testing.assert_close(decoder(tokens, past_key_values=cache)[0], expected, atol=3e-4, rtol=0)
 
 
+@pytest.mark.parametrize(
+    "name, backend, narrow",
+    [
+        *((name, "", False) for name in SHALLOW),
+        *(pytest.param(name, "triton", False, marks=pytest.mark.slow) for name in SHALLOW),
+        pytest.param("nemotron_h", "triton", True, marks=pytest.mark.slow),
+    ],
+)
+@torch.no_grad()
+def test_drafts_beside_prefills_and_behind_a_round_that_the_host_has_not_seen(name, backend, narrow):
+    """The wanted layers are the last and the one after it. Rounding to FP8 may differ by a step between back ends."""
+    model, ids = tiny_model(name, **SHALLOW[name]).to(DEVICE), random_ids(2, 14).to(DEVICE)
+    decoder, embed, depth = model.get_decoder(), model.get_input_embeddings(), len(model.get_decoder().blocks)
+    NarrowCaches(0 if narrow else None, narrow).apply(decoder)
+
+    def run(pool, rows, spans, decodes):
+        tokens, counts = [ids[row, a:b] for row, (a, b) in zip(rows, spans)], [b - a for a, b in spans]
+        batch = ForwardBatch(
+            pool, [sequences[row] for row in rows], counts, decodes, 0, decodes > 0, (depth - 1, depth)
+        )
+        return runner.execute(batch, embed(torch.cat(tokens)), lambda _: None)
+
+    def assert_states(output, row, start, end):
+        got, want = (torch.cat([own.hidden, *own.inner], dim=1) for own in (output, whole))
+        torch.testing.assert_close(got, want[14 * row :][start:end], atol=0.1 if narrow else 3e-4, rtol=0)
+
+    with using("torch"):
+        runner = ModelRunner(decoder)
+        sequences = (pool := StatePool(runner.resolved.specs)).add(2)
+        whole = run(pool, [0, 1], [(0, 14)] * 2, 0)
+        sequences = (pool := StatePool(runner.resolved.specs)).add(2)
+        run(pool, [0], [(0, 5)], 0)
+    with using(backend):
+        runner = ModelRunner(decoder)
+        for start, chunk in ((5, (0, 6)), (7, (6, 14))):
+            drafts, prefills = run(pool, [0, 1], [(start, start + 3), chunk], 1).split()
+            runner.commit(prefills)
+            runner.commit_drafts(drafts, ids.new_tensor([2]))
+            assert_states(drafts, 0, start, start + 3)
+            assert_states(prefills, 1, *chunk)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("counts", [[2], [2, 0, 0]], ids=["ends before a round", "ends before a step"])
 @torch.no_grad()
@@ -106,12 +150,12 @@ def test_a_head_drafts_in_one_graph_what_it_drafts_by_passes(log):
     heads = [model.lm_head] * 2 + [torch.nn.Linear(size, 96, bias=False, device=DEVICE)]
 
     def drafts():
-        drafter = method.drafter(DEVICE, three_rows)
-        drafter.read(seats, list(tokens[:, :6]), list(hidden[:, :6]))
+        drafter = method.drafter(model, three_rows)
+        drafter.read(seats, [6, 6], tokens[:, :6].flatten(), hidden[:, :6].flatten(0, 1))
         for start, counts, model.lm_head in zip((6, 9, 12), ([1, 3], [2, 1], [3, 2]), heads):
             turn = slice(start, start + 3)
             drafter.follow(seats, tokens[:, turn], hidden[:, turn], torch.tensor(counts, device=DEVICE))
-            yield drafter.propose(seats, 3).tolist()
+            yield drafter.propose(seats, 3, tokens[:, start]).tolist()
 
     with using("torch"):
         want = list(drafts())
@@ -130,3 +174,14 @@ def test_rounds_under_a_device_map(log, rounds, monkeypatch, tmp_path):
     with using("triton"):
         got = spread(model, [A, "disk", B], tmp_path).generate(**prompt, max_new_tokens=9, **LOOKUP)
     assert got.tolist() == want.tolist() and rounds == [(4, [2]), (4, [4])] and log == ["capture", "replay"] * 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("places", [[A, B], [B, "disk"]], ids=["the last stage is a graph", "it is offloaded"])
+def test_a_block_drafter_under_a_device_map(places, tmp_path):
+    model, ids = tiny_model("nemotron_h", hybrid_override_pattern="M*").to(DEVICE), random_ids(2, 9).to(DEVICE)
+    drafter = block_drafter(model, "other")
+    with using("torch"):
+        want = drafter.propose(model, ids, 3)
+    with using("triton"):
+        torch.testing.assert_close(drafter.propose(spread(model, places, tmp_path), ids, 3), want, atol=3e-4, rtol=0)

@@ -18,7 +18,7 @@ from modeling.state.cache_rows import CacheRows
 from ..core.test_generation import letter_tokenizer
 from ..ops.compare import DEVICE
 from ..tiny import tiny_model
-from .helpers import CONSTANT
+from .helpers import CONSTANT, block_drafter
 
 pytestmark = pytest.mark.once
 VOCABULARY, LENGTH, PROMPT = 4, 3, [1, 3]
@@ -58,11 +58,16 @@ def test_rows_that_go_at_their_own_speed(broken, rounds):
     assert broken or set(rounds[0][1]) == {0, 1, 2}
 
 
+@pytest.mark.parametrize("drafter", ["lookup", "dspark"])
 @torch.no_grad()
-def test_requests_whose_penalty_reads_the_text(broken, rounds):
+def test_requests_whose_penalty_reads_the_text(drafter, broken, rounds):
+    """All but the first begin from a snapshot."""
     model = tiny_model("nemotron_h", hybrid_override_pattern="M*", vocab_size=VOCABULARY).to(DEVICE)
     settings = {"max_new_tokens": LENGTH, "temperature": 0.8, "repetition_penalty": 2.0, "n": 1000}
-    outputs = model.generate_batch([PROMPT], prompt_lookup_num_tokens=2, **settings, **CONSTANT)
+    block = block_drafter(model, pard_token=0, dflash_config={"causal": True})
+    blocks = {"assistant_model": block, "num_assistant_tokens": 2}
+    settings |= blocks if drafter == "dspark" else {"prompt_lookup_num_tokens": 2}
+    outputs = model.generate_batch([PROMPT], **settings, **CONSTANT)
     processors = LogitsProcessorList([RepetitionPenaltyLogitsProcessor(2.0), TemperatureLogitsWarper(0.8)])
     texts = [output.generated_tokens for output in outputs.values()]
     assert rounds and fits(texts, lambda ids: model(ids).logits, processors) != broken

@@ -13,17 +13,21 @@ _FREQUENCIES: dict[tuple[float, int, torch.device], Tensor] = {}
 def normed_rotary(
     qk: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float, base: float, positions: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """qk is (rows, time, query heads + key heads, size), and the weights (heads, size). The rotation is in float32.
+    """Calls `rotate` on the queries and keys side by side, with the frequencies of a base."""
+    q, k = rotate(qk, (q_weight, k_weight), eps, frequencies(base, qk.shape[-1], qk.device), positions)
+    return q, k
 
-    positions: (rows or 1, time). Returns the queries and the keys.
+
+def rotate(x: Tensor, weights: tuple[Tensor, ...], eps: float, turns: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
+    """x is (rows, time, heads, size). Its heads form one or two parts, each of which has weights (its heads, size).
+
+    turns: (size / 2,) float32 frequencies. positions: (rows or 1, time). Returns the parts, rotated in float32.
     """
-    size, heads = qk.shape[-1], (len(q_weight), len(k_weight))
-    turns, positions = frequencies(base, size, qk.device), positions.to(qk.device)
-    if choose("rotary", qk, triton=not needs_grad(qk, q_weight, k_weight)) == "triton":
-        from .kernels import normed_rotary_triton
+    size, heads, positions = x.shape[-1], [len(weight) for weight in weights], positions.to(x.device)
+    if choose("rotary", x, triton=not needs_grad(x, *weights)) == "triton":
+        from .kernels import rotate_triton
 
-        q, k = normed_rotary_triton(qk, q_weight, k_weight, eps, turns, positions).split(heads, dim=2)
-        return q, k
+        return rotate_triton(x, weights, eps, turns, positions).split(heads, dim=2)
     angles = positions[..., None, None] * turns
     cos, sin = angles.cos(), angles.sin()
     own, partner = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
@@ -32,8 +36,7 @@ def normed_rotary(
         x = norm(x.flatten(2), weight.flatten(), eps, group=size).view(x.shape)
         return torch.addcmul(x * own, x.roll(size // 2, dims=-1), partner).to(x.dtype)
 
-    q, k = qk.split(heads, dim=2)
-    return rotated(q, q_weight), rotated(k, k_weight)
+    return tuple(rotated(part, weight) for part, weight in zip(x.split(heads, dim=2), weights))
 
 
 def _frequencies(base: float, size: int, device: torch.device) -> Tensor:

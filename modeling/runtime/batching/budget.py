@@ -41,22 +41,32 @@ def _paged(specs: Specs) -> list[KeyValueSpec]:
 
 
 class _Room(NamedTuple):
-    """The bytes that one device has to give, and those that a slot and a page take there."""
+    """The bytes that one device has to give, and those that a slot and a page take there.
+
+    windows: the most that a slot's windows hold. unbounded: the part of a page that lies outside them.
+    """
 
     memory: float
     slot: int
     page: int
+    windows: int
+    unbounded: int
 
     @classmethod
     def of(cls, memory: float, specs: Specs, dtype: torch.dtype) -> "_Room":
-        return cls(memory, max(1, slot_bytes(specs, dtype)), max(1, page_bytes(specs, dtype)))
+        pages = {i: ceil_div(size, PAGE_TOKENS) for i, spec in specs.items() if (size := getattr(spec, "window", 0))}
+        windows = sum(count * page_bytes({i: specs[i]}, dtype) for i, count in pages.items())
+        unbounded = page_bytes({i: spec for i, spec in specs.items() if i not in pages}, dtype)
+        return cls(memory, max(1, slot_bytes(specs, dtype)), max(1, page_bytes(specs, dtype)), windows, unbounded)
 
     @property
     def slots(self) -> int:
         return int(_SLOTS_SHARE * self.memory // self.slot)
 
     def pages(self, slots: int) -> int:
-        return int((self.memory - slots * self.slot) // self.page)
+        free = self.memory - slots * self.slot
+        beside_full_windows = (free - slots * self.windows) // self.unbounded if self.unbounded else -1
+        return int(max(free // self.page, beside_full_windows))
 
 
 def plan_budget(
@@ -90,7 +100,7 @@ def plan_budget(
     slots = min(requests + snapshots, *(room.slots for room in rooms))
     pages = min(room.pages(slots) for room in rooms)
     if slots < 1 or pages < 1:
-        memory, each, _ = min(rooms, key=lambda room: (min(room.slots, 1), room.pages(slots)))
+        memory, each, *_ = min(rooms, key=lambda room: (min(room.slots, 1), room.pages(slots)))
         raise ValueError(
             f"{memory / 2**20:.1f} MiB, which is max_memory_percent={share} of the free memory, do not hold one "
             f"sequence's {each / 2**20:.1f} MiB of state beside its keys and values. Raise it, or free some memory."

@@ -14,8 +14,9 @@ from ...ops.checksum.entry import checksums
 from ...state.flat_batch import BatchShape, ForwardBatch
 from ...state.pool import StatePool
 from ..buckets import batched, batched_shapes, padded
+from ..drafting.costs import Load
 from ..drafting.method import Method
-from ..drafting.speculator import Speculator
+from ..drafting.speculator import StateSpeculator
 from ..ends import Ends, LanguageModel, home_device
 from ..engine import Engine
 from ..request import Request
@@ -28,6 +29,7 @@ from .scheduler import MAX_CHUNKS, Scheduler
 
 BASE = "__base__"  # PEFT's name for no adapter
 _PAGES_A_SLOT = 16  # the pool starts with this many pages for each slot, and grows
+_WARMED_DRAFTS = 256  # a round with more drafts in all is captured when it comes a second time
 
 
 class OnlineEngine(Engine):
@@ -58,6 +60,8 @@ class OnlineEngine(Engine):
         self._graphs = graphs is None or all(graphs if isinstance(graphs, tuple) else [graphs])
         self._guard: Guard | None = None
         self._runners: dict[str | None, ModelRunner] = {}
+        # A job of known size or a seeded one has to repeat. The passes of a service depend on the clock anyway.
+        self._timed = requests is None and config.seed is None
         self._adapters: dict[str | None, int] = {None: 0}
         scheduler = Scheduler(pool, budget, config.allow_block_sharing)
         super().__init__(scheduler, self._new_sampler(), None, has_kernels(self._device) if ahead is None else ahead)
@@ -92,7 +96,8 @@ class OnlineEngine(Engine):
 
     def step(self) -> None:
         self._look_for_changes()
-        self.speculator = self.speculator or self._new_speculator()
+        if self.speculator is None:
+            self._set_speculator(self._method)
         for request in self.scheduler.admit(self._salt):
             try:
                 self.runner(request.adapter)
@@ -109,10 +114,11 @@ class OnlineEngine(Engine):
     def release_model(self) -> None:
         """Forgets all that follows from the model as it is."""
         self.scheduler.forget_prefixes()
-        self._guard, self._runners, self.speculator = None, {}, None
+        self._guard, self._runners = None, {}
+        self._set_speculator(None)
 
     def warm_up(self, capture: bool) -> None:
-        """Compiles the kernels, and with `capture` makes every graph that passes without drafts can need."""
+        """Compiles the kernels, and with `capture` makes every graph of a plain pass, and those of small rounds."""
         runner, pool, budget = (
             ModelRunner(self._model.get_decoder(), ends := Ends.of(self._model)),
             self.scheduler.pool,
@@ -120,12 +126,9 @@ class OnlineEngine(Engine):
         )
         if not (has_kernels(self._device) and runner.runs_ahead(False) and runner.works_in_place(ends.like, False)):
             return
-        self.speculator = self._new_speculator()
-        kept, token = (
-            int(not (self.speculator and self.speculator.reads_hidden)),
-            ends.like.new_zeros(1, dtype=torch.long),
-        )
-        batch = ForwardBatch(pool, pool.add(1), [1], 1, kept)
+        layers, token = self._method and self._method.layers, ends.like.new_zeros(1, dtype=torch.long)
+        kept = int(layers is None)
+        batch = ForwardBatch(pool, pool.add(1), [1], 1, kept, hidden_layers=layers or ())
         runner.execute(batch, token, lambda _: None)
         for shape in (
             batched_shapes(budget.requests, MAX_CHUNKS, budget.tokens, kept) if capture and self._graphs else ()
@@ -133,31 +136,46 @@ class OnlineEngine(Engine):
             for _ in range(2):  # the second call captures
                 runner.execute(batch, token, lambda _, bucket=shape: bucket)  # type: ignore[misc]
         pool.free(batch.sequences)
-        if self.speculator is not None:
-            self._warm_up_drafts(self.speculator, runner, token)
+        if self._method is not None:
+            sizes = (self.pad(BatchShape(rows, 0, rows, width=1)) for rows in range(1, budget.requests + 1))
+            buckets = list({size.decodes for size in sizes if size and capture})
+            self._warm_up_drafts(self._method, runner, token, buckets)
         checksums([token])  # this compiles the guard's kernel, and waits for the passes so that no request has to
 
-    def _warm_up_drafts(self, speculator: Speculator, runner: ModelRunner, token: torch.Tensor) -> None:
-        """Runs a round on a spare sequence, at an index that no request has."""
-        drafter, pool, indices, one = speculator.drafter, self.scheduler.pool, [self.budget.requests], token + 1
-        tokens = torch.cat([token, drafter.propose(indices, 1)[0].to(token.device)])
-        output = runner.execute(ForwardBatch(pool, pool.add(1), [2], 1, verifies=True), tokens, self.pad)
-        runner.commit_drafts(output, one)
+    def _warm_up_drafts(self, method: Method, runner: ModelRunner, token: torch.Tensor, buckets: list[int]) -> None:
+        """Runs a prefill and rounds on a spare sequence, with a spare drafter. Each bucket of rows gets its graphs."""
+        pool, request, rows = self.scheduler.pool, Request("", [0] * 3), 1
+
+        def pad(shape: BatchShape) -> BatchShape | None:
+            return None if shape.prefills else self.pad(shape._replace(decodes=rows, tokens=rows * shape.width))
+
+        speculator, (request.sequence,), request.index = method.speculator(self._model, pad), pool.add(1), 0
+        batch = ForwardBatch(pool, [request.state], [2], 0, hidden_layers=method.layers or ())
+        runner.commit(output := runner.execute(batch, token.repeat(2), pad))
+        if speculator.layers is not None:
+            speculator.note(output, token.repeat(2), set())
+        policy = speculator.policy
+        rounds = [
+            (n, k) for n in buckets for k in policy.counts if n * k <= _WARMED_DRAFTS and policy.can_gain(Load(n))
+        ]
+        for rows, count in sorted(2 * rounds, reverse=True) or [(1, policy.counts[0])]:  # noqa: B007
+            speculator.propose({0: request}, [request], count, token, self._tokens)
+            tokens = token.repeat(count + 1)
+            output = runner.execute(batch._replace(counts=[count + 1], decodes=1, verifies=True), tokens, pad)
+            runner.commit_drafts(output, token + 1)
+            speculator.follow([request], tokens[None], output, token + 1)
         pool.pending.synchronize()
-        pool.free(output.batch.sequences)
-        drafter.follow(indices, tokens[None], output.hidden[None], one)
-        drafter.read(indices, [tokens], [output.hidden] if drafter.reads_hidden else None)
-        drafter.forget(*indices)
+        pool.free(batch.sequences)
 
     def _new_sampler(self) -> Sampler:
         return Sampler(self.budget.requests, self._model.config.vocab_size, self._device, self._fail)
 
-    def _new_speculator(self) -> Speculator | None:
+    def _set_speculator(self, method: Method | None) -> None:
         def pad(shape: BatchShape) -> BatchShape | None:  # a drafter catches up on any number of prompts at once
             return padded(shape) if shape.prefills and self._graphs else self.pad(shape)
 
-        method = self._method
-        return None if method is None else Speculator(method.drafter(self._device, pad), method.policy(self._model))
+        self.speculator = speculator = method and method.speculator(self._model, pad, self._timed)
+        self.scheduler.pool.follower = speculator if isinstance(speculator, StateSpeculator) else None
 
     def _fail(self, request: Request, error: Exception) -> None:
         self.end(request, str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}")

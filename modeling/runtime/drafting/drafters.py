@@ -1,4 +1,4 @@
-"""The drafters: prompt lookup, and a model that drafts, which is a smaller one or the target's own head.
+"""What a drafter is, and two of them: prompt lookup, and a model that drafts token by token.
 
 All draft greedily. A draft is accepted where the target chooses that very token, so no drafter can change the output.
 """
@@ -18,28 +18,25 @@ from ...ops.transfer import staged, upload
 from ...state.flat_batch import ForwardBatch
 from ...state.pool import StatePool
 from ...state.sequence import Sequence
+from ...state.specs import Specs
 from ..buckets import Pad
 from ..ends import Ends, LanguageModel
 from ..layer_loop import Decoder
 from ..prefill import CHUNK_TOKENS
-from ..runner import ForwardOutput, ModelRunner
+from ..runner import ForwardOutput, ModelRunner, with_rows
+from .costs import Cost
 
 LONGEST_MATCH = 32
 _SHORTEST_TEXT, _LONGEST_TEXT = 256, 32768  # the latest tokens that prompt lookup keeps of each text
 
 
 class Drafter(Protocol):
-    """Proposes tokens for a text at each request index. With the in-place kernels, no method waits for the device.
+    """Proposes tokens for a text at each request index. With the in-place kernels, no method waits for the device."""
 
-    reads_hidden: whether it wants, with each token, the target's final hidden state from which that was chosen.
-    """
-
-    reads_hidden: bool
-
-    def read(self, indices: list[int], tokens: list[Tensor], hidden: list[Tensor] | None) -> None:
+    def read(self, indices: list[int], tokens: list[Tensor]) -> None:
         """Appends any number of tokens to each request index's text."""
 
-    def follow(self, indices: list[int], tokens: Tensor, hidden: Tensor | None, counts: Tensor) -> None:
+    def follow(self, indices: list[int], tokens: Tensor, counts: Tensor) -> None:
         """Appends a round's tokens: the first counts[i] of tokens[i], where the counts are still on the device."""
 
     def propose(self, indices: list[int], count: int) -> Tensor:
@@ -48,7 +45,50 @@ class Drafter(Protocol):
     def forget(self, index: int) -> None: ...
 
 
-class _Table:
+class StateDrafter(Protocol):
+    """Proposes tokens for the sequence in each slot of the target's pool, from the target's states at its tokens."""
+
+    def read(self, slots: list[int], counts: list[int], tokens: Tensor, states: Tensor) -> None:
+        """The target has read counts[i] more tokens in slots[i]. They lie end to end, as ids or as embeddings."""
+
+    def follow(self, slots: list[int], tokens: Tensor, states: Tensor, counts: Tensor) -> None:
+        """It has kept the first counts[i] positions of a round, and has chosen tokens[i] from the states[i] there."""
+
+    def propose(self, slots: list[int], count: int, anchors: Tensor) -> Tensor:
+        """(slots, count) tokens that may follow the anchors, which are the last tokens and have not been read."""
+
+    def fork(self, parents: list[int], children: list[int]) -> None: ...
+
+    def forget(self, slot: int) -> None: ...
+
+
+class DraftCache:
+    """A drafter's own pool, with a sequence for each request index or slot that it has met."""
+
+    def __init__(self, specs: Specs) -> None:
+        self.pool, self._sequences = StatePool(specs), dict[int, Sequence]()
+
+    def at(self, indices: list[int]) -> list[Sequence]:
+        if new := [index for index in indices if index not in self._sequences]:
+            self._sequences.update(zip(new, self.pool.add(len(new))))
+        return [self._sequences[index] for index in indices]
+
+    def settled(self, indices: list[int]) -> list[Sequence]:
+        """As `at`, and waits for the device if the host does not know one of their lengths yet."""
+        sequences, commit = self.at(indices), self.pool.pending.commit
+        if commit is not None and not set(sequences).isdisjoint(commit.sequences):
+            self.pool.pending.synchronize()
+        return sequences
+
+    def fork(self, parents: list[int], children: list[int]) -> None:
+        self._sequences.update(zip(children, self.pool.fork(self.settled(parents))))
+
+    def forget(self, index: int) -> None:
+        if index in self._sequences:
+            self.pool.free([self._sequences.pop(index)])
+
+
+class Table:
     """A row for each request index, on the device. A new row holds `fill`."""
 
     def __init__(self, fill: int) -> None:
@@ -72,18 +112,16 @@ class _Table:
 class Lookup:
     """Proposes what came after the latest of the longest matches of the text's last `longest` tokens."""
 
-    reads_hidden = False
-
     def __init__(self, longest: int, device: torch.device) -> None:
-        self._longest, self._texts, self._bounds = longest, _Table(-1), dict[int, int]()  # on each text's length
+        self._longest, self._texts, self._bounds = longest, Table(-1), dict[int, int]()  # on each text's length
         self._steps = torch.arange(_LONGEST_TEXT, device=device)
 
-    def read(self, indices: list[int], tokens: list[Tensor], hidden: list[Tensor] | None) -> None:
+    def read(self, indices: list[int], tokens: list[Tensor]) -> None:
         tokens = [text[-_LONGEST_TEXT:] for text in tokens]
         counts = upload([len(text) for text in tokens], self._steps.device)
-        self.follow(indices, pad_sequence(tokens, batch_first=True), None, counts)
+        self.follow(indices, pad_sequence(tokens, batch_first=True), counts)
 
-    def follow(self, indices: list[int], tokens: Tensor, hidden: Tensor | None, counts: Tensor) -> None:
+    def follow(self, indices: list[int], tokens: Tensor, counts: Tensor) -> None:
         self._bounds.update({index: self._bounds.get(index, 0) + tokens.shape[1] for index in indices})
         table, rows = self._table(indices)
         places = self._steps[: table.shape[1]] + counts[:, None]
@@ -108,38 +146,50 @@ class Lookup:
 
 
 class DraftModel(NamedTuple):
-    """A decoder that drafts through the embedding and head of `ends`, which is itself or the target.
-
-    reads_hidden: its input is a token's embedding joined to the hidden state from which that token was chosen.
-    """
+    """A decoder that drafts through the embedding and head of `ends`, which is itself or the target."""
 
     decoder: Decoder
     ends: LanguageModel
-    reads_hidden: bool
+
+    @property
+    def layers(self) -> tuple[int, ...] | None:
+        return None
+
+    @property
+    def specs(self) -> Specs:
+        return ModelRunner(self.decoder).resolved.specs
+
+    def drafter(self, pad: Pad) -> Drafter | StateDrafter:
+        return ModelDrafter(self, pad)
+
+    def cost(self) -> Cost:
+        return Cost.of(ModelRunner(self.decoder), self.ends.get_output_embeddings())
 
 
 class ModelDrafter:
-    """Its sequences hold accepted tokens only. Each further draft comes from a pass over the drafts before it."""
+    """Its sequences hold accepted tokens only. Each further draft comes from a pass over the drafts before it.
+
+    A drafting head also gets `hidden`: for each token, the target's final hidden state from which that was chosen.
+    """
 
     def __init__(self, model: DraftModel, pad: Pad) -> None:
-        self._model, self.reads_hidden, self._pad = model, model.reads_hidden, pad
+        self._model, self._pad, self.cache = model, pad, DraftCache(model.specs)
         self._runner, self._ends = ModelRunner(model.decoder), Ends.of(model.ends)
-        self._pool, self._sequences = StatePool(self._runner.resolved.specs), dict[int, Sequence]()
-        self._outputs = _Table(0)  # the final hidden state at each text's last token
+        self._outputs = Table(0)  # the final hidden state at each text's last token
 
-    def read(self, indices: list[int], tokens: list[Tensor], hidden: list[Tensor] | None) -> None:
+    def read(self, indices: list[int], tokens: list[Tensor], hidden: list[Tensor] | None = None) -> None:
         self._runner, self._ends = ModelRunner(self._model.decoder), Ends.of(self._model.ends)
-        length = max(1, CHUNK_TOKENS // len(indices))
+        length = CHUNK_TOKENS if sum(map(len, tokens)) <= CHUNK_TOKENS else max(1, CHUNK_TOKENS // len(indices))
         for start in range(0, max(map(len, tokens)), length):
             rows, chunk = [row for row, text in enumerate(tokens) if len(text) > start], slice(start, start + length)
             ids, taken = [tokens[row][chunk] for row in rows], [indices[row] for row in rows]
             states = None if hidden is None else torch.cat([hidden[row][chunk] for row in rows])[None]
-            batch = ForwardBatch(self._pool, self._sequences_at(taken), [len(text) for text in ids], 0, kept=1)
+            batch = ForwardBatch(self.cache.pool, self.cache.at(taken), [len(text) for text in ids], 0, kept=1)
             output = self._runner.execute(batch, self._embed(torch.cat(ids)[None], states)[0], self._pad)
             self._runner.commit(output)
             self._keep(taken, output.hidden)
 
-    def follow(self, indices: list[int], tokens: Tensor, hidden: Tensor | None, counts: Tensor) -> None:
+    def follow(self, indices: list[int], tokens: Tensor, counts: Tensor, hidden: Tensor | None = None) -> None:
         output = self._verify(indices, self._embed(tokens, hidden), counts)
         self._runner.commit_drafts(output, counts)
         self._keep(indices, output.hidden)
@@ -178,46 +228,34 @@ class ModelDrafter:
         metadata = staged(np.concatenate([own for _, _, own in passes]), hidden.device)
         with without_autocast(hidden):
             unseen = runner.unseen_counts(batches[0], size, hidden.device)
-            return runner.resolved.graphs.run(
-                key, whole, F.pad(hidden, (0, 0, 0, 0, 0, size - rows)), metadata, unseen
-            )[:rows]
+            return runner.resolved.graphs.run(key, whole, with_rows(hidden, size), metadata, unseen)[:rows]
 
     def _draft(self, count: int, read: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         """`read` maps embeddings to the final hidden state (rows, 1, hidden) after them, and changes no state."""
-        drafts = self._ends.logits(hidden).argmax(dim=-1)
+        drafts, joins = self._ends.logits(hidden).argmax(dim=-1), self._model.layers is not None
         while drafts.shape[1] < count:
-            last = read(self._embed(drafts, hidden))
+            last = read(self._embed(drafts, hidden if joins else None))
             drafts = torch.cat([drafts, self._ends.logits(last).argmax(dim=-1)], dim=1)
-            hidden = torch.cat([hidden, last.to(hidden)], dim=1) if self.reads_hidden else hidden
+            hidden = torch.cat([hidden, last.to(hidden)], dim=1) if joins else hidden
         return drafts
 
     def forget(self, index: int) -> None:
-        if index in self._sequences:
-            self._pool.free([self._sequences.pop(index)])
-            self._outputs.clear(index)
+        self.cache.forget(index)
+        self._outputs.clear(index)
 
     def _embed(self, tokens: Tensor, hidden: Tensor | None) -> Tensor:
-        embeddings = self._ends.embed(tokens.to(self._ends.like.device))
-        return (
-            torch.cat([embeddings, hidden.to(embeddings)], dim=-1)
-            if self.reads_hidden and hidden is not None
-            else embeddings
-        )
+        like = self._ends.like
+        embeddings = tokens.to(like) if tokens.is_floating_point() else self._ends.embed(tokens.to(like.device))
+        return embeddings if hidden is None else torch.cat([embeddings, hidden.to(embeddings)], dim=-1)
 
     def _batch(self, indices: list[int], width: int) -> ForwardBatch:
-        return ForwardBatch(
-            self._pool, self._sequences_at(indices), [width] * len(indices), len(indices), verifies=True
-        )
+        rows = len(indices)
+        return ForwardBatch(self.cache.pool, self.cache.at(indices), [width] * rows, rows, verifies=True)
 
     def _verify(self, indices: list[int], embeddings: Tensor, last: Tensor | None = None) -> ForwardOutput:
         return self._runner.execute(
             self._batch(indices, embeddings.shape[1]), embeddings.flatten(0, 1), self._pad, last
         )
-
-    def _sequences_at(self, indices: list[int]) -> list[Sequence]:
-        new = [index for index in indices if index not in self._sequences]
-        self._sequences.update(zip(new, self._pool.add(len(new))))
-        return [self._sequences[index] for index in indices]
 
     def _keep(self, indices: list[int], outputs: Tensor) -> None:
         table, rows = self._outputs.at(indices, self._ends.like, outputs.shape[-1])
