@@ -40,30 +40,33 @@ def make_count(model: PreTrainedModel) -> None:
 
 
 @torch.no_grad()
-def make_head_count(model: PreTrainedModel) -> None:
+def make_head_count(model: PreTrainedModel, ends: list[int]) -> None:
     """The head goes by the second half, which is that of another token wherever a round is to end."""
     table, joining = model.get_input_embeddings().weight, model.mtp.layers[0].eh_proj.weight
     half = table.shape[1] // 2
     table[:, half:] = table[:, :half]
-    ends = [FIRST + round(TOKENS_A_ROUND * number) for number in range(1, LONG // 2)]
     table[ends, half:] = table[0, :half].clone()
     joining.zero_()[:half, half : 2 * half].diagonal().fill_(_LOUD)
 
 
-def lightning(keys: dict[str, object], device: str) -> PreTrainedModel:
-    """Experts and output head in NVFP4, Mamba's projections in FP8, the rest and the drafting head in bfloat16."""
+def lightning(keys: dict[str, object], device: str, ends: list[int] | None = None) -> PreTrainedModel:
+    """Experts and output head in NVFP4, Mamba's projections in FP8, the rest and the drafting head in bfloat16.
+
+    The head's draft is wrong after each of the tokens `ends`, by default so that three drafts yield TOKENS_A_ROUND.
+    """
     keys = {**keys, "num_nextn_predict_layers": 1}
     config, narrow = AutoConfig.for_model(**keys), {**keys, "moe_intermediate_size": 16, "mtp_loss_coef": 1.0}
     with torch.device(device):  # the routed experts would not fit in bfloat16, so this one has next to none
         donor = AutoModelForCausalLM.from_config(AutoConfig.for_model(**narrow), dtype=torch.bfloat16)
     make_count(donor)
-    make_head_count(donor)
+    make_head_count(donor, ends or [FIRST + round(TOKENS_A_ROUND * number) for number in range(1, LONG // 2)])
 
     def stored(module: str, weight: Tensor) -> dict[str, Tensor]:
         in_fp4, in_fp8 = "experts." in module or module == "lm_head", module.endswith((".in_proj", ".out_proj"))
         if module.startswith("mtp.") or not (in_fp4 or in_fp8):
             return {"weight": weight}
-        return (to_nvfp4 if in_fp4 else to_fp8)(weight.float(), weight.abs().max().item()).named_tensors()
+        parts = (to_nvfp4 if in_fp4 else to_fp8)(weight.float(), weight.abs().max().item()).named_tensors()
+        return parts if in_fp4 else {**parts, "input_scale": torch.ones(1)}  # which declares FP8 activations
 
     tensors = {}
     for name, tensor in donor.state_dict().items():

@@ -6,17 +6,19 @@ import pytest
 import torch
 from transformers import ContinuousBatchingConfig
 
+from benchmarks import agents
 from benchmarks.models import build
 from modeling.core.cache import CACHE_KEY, rows_of
+from modeling.runtime.drafting import costs
 from modeling.runtime.ends import Ends
 from modeling.runtime.engine import Engine
 from modeling.runtime.runner import ModelRunner
 from modeling.state.flat_batch import ForwardBatch
 
 from ..drafting.conftest import rounds  # noqa: F401
-from ..drafting.helpers import CONSTANT, LOOKUP, padded_prompt, perturbed, with_head
+from ..drafting.helpers import BLOCKS, CONSTANT, LOOKUP, block_drafter, overhear, padded_prompt, perturbed, with_head
 from ..runtime.test_batching import assert_greedy, prompt
-from ..tiny import TINY, random_ids, tiny_model
+from ..tiny import TINY, random_ids, tiny_model, using
 from .test_decode import PUBLISHED, graphs, steps
 
 pytestmark = pytest.mark.gpu
@@ -25,7 +27,8 @@ pytestmark = pytest.mark.gpu
 def drafters(model):
     head = {"head": {"use_mtp": True, "num_assistant_tokens": 3, **CONSTANT}} if hasattr(model, "mtp") else {}
     assistant = {"assistant_model": perturbed(model, 0.02), "num_assistant_tokens": 3, **CONSTANT}
-    return {"lookup": LOOKUP, "paced": {"prompt_lookup_num_tokens": 4}, "assistant": assistant, **head}
+    blocks = {kind: {"assistant_model": block_drafter(model, kind), **CONSTANT} for kind in ("dspark", "dflash")}
+    return {"lookup": LOOKUP, "paced": {"prompt_lookup_num_tokens": 4}, "assistant": assistant, **head, **blocks}
 
 
 def tiny(name):
@@ -49,13 +52,43 @@ def test_every_drafter_gives_the_plain_tokens_and_cache(name, rounds):  # noqa: 
 
 
 @pytest.mark.parametrize("name", ["nemotron_h-moe", "plamo2"])
-def test_continuous_batching(name):
+def test_continuous_batching(name, monkeypatch, passes):
+    monkeypatch.setattr(costs, "GRAPHS", costs.GRAPHS._replace(least_prefill=30))
     model, prompts = tiny(name), [prompt(5 + 13 * index, index) for index in range(7)]
     config = ContinuousBatchingConfig(max_requests_per_batch=3, num_blocks=8, max_batch_tokens=64)
     for options in drafters(model).values():
         outputs = model.generate_batch(prompts, None, config, max_new_tokens=30, eos_token_id=[7, 8], **options)
         for ids, output in zip(prompts, outputs.values()):
             assert_greedy(model, ids, output.generated_tokens)
+    assert any(shape.width and shape.prefills for shape in passes)
+
+
+@pytest.mark.parametrize("kind", BLOCKS)
+def test_a_block_drafters_graphs_draft_what_torch_does_after_a_snapshot_too(kind, monkeypatch):
+    model, prompts = with_head(), [prompt(70) + prompt(3 + 20 * index, index + 1) for index in range(3)]
+    config, drafter = ContinuousBatchingConfig(max_requests_per_batch=2, num_blocks=8), block_drafter(model, kind)
+    want = model.generate_batch(prompts, None, config, max_new_tokens=30)
+    heard = overhear(monkeypatch, lambda request: request.prompt + want[request.id].generated_tokens)
+    options = {"assistant_model": drafter, "num_assistant_tokens": 3, "warmup": False, **CONSTANT}
+    got = model.generate_batch(prompts, None, config, max_new_tokens=30, **options)
+    assert [x.generated_tokens for x in got.values()] == [x.generated_tokens for x in want.values()]
+    assert got["req_2"].cached_tokens and {key[0] for key in graphs(drafter)} == {"block", "context"}
+    with using("torch"):
+        for text, drafts in heard:
+            assert drafts == drafter.propose(model, torch.tensor([text]).cuda(), 3)[0].argmax(-1).tolist()
+
+
+@pytest.mark.parametrize("changes", [{}, {"use_swa": False, "causal": False}], ids=["a window", "both ways"])
+def test_a_block_at_the_published_widths_in_nvfp4(changes, monkeypatch):
+    """Without the benchmark's loud Markov head, the logits are those of the layers."""
+    monkeypatch.setattr(agents, "DSPARK", {**agents.DSPARK, **changes, "target_layer_ids": [0]})
+    model, ids = build(f"{agents.SHAPE}:1", "cuda"), torch.randint(1000, 60000, (3, 3000), device="cuda")
+    drafter = agents.dspark(model, [])
+    drafter.markov_head = None
+    got = drafter.propose(model, ids, 7).float()
+    with using("torch"):
+        want = drafter.propose(model, ids, 7).float()
+    assert ((got - want).norm(dim=-1) / want.norm(dim=-1)).max() < 0.05
 
 
 @pytest.mark.parametrize("settings", [{}, {"do_sample": True, "top_k": 5}, {"return_dict_in_generate": True}], ids=str)
