@@ -20,6 +20,7 @@ from hub_upload.cli import main
 from modeling.runtime.resolved import resolve_model
 from modeling.state.specs import KeyValueSpec, slot_bytes
 
+from .drafting.helpers import block_drafter
 from .hub.vocabularies import write_tokenizer_json
 from .snippets import ROOT, page, run_python, snippets
 from .tiny import tiny_model
@@ -32,6 +33,7 @@ STAND_INS = {
     "ai21labs/AI21-Jamba-Reasoning-3B": "jamba",
     "nvidia/Nemotron-H-4B-Base-8K": "nemotron_h",
     "nvidia/NVIDIA-Nemotron-3.5-Lightning-30B-A3B-BF16": "nemotron_h-moe",
+    "nvidia/NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4-DSpark": "nemotron_h-moe",
     "pfnet/plamo-2-1b": "plamo2",
     "my-finetune": "jamba",
 }
@@ -44,7 +46,9 @@ def test_the_snippets_run(path, tmp_path, monkeypatch):
     code, shell = ("\n".join(snippets(page(path), language)) for language in ("python", "sh"))
     assert set(re.findall(r'"([\w-]+/[\w.-]+)"', code)) <= STAND_INS.keys(), "it would reach for the hub"
     for name, family in STAND_INS.items():
-        if name in code + shell:
+        if name in code + shell and name.endswith("DSpark"):
+            block_drafter(tiny_model(family, vocab_size=320)).save_pretrained(name)
+        elif name in code + shell:
             head = {"num_nextn_predict_layers": 1, "mtp_loss_coef": 0.1} if "Lightning" in name else {}
             tiny_model(family, vocab_size=320, **head).save_pretrained(name)
             write_tokenizer_json(Path(name), "PreTrainedTokenizerFast")

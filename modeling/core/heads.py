@@ -209,11 +209,8 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
         if targets is None and labels is not None:
             targets = F.pad(labels[..., 1:], (0, 1), value=ignored)
         kept = logits_to_keep if isinstance(logits_to_keep, int) else 0
-        keep_hidden = extra.pop("keep_hidden", None)  # a drafting head reads the hidden states of the whole prompt
-        whole = targets is not None or keep_hidden is not None
-        inner = self.read(inputs, extra, output_router_logits=output_router_logits, kept_positions=0 if whole else kept)
-        if callable(keep_hidden):
-            keep_hidden(inner.last_hidden_state)
+        needed = kept if targets is None else 0
+        inner = self.read(inputs, extra, output_router_logits=output_router_logits, kept_positions=needed)
         hidden = inner.last_hidden_state
         wanted = slice(-kept, None) if isinstance(logits_to_keep, int) else logits_to_keep
         keeps_some = kept or not isinstance(logits_to_keep, int)
