@@ -6,6 +6,8 @@ from ..ops.numerics import ceil_div, power_of_two
 from ..state.flat_batch import BatchShape
 
 MAX_DECODES, MAX_PREFILLS, MAX_GRAPH_TOKENS = 512, 256, 2048  # larger passes keep the GPU busy without a graph
+# Batching has to schedule beside each pass, so the host keeps up only with larger ones. Their sizes go in such steps.
+_MAX_BATCHED_TOKENS, _LARGE_STEP = 8192, 512
 _MAX_TAPE_TOKENS = 8
 Pad = Callable[[BatchShape], BatchShape | None]  # maps a pass to its bucket, or to None if it gets no graph
 
@@ -39,19 +41,23 @@ def taped(shape: BatchShape) -> BatchShape | None:
 
 
 def batched(shape: BatchShape, requests: int, chunks: int, kept: int) -> BatchShape | None:
-    """Pads for continuous batching, which has so few buckets that all can be captured at the start."""
-    if requests > MAX_DECODES or shape.tokens > MAX_GRAPH_TOKENS:
+    """Pads for continuous batching, which has so few buckets that all can be captured at the start.
+
+    A graph keeps its outputs for good, so a large pass gets one only if those are few.
+    """
+    if requests > MAX_DECODES or shape.tokens > (_MAX_BATCHED_TOKENS if kept else MAX_GRAPH_TOKENS):
         return None
     if not shape.prefills:
         few, rows = 8 if shape.width else 32, shape.decodes  # a padding row of a round costs several tokens
         return _with_decodes(shape, power_of_two(rows) if rows <= few else _rounded(rows, few // 2, 2))
     decodes = power_of_two(requests)
-    tokens = _rounded(max(shape.tokens, 64), 32, 4 if shape.tokens <= 512 else 8)
+    least = _LARGE_STEP if shape.tokens > MAX_GRAPH_TOKENS else 32
+    tokens = _rounded(max(shape.tokens, 64), least, 4 if shape.tokens <= 512 else 8)
     return BatchShape(decodes, chunks, tokens, kept, kept and min(tokens, decodes + chunks))
 
 
 def batched_shapes(requests: int, chunks: int, tokens: int, kept: int) -> list[BatchShape]:
     """Lists the buckets of `batched` without drafts. The largest come first, so that the others fit their memory."""
-    mixed = (BatchShape(0, 1, count) for count in range(min(tokens, MAX_GRAPH_TOKENS), 0, -16))
+    mixed = (BatchShape(0, 1, count) for count in range(min(tokens, _MAX_BATCHED_TOKENS), 0, -16))
     decodes = (BatchShape(count, 0, count) for count in range(requests, 0, -1))
     return list(filter(None, dict.fromkeys(batched(size, requests, chunks, kept) for size in (*mixed, *decodes))))

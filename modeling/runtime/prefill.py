@@ -20,6 +20,7 @@ from ..state.journal import Call
 from ..state.layout import fill_padding
 from ..state.pool import StatePool
 from ..state.sequence import Sequence
+from ..state.specs import KeyValueSpec
 from .buckets import MAX_GRAPH_TOKENS
 from .layer_loop import Decoder
 from .padded_pass import Wanted, last_documents, padded_pass, read_padded
@@ -78,9 +79,10 @@ def read(
     postpone = is_long(count, time) and fits and call.real is None and not (rows and (rows.recording or rows.replay))
     if rows is None and fits:
         embeddings = _embedded(embed, call)
-        if not has_step_kernels(embeddings):
+        runner = ModelRunner(model, postpone=postpone) if has_step_kernels(embeddings) else None
+        if runner is None or KeyValueSpec in runner.resolved.narrow:  # without a cache, nothing is rounded for one
             return padded_pass(model, embeddings, call.real, starts, wanted, None)
-        return _read_chunk(ModelRunner(model, postpone=postpone), None, [], embeddings, call.real, starts, wanted)
+        return _read_chunk(runner, None, [], embeddings, call.real, starts, wanted)
 
     runner, rows = ModelRunner(model, postpone=postpone), rows or CacheRows()
     pool = rows.open(runner.resolved.specs, count)

@@ -26,7 +26,7 @@ from .others import Limits
 from .stages import find_places, find_stages, placement_fallback_reason
 from .watch import DecoderWatch, Watch, is_foreign, is_observed, is_plain_inside, walk
 
-MAX_GRAPHS = 96  # for each pipeline stage
+MAX_GRAPHS = 128  # for each pipeline stage
 
 
 class ResolvedModel:

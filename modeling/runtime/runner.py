@@ -28,7 +28,8 @@ from .resolved import resolve_model
 from .stages import PipelineStage
 
 _MAX_GRAPH_LOGITS = 2**22  # a graph keeps at most this many; a larger pass leaves the host time to launch the head
-_MAX_GRAPH_SCORES = 2**20  # a graph has to absorb latent attention, which beyond this costs more than the graph saves
+# A graph attends on the pages, and absorbs latent attention. Beyond these many scores that costs more than it saves.
+_MAX_GRAPH_SCORES, _MAX_LATENT_SCORES = 2**28, 2**20
 
 
 class ForwardOutput(NamedTuple):
@@ -237,7 +238,9 @@ class ModelRunner:
         size = batch.shape
         # HYBRIDLM_CUDA_GRAPHS=0 does not change the padding, so that a graph and an eager pass round alike.
         bucket = pad(size) if resolved.graphs.enabled and not (size.width and size.prefills) else None
-        if size.prefills and resolved.expands_keys and batch.gathered_scores > _MAX_GRAPH_SCORES:
+        if size.prefills and batch.gathered_scores > (
+            _MAX_LATENT_SCORES if resolved.expands_keys else _MAX_GRAPH_SCORES
+        ):
             bucket = None
         shape = size if bucket is None or resolved.observed else bucket
         metadata = staged(self.prepare(batch, shape, like), like.device)

@@ -21,6 +21,7 @@ from .sequence import Sequence
 from .specs import Integers, KeyValueSpec, RecurrentSpec
 
 _QUERIES_A_KEY = 128  # from this many on average, it pays to gather the keys, and in latent attention to expand them
+_MAX_GATHERED = 2**19  # keys of several sequences, which bounds the copy's memory
 
 
 class BatchShape(NamedTuple):
@@ -74,7 +75,8 @@ class ForwardBatch(NamedTuple):
         """The pairs of a query and a key that the prefills have, or 0 if it does not pay to gather their keys."""
         chunks = [(s.length, count) for s, count in zip(self.sequences[self.decodes :], self.counts[self.decodes :])]
         pairs = sum(count * (past + count // 2) for past, count in chunks)
-        return pairs if pairs >= _QUERIES_A_KEY * sum(map(sum, chunks)) else 0
+        keys = sum(map(sum, chunks))
+        return pairs if pairs >= _QUERIES_A_KEY * keys and (keys <= _MAX_GATHERED or len(chunks) == 1) else 0
 
     def part(self, first: int, end: int) -> "ForwardBatch":
         """The rows from `first` to `end`, which either are all the decodes or only prefill."""

@@ -8,6 +8,7 @@ from modeling.ops.attention import prefill
 from modeling.runtime import runner
 from modeling.runtime.batching import budget
 from modeling.runtime.batching.scheduler import Scheduler
+from modeling.runtime.buckets import batched_shapes
 from modeling.runtime.request import Request
 from modeling.state.pool import StatePool
 from modeling.state.sequence import Progress
@@ -57,7 +58,7 @@ def test_the_callers_size_holds_for_every_pass(monkeypatch):
 
 @pytest.mark.parametrize(
     "settings, tokens",
-    [({"free": 5 * GIB}, 4096), ({"free": GIB}, 2048), ({"max_memory_percent": 1}, 2048), ({"gpu": False}, 2048)],
+    [({"free": 7 * GIB}, 4096), ({"free": GIB}, 2048), ({"max_memory_percent": 1}, 2048), ({"gpu": False}, 2048)],
 )
 def test_a_large_pass_fits_the_memory_that_is_left(settings, tokens, monkeypatch):
     assert planned(monkeypatch, **settings).tokens == tokens
@@ -65,7 +66,7 @@ def test_a_large_pass_fits_the_memory_that_is_left(settings, tokens, monkeypatch
 
 @torch.no_grad()
 def test_latent_attention_is_expanded_for_long_chunks_and_absorbed_for_short_ones(monkeypatch, spy):
-    monkeypatch.setattr(runner, "_MAX_GRAPH_SCORES", 100)
+    monkeypatch.setattr(runner, "_MAX_LATENT_SCORES", 100)
     monkeypatch.setattr("modeling.state.flat_batch._QUERIES_A_KEY", 6)
     model, ids = tiny_model("kimi_linear").to(DEVICE), random_ids(1, 40).to(DEVICE)
     with using("torch"):
@@ -77,3 +78,16 @@ def test_latent_attention_is_expanded_for_long_chunks_and_absorbed_for_short_one
             close(model(ids[:, start:end], past_key_values=cache).logits, want[:, start:end])
             expanded.append(len(calls))
     assert expanded == [1, 1]
+
+
+@pytest.mark.parametrize("count, most, checkpoints", [(1, 1, [183, 199]), (40, 2, [183, 199]), (40, 1, [199])])
+def test_only_many_labels_go_without_a_snapshot_for_a_next_turn(count, most, checkpoints, monkeypatch):
+    scheduler = Scheduler(StatePool(SPECS), planned(monkeypatch), True)
+    for first in range(count):
+        scheduler.add(Request(str(first), [first] * 200, most))
+    assert [request.checkpoints for request in scheduler.admit(lambda request: 0)] == [checkpoints] * count
+
+
+def test_large_passes_get_few_graphs_and_only_if_those_keep_few_outputs():
+    sizes = [[shape.tokens for shape in batched_shapes(128, 32, 16384, kept)] for kept in (0, 1)]
+    assert max(sizes[0]) == 2048 and [size for size in sizes[1] if size > 2048] == list(range(8192, 2048, -512))

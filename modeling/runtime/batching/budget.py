@@ -18,7 +18,7 @@ DEFAULT_REQUESTS, DEFAULT_SHARE = 256, 0.8
 _SLOTS_SHARE = 0.7  # of the budget, at most; the rest is for pages
 _FEWEST_SNAPSHOTS = 32
 _LARGEST_PASS = 16384  # tokens. Each of a few hundred experts then has enough rows to keep the tensor cores busy
-_ACTIVATIONS = 16  # a token's activations within a layer take at most about this many times its convolution's input
+_ACTIVATIONS = 24  # in and outside graphs, a token's activations take about this many times its convolution's input
 
 
 class Budget(NamedTuple):

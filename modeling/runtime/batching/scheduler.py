@@ -78,17 +78,18 @@ class Scheduler:
 
         A request that shares a prefix with a running prefill waits for its checkpoint, and keeps its place.
         """
-        started, following = list[Request](), 0
+        started, following, unread = list[Request](), 0, None
         for request in self.waiting:
             if len(self._indices) <= following or request.in_flight:
                 break
             request.salt = salt(request)
             if self._follows(request):
                 following += 1
-            elif self._start(request):
-                started.append(request)
-            else:
+                continue
+            unread = {r.state: _unread(r, r.state) for r in self.running.values()} if unread is None else unread
+            if not self._start(request, unread):
                 break
+            started.append(request)
         for request in started:
             del self.waiting[request]
         return started
@@ -178,7 +179,8 @@ class Scheduler:
                 return True
         return False
 
-    def _start(self, request: Request) -> bool:
+    def _start(self, request: Request, unread: dict[Sequence, int]) -> bool:
+        """`unread` has the tokens that each running sequence has yet to read, and gets this one's."""
         key, last = _shareable(request), len(request.tokens) - 1
         self.prefixes.best(key)  # so that it is the last to be evicted
         if not self._has_slot():
@@ -186,14 +188,13 @@ class Scheduler:
         snapshot = self.prefixes.best(key)
         sequence = self.pool.add(1)[0] if snapshot is None else self.pool.fork([snapshot])[0]
         shared = max([self.prefixes.shared(key), *(length for length, _ in self._reading.nearest(key))])
-        requests, sequences = [*self.running.values(), request], [*(r.state for r in self.running.values()), sequence]
-        if not self.make_room(
-            sequences, [max(0, len(r.tokens) + r.in_flight - s.length) for r, s in zip(requests, sequences)]
-        ):
+        unread[sequence] = _unread(request, sequence)
+        if not self.make_room(list(unread), list(unread.values())):
             self.pool.free([sequence])
             return False
-        # A short prompt that gets one token is a label and no chat, and a snapshot would add a tenth to its cost.
-        turn = 0 if request.max_tokens == 1 and last < _SHORT_PROMPT else last - TEMPLATE_TOKENS
+        # Many short prompts that get one token each are labels and no chats, and a snapshot would add a tenth to each.
+        is_label = request.max_tokens == 1 and last < _SHORT_PROMPT and len(self.waiting) + len(unread) > MAX_CHUNKS
+        turn = 0 if is_label else last - TEMPLATE_TOKENS
         worth = [length for length in (shared, turn) if length >= sequence.length + _LEAST_GAIN]
         request.checkpoints = sorted({*worth, last}) if self._sharing and last > sequence.length else []
         request.index, request.sequence, request.status = self._indices.pop(), sequence, RequestStatus.PREFILLING
@@ -216,6 +217,10 @@ class Scheduler:
 
     def _has_slot(self, beside: int = 0) -> bool:
         return self.pool.used + beside < self.budget.slots or self.prefixes.evict()
+
+
+def _unread(request: Request, sequence: Sequence) -> int:
+    return max(0, len(request.tokens) + request.in_flight - sequence.length)
 
 
 def _shareable(request: Request) -> bytes:
