@@ -61,13 +61,12 @@ def texts(length: int, rows: int) -> tuple[Tensor, Tensor]:
 def _round_to_nearest() -> None:
     """Puts a constant in place of the noise. No kernel may have been compiled in this process."""
     import triton
-    import triton.language as tl
 
     from modeling.ops import narrow, narrow_triton
 
     @triton.jit
-    def half(index: tl.tensor, table: tl.tensor, length: tl.tensor) -> float:
-        return 0.5
+    def half(index: Tensor, table: Tensor, length: Tensor) -> Tensor:
+        return index * 0 + 4096  # half of the 13 bits
 
     narrow._noise, narrow_triton._noise = lambda *_: 0.5, half
 

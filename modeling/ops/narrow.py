@@ -12,7 +12,8 @@ from .linear.formats import FLOAT8
 
 LARGEST_FLOAT8, LARGEST_FLOAT16 = 448.0, 65504.0
 NOISE_BITS = 13  # the mantissa bits that float16 lacks
-MULTIPLIERS = (0x1E3779B1, 0x45D9F3B, 0x2C1B3C6D)  # odd, and small enough for a product to fit 63 bits
+# The first is 2^32 over the golden ratio, so its multiples spread evenly. The others are small enough for 63 bits.
+MULTIPLIERS = (0x9E3779B1, 0x45D9F3B, 0x2C1B3C6D)
 _WORD = 2**32 - 1
 
 
@@ -28,7 +29,8 @@ def _mixed(x: Tensor) -> Tensor:
 def _noise(index: Tensor, seed: int, lengths: Tensor) -> Tensor:
     """Returns uniform numbers from 0 up to 1."""
     key = _mixed(seed + lengths * MULTIPLIERS[0] & _WORD)
-    return (_mixed(key + index * MULTIPLIERS[0] & _WORD) >> 32 - NOISE_BITS) * 2.0**-NOISE_BITS
+    x = key + index * MULTIPLIERS[0] & _WORD
+    return (((x ^ x >> 16) * MULTIPLIERS[1] & _WORD) >> 32 - NOISE_BITS) * 2.0**-NOISE_BITS
 
 
 def _straight_through(x: Tensor, rounded: Tensor) -> Tensor:
@@ -40,7 +42,8 @@ def narrow_state(states: Tensor, seed: int, lengths: Tensor) -> Tensor:
     x = states.detach().float().flatten(1).clamp(-LARGEST_FLOAT16, LARGEST_FLOAT16)
     spacing = (x.view(torch.int32) & 0x7F800000).view(torch.float32).clamp(2.0**-14, 2.0**15) * 2.0**-10
     noise = _noise(torch.arange(x.shape[1], device=x.device), seed, lengths[:, None])
-    return _straight_through(states, ((x / spacing + noise).floor() * spacing).view(states.shape)).half()
+    rounded = ((x.abs() / spacing + noise).floor() * spacing).copysign(x)
+    return _straight_through(states, rounded.view(states.shape)).half()
 
 
 def narrow_entries(x: Tensor, scale: float) -> Tensor:

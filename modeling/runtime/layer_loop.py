@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..layers.checkpointing import chunk_length
-from ..layers.layer import Layer
+from ..layers.layer import Layer, Mixer
 from ..ops.backends import say_once
 from ..state.batch import Batch, Tail
 from ..state.padded_batch import PaddedBatch
@@ -62,6 +62,9 @@ def run_layers(
     `direct` skips the layers' module calls, which leaves each residual sum to the next norm's kernel.
     """
     hidden, pipeline = model.begin(embeddings), None if model.peers is None else model.peers.pipeline
+    if direct and tail is not None and not inputs_of and _may_cut_early(model, tail):
+        before = advance(model, range(len(model.blocks) - 1), Activations(hidden, None, []), batch, tail, direct)[0]
+        return [_finish_early(model, before, batch, tail)]
     if pipeline is None:
         everything = range(len(model.blocks) + 1)
         activations, inner = advance(model, everything, Activations(hidden, None, []), batch, tail, direct, inputs_of)
@@ -98,7 +101,7 @@ def advance(
         if direct:
             residual, hidden, *shared = layer.run(residual, hidden, batch, *shared)
         else:
-            long = layer.gradient_checkpointing and residual.shape[1] > chunk_length(residual)
+            long = getattr(layer, "gradient_checkpointing", False) and residual.shape[1] > chunk_length(residual)
             result = layer(residual, _in_chunks(model, index, residual, batch) if long else batch, *shared)
             residual, *shared = result if isinstance(result, tuple) else (result,)
         if batch.router_logits is not None and model.routed[index]:
@@ -132,6 +135,23 @@ def finish(model: Decoder, activations: Activations, batch: Batch, tail: Tail | 
     if tail is not None and not (narrows and tail.batch is not None):
         activations = _cut(model, tail, activations)
     return model.finish(activations.residual, activations.hidden, batch, *activations.shared)
+
+
+def _may_cut_early(model: Decoder, tail: Tail) -> bool:
+    """Whether the last block is an MLP that only the tail's tokens need."""
+    if tail.batch is None or model.positionwise_from is not None or model.peers is not None:
+        return False
+    layer = model.blocks[-1]
+    return type(layer).run is Layer.run or not any(isinstance(part, Mixer) for part in layer.modules())
+
+
+def _finish_early(model: Decoder, activations: Activations, batch: Batch, tail: Tail) -> Tensor:
+    layer, (residual, hidden, shared) = model.blocks[-1], activations
+    if has_two := type(layer).run is Layer.run:
+        residual, hidden, *shared = layer.run_mixer(residual, hidden, batch, *shared)
+    residual, hidden, shared = _cut(model, tail, Activations(residual, hidden, shared))
+    residual, hidden, *shared = (layer.run_mlp if has_two else layer.run)(residual, hidden, batch, *shared)
+    return model.finish(residual, hidden, batch, *shared)
 
 
 def _cut(model: Decoder, tail: Tail, activations: Activations) -> Activations:

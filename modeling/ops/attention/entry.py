@@ -36,6 +36,14 @@ def _in_use(units: Units, state: KeyValue) -> Units:
     return units if isinstance(state, Slots) or state.caching else None
 
 
+def _narrowed(k: Tensor, v: Tensor, units: tuple[float, float], state: KeyValue) -> tuple[Tensor, Tensor]:
+    if isinstance(state, Slots):
+        from ..narrow_triton import round_entries
+
+        return round_entries(k, v, units)
+    return narrow_entries(k, units[0]), narrow_entries(v, units[1])
+
+
 def _times(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else x * factor
 
@@ -47,7 +55,7 @@ def visible(k: Tensor, v: Tensor, state: KeyValue, units: Units = None) -> tuple
     For a narrow cache the new ones are rounded first, so a token is the same whether it is read now or later.
     """
     if units := _in_use(units, state):
-        k, v = narrow_entries(k, units[0]), narrow_entries(v, units[1])
+        k, v = _narrowed(k, v, units, state)
     if isinstance(state, Slots):
         return k, v
     if not state.caching:
@@ -107,7 +115,7 @@ def latent_attention(
     (_, time, heads, size), rank = q.shape, latent.shape[-1]
     nope, unit = size - rope.shape[-1], 1.0
     if units := _in_use(settings.units, state):
-        latent, rope, unit = narrow_entries(latent, units[0]), narrow_entries(rope, units[0]), units[0]
+        (latent, rope), unit = _narrowed(latent, rope, (units[0], units[0]), state), units[0]
     in_units = settings._replace(scale=settings.scale * unit)
 
     def expanded(entries: Tensor, taken: slice | None = None) -> tuple[Tensor, Tensor, Tensor]:

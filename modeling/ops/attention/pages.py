@@ -124,26 +124,18 @@ def entry_parts(
 
 
 @triton.jit
-def key_scores(
-    queries: tl.tuple, keys: tl.tensor, ropes: tl.tensor, live: tl.tensor, size: tl.constexpr, rope: tl.constexpr
-) -> tuple:
-    """The scores against the keys that begin at these pointers, and those keys."""
-    k = load_rows(keys, live, size, queries[0].shape[1]).to(queries[0].dtype)
-    scores = tl.dot(queries[0], tl.trans(k), input_precision="ieee")
-    if rope:
-        k_rope = load_rows(ropes, live, rope, queries[1].shape[1]).to(k.dtype)
-        scores = tl.dot(queries[1], tl.trans(k_rope), scores, input_precision="ieee")
-    return scores, k
-
-
-@triton.jit
 def tile_scores(
     queries: tl.tuple, rows: tl.tuple, live: tl.tensor, size: tl.constexpr, value: tl.constexpr, rope: tl.constexpr,
     VALUE: tl.constexpr, SHARED: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """The scores against, and the values of, the keys that `rows` points to: as from `entry_parts`."""
-    scores, k = key_scores(queries, rows[0], rows[2], live, size, rope)
-    return scores, k if SHARED else load_rows(rows[1], live, value, VALUE).to(k.dtype)
+    dtype: tl.constexpr = queries[0].dtype
+    k = load_rows(rows[0], live, size, queries[0].shape[1]).to(dtype)
+    scores = tl.dot(queries[0], tl.trans(k), input_precision="ieee")
+    if rope:
+        k_rope = load_rows(rows[2], live, rope, queries[1].shape[1]).to(dtype)
+        scores = tl.dot(queries[1], tl.trans(k_rope), scores, input_precision="ieee")
+    return scores, k if SHARED else load_rows(rows[1], live, value, VALUE).to(dtype)
 
 
 @triton.jit

@@ -13,18 +13,7 @@ from ..access import Slots, page_size
 from ..access_triton import earlier_tokens, find_chunk, record
 from ..launch import launch, processors, shared_memory
 from ..numerics import ceil_div, most_chunks
-from .pages import (
-    LOWEST,
-    Operands,
-    accumulate,
-    cells,
-    entry_parts,
-    key_scores,
-    load_queries,
-    load_rows,
-    sequence_pages,
-    tile_scores,
-)
+from .pages import LOWEST, Operands, accumulate, cells, entry_parts, load_queries, sequence_pages, tile_scores
 
 try:
     import triton
@@ -35,27 +24,9 @@ except ImportError as error:
 # Queries and keys of a tile, warps and stages, in the order of preference. The first that fits is taken.
 TILES = ((128, 128, 8, 3), (128, 64, 8, 3), (64, 32, 8, 3), (64, 32, 4, 2), (16, 32, 4, 2), (16, 16, 4, 1))
 FLOAT32_TILES = ((32, 32, 4, 1), (16, 16, 4, 1))
-OVERLAPS = False
 _OTHER_BYTES = 3072  # of shared memory, beside the tiles
 _STORED_TOKENS, _STORED_VALUES = 16, 256
 _MOST_PARTS, _LEAST_PART = tl.constexpr(16), tl.constexpr(2)  # the second in tiles of keys
-
-
-@triton.jit
-def _rows_of(
-    stored: tl.tuple, own: tl.tuple, strides: tl.tuple, key: tl.tensor, stop: int, size: tl.constexpr,
-    rope: tl.constexpr, kv_heads: tl.constexpr, SHARED: tl.constexpr, WINDOW: tl.constexpr, PAGE: tl.constexpr,
-) -> tuple:  # fmt: skip
-    """Returns pointers to the keys, values and rope parts at these positions.
-
-    stored: the entries, the sequence's pages and the head. own: in its place, where position 0 of K, V and K_ROPE is.
-    """
-    if stored is None:
-        at = key.to(tl.int64)
-        rows = (own[0] + at * strides[2], own[1] + at * strides[2 if SHARED else 4], own[2] + at * strides[8])
-    else:
-        rows = entry_parts(stored[0], cells(stored[1], key, key < stop, WINDOW, PAGE), stored[2], kv_heads, size, rope)
-    return rows
 
 
 @triton.jit
@@ -65,14 +36,22 @@ def _attend_tiles(
     kv_heads: tl.constexpr, SHARED: tl.constexpr, WINDOW: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """Adds the keys from `begin` to `end` to the online softmax. Unless MASKED, every query sees all of them."""
+    """Adds the keys from `begin` to `end` to the online softmax. Unless MASKED, every query sees all of them.
+
+    stored: the entries, the sequence's pages and the head. own: in its place, where position 0 of K, V and K_ROPE is.
+    """
     top, total, mixed = sums
     if begin < end:
         for lowest in range(begin, end, KEYS):
             tl.assume(begin < end)  # in a loop that may be skipped, ptxas makes each product wait for the last
             key = lowest + tl.arange(0, KEYS)
-            rows = _rows_of(stored, own, strides, key, stop, size, rope, kv_heads, SHARED, WINDOW, PAGE)
             live = key < stop if MASKED else None
+            if stored is None:
+                at = key.to(tl.int64)
+                rows = (own[0] + at * strides[2], own[1] + at * strides[2 if SHARED else 4], own[2] + at * strides[8])
+            else:
+                cell = cells(stored[1], key, key < stop, WINDOW, PAGE)
+                rows = entry_parts(stored[0], cell, stored[2], kv_heads, size, rope)
             scores, v = tile_scores(queries, rows, live, size, value, rope, mixed.shape[1], SHARED)
             if MASKED:
                 seen = key[None, :] <= tl.minimum(position, stop - 1)
@@ -84,54 +63,21 @@ def _attend_tiles(
 
 
 @triton.jit
-def _attend_overlapped(
-    sums: tl.tuple, queries: tl.tuple, own: tl.tuple, strides: tl.tuple, begin: int, end: int, scale: float,
-    size: tl.constexpr, value: tl.constexpr, rope: tl.constexpr, KEYS: tl.constexpr,
-) -> tuple:  # fmt: skip
-    """As `_attend_tiles` without a mask. The tensor cores score the next tile during this one's softmax."""
-    top, total, mixed = sums
-    key = tl.arange(0, KEYS)
-    if begin < end:
-        keys, values, ropes = own[0] + key * strides[2], own[1] + key * strides[4], own[2] + key * strides[8]
-        at = begin.to(tl.int64)
-        scores = key_scores(queries, keys + at * strides[2], ropes + at * strides[8], None, size, rope)[0]
-        weights = tl.zeros(scores.shape, queries[0].dtype)
-        for lowest in range(begin, end, KEYS):
-            tl.assume(begin < end)
-            v = load_rows(
-                values + tl.maximum(lowest - KEYS, begin).to(tl.int64) * strides[4], None, value, mixed.shape[1]
-            )
-            mixed = tl.dot(weights, v, mixed, input_precision="ieee")
-            higher = tl.maximum(top, tl.max(scores, 1) * scale)
-            shifted, at = scores * scale - higher[:, None], tl.minimum(lowest + KEYS, end - KEYS).to(tl.int64)
-            scores = key_scores(queries, keys + at * strides[2], ropes + at * strides[8], None, size, rope)[0]
-            wide, fade = tl.exp2(shifted), tl.exp2(top - higher)
-            top, total, weights = higher, total * fade + tl.sum(wide, 1), wide.to(weights.dtype)
-            mixed *= fade[:, None]
-        v = load_rows(values + (end - KEYS).to(tl.int64) * strides[4], None, value, mixed.shape[1])
-        mixed = tl.dot(weights, v, mixed, input_precision="ieee")
-    return top, total, mixed
-
-
-@triton.jit
 def _attend_span(
     sums: tl.tuple, queries: tl.tuple, stored: tl.tuple, own: tl.tuple, strides: tl.tuple, begin: int, end: int,
     seen_by_all: tl.tuple, position: tl.tensor, scale: float, size: tl.constexpr, value: tl.constexpr,
     rope: tl.constexpr, kv_heads: tl.constexpr, SHARED: tl.constexpr, WINDOW: tl.constexpr, PAGE: tl.constexpr,
-    KEYS: tl.constexpr, OVERLAPS: tl.constexpr,
+    KEYS: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """Only the tiles at the two ends of the range `seen_by_all` need a mask, and the first ones only in a window."""
     first = tl.minimum(begin + tl.cdiv(tl.maximum(seen_by_all[0] - begin, 0), KEYS) * KEYS, end) if WINDOW else begin
     last = first + tl.maximum(tl.minimum(seen_by_all[1], end) - first, 0) // KEYS * KEYS
     edges = (begin, first, last, end)
     for i in tl.static_range(0 if WINDOW else 1, 3):
-        if i == 1 and OVERLAPS:
-            sums = _attend_overlapped(sums, queries, own, strides, first, last, scale, size, value, rope, KEYS)
-        else:
-            sums = _attend_tiles(
-                sums, queries, stored, own, strides, edges[i], edges[i + 1], end, position, scale, size, value, rope,
-                kv_heads, SHARED, WINDOW, PAGE, KEYS, i != 1,
-            )  # fmt: skip
+        sums = _attend_tiles(
+            sums, queries, stored, own, strides, edges[i], edges[i + 1], end, position, scale, size, value, rope,
+            kv_heads, SHARED, WINDOW, PAGE, KEYS, i != 1,
+        )  # fmt: skip
     return sums
 
 
@@ -142,7 +88,6 @@ def _attend_prompts(
     scale: float, size: tl.constexpr, value: tl.constexpr, rope: tl.constexpr, SIZE: tl.constexpr, VALUE: tl.constexpr,
     ROPE: tl.constexpr, kv_heads: tl.constexpr, group: tl.constexpr, PAIRED: tl.constexpr, WINDOW: tl.constexpr,
     PAGE: tl.constexpr, NARROW: tl.constexpr, STORED: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A tile's queries are consecutive pairs of a token and a head of the group.
 
@@ -175,7 +120,7 @@ def _attend_prompts(
         sums = _attend_span(
             sums, queries, (entries, pages, kv_head), None, strides, begin + part * span,
             tl.minimum(begin + part * span + span, stop), seen_by_all, position, scale, size, value, rope, kv_heads,
-            V is None, WINDOW, PAGE, KEYS, False,
+            V is None, WINDOW, PAGE, KEYS,
         )  # fmt: skip
         begin = tl.maximum(begin, stop)
     if not STORED:
@@ -184,7 +129,7 @@ def _attend_prompts(
         sums = _attend_span(
             sums, queries, None, (keys, values, keys if K_ROPE is None else K_ROPE + origin * strides[8]), strides,
             begin, tl.where(part == 0, end, begin), seen_by_all, position, scale, size, value, rope, kv_heads,
-            V is None, WINDOW, PAGE, KEYS, OVERLAPS,
+            V is None, WINDOW, PAGE, KEYS,
         )  # fmt: skip
     top, total, mixed = sums
     d, place, met = tl.arange(0, VALUE)[None, :], token * kv_heads * group + head, asking & (total != 0)
@@ -271,7 +216,7 @@ def _run(operands: Operands, slots: Slots, scale: float, gathered: bool) -> Tens
         _attend_prompts, (most_chunks(pairs, len(records), queries) * constants["kv_heads"], parts),
         *operands.arguments(), table, records, out, outputs, log_sums, len(records), scale / math.log(2), **constants,
         NARROW=slots.narrow and not gathered, STORED=not (gathered or slots.writes), QUERIES=queries, KEYS=keys,
-        OVERLAPS=OVERLAPS and gathered, num_warps=warps, num_stages=stages,
+        num_warps=warps, num_stages=stages,
     )  # fmt: skip
     if parts > 1:
         block = min(128, constants["VALUE"])

@@ -31,7 +31,7 @@ from .skinny import (
     vector_columns,
 )  # fmt: skip
 from .step import gemv_config, row_products
-from .tiled import longest_block, prefetch, reordered, run_of, tiled_dot
+from .tiled import fitted, reordered, run_of, tiled_dot
 from .weight import Weight, dense_weight
 
 try:
@@ -41,11 +41,11 @@ except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
 CONFIGS = [GemmConfig(16, 64, 128, 4, 4), GemmConfig(32, 64, 128, 4, 4), GemmConfig(64, 64, 128, 4, 3)]
-ROUNDED_CONFIGS = [GemmConfig(32, 64, 256, 4, 3), GemmConfig(64, 64, 256, 4, 3), GemmConfig(128, 128, 128, 4, 3)]
+ROUNDED_CONFIGS = [GemmConfig(32, 64, 256, 4, 3), GemmConfig(64, 128, 256, 8, 4), GemmConfig(128, 128, 128, 8, 5)]
 SKINNY_CONFIG = SkinnyConfig(32, 2, 1, True)  # for quantised weights and up to MAX_SKINNY_ROWS
 # By BLOCK_M, the warps that the splits should give each multiprocessor. Dense weights are bound by memory and need few.
+# With rounded rows, one program's stages keep enough loads in flight.
 WARPS, DENSE_WARPS = {MAX_SKINNY_ROWS: 12, 16: 14, 32: 14, 64: 8}, 4
-ROUNDED_WARPS, AHEAD = 4, 1024
 SPLIT_FROM = 24_000_000  # from this many 4-bit weights on, a narrow matrix saves more by splits than their sum costs
 ONE_WAVE_REGISTERS = 48  # with more registers, the programs of one row and 2,560 outputs are not all resident at once
 MAX_SPLITS, REDUCE_ROWS, REDUCE_COLUMNS = 16, 16, 64
@@ -56,7 +56,7 @@ def _store_partial(
     OUT: tl.tensor, X: tl.tensor, SCALES: tl.tensor, T: tl.tuple, first: int, N: int, row: tl.tensor, rows: int,
     x_stride: int, width: tl.constexpr, LAYOUT: tl.constexpr, RUN: tl.constexpr, SPLIT_SIZE: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, WARPS: tl.constexpr, VECTORS: tl.constexpr, PREFETCH: tl.constexpr,
-    AHEAD: tl.constexpr, OVERLAP: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     output, begin = first + tl.arange(0, BLOCK_N), tl.program_id(1) * SPLIT_SIZE
     end = tl.minimum(begin + SPLIT_SIZE, LAYOUT[1])
@@ -68,8 +68,6 @@ def _store_partial(
             OVERLAP,
         )  # fmt: skip
     else:
-        if OVERLAP and SCALES is not None:
-            prefetch(T, first, N, begin, end, LAYOUT[1], BLOCK_N, AHEAD)
         pdl_wait(OVERLAP)
         total = tiled_dot(X + row * x_stride, row < rows, T, first, N, begin, end, LAYOUT, RUN, BLOCK_N, BLOCK_K)
         if SCALES is not None:
@@ -83,7 +81,7 @@ def _split_k(
     x_stride: int, reordered_stride: int, rows: int, width: tl.constexpr, SIZES: tl.constexpr, rank: tl.constexpr,
     LAYOUT: tl.constexpr, A_LAYOUT: tl.constexpr, RUN: tl.constexpr, SPLIT_SIZE: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr, A_BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
-    WARPS: tl.constexpr = None, VECTORS: tl.constexpr = None, PREFETCH: tl.constexpr = None, AHEAD: tl.constexpr = 0,
+    WARPS: tl.constexpr = None, VECTORS: tl.constexpr = None, PREFETCH: tl.constexpr = None,
 ) -> None:  # fmt: skip
     """A row of PARTIALS holds one split's `width` sums: each projection's outputs, and then each adapter's.
 
@@ -99,14 +97,14 @@ def _split_k(
             _store_partial(
                 PARTIALS + width - (len(AS) - block // each) * rank, X, None, item_at(AS, block // each),
                 block % each * A_BLOCK_N, rank, row, rows, x_stride, width, A_LAYOUT, 1, SPLIT_SIZE, A_BLOCK_N, BLOCK_K,
-                None, None, None, 0, OVERLAP,
+                None, None, None, OVERLAP,
             )  # fmt: skip
             return
         block -= len(AS) * each
     index, first, column, size = locate(block, SIZES, BLOCK_N)
     _store_partial(
         PARTIALS + column, REORDERED, SCALES, item_at(MATRICES, index), first, size, row, rows, reordered_stride, width,
-        LAYOUT, RUN, SPLIT_SIZE, BLOCK_N, BLOCK_K, WARPS, VECTORS, PREFETCH, AHEAD, OVERLAP,
+        LAYOUT, RUN, SPLIT_SIZE, BLOCK_N, BLOCK_K, WARPS, VECTORS, PREFETCH, OVERLAP,
     )  # fmt: skip
 
 
@@ -181,7 +179,7 @@ def split_k_gemm(
     rows, dense = x.numel() // first.K, first.format is DENSE
     if narrow is not None:
         configs = ROUNDED_CONFIGS if PRECOMPILER.get() else [tiled_config(rows, ROUNDED_CONFIGS)]
-        configs = [each._replace(BLOCK_K=min(each.BLOCK_K, longest_block(narrow.codes, first))) for each in configs]
+        configs = [fitted(config, narrow.codes, first) for config in configs]
     elif rows <= MAX_SKINNY_ROWS and not dense and fits_skinny(x, first):
         if first.lora is None and (first.format.per_code == 1 or N >= WIDE or N * first.K < SPLIT_FROM):
             return skinny_gemm(x, weights, activation, gated)
@@ -233,7 +231,7 @@ def _launch(
     width, a_block_n, tiles = sum(sizes) + rank * len(loras), min(config.BLOCK_N, 16), ceil_div(K, tile_k)
     programs = sum(ceil_div(size, config.BLOCK_N) for size in sizes) + len(loras) * ceil_div(rank, a_block_n)
     if config.BLOCK_M > 1:
-        warps = ROUNDED_WARPS if narrow else DENSE_WARPS if first.format is DENSE else WARPS[config.BLOCK_M]
+        warps = config.num_warps if narrow else DENSE_WARPS if first.format is DENSE else WARPS[config.BLOCK_M]
         tiles = _tiles_per_split(tiles, programs / processors(x.device), warps / config.num_warps)
     elif config.num_warps == 2 and all(A.itemsize == 2 for A in As):
         options["maxnreg"] = ONE_WAVE_REGISTERS
@@ -243,7 +241,7 @@ def _launch(
         _split_k, (programs * ceil_div(rows, config.BLOCK_M), splits), x, in_order, narrow and narrow.scales, matrices,
         tuple(zip(As)) or None, partials, x.stride(0), in_order.stride(0), rows, width=width, SIZES=sizes, rank=rank,
         LAYOUT=layout, A_LAYOUT=dense_weight(x).layout, RUN=run, SPLIT_SIZE=tile_k * tiles, A_BLOCK_N=a_block_n,
-        **options, AHEAD=AHEAD if narrow else 0, overlap=True,
+        **options, overlap=True,
     )  # fmt: skip
     columns = sum(ceil_div(size, REDUCE_COLUMNS) for size in (sizes if activation is None else y.shape[-1:]))
     launch(

@@ -10,9 +10,10 @@ import functools
 import torch
 from torch import Tensor
 
-from ..launch import launch, pdl_launch, pdl_wait
+from ..launch import launch, pdl_launch, pdl_wait, shared_memory
 from ..numerics import ceil_div, power_of_two
 from .formats import FLOAT8_BLOCK
+from .grid import GemmConfig
 from .unpack import block_scales, columns_from, load_columns, read_codes, read_tile, row_scales, transposed
 from .weight import Weight
 
@@ -67,6 +68,14 @@ def longest_block(x: Tensor, weight: Weight) -> int:
     return FLOAT8_BLOCK[1] if in_blocks else max(32, power_of_two(weight.K))
 
 
+def fitted(config: GemmConfig, codes: Tensor, weight: Weight) -> GemmConfig:
+    """Fits a config for rounded rows to the weight and to shared memory. An adapter's programs stage wide rows."""
+    block = min(config.BLOCK_K, longest_block(codes, weight))
+    column = max(config.BLOCK_M + config.BLOCK_N, 2 * config.BLOCK_M + 64 if weight.lora else 0)  # its bytes in a stage
+    stages = min(config.num_stages, shared_memory(codes.device) // (column * block))
+    return config._replace(BLOCK_K=block, num_stages=stages)
+
+
 def reordered(x: Tensor, weight: Weight) -> Tensor:
     """Returns x as `tiled_dot` takes it. Zeros fill the last run."""
     if (run := run_of(x, weight)) == 1:
@@ -77,20 +86,6 @@ def reordered(x: Tensor, weight: Weight) -> Tensor:
         SHUFFLED=weight.format.shuffled, RUN=run, COLUMNS=_REORDERED, overlap=True,
     )  # fmt: skip
     return out
-
-
-@triton.jit
-def prefetch(
-    T: tl.tuple, first: int, N: int, begin: int, end: int, K: tl.constexpr, BLOCK_N: tl.constexpr, BYTES: tl.constexpr
-) -> None:
-    """Has Hopper read the first columns of some FP8 rows into its cache, while the kernels before still run."""
-    if BYTES:
-        rows = T[0] + tl.minimum(first + tl.arange(0, BLOCK_N), N - 1) * K + begin
-        rows = rows.to(tl.int64) & -16
-        size = tl.zeros((BLOCK_N,), tl.int32) + tl.minimum(end - begin, BYTES)
-        tl.inline_asm_elementwise(
-            "cp.async.bulk.prefetch.L2.global [$1], $2;", "=r,l,r", [rows, size], tl.int32, False, 1
-        )
 
 
 @triton.jit

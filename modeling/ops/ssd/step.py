@@ -1,7 +1,5 @@
 """The Mamba-2 scan in place on the pool. A slot holds the state, (heads, P, N), and its log (see log.py)."""
 
-import math
-
 from torch import Tensor
 
 from ..access import LOG_PERIOD, Slots
@@ -22,10 +20,9 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-TILE, ONE_TILE_REGISTERS = 2048, 168  # values of the state. A program is one warp, which never waits at a barrier
-# By whether the state is narrow: the tiles that a program of a large batch loads at once, and a thread's registers.
-# More tiles keep more loads in flight. Without a limit, the rare fold would take so many that few programs fit.
-TILES, REGISTERS, LARGE_BATCH = {False: 2, True: 2}, {False: 255, True: 168}, 12
+TILE = 2048  # the values of the state that a program holds; it is one warp, which never waits at a barrier
+# A thread's, by whether the state is narrow. Left alone, the rare fold would take so many that few programs fit.
+REGISTERS = {False: 168, True: 128}
 
 
 @triton.jit
@@ -35,7 +32,7 @@ def _ssd_step(
     Y: tl.tensor, x_stride: int, z_stride: int, z_head_stride: int, dt_stride: int, B_stride: int, C_stride: int,
     low: float, high: float, eps: float, H: tl.constexpr, P: tl.constexpr, G: tl.constexpr, N: tl.constexpr,
     rank: tl.constexpr, RANK: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, PERIOD: tl.constexpr,
-    TILES: tl.constexpr, NARROW: tl.constexpr, OVERLAP: tl.constexpr,
+    NARROW: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """With DT_WEIGHT, DT is dt_proj's input, and NORMS are still to be applied to it, B and C."""
     pdl_launch(OVERLAP)
@@ -43,18 +40,15 @@ def _ssd_step(
     if count == 0:
         pdl_wait(OVERLAP)
         return
-    logged, head, first = logged_tokens(records, tl.program_id(2)), tl.program_id(1), tl.program_id(0) * TILES * BLOCK
+    logged, head, first = logged_tokens(records, tl.program_id(2)), tl.program_id(1), tl.program_id(0) * BLOCK
     # Scalar bases and constant offsets keep the registers few, and so the programs on a multiprocessor many.
     p, n, r, j = tl.arange(0, BLOCK), tl.arange(0, SIZE), tl.arange(0, RANK), tl.arange(0, PERIOD)[:, None]
     inside, channel, shared = p < (P - first if P % BLOCK else BLOCK), head * P + first, head // (H // G) * N
     within = inside[:, None] & (n < N)[None, :]
     states = state_address(table, NARROW) + (slot * H * P + channel) * N + (p[:, None] * N + n[None, :])
+    state = tl.load(states, within & (past > logged), 0.0, eviction_policy="evict_first")
     added_at, B_at, decay_at, width = log_columns(table, slot, head, first, 0, H, P, G, N)
-    tiles: tl.tuple = ()
-    added: tl.tuple = ()
-    for i in tl.static_range(TILES):
-        tiles += (tl.load(states + i * BLOCK * N, within & (past > logged), 0.0, eviction_policy="evict_first"),)
-        added += (load_float(added_at + i * BLOCK + (j * width + p[None, :]), (j < logged) & inside[None, :]),)
+    added = load_float(added_at + (j * width + p[None, :]), (j < logged) & inside[None, :])
     earlier_B = load_float(B_at + (j * width + n[None, :]), (j < logged) & (n < N)[None, :])
     later = tl.arange(0, PERIOD)[None, :]
     decays = load_float(decay_at + later * width, later < logged)
@@ -65,13 +59,9 @@ def _ssd_step(
     pdl_wait(OVERLAP)
     B = load_float(B_IN + token * B_stride + shared + n, n < N)
     C = load_float(C_IN + token * C_stride + shared + n, n < N)
-    X += token * x_stride + channel
-    inputs: tl.tuple = ()
-    gates: tl.tuple = ()
-    for i in tl.static_range(TILES):
-        inputs += (load_float(X + i * BLOCK + p, inside),)
-        if Z is not None:
-            gates += (load_float(Z + token * z_stride + head * z_head_stride + first + i * BLOCK + p, inside),)
+    x = load_float(X + token * x_stride + channel + p, inside)
+    if Z is not None:
+        z = load_float(Z + token * z_stride + head * z_head_stride + first + p, inside)
     if DT_WEIGHT is not None:
         dt = dt.to(tl.float32) + tl.sum(dt_weight * rms(load_float(DT + token * dt_stride + r, r < rank), rank, eps), 0)
         B, C = rms(B, N, eps) * B_scale, rms(C, N, eps) * C_scale
@@ -80,26 +70,22 @@ def _ssd_step(
     dt = tl.minimum(tl.maximum(softplus(dt), low), high)
     decay = -tl.exp(A_log.to(tl.float32)) * dt
     fades, fade = tl.exp(tl.sum(tl.where(later > j, decays, 0.0), 1)), tl.exp(tl.sum(decays))
-    shares, own = (fades * tl.sum(earlier_B * C[None, :], 1))[:, None], dt * tl.sum(B * C, 0) + skip.to(tl.float32)
-    for i in tl.static_range(TILES):
-        y = fade * tl.sum(tiles[i].to(tl.float32) * C[None, :], 1) + tl.sum(added[i] * shares, 0)
-        y = y * tl.exp(decay) + own * inputs[i]
-        if Z is not None:
-            y *= gates[i] * tl.sigmoid(gates[i])
-        tl.store(Y + token * H * P + channel + i * BLOCK + p, y, inside)
+    state = state.to(tl.float32)
+    y = fade * tl.sum(state * C[None, :], 1) + tl.sum(added * (fades * tl.sum(earlier_B * C[None, :], 1))[:, None], 0)
+    y = y * tl.exp(decay) + (dt * tl.sum(B * C, 0) + skip.to(tl.float32)) * x
+    if Z is not None:
+        y *= z * tl.sigmoid(z)
+    tl.store(Y + token * H * P + channel + p, y, inside)
     if logged == PERIOD - 1:
-        for row in range(0, TILES * BLOCK, BLOCK):  # several tiles are read again, since keeping them takes registers
-            state = tiles[0] if TILES == 1 else tl.load(states + row * N, within & (past > logged), 0.0)
-            state, x = state.to(tl.float32), inputs[0] if TILES == 1 else load_float(X + row + p, inside)
-            for k in tl.static_range(PERIOD - 1):  # in a loop that stays one, Triton moves the state between threads
-                entry = load_float(added_at + k * width + row + p, inside)[:, None]
-                state = state * tl.exp(tl.load(decay_at + k * width)) + entry * load_float(B_at + k * width + n, n < N)
-            tl.debug_barrier()  # several threads may hold one value of a small tile
-            state, index = state * tl.exp(decay) + (dt * x)[:, None] * B[None, :], (channel + row + p[:, None]) * N + n
-            store_state(states + row * N, state, within, index, table, past + 1)
+        state, since = state * (fade * tl.exp(decay)) + (dt * x)[:, None] * B[None, :], decay
+        for i in tl.static_range(PERIOD - 2, -1, -1):  # in a loop that stays one, the state would move between threads
+            entry = load_float(added_at + i * width + p, inside) * tl.exp(since)
+            state += entry[:, None] * load_float(B_at + i * width + n, n < N)
+            since += tl.load(decay_at + i * width)
+        tl.debug_barrier()  # several threads may hold one value of a small tile
+        store_state(states, state, within, (channel + p[:, None]) * N + n[None, :], table, past + 1)
     else:
-        for i in tl.static_range(TILES):
-            tl.store(added_at + logged * width + i * BLOCK + p, dt * inputs[i], inside)
+        tl.store(added_at + logged * width + p, dt * x, inside)
         tl.store(B_at + logged * width + n, B, (n < N) & (first == 0) & (head % (H // G) == 0))
         tl.store(decay_at + logged * width, decay, first == 0)
 
@@ -120,14 +106,11 @@ def ssd_in_place(
     if slots.decodes is not None:
         (groups, size), rank = B.shape[2:], 1 if dt_weight is None else dt.shape[-1]
         block = min(max(1, TILE // power_of_two(size)), head_dim & -head_dim if head_dim % 16 == 0 else 16)
-        tiles = math.gcd(TILES[slots.narrow], head_dim // block) if head_dim % block == 0 else 1
-        tiles = tiles if len(slots.decodes) >= LARGE_BATCH else 1
         launch(
-            _ssd_step, (ceil_div(head_dim, tiles * block), heads, len(slots.decodes)), x, z, dt, dt_weight, dt_bias, B,
-            C, norms, A_log, D, slots.table, slots.decodes, y, x.stride(1), *((0, 0) if z is None else z.stride()[1:3]),
+            _ssd_step, (ceil_div(head_dim, block), heads, len(slots.decodes)), x, z, dt, dt_weight, dt_bias, B, C,
+            norms, A_log, D, slots.table, slots.decodes, y, x.stride(1), *((0, 0) if z is None else z.stride()[1:3]),
             dt.stride(1), B.stride(1), C.stride(1), *limit, eps, H=heads, P=head_dim, G=groups, N=size, rank=rank,
             RANK=power_of_two(rank), SIZE=power_of_two(size), BLOCK=block, PERIOD=LOG_PERIOD, NARROW=slots.narrow,
-            TILES=tiles, num_warps=1, maxnreg=REGISTERS[slots.narrow] if tiles > 1 else ONE_TILE_REGISTERS,
-            overlap=True,
+            num_warps=1, maxnreg=REGISTERS[slots.narrow], overlap=True,
         )  # fmt: skip
     return y

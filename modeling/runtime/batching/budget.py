@@ -111,9 +111,9 @@ def plan_budget(
         pages = ceil_div(int(longest), PAGE_TOKENS)
     if all((spec.window or math.inf) <= longest for spec in _paged(specs)):
         longest = math.inf
-    if config.max_batch_tokens:
+    if config.max_batch_tokens or not has_kernels(device):  # a CPU gains nothing from larger passes
         return Budget(min(requests, slots), slots, pages, longest, tokens)
-    spare = min(room.memory for room in rooms) * (1 - share) / share * has_kernels(device)  # a CPU gains nothing
+    spare = min(room.memory for room in rooms) * (1 - share) / share
     width = max((spec.conv_channels for spec in specs.values() if isinstance(spec, RecurrentSpec)), default=math.inf)
     fitting = power_of_two(int(spare / (_ACTIVATIONS * width * dtype.itemsize)) + 1) // 2
     return Budget(min(requests, slots), slots, pages, longest, min(max(fitting, tokens), _LARGEST_PASS), tokens)

@@ -136,6 +136,9 @@ class OnlineEngine(Engine):
             for _ in range(2):  # the second call captures
                 runner.execute(batch, token, lambda _, bucket=shape: bucket)  # type: ignore[misc]
         pool.free(batch.sequences)
+        if capture and budget.paced and budget.tokens > budget.paced:  # the allocator then holds a large pass's memory
+            spare = StatePool(runner.resolved.specs, recurrent=False)
+            runner.launch(ends.like, ForwardBatch(spare, spare.add(1), [budget.tokens], 0, kept), True)
         if self._method is not None:
             sizes = (self.pad(BatchShape(rows, 0, rows, width=1)) for rows in range(1, budget.requests + 1))
             buckets = list({size.decodes for size in sizes if size and capture})
