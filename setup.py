@@ -11,6 +11,7 @@ KERNELS = {
 }
 # uvicorn finds httptools by itself, and then sends a chunk in a fraction of the time.
 SERVE = ["fastapi>=0.115", "httptools", "llguidance>=1.9,<2", "prometheus-client", "pydantic>=2.7", "uvicorn>=0.30"]
+RAY = ["ray[data,serve]>=2.61,<3"]
 CPU = ["numba>=0.68,<1"]
 EVAL = ["lm-eval[api]>=0.4.13,<0.5"]
 
@@ -38,10 +39,12 @@ setup(
         "kernels": [requirement for group in KERNELS.values() for requirement in group],
         "cpu": CPU,
         "serve": SERVE,
+        "ray": [*SERVE, *RAY],
         "eval": EVAL,
         "test": [
             *CPU,
             *SERVE,
+            *RAY,
             *EVAL,
             f"triton>=3.5,<3.10{LINUX}",
             "numpy<2.4",  # for Triton's interpreter

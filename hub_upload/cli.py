@@ -1,6 +1,7 @@
 """The command line. Each command imports its module when it runs, so that --help need not wait for torch."""
 
 import argparse
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -16,12 +17,19 @@ def _at_least(low: int) -> Callable[[str], int]:
     return whole_number
 
 
+def _named_path(text: str) -> tuple[str, str]:
+    name, _, path = text.partition("=")
+    if not (name and path):
+        raise argparse.ArgumentTypeError("it must be NAME=PATH")
+    return name, os.path.expanduser(path)  # a shell leaves a ~ after the = alone
+
+
 def _add_serving(add_command: Callable[..., argparse.ArgumentParser]) -> None:
     serve = add_command("serve", help="run a server with OpenAI's and Anthropic's APIs")
     chat = add_command("chat", help="chat with a model in the terminal")
     add_command("eval", help="run lm-eval's command line, in which `--model hybridlm` is our engine")
     for add in (serve.add_argument, chat.add_argument):
-        add("model", metavar="MODEL", help="a checkpoint's folder or hub id, or a GGUF file")
+        add("model", metavar="MODEL", help="a checkpoint's or an adapter's folder or hub id, or a GGUF file")
         add("--device", default="auto", help="where to run: auto (the default), cuda or cpu")
         add("--dtype", default="auto", help="such as bfloat16 (default: the checkpoint's)")
         add("--drafter", help="for speculative decoding: lookup, mtp, or a smaller model's folder or hub id")
@@ -37,6 +45,23 @@ def _add_serving(add_command: Callable[..., argparse.ArgumentParser]) -> None:
     add("--max-memory-percent", type=float, help="the cache's share of the free memory (default: 0.8)")
     add("--max-queue-size", type=_at_least(0), default=2048, help="sequences that may wait (default: 2048)")
     add("--drain-seconds", type=_at_least(0), default=25, help="for open requests after SIGTERM (default: 25)")
+    add(
+        "--adapter",
+        dest="adapters",
+        metavar="NAME=PATH",
+        type=_named_path,
+        action="append",
+        default=[],
+        help="offer a PEFT adapter as the model NAME; may be repeated",
+    )
+    add = serve.add_argument_group("one model in several processes, under torchrun").add_argument
+    add("--tp-size", "--tensor-parallel-size", type=_at_least(1), help="processes that divide the heads and channels")
+    add("--ep-size", type=_at_least(1), help="processes that divide the experts")
+    add("--pp-size", "--pipeline-parallel-size", type=_at_least(1), help="processes that divide the layers")
+    add = serve.add_argument_group("several copies of the model, on Ray Serve").add_argument
+    add("--replicas", type=_at_least(1), help="the number of copies")
+    add("--replica-gpus", type=_at_least(1), help="GPUs of each copy (default: 1, if there are any)")
+    add("--ray-address", help="a cluster's, or auto (default: start Ray on this machine)")
     chat.add_argument("--system", help="the system message")
     chat.add_argument("--max-tokens", type=_at_least(1), help="of one answer (default: until the context is full)")
     chat.add_argument("--temperature", type=float, help="default: the checkpoint's")

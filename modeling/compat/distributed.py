@@ -1,5 +1,7 @@
-"""The private names behind transformers' parallel plans, and behind running a module on its shards."""
+"""The private names behind transformers' parallel plans and a module's shards, and a patch of a group's shutdown."""
 
+import atexit
+import functools
 from collections.abc import Callable
 
 from torch import Tensor, nn
@@ -29,6 +31,19 @@ def group_of(model: PreTrainedModel, axis: str) -> ProcessGroup:
 def device_type(model: PreTrainedModel) -> str:
     """Where a distributed model's weights will lie."""
     return model._device_mesh.device_type
+
+
+@functools.cache
+def before_shutdown(callback: Callable[[], None]) -> None:
+    """Calls it before `destroy_process_group()` shuts a group down, and before Python exits. torch has no such hook."""
+    shutdown = ProcessGroup.shutdown
+
+    def after_callback(group: ProcessGroup) -> None:
+        callback()
+        shutdown(group)
+
+    ProcessGroup.shutdown = after_callback  # type: ignore[assignment, method-assign]
+    atexit.register(callback)
 
 
 def skip_on_load(model: PreTrainedModel, pattern: str) -> None:

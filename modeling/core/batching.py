@@ -19,6 +19,7 @@ from ..compat.generation import default_settings, without_defaults
 from ..compat.peft import check_batchable
 from ..compat.torch_modules import any_observed, is_compiled
 from ..ops.backends import say_once
+from ..parallel.batching import SharedManager
 from ..runtime.batching.evaluating import evaluating
 from ..runtime.batching.manager import Manager
 from ..runtime.batching.outbox import RequestOutput
@@ -61,6 +62,11 @@ class BatchingMixin(GenerationMixin):
     ) -> Manager:
         """Returns an unstarted manager: the one that this thread kept, if it fits and is not running."""
         check_batchable(self)
+        if getattr(getattr(assistant_model, "base_model", None), "peers", None) is not None:
+            raise ValueError(
+                "In continuous batching, `assistant_model` cannot be divided by tp_size, pp_size or ep_size. Load it "
+                "whole in every process."
+            )
         if not self._may_skip_forward():
             say_once(
                 "continuous batching does not call the forward of the model or of its inner model, so what hooks, "
@@ -79,7 +85,8 @@ class BatchingMixin(GenerationMixin):
             kept.manager.destroy()
         requests = None if workload_hints is None else workload_hints.num_requests or None
         method = batching_method(self, config, assistant_model)
-        return Manager(self, config, batching, requests, lambda new: setattr(self, _KEPT, _Kept(new, purpose)), method)
+        kind = Manager if self.base_model.peers is None else SharedManager
+        return kind(self, config, batching, requests, lambda new: setattr(self, _KEPT, _Kept(new, purpose)), method)
 
     def destroy_cached_continuous_batching_manager(self) -> None:
         if (kept := self.__dict__.pop(_KEPT, None)) is not None:
@@ -146,10 +153,11 @@ class BatchingMixin(GenerationMixin):
             manager.compares_values = (
                 False  # no prefix outlives the call, and the caller cannot edit a weight meanwhile
             )
+            manager.check_inputs(inputs)
             with _session(manager, True, None, persistent_manager, warmup):
                 manager.validate([0], **{"max_new_tokens": 1, **own})
                 requests = [(ids, {**own, "adapter": adapter}) for ids, adapter in zip(inputs, adapters)]
-                outputs = _run_job(manager, requests, record_timestamps, progress_bar)
+                outputs = manager.run_job(partial(_run_job, manager, requests, record_timestamps, progress_bar))
         for output in outputs.values():
             if output.error is not None:
                 logging.getLogger("hybridlm").error("hybridlm: %s failed: %s", output.request_id, output.error)
@@ -230,7 +238,9 @@ def _run_job(
             output = manager.get_result()
             if manager.fatal_error is not None:
                 raise manager.fatal_error
-            if output is not None and output.is_finished():
+            if output is None:
+                raise RuntimeError("The manager was stopped before the job was done.")
+            if output.is_finished():
                 outputs[output.request_id] = output
                 if progress is not None:
                     progress.update()

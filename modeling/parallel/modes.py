@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Mapping
-from typing import NoReturn, TypeAlias
+from typing import TypeAlias
 
 import transformers
 from packaging.version import Version
@@ -130,10 +130,8 @@ def _refuse_empty_shards(model: PreTrainedModel) -> None:
 def join(model: PreTrainedModel, peers: Peers) -> None:
     """From now on the model's passes keep in step with those of its peers."""
     model.base_model.peers = peers
-    if model.can_generate():
-        model.init_continuous_batching = _refuse_batching
-        if peers.groups:
-            peers.lead_generation(model)
+    if model.can_generate() and peers.groups:
+        peers.lead_generation(model)
 
 
 def _sums_experts(settings: DistributedConfig) -> bool:
@@ -150,13 +148,6 @@ def refuse_separate_experts(settings: DistributedConfig) -> None:
             f"mlp_bias. ep_size divides those only in DistributedConfig(ep_size={size}, tp_size={size}, tp_plan={{}}), "
             "and only for inference. Pass that, or use pp_size."
         )
-
-
-def _refuse_batching(*_: object, **__: object) -> NoReturn:
-    raise ValueError(
-        "Continuous batching is not supported under tp_size, pp_size or ep_size, since each process would schedule its "
-        "own passes. Call generate() with a padded batch, or load the model in one process with device_map."
-    )
 
 
 def sharding_plan(model: PreTrainedModel) -> dict[str, str]:

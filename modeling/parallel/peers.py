@@ -1,7 +1,8 @@
 """Keeps in step the processes that run one batch together. A difference between them would hang, or mix up tokens."""
 
+import math
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 import torch.distributed as dist
@@ -9,12 +10,14 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from transformers import PreTrainedModel
 
+from ..ops.devices import on_device
 from ..runtime.layer_loop import Decoder
 from ..runtime.others import Limits
 from ..runtime.padded_pass import Wanted
 from ..runtime.resolved import resolve_model
 from .collectives import over_nccl
 from .divided import divided_blocks
+from .link import Link
 from .pipeline import NO_TRAINING, Pipeline
 from .portion import Portion
 
@@ -27,18 +30,17 @@ class Peers:
         self.portion: Portion | None = None if pipeline is None else pipeline.portion
         self._blocks: list[tuple[str, list[nn.Module]]] = []
 
+    @cached_property
+    def link(self) -> Link:
+        return Link(self.groups)
+
     def note_blocks(self, model: PreTrainedModel) -> None:
         self._blocks = divided_blocks(model.base_model)
 
     @torch.compiler.disable
     def begin(self, model: Decoder, tokens: Tensor, real: Tensor | None, wanted: Wanted, training: bool) -> None:
         """Refuses a forward that the divided model cannot run, and checks that all processes have the same input."""
-        assert isinstance(model, nn.Module)
-        if any(list(model.get_submodule(path).modules()) != modules for path, modules in self._blocks):
-            raise ValueError(
-                "A block that is split by tp_size or ep_size cannot take adapters. Merge them into the checkpoint "
-                "first, or train them under FSDP2."
-            )
+        self._check_usable(model)
         if self.pipeline is not None and training:
             raise ValueError(NO_TRAINING)
         if self.pipeline is not None and wanted.inner:
@@ -50,11 +52,39 @@ class Peers:
             marks = (None if tokens.ndim == 3 else tokens, real)
             self._agree(model, *tokens.shape[:2], wanted.kept, *map(_checksum, marks))
 
-    def most(self, numbers: list[int]) -> list[int]:
+    def check_batchable(self, model: PreTrainedModel) -> None:
+        if math.prod(group.size() for group in self.groups) != dist.get_world_size():
+            raise ValueError(
+                "Continuous batching is not supported where fsdp_size or dp_replicate_size is combined with tp_size or "
+                "ep_size. Call generate() with a padded batch, or load the model without them."
+            )
+        self._check_usable(model.base_model)
+
+    def _check_usable(self, model: Decoder) -> None:
+        assert isinstance(model, nn.Module)
+        if "link" in vars(self):
+            self.link.check()
+            if self.link.busy:
+                raise ValueError(
+                    "While a manager runs under tp_size, pp_size or ep_size, nothing else may call the model: neither "
+                    "forward, generate() or another manager, nor a request's `guidance_scale`. Stop the manager first."
+                )
+        if any(list(model.get_submodule(path).modules()) != modules for path, modules in self._blocks):
+            raise ValueError(
+                "A block that is split by tp_size or ep_size cannot take adapters. Merge them into the checkpoint "
+                "first, or train them under FSDP2."
+            )
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """Fills it with the first process's values. Over NCCL the host does not wait for them."""
+        for group in self.groups:
+            dist.broadcast(tensor, group=group, group_src=0)
+
+    def _most(self, numbers: list[int], device: torch.device) -> list[int]:
         """The largest that any process has in each place."""
         most = torch.tensor(numbers, dtype=torch.long, device="cpu")
         for group in self.groups:
-            most = most.cuda() if over_nccl(group) else most.cpu()
+            most = most.to(device if over_nccl(group) else "cpu")
             dist.all_reduce(most, dist.ReduceOp.MAX, group)
         return most.tolist()
 
@@ -62,7 +92,7 @@ class Peers:
         """Chooses the form of pass that all processes can run, and checks that they hold the same numbers."""
         resolved = resolve_model(model)
         both_ways = [*numbers, *(-number for number in numbers)]
-        found, flags = self.most([*resolved.own_limits(), *both_ways]), len(Limits._fields)
+        found, flags = self._most([*resolved.own_limits(), *both_ways], _device(model)), len(Limits._fields)
         if found[flags:] != both_ways:
             raise ValueError(
                 "The processes that share a model by tp_size or pp_size were given different inputs. Pass the same "
@@ -84,17 +114,22 @@ class Peers:
                 "max_time would stop each process of tp_size or pp_size at another token, and leave the others "
                 "waiting. Use max_new_tokens."
             )
+        self._check_usable(whole.base_model)
         self._agree(whole.base_model)
-        device = next(whole.get_input_embeddings().parameters()).device
-        generators = [torch.default_generator]
+        device, generators = _device(whole.base_model), [torch.default_generator]
         if device.type == "cuda":
             generators.append(torch.cuda.default_generators[device.index])
         states = [generator.get_state() for generator in generators]
-        for group in self.groups:
-            dist.broadcast_object_list(states, group=group, group_src=0)
-        for generator, state in zip(generators, states):
-            generator.set_state(state)
-        return generate(*args, **kwargs)
+        with on_device(device):
+            for group in self.groups:
+                dist.broadcast_object_list(states, group=group, group_src=0)
+            for generator, state in zip(generators, states):
+                generator.set_state(state)
+            return generate(*args, **kwargs)
+
+
+def _device(model: Decoder) -> torch.device:
+    return next(model.get_input_embeddings().parameters()).device
 
 
 def _checksum(values: Tensor | None) -> int:

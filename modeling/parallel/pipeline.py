@@ -16,7 +16,6 @@ from transformers import PreTrainedModel
 
 from ..compat.distributed import skip_on_load
 from ..layers.layer import Layer, Mixer
-from ..ops.precompiler import PRECOMPILER
 from ..state.batch import Batch
 from ..state.specs import KeyValueSpec
 from .collectives import over_nccl
@@ -81,7 +80,6 @@ class Pipeline:
     """This process's stage. Making it removes the other layers from the model, which is still on the meta device.
 
     Both sides know the shape of every message from the pass itself, so a CUDA graph can hold the whole step.
-    Precompilation sends nothing, since another process may have compiled its kernels already.
     """
 
     def __init__(self, model: PreTrainedModel, stages: list[range], group: ProcessGroup) -> None:
@@ -103,22 +101,19 @@ class Pipeline:
             return [hidden]
         widths = [hidden.shape[-1], *self._shared_widths]
         message = self._staged(hidden.new_empty(*hidden.shape[:-1], sum(widths)))
-        if PRECOMPILER.get() is None:
-            dist.recv(message, group=self.group, group_src=self.rank - 1)
+        dist.recv(message, group=self.group, group_src=self.rank - 1)
         hidden, *shared = (part.contiguous() for part in message.to(hidden.device).split(widths, dim=-1))
         return [hidden, *(tensor.to(dtype) for tensor in shared)]
 
     def send(self, tensors: list[Tensor], dtype: torch.dtype) -> None:
         """`dtype` is the residual stream's, which is at least as precise as all that layers share."""
-        if PRECOMPILER.get() is None:
-            message = torch.cat([tensor.detach().to(dtype) for tensor in tensors], dim=-1)
-            dist.send(self._staged(message), group=self.group, group_dst=self.rank + 1)
+        message = torch.cat([tensor.detach().to(dtype) for tensor in tensors], dim=-1)
+        dist.send(self._staged(message), group=self.group, group_dst=self.rank + 1)
 
     def broadcast(self, final: Tensor) -> Tensor:
         """The last process's final hidden states. The others pass a tensor to fill."""
         message = self._staged(final.detach().contiguous())
-        if PRECOMPILER.get() is None:
-            dist.broadcast(message, group=self.group, group_src=self.group.size() - 1)
+        dist.broadcast(message, group=self.group, group_src=self.group.size() - 1)
         final = message.to(final.device)
         return _NoGradient.apply(final.requires_grad_()) if torch.is_grad_enabled() else final
 

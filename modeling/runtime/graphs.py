@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat.distributed import before_shutdown
 from ..ops.backends import has_cpu_kernels, say_once
 from ..ops.graphs import CAPTURE_LOCK, Graph, GraphPool, Result, graphs_enabled, graphs_turned_off
 from ..ops.transfer import arrived
@@ -24,6 +26,7 @@ class Graphs:
     A key is captured when it comes a second time, so a call that is never repeated pays nothing.
     The graphs of a device share their working memory, which is thus about that of the largest.
     With `in_step`, a failed capture leaves `enabled` alone, since other processes go on padding their passes.
+    Such graphs hold collectives, and are released before a process group shuts down, or NCCL would wait for ever.
     """
 
     def __init__(self, most: int, enabled: bool = True, in_step: bool = False) -> None:
@@ -33,6 +36,15 @@ class Graphs:
         self._pools: dict[torch.device, GraphPool] = {}
         self._lock, self._delay = threading.Lock(), 0
         self.misses = 0  # the calls in which the function itself ran, or was captured
+        if in_step:
+            _IN_STEP.add(self)
+            before_shutdown(_release_in_step)
+
+    def release(self) -> None:
+        with self._lock:
+            self.kept.clear()
+            self._seen.clear()
+            self._pools.clear()
 
     def run(self, key: Hashable, function: Callable[..., Result], *arguments: Tensor) -> Result:
         """The first argument lies on the device. The others may be staged on the host. A key of None gets no graph."""
@@ -86,6 +98,14 @@ class Graphs:
             self.kept[key] = graph
             _use(self.kept, key, self.most)
         return graph
+
+
+_IN_STEP = weakref.WeakSet[Graphs]()
+
+
+def _release_in_step() -> None:
+    for graphs in list(_IN_STEP):
+        graphs.release()
 
 
 def _tapes_enabled(device: torch.device) -> bool:

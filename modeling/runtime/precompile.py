@@ -1,5 +1,6 @@
 """Compiles side by side, before a model's first pass, every kernel that a later shape could need."""
 
+import weakref
 from collections.abc import Callable, Hashable
 
 import torch
@@ -15,6 +16,7 @@ from ..ops.sampling.settings import Needs
 from ..state.flat_batch import ForwardBatch
 from ..state.pool import StatePool
 from .layer_loop import Decoder, roots
+from .others import Others
 from .resolved import ResolvedModel
 from .watch import walk
 
@@ -22,16 +24,22 @@ Launch = Callable[[ForwardBatch, bool], None]  # launches a pass, as one that is
 # Passes with these counts and numbers of decodes launch every variant. The last runs as if too large for a graph.
 _PASSES = (([1], 1), ([1] * 2, 2), ([1] * 12, 12), ([16], 0), ([1, 600], 1))
 _COMPILED: set[Hashable] = set()
+_COMPILED_TOGETHER = weakref.WeakKeyDictionary[Others, set[torch.dtype]]()
 
 
 def precompile(model: Decoder, resolved: ResolvedModel, like: Tensor, launch: Launch) -> None:
-    """Compiles a model's kernels once. It skips a model with hooks, which would take these passes for real ones."""
-    if like.dtype in resolved.compiled or resolved.observed or not has_kernels(like.device):
+    """Compiles a model's kernels once. It skips a model with hooks, which would take these passes for real ones.
+
+    The passes of a divided model communicate. So its processes all run them, at its first pass in each dtype, whatever
+    one of them has compiled for another model or has changed since.
+    """
+    done = resolved.compiled if model.peers is None else _COMPILED_TOGETHER.setdefault(model.peers, set())
+    if like.dtype in done or resolved.observed or not has_kernels(like.device):
         return
-    resolved.compiled.add(like.dtype)
+    done.add(like.dtype)
     weights = frozenset((weight.shape, weight.dtype) for weight in tensors(walk(roots(model))))
     key = (type(model), like.dtype, like.device, weights, frozenset(resolved.specs.values()))
-    if key not in _COMPILED:
+    if key not in _COMPILED or model.peers is not None:
         _COMPILED.add(key)
         with precompiling():
             launch_every_kernel(model, resolved, like, launch)

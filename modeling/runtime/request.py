@@ -122,3 +122,8 @@ class Request:
         self.status, self.error = RequestStatus.FINISHED if error is None else RequestStatus.FAILED, error
         self.ended, self.finish_reason = True, reason if error is None else None
         self.lifespan = (self.lifespan[0], time.perf_counter())
+
+
+def error_text(error: Exception) -> str:
+    """Returns the `error` of a request whose own code has raised this."""
+    return str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"

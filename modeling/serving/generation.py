@@ -20,19 +20,19 @@ def shutting_down() -> RequestError:
 class Generation:
     """It may be made on any thread. Whoever makes it has to close it."""
 
-    def __init__(self, manager: Manager, choices: list[Choice]) -> None:
+    def __init__(self, manager: Manager, choices: list[Choice], adapter: str | None = None) -> None:
         self._manager, self._open = manager, {choice: f"choice_{next(_NUMBERS)}" for choice in choices}
         self._outputs: dict[Choice, list[RequestOutput]] = {}
         self._arrived = asyncio.Event()
         self._error: RequestError | None = None
         try:
             for choice in choices:
-                self._add(choice)
+                self._add(choice, adapter)
         except BaseException:
             self.close()
             raise
 
-    def _add(self, choice: Choice) -> None:
+    def _add(self, choice: Choice, adapter: str | None) -> None:
         settings, copy = choice.settings, choice.index % choice.settings.n
         if not copy:
             try:
@@ -53,6 +53,7 @@ class Generation:
             raw_logprobs=True,
             prompt_logprobs=settings.logprobs if settings.echo else None,
             token_mask=choice.mask,
+            adapter=adapter,
             **settings.sampling,
         )
         if name is None:

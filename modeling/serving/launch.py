@@ -1,6 +1,6 @@
 """Loads a model, and keeps its engine running for the server or the terminal chat."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,8 +18,10 @@ from transformers import (
 
 from ..families import FAMILIES
 from ..loading.files import read_json, read_text
+from .adapters import load_adapters
 from .service import Service
 
+DRAFTERS = ("lookup", "mtp")  # any other is a model
 _LOOKUP_DRAFTS = 7
 _UNBOUNDED = 2**31  # the server bounds its queue itself, before it reads a request
 
@@ -38,10 +40,33 @@ class Options:
     max_requests_per_batch: int | None = None
     max_batch_tokens: int | None = None
     max_memory_percent: float | None = None
+    adapters: Sequence[tuple[str, str]] = ()
+    tp_size: int | None = None
+    ep_size: int | None = None
+    pp_size: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.served_model_name or self.model
 
 
 def load(options: Options) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """Whatever is quick to check is checked before the weights load."""
+    tokenizer = load_tokenizer(options)
+    return _load_model(options.model, options.dtype, **_placement(options)), tokenizer
+
+
+def _placement(options: Options) -> dict[str, object]:
+    """Experts are divided among the processes of tensor parallelism, which without --tp-size divides nothing else."""
+    if not (options.tp_size or options.ep_size or options.pp_size):
+        return {"device_map": options.device}
+    sizes: dict[str, object] = {"tp_size": options.tp_size or options.ep_size or 1, "pp_size": options.pp_size or 1}
+    if options.ep_size:
+        sizes.update(ep_size=options.ep_size, tp_plan=None if options.tp_size else {})
+    return {"distributed_config": sizes}
+
+
+def load_tokenizer(options: Options) -> PreTrainedTokenizerBase:
+    """Whatever is quick to check is checked here, before the weights load."""
     if options.dtype not in ("auto", "float32", "bfloat16", "float16"):
         raise ValueError(f"--dtype is {options.dtype}. Choose auto, float32, bfloat16 or float16.")
     template = options.chat_template and read_text(options.chat_template).replace("\r\n", "\n")
@@ -56,7 +81,7 @@ def load(options: Options) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
             tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
         except Exception as error:  # a template is a program, which may raise anything
             raise ValueError(f"--chat-template {options.chat_template} does not render: {error}") from None
-    return _load_model(options.model, options.dtype, options.device), tokenizer
+    return tokenizer
 
 
 def _base_of(name: str) -> str:
@@ -72,8 +97,8 @@ def _place(name: str) -> dict[str, object]:
     return {"pretrained_model_name_or_path": folder, "trust_remote_code": False, **file}
 
 
-def _load_model(name: str, dtype: str | torch.dtype, device: str | torch.device) -> PreTrainedModel:
-    return AutoModelForCausalLM.from_pretrained(**_place(name), dtype=dtype, device_map=device)
+def _load_model(name: str, dtype: str | torch.dtype, **options: object) -> PreTrainedModel:
+    return AutoModelForCausalLM.from_pretrained(**_place(name), dtype=dtype, **options)
 
 
 @contextmanager
@@ -84,17 +109,20 @@ def running(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, options:
     elif options.drafter == "mtp":
         drafting.use_mtp = True
     elif options.drafter is not None:
-        assistant = _load_model(options.drafter, model.dtype, model.device)
+        assistant = _load_model(options.drafter, model.dtype, device_map=model.device)
     batching = ContinuousBatchingConfig(
         max_requests_per_batch=options.max_requests_per_batch,
         max_batch_tokens=options.max_batch_tokens,
         max_memory_percent=options.max_memory_percent,
         max_queue_size=_UNBOUNDED,
     )
+    adapters = load_adapters(model, options.name, options.adapters)
     manager = model.eval().init_continuous_batching(drafting, batching, assistant_model=assistant)
     manager.watches_model = False
     manager.pace_streams(0.0008, 0.1)  # parsing and sending a chunk take the GIL from the engine
-    service = Service(manager, tokenizer, options.served_model_name or options.model, options.max_model_len)
+    service = Service(manager, tokenizer, options.name, options.max_model_len, adapters)
+    for adapter in adapters.values():
+        manager.validate([0], 1, adapter=adapter)
     manager.warmup()
     manager.start()
     try:

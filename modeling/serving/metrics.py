@@ -8,6 +8,10 @@ from .api.writer import Writer
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 
 
+def error_counter(registry: CollectorRegistry) -> Counter:
+    return Counter("hybridlm_errors", "Requests that were refused or failed.", ["status"], registry=registry)
+
+
 class Metrics:
     def __init__(self, manager: Manager) -> None:
         self.registry = CollectorRegistry()
@@ -18,7 +22,7 @@ class Metrics:
             ("cache_usage_ratio", "The share of the pages in use, by prefixes too.", lambda: manager.cache_usage),
         ):
             Gauge(f"hybridlm_{name}", meaning, registry=self.registry).set_function(read)
-        self.errors = self._counter("errors", "Requests that were refused or failed.", "status")
+        self.errors = error_counter(self.registry)
         self._finished = self._counter("finished", "Sequences that have ended.", "reason")
         self._prompt = self._counter("prompt_tokens", "The prompt tokens of requests that have ended.")
         self._cached = self._counter("cached_tokens", "Those of them that the prefix cache served.")

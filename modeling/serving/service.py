@@ -1,6 +1,7 @@
 """A model with its tokenizer: it turns what a request asks for into choices that the engine can run."""
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
 
 from transformers import PreTrainedTokenizerBase
 
@@ -18,11 +19,21 @@ from .text import Needles, TextStream, Vocabulary
 
 
 class Service:
-    """Any thread may call it. `context_length` is the most tokens of a prompt and its answer together."""
+    """Any thread may call it. `context_length` is the most tokens of a prompt and its answer together.
+
+    adapters: maps the names of its models to the adapters that make them.
+    """
 
     def __init__(
-        self, manager: Manager, tokenizer: PreTrainedTokenizerBase, name: str, max_model_len: int | None = None
+        self,
+        manager: Manager,
+        tokenizer: PreTrainedTokenizerBase,
+        name: str,
+        max_model_len: int | None = None,
+        adapters: Mapping[str, str] | None = None,
     ) -> None:
+        self.adapters = adapters or {}
+        self.models = list(dict.fromkeys([name, *self.adapters]))
         self.manager, self.name, self.size = manager, name, manager.model.config.vocab_size
         if max_model_len is not None and not 1 < max_model_len <= manager.max_request_tokens:
             raise ValueError(
@@ -42,6 +53,12 @@ class Service:
         self._eventful = self.vocabulary.special.union(angled, self._turn_ends)
         self._grammars = Grammars(self.vocabulary, format, self._hidden, self._turn_ends)
         self._closing = self.prompts.encoder.encode(format.think_end + format.answer_begin)
+
+    def named(self, name: str) -> "Service":
+        """Returns the same service under another of its models' names, which its answers then give."""
+        twin = copy.copy(self)
+        twin.name = name
+        return twin
 
     def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True, limit: int | None = None) -> list[int]:
         limit = limit or MAX_TOTAL_PROMPT_TOKENS

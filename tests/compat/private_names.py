@@ -42,6 +42,7 @@ NAMES = {
         "llama:_modules",
         "torch.distributed.tensor:DTensor._local_tensor",
         "transformers:PreTrainedModel._device_mesh",
+        "torch.distributed:ProcessGroup.shutdown",
         "llama:lm_head._parameters",
     ],
     "compat/peft.py": [
@@ -94,6 +95,11 @@ NAMES = {
         "transformers.utils.hub:cached_files(_raise_exceptions_for_connection_errors)",
         "transformers.models.auto.tokenization_auto:REGISTERED_TOKENIZER_CLASSES",
         "transformers:Pipeline._load_video_processor",
+    ],
+    "compat/ray_start.py": [
+        "ray._private.node:Node.start_api_server",
+        "ray._private.ray_constants:ENABLE_RAY_CLUSTER",
+        "ray.serve._private.replica:add_port_to_grpc_server(server, address)",
     ],
     "compat/torch_compile.py": ["torch.library:custom_op(mutates_args, tags)", "torch:Tag.cudagraph_unsafe"],
     "compat/torch_cuda.py": ["torch.cuda.memory:_cuda_endAllocateToPool", "torch.cuda.memory:_cuda_releasePool"],

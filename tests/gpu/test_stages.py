@@ -1,7 +1,5 @@
 """Stages, offloaded layers and a tensor-parallel group of one under CUDA graphs, against the whole model."""
 
-import gc
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -70,7 +68,10 @@ def test_a_group_of_one_over_nccl_runs_under_a_graph(name):
     try:
         assert_same_twice(model, whole)
         assert len(resolve_model(model.base_model).graphs.kept) >= 2
+        prompts, settings = [[5, 6, 7], [8, 9], list(range(3, 90))], {"max_new_tokens": 8, "do_sample": False}
+        got, want = (
+            [o.generated_tokens for o in m.generate_batch(prompts, **settings).values()] for m in (model, whole)
+        )
+        assert got == want and all(got)
     finally:
-        resolve_model(model.base_model).graphs.kept.clear()  # NCCL's shutdown waits for them
-        gc.collect()
         dist.destroy_process_group()

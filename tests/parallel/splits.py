@@ -227,8 +227,8 @@ def refusals(folder):
         model(ids + dist.get_rank())
     with refused("pp clock"):
         model.generate(ids, max_time=1.0)
-    with refused("pp batching"):
-        model.generate_batch([[5, 6]])
+    with refused("fsdp batching"):
+        split(folder / "jamba", "ep fsdp").generate_batch([[5, 6]])
     with refused("pp adapters"):
         get_peft_model(model, LoraConfig(target_modules=["in_proj"]))
     with refused("tp quantised"):

@@ -23,14 +23,18 @@ def each(cases):
     return pytest.mark.parametrize("mode, name, work", cases, ids=[f"{m}-{n}-{w.__name__}" for m, n, w in cases])
 
 
+def run_module(name, folder):
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+    environment.update(OMP_NUM_THREADS="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
+    command = [sys.executable, "-m", name, folder]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr[-6000:]
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     write_models(folder := tmp_path_factory.mktemp("splits"))
-    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
-    environment.update(OMP_NUM_THREADS="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
-    command = [sys.executable, "-m", "tests.parallel.splits", folder]
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stderr[-6000:]
+    run_module("tests.parallel.splits", folder)
     return folder
 
 
@@ -97,7 +101,7 @@ def test_the_inner_model_and_a_classifier_run_in_a_pipeline(folder):
         ("pp hidden states", "output_hidden_states"),
         ("pp inputs", "different inputs"),
         ("pp clock", "max_time would stop"),
-        ("pp batching", "Continuous batching is not supported"),
+        ("fsdp batching", "Continuous batching is not supported"),
         ("pp adapters", "cannot take adapters"),
         ("tp quantised", "is quantised already"),
         ("ep quantised", "quantised"),

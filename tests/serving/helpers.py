@@ -8,9 +8,11 @@ import subprocess
 import sys
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 
+import openai
+import psutil
 import torch
 from transformers.generation.continuous_batching.requests import RequestStatus
 
@@ -128,6 +130,9 @@ class Served:
             text = reply.read().decode()
         return reply.status, json.loads(text) if "json" in reply.headers["content-type"] else text
 
+    def client(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key, max_retries=0, timeout=120)
+
     def metric(self, name):
         return float(
             re.search(rf"(?m)^hybridlm_{re.escape(name)} (.*)", self.ask("/metrics")[1] + f"hybridlm_{name} 0")[1]
@@ -144,7 +149,14 @@ def serving(folder, *options, program=("-m", "hub_upload")):
         try:
             line = process.stdout.readline()
             ready = re.fullmatch(r"hybridlm: ready, serving tiny at (http://127.0.0.1:\d+)/v1\n", line)
-            assert ready, (folder / "log").read_text()
+            assert ready, line + (folder / "log").read_text()
             yield Served(process, ready[1])
         finally:
-            process.kill()
+            for member in family(process):
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+
+
+def family(process):
+    """A process that has not ended, and all that it has started."""
+    return [] if process.poll() is not None else [own := psutil.Process(process.pid), *own.children(recursive=True)]

@@ -55,7 +55,7 @@ def test_the_process_fails_with_its_engine(agent):
 
 
 def test_bad_options_are_reported_before_the_weights_load(agent, tmp_path, monkeypatch):
-    monkeypatch.setattr(launch, "_load_model", lambda *_: pytest.fail("it loaded"))
+    monkeypatch.setattr(launch, "_load_model", lambda *_, **__: pytest.fail("it loaded"))
     (tmp_path / "broken.jinja").write_text("{% if %}")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         fails("another --host or --port", "serve", agent, "--port", taken.getsockname()[1])

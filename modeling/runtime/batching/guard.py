@@ -29,7 +29,7 @@ class Guard:
         self._versions, self._model, self._misses, self._walked = versions(self._watched), model, -1, 0.0
         parts = walk([model])[1:]  # the model's own forward is not called
         self.observed, self.compared = any_observed(parts) or any(map(is_foreign, parts)), time.perf_counter()
-        self._values = self._read_values() if compares_values else None
+        self._values = weight_checksums(model) if compares_values else None
 
     def change(self, misses: int, newest: float) -> str | None:
         """Names what has changed, as far as the host can tell quickly.
@@ -47,11 +47,12 @@ class Guard:
     def values_changed(self) -> bool:
         """A change through `.data` leaves no trace, so this reads every weight, which takes about as long as a step."""
         self.compared = time.perf_counter()
-        return self._values is not None and self._read_values() != self._values
+        return self._values is not None and weight_checksums(self._model) != self._values
 
-    def _read_values(self) -> list[int]:
-        unique = {id(tensor): tensor for tensor in tensors(walk([self._model]))}
-        return checksums([part for tensor in unique.values() for part in _storage(tensor)])
+
+def weight_checksums(model: nn.Module) -> list[int]:
+    unique = {id(tensor): tensor for tensor in tensors(walk([model]))}
+    return checksums([part for tensor in unique.values() for part in _storage(tensor)])
 
 
 def _storage(tensor: Tensor) -> list[Tensor]:

@@ -1,16 +1,20 @@
 """The interface of transformers' ContinuousBatchingManager, around a thread that steps our engine."""
 
+import copy
 import logging
 import queue
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import count
+from typing import NamedTuple, TypeVar
 
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
 
+from ...ops.devices import on_device
 from ..drafting.method import Method
+from ..ends import home_device
 from ..request import Request
 from .evaluating import evaluating
 from .online import OnlineEngine
@@ -18,9 +22,19 @@ from .outbox import Handler, Outbox, Report, Reporter, RequestOutput
 from .scheduler import Scheduler
 from .settings import RequestFactory
 
+T = TypeVar("T")
 DEFAULT_QUEUE = 65536
 _WORTH_CAPTURING = 32  # requests from which a job wins back the capture of all graphs at its start
 _START_SECONDS = 10
+_ABANDONED_SECONDS = 2  # the wait for the thread of a loop that has died, since it may never end
+
+
+class News(NamedTuple):
+    """What has happened since the last step."""
+
+    arrived: list[Request]
+    cancelled: list[Request]
+    go_on: bool
 
 
 class Manager:
@@ -59,6 +73,11 @@ class Manager:
         self._new_engine()  # a budget that cannot work is refused here
 
     @property
+    def leads(self) -> bool:
+        """Whether this process takes requests. Of the processes that share a model, only the first does."""
+        return True
+
+    @property
     def engine(self) -> OnlineEngine:
         return self._engine or self._new_engine()
 
@@ -92,16 +111,26 @@ class Manager:
         return not (self._open or self.is_running())
 
     def _new_engine(self) -> OnlineEngine:
-        with torch.inference_mode(False), evaluating(self.model):  # the thread could not write to an inference tensor
-            self._engine = OnlineEngine(
-                self.model, self.continuous_batching_config, self._requests, self._reporter, self._method
-            )
-        return self._engine
+        with self._using_model():
+            self._engine = engine = self._make_engine()
+        return engine
+
+    def _make_engine(self) -> OnlineEngine:
+        return OnlineEngine(self.model, self.continuous_batching_config, self._requests, self._reporter, self._method)
+
+    @contextmanager
+    def _using_model(self) -> Iterator[None]:
+        """The thread could not write to an inference tensor."""
+        with on_device(home_device(self.model)), torch.inference_mode(False), torch.no_grad(), evaluating(self.model):
+            yield
 
     def warmup(self) -> None:
-        with self._stepping, torch.inference_mode(False), torch.no_grad(), evaluating(self.model):
-            self.engine.warm_up(capture=self._requests is None or self._requests >= _WORTH_CAPTURING)
+        with self._stepping, self._using_model():
+            self._warm_up()
         self.warmed_up = True
+
+    def _warm_up(self) -> None:
+        self.engine.warm_up(capture=self._requests is None or self._requests >= _WORTH_CAPTURING)
 
     def start(self) -> None:
         """The model is in evaluation mode from here until the thread has ended."""
@@ -129,22 +158,40 @@ class Manager:
         with self._changed:
             if self._pauses and block:
                 raise RuntimeError("A paused manager cannot finish its requests. Leave pause() before calling stop().")
-            self._stopping, self._hard = True, self._hard or hard_stop
+            self._stopping = True
+            if hard_stop:
+                self._stop_hard()
             self._changed.notify_all()
         if block:
             try:
                 self.join(timeout=timeout)
             except BaseException:
-                self._hard = True
+                self._stop_hard()
                 self.join(timeout=timeout)
                 raise
         if keep_for_next_session:
             self._keep(self)
 
+    def _stop_hard(self) -> None:
+        with self._changed:
+            self._stopping = self._hard = True
+            self._changed.notify_all()
+
+    def abandon(self, error: BaseException) -> None:
+        """Fails the open requests as if the loop had died of `error`, without waiting for its thread."""
+        with self._changed:
+            self.fatal_error, ended = self.fatal_error or error, list(map(copy.copy, self._open.values()))
+            for request in ended:
+                request.end(_died(self.fatal_error))
+            self._outbox.put(list(map(Report.of, ended)))
+            self._open, self._copies = {}, {}
+            self._stop_hard()
+        self._outbox.set_open(False)
+
     def join(self, stop_trigger_time: float | None = None, timeout: float | None = None) -> None:
         """Waits on the outbox first, because Python takes a thread for ended once a join was interrupted."""
         if self._thread is not None and self._thread.ident is not None and self._outbox.wait_closed(timeout):
-            self._thread.join(timeout)
+            self._thread.join(timeout if self.fatal_error is None else _ABANDONED_SECONDS)
 
     def destroy(self) -> None:
         """Stops, and frees the pool."""
@@ -241,6 +288,13 @@ class Manager:
         """Raises the ValueError that this request would fail with."""
         self._request(0, "", input_ids, max_new_tokens, eos_token_id, {"seed": 0, **settings})
 
+    def check_inputs(self, inputs: Sequence[Iterable[int]]) -> None:
+        """Raises a ValueError unless all processes that share the model have these prompts."""
+
+    def run_job(self, job: Callable[[], T]) -> T:
+        """Runs a job that adds requests in the process that leads, and gives every process its result."""
+        return job()
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """Requests that are added within it arrive in one pass, and so can wait for each other's prefixes."""
@@ -312,21 +366,13 @@ class Manager:
     def _run(self, begun: threading.Event) -> None:
         error, modes = "The manager was stopped before this request had finished.", ExitStack()
         try:
-            modes.enter_context(evaluating(self.model))
+            modes.enter_context(self._using_model())
             begun.set()
-            with torch.no_grad():
-                with self._stepping:
-                    engine = self.engine
-                    engine.watches_model = self.watches_model
-                    engine.compares_values = (
-                        self.compares_values and self.continuous_batching_config.allow_block_sharing
-                    )
-                    engine.release_model()
-                while self._step(engine):
-                    pass
+            self._loop()
         except BaseException as fatal:
             logging.getLogger("hybridlm").exception("hybridlm: the batching loop has died.")
-            self.fatal_error, error = fatal, _died(fatal)
+            self.fatal_error = self.fatal_error or fatal
+            error = _died(self.fatal_error)
         with modes, self._stepping, self._changed:
             self._deliver()
             if self._open or self._cancelled or self.fatal_error is not None or (self._engine and self._engine.busy):
@@ -340,24 +386,35 @@ class Manager:
             self._deliver()
         self._outbox.set_open(False)
 
-    def _step(self, engine: OnlineEngine) -> bool:
-        """Returns whether to go on."""
+    def _loop(self) -> None:
+        with self._stepping:
+            engine, go_on = self.engine, True
+            engine.watches_model = self.watches_model
+            engine.compares_values = self.compares_values and self.continuous_batching_config.allow_block_sharing
+            engine.release_model()
+        while go_on:
+            *_, go_on = news = self._wait_for_news(engine)
+            with self._stepping:
+                self._advance(engine, news)
+                self._deliver()
+
+    def _wait_for_news(self, engine: OnlineEngine) -> News:
         with self._changed:
             self._changed.wait_for(
                 lambda: not self._pauses and (self._arrived or self._cancelled or self._stopping or engine.busy)
             )
             arrived, cancelled, self._arrived, self._cancelled = self._arrived, self._cancelled, [], []
-            go_on = not self._hard and (not self._stopping or bool(arrived) or engine.busy)
-        with self._stepping:
-            for request in arrived:
-                engine.scheduler.add(request)
-            for request in cancelled:
-                if not request.ended:
-                    engine.end(request, "The request was cancelled.")
-            if go_on and engine.busy:
-                engine.step()
-            self._deliver()
-        return go_on
+            return News(arrived, cancelled, not self._hard and (not self._stopping or bool(arrived) or engine.busy))
+
+    @staticmethod
+    def _advance(engine: OnlineEngine, news: News) -> None:
+        for request in news.arrived:
+            engine.scheduler.add(request)
+        for request in news.cancelled:
+            if not request.ended:
+                engine.end(request, "The request was cancelled.")
+        if news.go_on and engine.busy:
+            engine.step()
 
     def _deliver(self) -> None:
         if self._reporter.reports:

@@ -1,0 +1,30 @@
+"""Loads the adapters that a server offers as models of their own."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from transformers import PreTrainedModel
+
+from ..compat.peft_layers import with_adapter
+from ..runtime.batching.guard import weight_checksums
+
+
+def load_adapters(model: PreTrainedModel, own_name: str, adapters: Sequence[tuple[str, str]]) -> dict[str, str]:
+    """Maps the names that clients ask for to PEFT's, which may hold no dot. A request without one gets no adapter."""
+    if not adapters:
+        return {}
+    names, weights = {own_name: own for own in getattr(model, "peft_config", ())}, Counter(weight_checksums(model))
+    for name, source in adapters:
+        names[name] = f"served{len(names):06}"
+        try:
+            model.load_adapter(source, names[name])
+        except (OSError, RuntimeError, ValueError) as error:
+            raise ValueError(f"--adapter {name}={source} does not load: {error}") from error
+        if weights - Counter(weight_checksums(model)):
+            raise ValueError(
+                f"--adapter {name}={source} changes weights that all models of this server share, as trained biases, "
+                "saved embeddings and PiSSA do. Give its folder as MODEL to a server of its own."
+            )
+    model.disable_adapters()
+    with_adapter(model, None)  # raises where requests cannot name their adapters
+    return names

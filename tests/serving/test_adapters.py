@@ -1,0 +1,81 @@
+"""`hybridlm serve --adapter`, and an adapter's folder as the model."""
+
+import asyncio
+import json
+
+import pytest
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from modeling.serving import launch
+from modeling.serving.app import Server
+
+from ..hub.helpers import fails
+from .formats import tokenizer_for
+from .helpers import random_model
+
+PROMPT = [5, 6, 7, 8]
+CONFIGS = {
+    "first": {"target_modules": ["in_proj", "q_proj"], "init_lora_weights": False},
+    "second": {"target_modules": ["o_proj"], "init_lora_weights": False, "modules_to_save": ["norm_f"]},
+    "pissa": {"target_modules": ["q_proj"], "init_lora_weights": "pissa"},
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapters")
+    random_model("nemotron_3").save_pretrained(folder / "base")
+    tokenizer_for("nemotron_3").save_pretrained(folder / "base")
+    for name, config in CONFIGS.items():
+        model = get_peft_model(AutoModelForCausalLM.from_pretrained(folder / "base"), LoraConfig(r=2, **config))
+        for key, weight in model.named_parameters():
+            if "modules_to_save" in key:
+                weight.data.mul_(1.5)
+        model.save_pretrained(folder / name)
+    return folder
+
+
+async def ask(server, path, body=None):
+    sent, incoming = [], asyncio.Queue()
+    incoming.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
+    scope = {"type": "http", "method": "POST" if body else "GET", "path": path, "headers": [], "query_string": b""}
+    await server.app(scope, incoming.get, lambda message: asyncio.sleep(0, sent.append(message)))
+    return json.loads(sent[1]["body"])
+
+
+def alone(source):
+    model = AutoModelForCausalLM.from_pretrained(source)
+    return model.generate_batch([PROMPT], max_new_tokens=4, logprobs=0)["req_0"].logprobs
+
+
+@pytest.mark.parametrize("own", ["base", "first"])
+def test_each_adapter_is_a_model_and_answers_as_it_does_alone(own, folder):
+    sources = {"tiny": own, "org/sql-v1.5": "first", "sql": "second"}
+    adapters = [(name, str(folder / source)) for name, source in list(sources.items())[1:]]
+    options = launch.Options(str(folder / own), served_model_name="tiny", adapters=adapters)
+
+    async def talk(server):
+        body = {"prompt": PROMPT, "max_tokens": 4, "temperature": 0, "logprobs": 0}
+        asked = [ask(server, "/v1/completions", {**body, "model": name}) for name in (*sources, "other")]
+        return await asyncio.gather(ask(server, "/v1/models"), ask(server, "/v1/models/org/sql-v1.5"), *asked)
+
+    with launch.running(*launch.load(options), options) as service:
+        listed, one, *answers, unknown = asyncio.run(talk(Server(service, 16, None)))
+    assert [model["id"] for model in listed["data"]] == [answer["model"] for answer in answers] == list(sources)
+    assert one == listed["data"][1] and "only 'tiny', 'org/sql-v1.5', 'sql'" in unknown["error"]["message"]
+    want = {source: alone(folder / source) for source in ("base", "first", "second")}
+    assert want["base"] != pytest.approx(want["first"], abs=1e-3) and want["base"] != pytest.approx(
+        want["second"], abs=1e-3
+    )
+    for answer, source in zip(answers, sources.values()):
+        assert answer["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx(want[source], abs=1e-4)
+
+
+def test_a_bad_adapter_is_refused_by_name(folder, tmp_path):
+    serve, first = ("serve", folder / "base", "--port", 0, "--adapter"), f"a={folder / 'first'}"
+    fails("has no adapter_config.json", *serve, f"a={folder / 'base'}")
+    fails("Two models are named a", *serve, first, "--adapter", first)
+    fails("--adapter b=.* changes weights that all models", *serve, first, "--adapter", f"b={folder / 'pissa'}")
+    (tmp_path / "adapter_config.json").write_bytes((folder / "first" / "adapter_config.json").read_bytes())
+    fails("--adapter a=.* does not load", *serve, f"a={tmp_path}")
