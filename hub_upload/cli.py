@@ -32,6 +32,8 @@ def _add_serving(add_command: Callable[..., argparse.ArgumentParser]) -> None:
         add("model", metavar="MODEL", help="a checkpoint's or an adapter's folder or hub id, or a GGUF file")
         add("--device", default="auto", help="where to run: auto (the default), cuda or cpu")
         add("--dtype", default="auto", help="such as bfloat16 (default: the checkpoint's)")
+        add("--state-dtype", "--mamba-ssm-cache-dtype", choices=["float32", "float16"], help="default: float32")
+        add("--kv-cache-dtype", choices=["auto", "fp8"], help="of keys and values (default: auto, the model's)")
         add("--drafter", help="for speculative decoding: lookup, mtp, or a smaller model's folder or hub id")
         add("--chat-template", metavar="FILE", type=Path, help="a Jinja template in place of the tokenizer's")
         add("--max-model-len", type=_at_least(2), help="tokens of a prompt and its answer (default: the model's)")

@@ -25,6 +25,7 @@ from .engine import SharedEngine
 from .peers import Peers
 
 T = TypeVar("T")
+_SAME_SETTINGS = ("allow_block_sharing", "use_async_batching", "use_cuda_graph", "max_batch_tokens")
 
 
 class _Order(NamedTuple):
@@ -65,7 +66,7 @@ class SharedManager(Manager):
             own: str | tuple[object, ...]
             try:
                 engine = SharedEngine(*arguments)
-                settings = (config.allow_block_sharing, config.use_async_batching, config.use_cuda_graph)
+                settings = [getattr(config, name) for name in _SAME_SETTINGS]
                 own = (
                     (*settings, method and (method.most, method.constant)),
                     engine.budget,
@@ -78,7 +79,7 @@ class SharedManager(Manager):
                 raise ValueError(refusals[0])
             all_settings, budgets, windows = zip(*found)
             _require_same(all_settings, "settings for batching or drafting")
-            self._agreed = Budget(*map(min, zip(*budgets))), [window for some in windows for window in some]
+            self._agreed = _least(budgets), [window for some in windows for window in some]
         else:
             engine = SharedEngine(*arguments)
         engine.agree(*self._agreed)
@@ -220,6 +221,11 @@ class SharedManager(Manager):
 
     def _abandon(self) -> None:
         self.abandon(self._peers.link.error())
+
+
+def _least(budgets: Sequence[Budget]) -> Budget:
+    """A limit that is None in one process is so in all, since they have the same settings."""
+    return Budget._make(None if None in limits else min(limits) for limits in zip(*budgets))
 
 
 def _fields(request: Request) -> dict[str, Any]:

@@ -13,7 +13,8 @@ def load_adapters(model: PreTrainedModel, own_name: str, adapters: Sequence[tupl
     """Maps the names that clients ask for to PEFT's, which may hold no dot. A request without one gets no adapter."""
     if not adapters:
         return {}
-    names, weights = {own_name: own for own in getattr(model, "peft_config", ())}, Counter(weight_checksums(model))
+    names = dict(zip([own_name], getattr(model, "peft_config", ())))  # the model may be an adapter itself
+    weights = Counter(weight_checksums(model))
     for name, source in adapters:
         names[name] = f"served{len(names):06}"
         try:

@@ -33,6 +33,8 @@ class Options:
     model: str
     device: str = "auto"
     dtype: str = "auto"
+    state_dtype: str | None = None
+    kv_cache_dtype: str | None = None
     drafter: str | None = None
     chat_template: Path | None = None
     served_model_name: str | None = None
@@ -52,7 +54,8 @@ class Options:
 
 def load(options: Options) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     tokenizer = load_tokenizer(options)
-    return _load_model(options.model, options.dtype, **_placement(options)), tokenizer
+    caches = {"state_dtype": options.state_dtype, "kv_cache_dtype": options.kv_cache_dtype}
+    return _load_model(options.model, options.dtype, **caches, **_placement(options)), tokenizer
 
 
 def _placement(options: Options) -> dict[str, object]:

@@ -8,7 +8,7 @@ import sys
 import pytest
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from modeling.serving import launch
+from modeling.serving import launch, terminal
 
 from ..drafting.conftest import rounds  # noqa: F401
 from ..drafting.helpers import CONSTANT, with_head
@@ -127,3 +127,13 @@ def test_an_adapters_folder_is_loaded_with_its_base_models_tokenizer(agent, tmp_
     model, tokenizer = launch.load(options := launch.Options(str(tmp_path)))
     with launch.running(model, tokenizer, options) as service:
         assert model.peft_config and complete(service, max_tokens=1)["usage"]["completion_tokens"] == 1
+
+
+def test_the_commands_take_narrow_caches(agent, monkeypatch):
+    specs = []
+    monkeypatch.setattr(
+        terminal, "chat", lambda service, *_: specs.extend(service.manager.scheduler.pool.specs.values())
+    )
+    command("chat", agent, "--mamba-ssm-cache-dtype", "float16")
+    command("chat", agent, "--kv-cache-dtype", "fp8")
+    assert [spec.narrow for spec in specs] == [True, False, False, True]
