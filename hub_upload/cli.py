@@ -30,6 +30,7 @@ def _add_serving(add_command: Callable[..., argparse.ArgumentParser]) -> None:
     add_command("eval", help="run lm-eval's command line, in which `--model hybridlm` is our engine")
     for add in (serve.add_argument, chat.add_argument):
         add("model", metavar="MODEL", help="a checkpoint's or an adapter's folder or hub id, or a GGUF file")
+        add("--base", help="the model that an adapter as MODEL is for (default: the one that it names)")
         add("--device", default="auto", help="where to run: auto (the default), cuda or cpu")
         add("--dtype", default="auto", help="such as bfloat16 (default: the checkpoint's)")
         add("--state-dtype", "--mamba-ssm-cache-dtype", choices=["float32", "float16"], help="default: float32")

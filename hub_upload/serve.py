@@ -21,7 +21,7 @@ def _require(extra: str, *packages: str) -> None:
 
 
 def _check_folders(options: dict[str, Any]) -> None:
-    for name in filter(None, (options["model"], options["drafter"])):
+    for name in filter(None, (options["model"], options["base"], options["drafter"])):
         path, is_gguf = Path(name), name.endswith(".gguf")
         if (path.is_file() and not is_gguf) or (not path.exists() and (is_gguf or name.startswith((".", "/", "~")))):
             raise ValueError(f"{name} is no folder and no GGUF file. Name a checkpoint's folder, its hub id or a file.")

@@ -49,7 +49,7 @@ class Graphs:
     def run(self, key: Hashable, function: Callable[..., Result], *arguments: Tensor) -> Result:
         """The first argument lies on the device. The others may be staged on the host. A key of None gets no graph."""
         device = arguments[0].device
-        if key is not None and self.enabled and (graphs_enabled(device) or _tapes_enabled(device)):
+        if key is not None and self.enabled and (graphs_enabled(device) or self._tapes_enabled(device)):
             CAPTURE_LOCK.between_steps()
             with self._lock:
                 graph, again = self.kept.get(key), key in self._seen
@@ -93,6 +93,10 @@ class Graphs:
             self._delay = sys.maxsize
             return None
 
+    def _tapes_enabled(self, device: torch.device) -> bool:
+        """A tape cannot replay a collective."""
+        return device.type == "cpu" and has_cpu_kernels() and not (graphs_turned_off() or self._in_step)
+
     def _keep(self, key: Hashable, graph: Replay) -> Replay:
         with self._lock:
             self.kept[key] = graph
@@ -106,10 +110,6 @@ _IN_STEP = weakref.WeakSet[Graphs]()
 def _release_in_step() -> None:
     for graphs in list(_IN_STEP):
         graphs.release()
-
-
-def _tapes_enabled(device: torch.device) -> bool:
-    return device.type == "cpu" and has_cpu_kernels() and not graphs_turned_off()
 
 
 def _use(entries: OrderedDict, key: Hashable, most: int) -> None:

@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+from huggingface_hub import snapshot_download
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -15,6 +17,7 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.utils import find_adapter_config_file
 
 from ..families import FAMILIES
 from ..loading.files import read_json, read_text
@@ -31,6 +34,7 @@ class Options:
     """The command line's options, under their names."""
 
     model: str
+    base: str | None = None
     device: str = "auto"
     dtype: str = "auto"
     state_dtype: str | None = None
@@ -55,7 +59,11 @@ class Options:
 def load(options: Options) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     tokenizer = load_tokenizer(options)
     caches = {"state_dtype": options.state_dtype, "kv_cache_dtype": options.kv_cache_dtype}
-    return _load_model(options.model, options.dtype, **caches, **_placement(options)), tokenizer
+    source = _source(options)
+    model = _load_model(source.base, options.dtype, revision=source.revision, **caches, **_placement(options))
+    if source.adapter is not None:
+        model.load_adapter(source.adapter)
+    return model, tokenizer
 
 
 def _placement(options: Options) -> dict[str, object]:
@@ -73,11 +81,18 @@ def load_tokenizer(options: Options) -> PreTrainedTokenizerBase:
     if options.dtype not in ("auto", "float32", "bfloat16", "float16"):
         raise ValueError(f"--dtype is {options.dtype}. Choose auto, float32, bfloat16 or float16.")
     template = options.chat_template and read_text(options.chat_template).replace("\r\n", "\n")
-    source = _base_of(options.model)
-    if (kind := AutoConfig.from_pretrained(**_place(source)).model_type) not in FAMILIES:
-        raise ValueError(f"{options.model} is a {kind} model. Serve it with `transformers serve`.")
-    has_own = source == options.model or Path(options.model, "tokenizer_config.json").exists()
-    tokenizer = AutoTokenizer.from_pretrained(**_place(options.model if has_own else source))
+    base, revision, adapter = _source(options)
+    try:
+        kind = AutoConfig.from_pretrained(**_place(base), revision=revision).model_type
+    except (OSError, ValueError) as error:
+        if adapter is None or options.base is not None:
+            raise
+        raise ValueError(f"The base model of {options.model} was not found. Pass it as --base. {error}") from error
+    if kind not in FAMILIES:
+        raise ValueError(f"{base} is a {kind} model. Serve it with `transformers serve`.")
+    if adapter is not None and Path(adapter, "tokenizer_config.json").exists():
+        base, revision = adapter, None
+    tokenizer = AutoTokenizer.from_pretrained(**_place(base), revision=revision)
     if template is not None:
         tokenizer.chat_template = template
         try:
@@ -87,10 +102,28 @@ def load_tokenizer(options: Options) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def _base_of(name: str) -> str:
-    """An adapter's folder has no config of its own."""
-    adapter = Path(name, "adapter_config.json")
-    return str(read_json(adapter)["base_model_name_or_path"]) if adapter.exists() else name
+class _Source(NamedTuple):
+    base: str
+    revision: str | None = None
+    adapter: str | None = None
+
+
+def _source(options: Options) -> _Source:
+    """An adapter names its base. transformers itself loads a folder that holds both."""
+    name, path = options.model, Path(options.model)
+    is_model = path.is_file() or (path / "config.json").exists()
+    if is_model or (config := find_adapter_config_file(name)) is None:
+        if options.base is not None:
+            raise ValueError(f"--base is for an adapter, but {name} is none. Leave it out.")
+        return _Source(name)
+    if options.tp_size or options.ep_size or options.pp_size:
+        raise ValueError(f"{name} is an adapter, which a divided model cannot take. Merge it with `hybridlm export`.")
+    settings, folder = read_json(Path(config)), name if path.is_dir() else snapshot_download(name)
+    if options.base is not None:
+        return _Source(options.base, None, folder)
+    if not isinstance(base := settings.get("base_model_name_or_path"), str) or not base:
+        raise ValueError(f"{config} names no base model. Pass its folder or hub id as --base.")
+    return _Source(base, settings.get("revision"), folder)
 
 
 def _place(name: str) -> dict[str, object]:

@@ -128,6 +128,7 @@ def _with_absolute_paths(options: launch.Options) -> launch.Options:
     return replace(
         options,
         model=absolute(options.model),
+        base=options.base and absolute(options.base),
         served_model_name=options.name,
         drafter=options.drafter
         and (options.drafter if options.drafter in launch.DRAFTERS else absolute(options.drafter)),

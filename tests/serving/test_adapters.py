@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 
 import pytest
 from peft import LoraConfig, get_peft_model
@@ -10,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from modeling.serving import launch
 from modeling.serving.app import Server
 
-from ..hub.helpers import fails
+from ..hub.helpers import edit_json, fails
 from .formats import tokenizer_for
 from .helpers import random_model
 
@@ -79,3 +80,13 @@ def test_a_bad_adapter_is_refused_by_name(folder, tmp_path):
     fails("--adapter b=.* changes weights that all models", *serve, first, "--adapter", f"b={folder / 'pissa'}")
     (tmp_path / "adapter_config.json").write_bytes((folder / "first" / "adapter_config.json").read_bytes())
     fails("--adapter a=.* does not load", *serve, f"a={tmp_path}")
+
+
+def test_an_adapter_that_has_lost_its_base_is_given_one(folder, tmp_path):
+    moved = shutil.copytree(folder / "first", tmp_path / "moved")
+    fails("--base is for an adapter", "chat", folder / "base", "--base", folder / "base")
+    for base, words in ((None, "names no base model"), (str(tmp_path / "gone"), "base model of .* was not found")):
+        edit_json(moved / "adapter_config.json", base_model_name_or_path=base)
+        fails(f"{words}.* --base", "chat", moved)
+    model, _ = launch.load(launch.Options(str(moved), str(folder / "base")))
+    assert model.generate_batch([PROMPT], max_new_tokens=4, logprobs=0)["req_0"].logprobs == alone(folder / "first")

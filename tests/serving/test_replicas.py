@@ -4,10 +4,12 @@ import json
 import re
 import signal
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from ipaddress import ip_address
+from itertools import takewhile
 
 import psutil
 import pytest
@@ -44,6 +46,12 @@ def each_replica(served, name):
     return list(map(float, re.findall(rf'(?m)^hybridlm_{name}{{replica="\w+"}} (.*)', served.ask("/metrics")[1])))
 
 
+def end_of(stream, enough):
+    """Reads it to its end, or hangs up once that is enough."""
+    with stream:
+        return b"".join(takewhile(lambda _: not enough.is_set(), stream))[-400:]
+
+
 def assert_on_loopback(processes):
     for process in processes:
         with suppress(psutil.NoSuchProcess):
@@ -77,21 +85,26 @@ def test_two_replicas_answer_as_one_server_keep_conversations_and_survive_a_deat
             assert sum(each_replica(served, "num_requests_running")) == 1
         until(lambda: each_replica(served, "num_requests_running") == [0, 0], 20)
 
-        streams = []
+        streams, enough = [], threading.Event()
         while 0 in (running := each_replica(served, "num_requests_running")):
             streams.append(served.open("/v1/completions", {"prompt": [5 + len(streams)], **endless}))
-        endings = [ThreadPoolExecutor(1).submit(lambda s=stream: s.read()[-400:]) for stream in streams]
+        endings = [ThreadPoolExecutor(1).submit(end_of, stream, enough) for stream in streams]
         next(member for member in members if "ServeReplica" in " ".join(member.cmdline())).kill()
         until(lambda: sum(ending.done() for ending in endings) in running, 20)
         assert [answer.choices[0].message.content for answer in threads.map(ask, CHATS[:4])] == want[:4]
-        until(lambda: len(each_replica(served, "num_requests_running")) == 2)
-        failed = [ending for ending in endings if ending.done()]
+        failed = [ending.result() for ending in endings if ending.done()]
         assert sorted([len(failed), len(streams) - len(failed)]) == sorted(running)
+        assert all(b"has died" in ending for ending in failed)
+        enough.set()
+        until(lambda: len(each_replica(served, "num_requests_running")) == 2)
         assert served.ask("/health") == (200, {"status": "ok", "replicas": 2})
+        assert [answer.choices[0].message.content for answer in threads.map(ask, CHATS)] == want
+        assert len(counts := each_replica(served, "generation_tokens_total")) == 2 and all(counts)
 
+        last = served.open("/v1/completions", {"prompt": "a", **endless})
         members = family(served.process)
         served.process.send_signal(signal.SIGTERM)
-        assert all((b"has died" if e in failed else b"shutting down") in e.result(30) for e in endings)
+        assert b"shutting down" in last.read()[-400:]
         assert served.process.wait(60) == 0
         until(lambda: not any(m.is_running() and m.status() != psutil.STATUS_ZOMBIE for m in members), 20)
 
