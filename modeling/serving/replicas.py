@@ -12,6 +12,7 @@ from prometheus_client import Metric
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
+from ray.serve.schema import DeploymentStatusOverview
 from starlette.types import Message
 
 from ..compat.ray_start import keep_replica_on_loopback
@@ -29,8 +30,8 @@ _UNBOUNDED = 2**31  # the front bounds the queue
 class Replica:
     """One engine with the whole application. The front has checked the API key."""
 
-    def __init__(self, options: launch.Options, is_local: bool) -> None:
-        if is_local:
+    def __init__(self, options: launch.Options) -> None:
+        if ray.util.get_node_ip_address() in ("127.0.0.1", "::1"):
             keep_replica_on_loopback()
         self._running = ExitStack()
         service = self._running.enter_context(launch.running(*launch.load(options), options))
@@ -90,9 +91,10 @@ def deployed(
         serve.start(proxy_location="Disabled", logging_config=quiet if address is None else None)
         try:
             try:
-                handle = serve.run(deployment.bind(options, address is None), name=name, route_prefix=None)
+                handle = serve.run(deployment.bind(options), name=name, route_prefix=None)
             except RuntimeError as error:
-                raise ValueError(f"A replica could not start: {str(error).strip().splitlines()[-1]}") from error
+                said = "\n".join([str(error), *(deployment.message for deployment in _deployments(name))])
+                raise ValueError(f"A replica could not start: {said.strip().splitlines()[-1]}") from error
             yield handle
         finally:
             serve.delete(name)
@@ -101,9 +103,12 @@ def deployed(
 
 
 def running_replicas(name: str) -> int:
+    return sum(deployment.replica_states.get("RUNNING", 0) for deployment in _deployments(name))
+
+
+def _deployments(name: str) -> list[DeploymentStatusOverview]:
     application = serve.status().applications.get(name)
-    deployments = () if application is None else application.deployments.values()
-    return sum(deployment.replica_states.get("RUNNING", 0) for deployment in deployments)
+    return [] if application is None else list(application.deployments.values())
 
 
 def _resources(options: launch.Options, replicas: int, gpus: int | None, is_local: bool) -> dict[str, float]:
