@@ -123,7 +123,7 @@ def _source(options: Options) -> _Source:
         return _Source(options.base, None, folder)
     if not isinstance(base := settings.get("base_model_name_or_path"), str) or not base:
         raise ValueError(f"{config} names no base model. Pass its folder or hub id as --base.")
-    return _Source(base, settings.get("revision"), folder)
+    return _Source(base, str(settings.get("revision") or "") or None, folder)
 
 
 def _place(name: str) -> dict[str, object]:
@@ -157,8 +157,6 @@ def running(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, options:
     manager.watches_model = False
     manager.pace_streams(0.0008, 0.1)  # parsing and sending a chunk take the GIL from the engine
     service = Service(manager, tokenizer, options.name, options.max_model_len, adapters)
-    for adapter in adapters.values():
-        manager.validate([0], 1, adapter=adapter)
     manager.warmup()
     manager.start()
     try:
