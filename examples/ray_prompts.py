@@ -21,7 +21,7 @@ class Answer:
         self.tokenizer, self.max_new_tokens = AutoTokenizer.from_pretrained(name), max_new_tokens
 
     def __call__(self, rows: dict) -> dict:
-        prompts = self.tokenizer([text if isinstance(text, str) else "" for text in rows["prompt"]]).input_ids
+        prompts = [self.tokenizer.encode(text) if isinstance(text, str) and text else [] for text in rows["prompt"]]
         outputs = self.model.generate_batch(prompts, max_new_tokens=self.max_new_tokens, persistent_manager=True)
         answers = [self.tokenizer.decode(o.generated_tokens, skip_special_tokens=True) for o in outputs.values()]
         return {**rows, "answer": answers, "error": [output.error or "" for output in outputs.values()]}

@@ -74,7 +74,7 @@ class BatchingMixin(GenerationMixin):
             )
         config = without_defaults(self, generation_config)
         batching = continuous_batching_config or getattr(config, "continuous_batching_config", None)
-        batching = copy.copy(batching) or ContinuousBatchingConfig()
+        batching = copy.copy(batching) or ContinuousBatchingConfig(disable_nccl_graph_mixing=False)
         caller = threading.current_thread()  # another may still be reading its outputs
         purpose = (config, batching, self.device, self.dtype, self.config.vocab_size, assistant_model, caller)
         kept: _Kept | None = self.__dict__.pop(_KEPT, None)  # it has one caller, until that one keeps it again

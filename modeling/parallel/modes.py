@@ -2,9 +2,11 @@
 
 import copy
 import math
+import os
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
+import torch.distributed as dist
 import transformers
 from packaging.version import Version
 from torch.distributed.tensor import DTensor
@@ -30,6 +32,9 @@ _SINCE = {
     **dict.fromkeys(("dp_replicate_size", "fsdp_plan"), "5.23"),
 }
 _COMBINED_SINCE = "5.18"
+# We queue collectives behind a graph that holds others, which can hang with this at 0. NCCL reads it at its first use,
+# and a ContinuousBatchingConfig sets it to 0 unless it has a value.
+_MIXING = "NCCL_GRAPH_MIXING_SUPPORT"
 
 
 def size_of(settings: DistributedConfig | None, axis: str) -> int:
@@ -71,6 +76,8 @@ def check_settings(settings: Settings, device_map: object) -> None:
         raise ValueError(f"{spelled('pp_size')} cannot be combined with ep_size in transformers. Use tp_size instead.")
     if "pp_size" in asked and device_map is not None:
         raise ValueError(f"{spelled('pp_size')} places the layers itself. Leave device_map out.")
+    if not dist.is_initialized() or _MIXING not in os.environ:
+        os.environ[_MIXING] = "1"
 
 
 def distribute(
@@ -104,11 +111,13 @@ def distribute(
         dispatch(stack)
     if groups or experts:
         all_to_all = ep > 1 and not _sums_experts(settings)  # which reads its sizes on the host
-        capturable = all(map(over_nccl, groups.values())) and not all_to_all
+        mixes = os.environ.get(_MIXING) != "0"
+        capturable = all(map(over_nccl, groups.values())) and not all_to_all and mixes
         pipeline = Pipeline(model, stages, groups["pp"]) if stages else None
         join(model, Peers(list(groups.values()), pipeline, capturable))
         if device_type(model) == "cuda" and not capturable:
             reason = "an all-to-all of tokens" if all_to_all else "a back end other than NCCL"
+            reason = reason if mixes else f"NCCL's collectives with {_MIXING}=0 (set it to 1)"
             say_once(f"inference runs without CUDA graphs, which is much slower: they cannot hold {reason}.")
     return model
 

@@ -9,6 +9,13 @@ from ..compat.peft_layers import with_adapter
 from ..runtime.batching.guard import weight_checksums
 
 
+def load_adapter(model: PreTrainedModel, source: str, name: str = "default") -> None:
+    try:
+        model.load_adapter(source, name)
+    except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:  # PEFT's, for a bad config or file
+        raise ValueError(f"The adapter {source} does not load. {type(error).__name__}: {error}") from error
+
+
 def load_adapters(model: PreTrainedModel, own_name: str, adapters: Sequence[tuple[str, str]]) -> dict[str, str]:
     """Maps the names that clients ask for to PEFT's, which may hold no dot. A request without one gets no adapter."""
     if not adapters:
@@ -17,10 +24,7 @@ def load_adapters(model: PreTrainedModel, own_name: str, adapters: Sequence[tupl
     weights = Counter(weight_checksums(model))
     for name, source in adapters:
         names[name] = f"served{len(names):06}"
-        try:
-            model.load_adapter(source, names[name])
-        except (OSError, RuntimeError, ValueError) as error:
-            raise ValueError(f"--adapter {name}={source} does not load: {error}") from error
+        load_adapter(model, source, names[name])
         if weights - Counter(weight_checksums(model)):
             raise ValueError(
                 f"--adapter {name}={source} changes weights that all models of this server share, as trained biases, "

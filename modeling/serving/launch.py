@@ -21,7 +21,7 @@ from transformers.utils import find_adapter_config_file
 
 from ..families import FAMILIES
 from ..loading.files import read_json, read_text
-from .adapters import load_adapters
+from .adapters import load_adapter, load_adapters
 from .service import Service
 
 DRAFTERS = ("lookup", "mtp")  # any other is a model
@@ -62,7 +62,7 @@ def load(options: Options) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     source = _source(options)
     model = _load_model(source.base, options.dtype, revision=source.revision, **caches, **_placement(options))
     if source.adapter is not None:
-        model.load_adapter(source.adapter)
+        load_adapter(model, source.adapter)
     return model, tokenizer
 
 
@@ -151,6 +151,7 @@ def running(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, options:
         max_batch_tokens=options.max_batch_tokens,
         max_memory_percent=options.max_memory_percent,
         max_queue_size=_UNBOUNDED,
+        disable_nccl_graph_mixing=False,
     )
     adapters = load_adapters(model, options.name, options.adapters)
     manager = model.eval().init_continuous_batching(drafting, batching, assistant_model=assistant)

@@ -1,9 +1,13 @@
 """What is refused before any process waits for another, and where a model is cut."""
 
+import os
+
 import pytest
 import transformers
+from transformers import ContinuousBatchingConfig
 from transformers.distributed import DistributedConfig
 
+from modeling.parallel.modes import check_settings
 from modeling.parallel.pipeline import plan_stages
 from modeling.parallel.tensor import plan_division
 from tests.loading.checkpoints import load
@@ -37,6 +41,15 @@ def test_settings_are_refused_by_name(version, options, words, source, monkeypat
     monkeypatch.setattr(transformers, "__version__", version)
     with pytest.raises(ValueError, match=words):
         load(source, distributed_config=options, device_map="cpu")
+
+
+def test_a_batching_config_does_not_stop_nccl_from_mixing_graphs_and_other_collectives(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"WORLD_SIZE": "2"})
+    ContinuousBatchingConfig()
+    assert os.environ["NCCL_GRAPH_MIXING_SUPPORT"] == "0"
+    check_settings({"tp_size": 2}, None)
+    ContinuousBatchingConfig()
+    assert os.environ["NCCL_GRAPH_MIXING_SUPPORT"] == "1"
 
 
 def test_stages_are_even_in_bytes_and_not_in_layers():

@@ -80,7 +80,7 @@ def test_a_bad_adapter_is_refused_by_name(folder, tmp_path):
     fails("Two models are named a", *serve, first, "--adapter", first)
     fails("--adapter b=.* changes weights that all models", *serve, first, "--adapter", f"b={folder / 'pissa'}")
     (tmp_path / "adapter_config.json").write_bytes((folder / "first" / "adapter_config.json").read_bytes())
-    fails("--adapter a=.* does not load", *serve, f"a={tmp_path}")
+    fails("The adapter .* does not load", *serve, f"a={tmp_path}")
 
 
 def test_an_adapter_that_has_lost_its_base_is_given_one(folder, tmp_path):

@@ -70,7 +70,7 @@ _ONLY_IN_GENERATE = (
 _HONOURED = {
     *("page_size", "block_size", "num_blocks", "max_batch_tokens", "max_memory_percent", "max_requests_per_batch"),
     *("allow_block_sharing", "use_async_batching", "use_cuda_graph", "return_logprobs", "seed", "max_queue_size"),
-    *("per_request_processors", "drop_unsupported_processors"),
+    *("per_request_processors", "drop_unsupported_processors", "disable_nccl_graph_mixing"),
 }
 
 
