@@ -14,11 +14,13 @@ from transformers import (
     AutoTokenizer,
     ContinuousBatchingConfig,
     GenerationConfig,
+    PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 from transformers.utils import find_adapter_config_file
 
+from ..core.block_drafter import BlockDrafter
 from ..families import FAMILIES
 from ..loading.files import read_json, read_text
 from .adapters import load_adapter, load_adapters
@@ -137,6 +139,13 @@ def _load_model(name: str, dtype: str | torch.dtype, **options: object) -> PreTr
     return AutoModelForCausalLM.from_pretrained(**_place(name), dtype=dtype, **options)
 
 
+def _load_drafter(name: str, model: PreTrainedModel) -> PreTrainedModel:
+    """What is not a model of our families is taken for a block drafter, which refuses another by its keys."""
+    if Path(name).is_file() or PreTrainedConfig.get_config_dict(name)[0].get("model_type") in FAMILIES:
+        return _load_model(name, model.dtype, device_map=model.device)
+    return BlockDrafter.from_pretrained(name, dtype=model.dtype, device_map=model.device)
+
+
 @contextmanager
 def running(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, options: Options) -> Iterator[Service]:
     drafting, assistant = GenerationConfig(), None
@@ -145,7 +154,7 @@ def running(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, options:
     elif options.drafter == "mtp":
         drafting.use_mtp = True
     elif options.drafter is not None:
-        assistant = _load_model(options.drafter, model.dtype, device_map=model.device)
+        assistant = _load_drafter(options.drafter, model)
     batching = ContinuousBatchingConfig(
         max_requests_per_batch=options.max_requests_per_batch,
         max_batch_tokens=options.max_batch_tokens,

@@ -26,7 +26,7 @@ from tests import conftest
 from tests.loading.checkpoints import QUANTISED, load
 from tests.tiny import TINY, WITH_EXPERTS, random_ids, tiny_model, using
 
-from ..drafting.helpers import CONSTANT, LOOKUP, perturbed, with_head
+from ..drafting.helpers import CONSTANT, LOOKUP, block_drafter, perturbed, with_head
 from . import gloo
 from .splits import IN_FOUR_BITS, MODELS, processes, split
 
@@ -112,11 +112,13 @@ def drafts(model):
 
     prompts, assistant = [prompt(6) * 3, prompt(40, 1), prompt(3, 2)], perturbed(load(model.name_or_path))
     assistant.generation_config.update(num_assistant_tokens=3, **CONSTANT)
-    results = []
+    ways, results = [LOOKUP, {"use_mtp": True}, {"assistant_model": assistant, "token_mask": mask}], []
+    divided = getattr(model.base_model.peers, "pipeline", None) is not None  # its stages keep their hidden states
+    ways.append(LOOKUP if divided else {"assistant_model": block_drafter(model), **CONSTANT})
     with mock.patch.object(
         ModelRunner, "commit_drafts", autospec=True, side_effect=ModelRunner.commit_drafts
     ) as rounds:
-        for settings in (LOOKUP, {"use_mtp": True}, {"assistant_model": assistant, "token_mask": mask}):
+        for settings in ways:
             rounds.reset_mock()
             outputs = model.generate_batch(prompts, max_new_tokens=12, **settings).values()
             results.append([output.error or output.generated_tokens for output in outputs])

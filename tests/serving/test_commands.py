@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from modeling.serving import launch, terminal
 
 from ..drafting.conftest import rounds  # noqa: F401
-from ..drafting.helpers import CONSTANT, with_head
+from ..drafting.helpers import CONSTANT, block_drafter, with_head
 from ..hub.helpers import command, fails, run
 from ..snippets import PYTHONPATH
 from .formats import tokenizer_for
@@ -91,11 +91,13 @@ def test_an_answer_is_that_of_generate(name):
     assert [c for c in got.strip() if " " <= c <= "~"] == [c for c in want.strip() if " " <= c <= "~"] != []
 
 
-@pytest.mark.parametrize("drafter", ["lookup", "mtp", "itself"])
+@pytest.mark.parametrize("drafter", ["lookup", "mtp", "itself", "block"])
 def test_the_engine_gets_its_drafter(drafter, tmp_path, rounds):  # noqa: F811
     (model := with_head()).generation_config = GenerationConfig(num_assistant_tokens=7, **CONSTANT)
     model.save_pretrained(tmp_path)
-    options = launch.Options("tiny", drafter=str(tmp_path) if drafter == "itself" else drafter)
+    block_drafter(model, block_size=8).save_pretrained(tmp_path / "block")
+    folders = {"itself": str(tmp_path), "block": str(tmp_path / "block")}
+    options = launch.Options("tiny", drafter=folders.get(drafter, drafter))
     with launch.running(AutoModelForCausalLM.from_pretrained(tmp_path), tokenizer_for("nano_2"), options) as service:
         service.manager.add_request([5, 6, 7], max_new_tokens=4)
         got = service.manager.get_result(timeout=60).generated_tokens
