@@ -35,6 +35,7 @@ def _add_serving(add_command: Callable[..., argparse.ArgumentParser]) -> None:
         add("--dtype", default="auto", help="such as bfloat16 (default: the checkpoint's)")
         add("--state-dtype", "--mamba-ssm-cache-dtype", choices=["float32", "float16"], help="default: float32")
         add("--kv-cache-dtype", choices=["auto", "fp8"], help="of keys and values (default: auto, the model's)")
+        add("--no-fp8-activations", dest="fp8_activations", action="store_false", help="keep them wide in FP8 models")
         add("--drafter", help="for drafts: lookup, mtp, or a block drafter's or smaller model's folder or hub id")
         add("--chat-template", metavar="FILE", type=Path, help="a Jinja template in place of the tokenizer's")
         add("--max-model-len", type=_at_least(2), help="tokens of a prompt and its answer (default: the model's)")

@@ -41,6 +41,7 @@ class Options:
     dtype: str = "auto"
     state_dtype: str | None = None
     kv_cache_dtype: str | None = None
+    fp8_activations: bool = True
     drafter: str | None = None
     chat_template: Path | None = None
     served_model_name: str | None = None
@@ -60,9 +61,9 @@ class Options:
 
 def load(options: Options) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     tokenizer = load_tokenizer(options)
-    caches = {"state_dtype": options.state_dtype, "kv_cache_dtype": options.kv_cache_dtype}
+    widths = {name: getattr(options, name) for name in ("state_dtype", "kv_cache_dtype", "fp8_activations")}
     source = _source(options)
-    model = _load_model(source.base, options.dtype, revision=source.revision, **caches, **_placement(options))
+    model = _load_model(source.base, options.dtype, revision=source.revision, **widths, **_placement(options))
     if source.adapter is not None:
         load_adapter(model, source.adapter)
     return model, tokenizer

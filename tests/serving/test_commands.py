@@ -8,6 +8,7 @@ import sys
 import pytest
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from modeling.core import pretrained
 from modeling.serving import launch, terminal
 
 from ..drafting.conftest import rounds  # noqa: F401
@@ -139,3 +140,11 @@ def test_the_commands_take_narrow_caches(agent, monkeypatch):
     command("chat", agent, "--mamba-ssm-cache-dtype", "float16")
     command("chat", agent, "--kv-cache-dtype", "fp8")
     assert [spec.narrow for spec in specs] == [True, False, False, True]
+
+
+def test_the_commands_can_keep_activations_wide(agent, monkeypatch, spy):
+    monkeypatch.setattr(terminal, "chat", lambda *_: None)
+    called = spy((pretrained, "keep_activations_wide"))
+    command("chat", agent)
+    command("chat", agent, "--no-fp8-activations")
+    assert called == ["keep_activations_wide"]
