@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat.distributed import before_shutdown
 from ..ops.backends import has_cpu_kernels, say_once
 from ..ops.graphs import CAPTURE_LOCK, Graph, GraphPool, Result, graphs_enabled, graphs_turned_off
 from ..ops.transfer import arrived
@@ -24,6 +26,7 @@ class Graphs:
     A key is captured when it comes a second time, so a call that is never repeated pays nothing.
     The graphs of a device share their working memory, which is thus about that of the largest.
     With `in_step`, a failed capture leaves `enabled` alone, since other processes go on padding their passes.
+    Such graphs hold collectives, and are released before a process group shuts down, or NCCL would wait for ever.
     """
 
     def __init__(self, most: int, enabled: bool = True, in_step: bool = False) -> None:
@@ -33,11 +36,20 @@ class Graphs:
         self._pools: dict[torch.device, GraphPool] = {}
         self._lock, self._delay = threading.Lock(), 0
         self.misses = 0  # the calls in which the function itself ran, or was captured
+        if in_step:
+            _IN_STEP.add(self)
+            before_shutdown(_release_in_step)
+
+    def release(self) -> None:
+        with self._lock:
+            self.kept.clear()
+            self._seen.clear()
+            self._pools.clear()
 
     def run(self, key: Hashable, function: Callable[..., Result], *arguments: Tensor) -> Result:
         """The first argument lies on the device. The others may be staged on the host. A key of None gets no graph."""
         device = arguments[0].device
-        if key is not None and self.enabled and (graphs_enabled(device) or _tapes_enabled(device)):
+        if key is not None and self.enabled and (graphs_enabled(device) or self._tapes_enabled(device)):
             CAPTURE_LOCK.between_steps()
             with self._lock:
                 graph, again = self.kept.get(key), key in self._seen
@@ -81,6 +93,10 @@ class Graphs:
             self._delay = sys.maxsize
             return None
 
+    def _tapes_enabled(self, device: torch.device) -> bool:
+        """A tape cannot replay a collective."""
+        return device.type == "cpu" and has_cpu_kernels() and not (graphs_turned_off() or self._in_step)
+
     def _keep(self, key: Hashable, graph: Replay) -> Replay:
         with self._lock:
             self.kept[key] = graph
@@ -88,8 +104,12 @@ class Graphs:
         return graph
 
 
-def _tapes_enabled(device: torch.device) -> bool:
-    return device.type == "cpu" and has_cpu_kernels() and not graphs_turned_off()
+_IN_STEP = weakref.WeakSet[Graphs]()
+
+
+def _release_in_step() -> None:
+    for graphs in list(_IN_STEP):
+        graphs.release()
 
 
 def _use(entries: OrderedDict, key: Hashable, most: int) -> None:

@@ -1,25 +1,32 @@
 """Loads a model, and keeps its engine running for the server or the terminal chat."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+from huggingface_hub import snapshot_download
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
     ContinuousBatchingConfig,
     GenerationConfig,
+    PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.utils import find_adapter_config_file
 
+from ..core.block_drafter import BlockDrafter
 from ..families import FAMILIES
 from ..loading.files import read_json, read_text
+from .adapters import load_adapter, load_adapters
 from .service import Service
 
+DRAFTERS = ("lookup", "mtp")  # any other is a model
 _LOOKUP_DRAFTS = 7
 _UNBOUNDED = 2**31  # the server bounds its queue itself, before it reads a request
 
@@ -29,8 +36,12 @@ class Options:
     """The command line's options, under their names."""
 
     model: str
+    base: str | None = None
     device: str = "auto"
     dtype: str = "auto"
+    state_dtype: str | None = None
+    kv_cache_dtype: str | None = None
+    fp8_activations: bool = True
     drafter: str | None = None
     chat_template: Path | None = None
     served_model_name: str | None = None
@@ -38,31 +49,84 @@ class Options:
     max_requests_per_batch: int | None = None
     max_batch_tokens: int | None = None
     max_memory_percent: float | None = None
+    adapters: Sequence[tuple[str, str]] = ()
+    tp_size: int | None = None
+    ep_size: int | None = None
+    pp_size: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.served_model_name or self.model
 
 
 def load(options: Options) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """Whatever is quick to check is checked before the weights load."""
+    tokenizer = load_tokenizer(options)
+    widths = {name: getattr(options, name) for name in ("state_dtype", "kv_cache_dtype", "fp8_activations")}
+    source = _source(options)
+    model = _load_model(source.base, options.dtype, revision=source.revision, **widths, **_placement(options))
+    if source.adapter is not None:
+        load_adapter(model, source.adapter)
+    return model, tokenizer
+
+
+def _placement(options: Options) -> dict[str, object]:
+    """Experts are divided among the processes of tensor parallelism, which without --tp-size divides nothing else."""
+    if not (options.tp_size or options.ep_size or options.pp_size):
+        return {"device_map": options.device}
+    sizes: dict[str, object] = {"tp_size": options.tp_size or options.ep_size or 1, "pp_size": options.pp_size or 1}
+    if options.ep_size:
+        sizes.update(ep_size=options.ep_size, tp_plan=None if options.tp_size else {})
+    return {"distributed_config": sizes}
+
+
+def load_tokenizer(options: Options) -> PreTrainedTokenizerBase:
+    """Whatever is quick to check is checked here, before the weights load."""
     if options.dtype not in ("auto", "float32", "bfloat16", "float16"):
         raise ValueError(f"--dtype is {options.dtype}. Choose auto, float32, bfloat16 or float16.")
     template = options.chat_template and read_text(options.chat_template).replace("\r\n", "\n")
-    source = _base_of(options.model)
-    if (kind := AutoConfig.from_pretrained(**_place(source)).model_type) not in FAMILIES:
-        raise ValueError(f"{options.model} is a {kind} model. Serve it with `transformers serve`.")
-    has_own = source == options.model or Path(options.model, "tokenizer_config.json").exists()
-    tokenizer = AutoTokenizer.from_pretrained(**_place(options.model if has_own else source))
+    base, revision, adapter = _source(options)
+    try:
+        kind = AutoConfig.from_pretrained(**_place(base), revision=revision).model_type
+    except (OSError, ValueError) as error:
+        if adapter is None or options.base is not None:
+            raise
+        raise ValueError(f"The base model of {options.model} was not found. Pass it as --base. {error}") from error
+    if kind not in FAMILIES:
+        raise ValueError(f"{base} is a {kind} model. Serve it with `transformers serve`.")
+    if adapter is not None and Path(adapter, "tokenizer_config.json").exists():
+        base, revision = adapter, None
+    tokenizer = AutoTokenizer.from_pretrained(**_place(base), revision=revision)
     if template is not None:
         tokenizer.chat_template = template
         try:
             tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
         except Exception as error:  # a template is a program, which may raise anything
             raise ValueError(f"--chat-template {options.chat_template} does not render: {error}") from None
-    return _load_model(options.model, options.dtype, options.device), tokenizer
+    return tokenizer
 
 
-def _base_of(name: str) -> str:
-    """An adapter's folder has no config of its own."""
-    adapter = Path(name, "adapter_config.json")
-    return str(read_json(adapter)["base_model_name_or_path"]) if adapter.exists() else name
+class _Source(NamedTuple):
+    base: str
+    revision: str | None = None
+    adapter: str | None = None
+
+
+def _source(options: Options) -> _Source:
+    """An adapter names its base. transformers itself loads a folder that holds both."""
+    name, path = options.model, Path(options.model)
+    is_model = path.is_file() or (path / "config.json").exists()
+    if is_model or (config := find_adapter_config_file(name)) is None:
+        if options.base is not None:
+            raise ValueError(f"--base is for an adapter, but {name} is none. Leave it out.")
+        return _Source(name)
+    if options.tp_size or options.ep_size or options.pp_size:
+        raise ValueError(f"{name} is an adapter, which a divided model cannot take. Merge it with `hybridlm export`.")
+    settings, folder = read_json(Path(config)), name if path.is_dir() else snapshot_download(name)
+    if options.base is not None:
+        return _Source(options.base, None, folder)
+    if not isinstance(base := settings.get("base_model_name_or_path"), str) or not base:
+        raise ValueError(f"{config} names no base model. Pass its folder or hub id as --base.")
+    return _Source(base, str(settings.get("revision") or "") or None, folder)
 
 
 def _place(name: str) -> dict[str, object]:
@@ -72,8 +136,15 @@ def _place(name: str) -> dict[str, object]:
     return {"pretrained_model_name_or_path": folder, "trust_remote_code": False, **file}
 
 
-def _load_model(name: str, dtype: str | torch.dtype, device: str | torch.device) -> PreTrainedModel:
-    return AutoModelForCausalLM.from_pretrained(**_place(name), dtype=dtype, device_map=device)
+def _load_model(name: str, dtype: str | torch.dtype, **options: object) -> PreTrainedModel:
+    return AutoModelForCausalLM.from_pretrained(**_place(name), dtype=dtype, **options)
+
+
+def _load_drafter(name: str, model: PreTrainedModel) -> PreTrainedModel:
+    """What is not a model of our families is taken for a block drafter, which refuses another by its keys."""
+    if Path(name).is_file() or PreTrainedConfig.get_config_dict(name)[0].get("model_type") in FAMILIES:
+        return _load_model(name, model.dtype, device_map=model.device)
+    return BlockDrafter.from_pretrained(name, dtype=model.dtype, device_map=model.device)
 
 
 @contextmanager
@@ -84,17 +155,19 @@ def running(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, options:
     elif options.drafter == "mtp":
         drafting.use_mtp = True
     elif options.drafter is not None:
-        assistant = _load_model(options.drafter, model.dtype, model.device)
+        assistant = _load_drafter(options.drafter, model)
     batching = ContinuousBatchingConfig(
         max_requests_per_batch=options.max_requests_per_batch,
         max_batch_tokens=options.max_batch_tokens,
         max_memory_percent=options.max_memory_percent,
         max_queue_size=_UNBOUNDED,
+        disable_nccl_graph_mixing=False,
     )
+    adapters = load_adapters(model, options.name, options.adapters)
     manager = model.eval().init_continuous_batching(drafting, batching, assistant_model=assistant)
     manager.watches_model = False
     manager.pace_streams(0.0008, 0.1)  # parsing and sending a chunk take the GIL from the engine
-    service = Service(manager, tokenizer, options.served_model_name or options.model, options.max_model_len)
+    service = Service(manager, tokenizer, options.name, options.max_model_len, adapters)
     manager.warmup()
     manager.start()
     try:

@@ -8,10 +8,11 @@ import sys
 import pytest
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from modeling.serving import launch
+from modeling.core import pretrained
+from modeling.serving import launch, terminal
 
 from ..drafting.conftest import rounds  # noqa: F401
-from ..drafting.helpers import CONSTANT, with_head
+from ..drafting.helpers import CONSTANT, block_drafter, with_head
 from ..hub.helpers import command, fails, run
 from ..snippets import PYTHONPATH
 from .formats import tokenizer_for
@@ -55,7 +56,7 @@ def test_the_process_fails_with_its_engine(agent):
 
 
 def test_bad_options_are_reported_before_the_weights_load(agent, tmp_path, monkeypatch):
-    monkeypatch.setattr(launch, "_load_model", lambda *_: pytest.fail("it loaded"))
+    monkeypatch.setattr(launch, "_load_model", lambda *_, **__: pytest.fail("it loaded"))
     (tmp_path / "broken.jinja").write_text("{% if %}")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         fails("another --host or --port", "serve", agent, "--port", taken.getsockname()[1])
@@ -91,11 +92,13 @@ def test_an_answer_is_that_of_generate(name):
     assert [c for c in got.strip() if " " <= c <= "~"] == [c for c in want.strip() if " " <= c <= "~"] != []
 
 
-@pytest.mark.parametrize("drafter", ["lookup", "mtp", "itself"])
+@pytest.mark.parametrize("drafter", ["lookup", "mtp", "itself", "block"])
 def test_the_engine_gets_its_drafter(drafter, tmp_path, rounds):  # noqa: F811
     (model := with_head()).generation_config = GenerationConfig(num_assistant_tokens=7, **CONSTANT)
     model.save_pretrained(tmp_path)
-    options = launch.Options("tiny", drafter=str(tmp_path) if drafter == "itself" else drafter)
+    block_drafter(model, block_size=8).save_pretrained(tmp_path / "block")
+    folders = {"itself": str(tmp_path), "block": str(tmp_path / "block")}
+    options = launch.Options("tiny", drafter=folders.get(drafter, drafter))
     with launch.running(AutoModelForCausalLM.from_pretrained(tmp_path), tokenizer_for("nano_2"), options) as service:
         service.manager.add_request([5, 6, 7], max_new_tokens=4)
         got = service.manager.get_result(timeout=60).generated_tokens
@@ -127,3 +130,21 @@ def test_an_adapters_folder_is_loaded_with_its_base_models_tokenizer(agent, tmp_
     model, tokenizer = launch.load(options := launch.Options(str(tmp_path)))
     with launch.running(model, tokenizer, options) as service:
         assert model.peft_config and complete(service, max_tokens=1)["usage"]["completion_tokens"] == 1
+
+
+def test_the_commands_take_narrow_caches(agent, monkeypatch):
+    specs = []
+    monkeypatch.setattr(
+        terminal, "chat", lambda service, *_: specs.extend(service.manager.scheduler.pool.specs.values())
+    )
+    command("chat", agent, "--mamba-ssm-cache-dtype", "float16")
+    command("chat", agent, "--kv-cache-dtype", "fp8")
+    assert [spec.narrow for spec in specs] == [True, False, False, True]
+
+
+def test_the_commands_can_keep_activations_wide(agent, monkeypatch, spy):
+    monkeypatch.setattr(terminal, "chat", lambda *_: None)
+    called = spy((pretrained, "keep_activations_wide"))
+    command("chat", agent)
+    command("chat", agent, "--no-fp8-activations")
+    assert called == ["keep_activations_wide"]
