@@ -46,6 +46,16 @@ def weights_loaded(module: nn.Module) -> Iterator[None]:
         hook.post_forward(module, None)
 
 
+def run_on(layers: Iterable[nn.Module], device: torch.device) -> None:
+    """Hooks layers that lie on a device as a device_map would, so that their inputs go there."""
+    try:
+        from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+    except ImportError as error:
+        raise ImportError("A model on several devices needs accelerate.") from error
+    for layer in layers:
+        add_hook_to_module(layer, AlignDevicesHook(device))
+
+
 def drop_idle_hooks(layers: Iterable[nn.Module]) -> None:
     """Where a layer lies whole on one device, its own hook moves all its inputs, so its parts need none.
 

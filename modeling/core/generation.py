@@ -40,6 +40,7 @@ from ..compat.generation import (
 )
 from ..compat.torch_modules import any_observed, is_compiled
 from ..ops.backends import say_once
+from ..ops.devices import on_device
 from ..ops.graphs import CAPTURE_LOCK
 from ..runtime.beams import beam_search
 from ..runtime.drafting.costs import Load
@@ -95,7 +96,7 @@ class HybridGenerationMixin(BatchingMixin):
         recording = cache is not None and cache.is_recording_past()
         output = None
         try:
-            with CAPTURE_LOCK.generating():
+            with CAPTURE_LOCK.generating(), on_device(home_device(self)):
                 output = super().generate(*args, **kwargs)
             return output
         finally:

@@ -13,10 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..compat.dispatch import run_on
 from ..layers.layer import Layer, Mixer
 from ..layers.router import Router
 from ..loading.tensors import quantised_module
 from ..ops.backends import say_once
+from ..ops.memory import free_bytes
 from ..runtime.ends import home_device
 from ..runtime.padded_pass import Wanted, padded_pass
 from ..runtime.resolved import drop_stale_graphs
@@ -156,7 +158,14 @@ class WithDraftingHead(HybridForCausalLM):
             options = {"config": config, "state_dict": tensors, "dtype": self.dtype, "keep_unused_tensors": False}
             loader = self.loader_class.from_pretrained(None, **options)
             assert isinstance(loader, HeadLoader)
-            return loader.mtp.requires_grad_(False).to(home_device(self))
+            home = home_device(self)
+            others = {weight.device for weight in self.parameters() if weight.device.type == home.type} - {home}
+            # A device_map has kept no room for the head, so it goes where the most is left.
+            device = max([home, *others], key=free_bytes) if others else home
+            head = loader.mtp.requires_grad_(False).to(device)
+            if device != home:
+                run_on(head.layers, device)
+            return head
 
     def take_unused(self, tensors: dict[str, Tensor]) -> None:
         if any(map(_IN_HEAD.search, tensors)):

@@ -30,6 +30,7 @@ from ..compat.loader import (
 from ..compat.peft import patch_peft, set_adapter_tensors
 from ..compat.quantisers import before_merging, decompress_for_inner_model
 from ..compat.torch_modules import everything_in, keep_mode
+from ..layers.layer import Layer
 from ..layers.time_step import like_parameter
 from ..loading.adapters import AdapterFitter
 from ..loading.checked_load import checked_load
@@ -100,7 +101,7 @@ class HybridPreTrainedModel(SavingModel):
     def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         if name == "hf_device_map":  # the last thing that accelerate's dispatch_model does, whoever called it
-            drop_idle_hooks(self.base_model.blocks)
+            drop_idle_hooks([module for module in self.modules() if isinstance(module, Layer)])  # a head's too
 
     def post_init(self) -> None:
         loading, quantised = self.config._loading.get(), getattr(self.config, "quantization_config", None) is not None

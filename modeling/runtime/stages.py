@@ -82,7 +82,7 @@ def find_places(units: Sequence[Sequence[nn.Module]]) -> list[Place]:
 
     Two spellings of a device, such as 0 and "cuda:0", are two places, as they are for accelerate.
     """
-    places = [_place(walk(unit)) for unit in units]
+    places = [_place(walk(unit or units[-2])) for unit in units]  # a drafting head has no final modules
     return [place for place in places if place is not None] if None not in places else []
 
 

@@ -150,6 +150,7 @@ OPERATORS = {
         "query key value cum_seq_q cum_seq_k max_q max_k dropout_p is_causal return_debug_mask",
         "scale window_size_left window_size_right",
     ),
+    "_scaled_mm": ("self mat2 scale_a scale_b", "out_dtype use_fast_accum"),
     "_scaled_dot_product_cudnn_attention": (
         "query key value attn_bias compute_log_sumexp dropout_p is_causal",
         "scale",

@@ -7,6 +7,7 @@ import torch
 from accelerate import dispatch_model
 from transformers import ContinuousBatchingConfig
 
+from modeling.compat.dispatch import place_of
 from modeling.ops.norm.entry import norm
 from modeling.runtime.batching import manager
 from modeling.runtime.batching.online import OnlineEngine
@@ -14,8 +15,8 @@ from modeling.runtime.request import Request, SamplingParams
 from modeling.runtime.resolved import resolve_model
 from modeling.state.pool import StatePool
 
-from ..drafting.helpers import LOOKUP
-from ..loading.checkpoints import mapped
+from ..drafting.helpers import CONSTANT, LOOKUP, with_head
+from ..loading.checkpoints import load, mapped
 from ..tiny import TINY, random_ids, tiny_model, using
 from .pretend import DEVICES, FIRST, SECOND, Mixed, two_devices
 
@@ -25,7 +26,8 @@ pytestmark = [pytest.mark.once, pytest.mark.skipif(torch.cuda.is_available(), re
 def spread(model):
     """The embedding and the first layer lie on one device, and the rest on the other."""
     places = [str(FIRST)] + [str(SECOND)] * (len(model.base_model.blocks) - 1)
-    return dispatch_model(model, mapped(model, places), main_device=str(FIRST), skip_keys=["cache", "past_key_values"])
+    device_map = {"mtp" if path.startswith("mtp.") else path: place for path, place in mapped(model, places).items()}
+    return dispatch_model(model, device_map, main_device=str(FIRST), skip_keys=["cache", "past_key_values"])
 
 
 def texts(model, *ways):
@@ -71,6 +73,22 @@ def test_the_kernels_keep_the_devices_apart(name, monkeypatch):
         spread(model)
         assert (texts(model, *ways), batch(model)) == want
         assert mode.launches == set(DEVICES) and resolve_model(model.base_model).fallback_reason is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("coefficient", [0.0, 0.5])
+def test_a_drafting_head_keeps_its_kernels_on_the_second_device(coefficient, tmp_path, monkeypatch):
+    """Without the loss it is loaded late, and goes where the most memory is free. With it, the map places it."""
+    with_head(hybrid_override_pattern="M-").save_pretrained(tmp_path)
+    model, way = load(tmp_path, mtp_loss_coef=coefficient), {"use_mtp": True, "num_assistant_tokens": 2, **CONSTANT}
+    want = texts(model, {})
+    monkeypatch.setattr("modeling.core.mtp.free_bytes", DEVICES.index)
+    with using("triton"), two_devices():
+        assert texts(spread(model), way) == want
+        head = model.drafting_head()
+        assert {weight.device for weight in head.parameters()} == {SECOND}
+        assert resolve_model(head).fallback_reason is None
+        assert not any(place_of(part) for layer in head.layers for part in list(layer.modules())[1:])
 
 
 def test_the_pretend_devices_notice_a_mix(monkeypatch):

@@ -123,6 +123,7 @@ def test_states_and_page_tables_lie_where_their_layers_run():
 def test_the_batching_budget_is_what_fits_on_every_device(monkeypatch):
     first, second = torch.device("cuda:0"), torch.device("cuda:1")
     monkeypatch.setattr(budget, "free_bytes", {first: 100_000, second: 1_000_000}.get)
+    monkeypatch.setattr(budget, "has_kernels", lambda device: False)
     specs = {0: RecurrentSpec((2500,), 0, 1), 1: KeyValueSpec(100)}  # 10,000 and 25,600 bytes
     config = ContinuousBatchingConfig(max_memory_percent=0.5)
     planned = budget.plan_budget(config, specs, torch.float32, first, None, {1: second})
