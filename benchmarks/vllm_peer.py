@@ -107,7 +107,9 @@ class Peer:
         at_once = AT_ONCE if narrow or WORKLOADS.keys() & works else _FEW_AT_ONCE
         if narrow and len(works) > 1:
             raise ValueError("reasoning_narrow changes the engine's caches, so it needs a job of its own.")
-        cache_gib = CACHE_GIB[re.split("[:@]", name)[0]] * at_once / AT_ONCE
+        whole = re.split("[:@]", name)[0]
+        layers = config_keys(name)["num_hidden_layers"] / config_keys(whole)["num_hidden_layers"]  # type: ignore[operator]
+        cache_gib = CACHE_GIB[whole] * at_once / AT_ONCE * (0.6 if narrow else min(1, 1.5 * layers))
         self._engine = vllm.LLM(
             str(self.folder), load_format="dummy" if dummy else "auto", skip_tokenizer_init=True, dtype="bfloat16",
             max_model_len=LONGEST, max_num_seqs=at_once, enable_prefix_caching=False,
