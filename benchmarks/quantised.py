@@ -8,9 +8,12 @@ from transformers import PreTrainedModel
 
 from hub_upload.quantize import choose, unquantised
 from modeling.compat.bitsandbytes import keep_exact_on_cpus
-from modeling.layers.experts import ExpertList, Experts
+from modeling.layers.experts import Experts
 from modeling.layers.quantised import QuantisedLinear
+from modeling.layers.quantised_experts import QuantisedExperts
+from modeling.loading.quantised.modules import unstack_experts
 from modeling.loading.quantised.rounding import to_fp8_by_row, to_nvfp4
+from modeling.loading.stacking import stack_quantised
 from modeling.ops.linear.formats import FP8_BY_CHANNEL, INT4, NVFP4
 from modeling.ops.linear.weight import Weight, quantised_weight
 
@@ -65,24 +68,17 @@ def _in_nf4(linear: nn.Linear) -> nn.Module:
 CONVERTERS = {**{name: partial(_rounded, name) for name in ("fp8", "nvfp4", "int4")}, "nf4": _in_nf4}
 
 
-def _separate(stack: Experts) -> ExpertList:
-    """The weights are views of the stack, which is freed with the last of them."""
-    experts = stack.separate()
-    for name, stacked, where in stack.slices():
-        experts.get_submodule(name.removesuffix(".weight")).weight = nn.Parameter(getattr(stack, stacked).data[where])
-    return experts.train(stack.training)
-
-
 @torch.no_grad()
-def quantise(model: PreTrainedModel, format: str, device: str | None = None) -> PreTrainedModel:
+def quantise(
+    model: PreTrainedModel, format: str, device: str | None = None, stack_experts: bool = True
+) -> PreTrainedModel:
     """Replaces the projections that `hybridlm quantize` would, one at a time. Call it before the model's first use.
 
     With `device`, the model is on the meta device. Its weights are drawn one by one, so its bf16 form need not fit.
     """
     if format not in CONVERTERS:
         raise ValueError(f"{format!r} is not one of {', '.join(CONVERTERS)}.")
-    for path in [path for path, module in model.named_modules() if isinstance(module, Experts)]:
-        model.set_submodule(path, _separate(model.get_submodule(path)))
+    unstack_experts(model, for_good=not stack_experts)
     chosen = set(projections(model, format))
     for path in [path for path, _ in model.named_modules()]:
         module = model.get_submodule(path)
@@ -95,6 +91,7 @@ def quantise(model: PreTrainedModel, format: str, device: str | None = None) -> 
     if format == "nf4":
         model.is_loaded_in_4bit = True  # PEFT chooses its layers by this
         keep_exact_on_cpus(model)
+    stack_quantised(model)
     return model
 
 
@@ -105,7 +102,7 @@ def adapt(model: PreTrainedModel, experts: bool = True) -> PreTrainedModel:
     inner, stacks, names = set(model.base_model.modules()), set(), set()
     for path, module in model.named_modules():
         routed = ".experts." in f"{path}."
-        if isinstance(module, Experts) and experts:
+        if isinstance(module, (Experts, QuantisedExperts)) and experts:
             stacks.update(f"experts.{name}" for name, _ in module.named_parameters())
         elif isinstance(module, nn.Linear) and module in inner and (experts or not routed):
             names.add(path.rpartition(".")[2])

@@ -4,6 +4,8 @@ import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
+from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -45,6 +47,64 @@ def four_bit_tensors(modules: Sequence[nn.Module]) -> tuple[list[list[Tensor]], 
     return (tensors, block) if readable else None
 
 
+@dataclass(frozen=True)
+class FourBit:
+    """The settings of a 4-bit layer without a bias. `parts` are its tensors, in the order of `four_bit_tensors`."""
+
+    N: int
+    K: int
+    dtype: torch.dtype
+    compute_dtype: torch.dtype | None
+    quant_type: str
+    block: int
+
+    def build(self, parts: dict[str, Tensor]) -> nn.Module:
+        bnb, nested, inner = _package(), "offset" in parts, None
+        if nested:
+            inner = bnb.functional.QuantState(
+                parts["state2.absmax"], code=parts["state2.code"], blocksize=_NESTED_BLOCK, dtype=torch.float32
+            )
+        state = bnb.functional.QuantState(
+            parts["absmax"], torch.Size((self.N, self.K)), parts["code"], self.block, self.quant_type, self.dtype,
+            parts.get("offset"), inner,
+        )  # fmt: skip
+        options = {"compress_statistics": nested, "quant_type": self.quant_type}
+        layer = bnb.nn.Linear4bit(self.K, self.N, False, self.compute_dtype, device="meta", **options)
+        # A layer's weight that named the layer as its module would keep both alive until the next collection.
+        layer.weight = bnb.nn.Params4bit(parts["weight"], False, state, self.block, bnb_quantized=True, **options)
+        layer.quant_state = state
+        keep_exact_on_cpus(layer)
+        return layer
+
+    def add(self, parts: dict[str, Tensor], change: Tensor) -> None:
+        """Adds a matrix to the weight, and rounds the sum into the same tensors."""
+        functional, old = _package().functional, self.build(parts)
+        total = (functional.dequantize_4bit(parts["weight"], old.quant_state) + change).to(self.dtype)
+        codes, state = functional.quantize_4bit(
+            total, blocksize=self.block, compress_statistics="offset" in parts, quant_type=self.quant_type
+        )
+        for name, part in parts.items():
+            part.copy_(codes if name == "weight" else attrgetter(name)(state))
+
+
+def _package() -> ModuleType:
+    try:
+        import bitsandbytes
+    except ImportError as error:
+        raise ImportError("4-bit layers need bitsandbytes.") from error
+    return bitsandbytes
+
+
+def four_bit_parts(module: nn.Module) -> tuple[FourBit, dict[str, Tensor]] | None:
+    """Returns all that it takes to build a 4-bit layer again, but its bias."""
+    if (found := four_bit_tensors([module])) is None:
+        return None
+    layer: Any = module
+    state = layer.weight.quant_state
+    settings = FourBit(state.shape[0], state.shape[1], state.dtype, layer.compute_dtype, state.quant_type, found[1])
+    return settings, {name: each[0] for name, each in zip(("weight", *_NESTED_SCALES), found[0])}
+
+
 def four_bit_addresses(weight: Tensor) -> tuple[int, int] | None:
     """Returns the addresses of a 4-bit weight's codes and scales, which `model.to()` changes inside one parameter."""
     state = getattr(weight, "quant_state", None)
@@ -83,10 +143,7 @@ def keep_exact_on_cpus(model: nn.Module) -> None:
         return
     for layer in layers:
         setattr(layer, REPACKING_SWITCH, False)
-    try:
-        from bitsandbytes.cextension import lib
-    except ImportError as error:
-        raise ImportError("4-bit layers need bitsandbytes.") from error
+    lib = _package().cextension.lib
     for name in CPU_DEQUANTISERS:
         if not hasattr(kernel := getattr(lib, name), "kernel"):  # by attribute, as each export has its own class
             setattr(lib, name, _InWholeBlocks(kernel))

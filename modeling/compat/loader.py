@@ -45,6 +45,12 @@ def reverse_on_save(model: PreTrainedModel, rules: Iterable[WeightTransform]) ->
     model._weight_conversions = list(rules)
 
 
+def also_reverse_on_save(model: PreTrainedModel, rules: Iterable[WeightTransform]) -> None:
+    known = getattr(model, "_weight_conversions", None) or []
+    targets = [rule.target_patterns for rule in known]
+    reverse_on_save(model, [*known, *(rule for rule in rules if rule.target_patterns not in targets)])
+
+
 class _Forwards(WeightRenaming):
     """A save applies each rule's reverse. This one is its own, since reversing a pattern would lose its anchor."""
 

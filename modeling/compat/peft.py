@@ -3,7 +3,9 @@
 import copy
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -14,6 +16,8 @@ from .imports import once_imported
 PEFT_PREFIX = "base_model.model."
 _BATCHING = ("generate_batch", "init_continuous_batching", "continuous_batching_context_manager")
 Tensors = dict[str, Tensor]
+_DOWNLOAD_OPTIONS = ("subfolder", "revision", "cache_dir", "token", "local_files_only")
+_INCOMING: ContextVar[Callable[[], Tensors] | None] = ContextVar("adapter", default=None)
 
 
 class AdapterConfig(Protocol):
@@ -28,10 +32,34 @@ class Tuner(Protocol):
 
 
 class Fitter(Protocol):
-    def fit_config(self, config: AdapterConfig) -> None: ...
+    def fit_config(self, config: AdapterConfig, read: Callable[[], Tensors] | None) -> None:
+        """`read` returns the tensors of an adapter that is being loaded, without PEFT's prefix."""
 
     def fit_tensors(self, tensors: Tensors, name: str) -> Tensors:
         """Takes and gives names without PEFT's prefix."""
+
+
+@contextmanager
+def loading_adapter(source: object, options: Mapping[str, object]) -> Iterator[None]:
+    """Within it, a fitter may read the adapter's tensors early. A config does not say which modules it was made for.
+
+    `source` is a folder, a repo or the tensors.
+    """
+
+    def read() -> Tensors:
+        try:
+            from peft import load_peft_weights
+        except ImportError as error:
+            raise ImportError("Adapters need PEFT.") from error
+        wanted = {key: options[key] for key in _DOWNLOAD_OPTIONS if options.get(key)}
+        tensors = source if isinstance(source, Mapping) else load_peft_weights(str(source), "cpu", **wanted)
+        return {key.removeprefix(PEFT_PREFIX): tensor for key, tensor in tensors.items()}
+
+    outer = _INCOMING.set(None if source is None else read)
+    try:
+        yield
+    finally:
+        _INCOMING.reset(outer)
 
 
 def patch_peft(kind: type, fitter: Callable[[PreTrainedModel], Fitter]) -> None:
@@ -48,6 +76,7 @@ def _patch(kind: type, fitter: Callable[[PreTrainedModel], Fitter]) -> None:
         inject, check_target = BaseTuner.inject_adapter, BaseTuner._check_target_module_compatiblity
         look_up = peft_model.PeftModel.__getattr__
         convert = conversion.convert_peft_adapter_state_dict_for_transformers
+        load, load_another = peft_model.PeftModel.from_pretrained.__func__, peft_model.PeftModel.load_adapter
         assign = peft_model.set_peft_model_state_dict
     except (ImportError, AttributeError) as error:  # whoever imports PEFT may not be using it on our models
         logging.getLogger("hybridlm").warning(
@@ -67,8 +96,18 @@ def _patch(kind: type, fitter: Callable[[PreTrainedModel], Fitter]) -> None:
     @functools.wraps(inject)
     def inject_adapter(tuner: Tuner, model: nn.Module, adapter_name: str, *args: object, **kwargs: object) -> None:
         if isinstance(model, kind):
-            fitter(model).fit_config(tuner.peft_config[adapter_name])
+            fitter(model).fit_config(tuner.peft_config[adapter_name], _INCOMING.get())
         inject(tuner, model, adapter_name, *args, **kwargs)
+
+    @functools.wraps(load)
+    def from_pretrained(cls: type, model: nn.Module, model_id: object, *args: object, **kwargs: object) -> object:
+        with loading_adapter(model_id, kwargs):
+            return load(cls, model, model_id, *args, **kwargs)
+
+    @functools.wraps(load_another)
+    def load_adapter(wrapper: nn.Module, model_id: object, *args: object, **kwargs: object) -> object:
+        with loading_adapter(model_id, kwargs):
+            return load_another(wrapper, model_id, *args, **kwargs)
 
     @functools.wraps(check_target)
     def check_unless_ours(tuner: Tuner, peft_config: AdapterConfig, model: nn.Module, target_name: str) -> None:
@@ -104,6 +143,7 @@ def _patch(kind: type, fitter: Callable[[PreTrainedModel], Fitter]) -> None:
         return checked
 
     peft_model.PeftModel.__getattr__ = look_up_checked
+    peft_model.PeftModel.from_pretrained, peft_model.PeftModel.load_adapter = classmethod(from_pretrained), load_adapter
     BaseTuner.inject_adapter, BaseTuner._check_target_module_compatiblity = inject_adapter, check_unless_ours
     conversion.convert_peft_adapter_state_dict_for_transformers = convert_tensors
     peft_model.set_peft_model_state_dict = assign_tensors
@@ -120,6 +160,31 @@ def check_batchable(model: object) -> None:
 def adapt_weight_of(kind: type[nn.Module], config: AdapterConfig) -> None:
     """Lets a LoRA config name modules of `kind` as if they were Linears. The adapter changes their `weight`."""
     config._register_custom_module({kind: _weight_adapter})  # type: ignore[attr-defined]
+
+
+def adapt_quantised_experts(kind: type[nn.Module], config: AdapterConfig) -> None:
+    """Lets a LoRA config's `target_parameters` name the parameters of modules of `kind`."""
+    config._register_custom_module({kind: _experts_adapter})  # type: ignore[attr-defined]
+
+
+def _experts_adapter(module: nn.Module, name: str, **options: object) -> nn.Module:
+    from .peft_experts import ParamWrapper
+
+    if options.get("parameter_name") is None:
+        raise ValueError("target_modules names a layer's experts as a whole. Name their target_parameters instead.")
+    return ParamWrapper(module, name, **options)
+
+
+def targets_module(config: AdapterConfig, path: str) -> bool:
+    """Whether the config would adapt a Linear at this path of the inner model."""
+    try:
+        from peft.tuners.tuners_utils import check_target_module_exists
+    except ImportError as error:
+        raise ImportError("Adapters need PEFT.") from error
+    if (targets := getattr(config, "target_modules", None)) == "all-linear":
+        config = copy.copy(config)
+        vars(config)["target_modules"] = ".*"
+    return bool(targets and check_target_module_exists(config, path))
 
 
 def _weight_adapter(module: nn.Module, name: str, config: AdapterConfig, **options: object) -> nn.Module:

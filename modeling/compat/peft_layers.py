@@ -14,9 +14,10 @@ SETTINGS = (*_SWITCHES, "scaling")
 _LORA_PARTS = ("lora_A", "lora_B", "lora_dropout")
 _DROPOUTS = (nn.Identity, nn.Dropout)
 _LINEAR_LAYERS = {("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")}
-_PARAMETER_WRAPPER = ("peft.tuners.lora.layer", "ParamWrapper")
+_PARAMETER_WRAPPERS = ("peft.tuners.lora.layer", __name__.replace("peft_layers", "peft_experts"))
 # An adapter that is on: its modules A and B, its scale, and its probability of dropout, which is 0 outside training.
 Adapter = tuple[nn.Module, nn.Module, float, float]
+Factors = tuple[Tensor, Tensor, float]  # the weights of A and B, and the scale
 
 
 class _LoraLayer(Protocol):
@@ -95,7 +96,7 @@ def stacked_loras(module: nn.Module) -> tuple[nn.Module, dict[str, Adapter]] | N
     For a parameter (experts, N, K), A is (experts * rank, K) and B is (N, rank * experts).
     """
     loras = {}
-    while (type(module).__module__, type(module).__name__) == _PARAMETER_WRAPPER:
+    while type(module).__name__ == "ParamWrapper" and type(module).__module__ in _PARAMETER_WRAPPERS:
         name, found = str(module.parameter_name), _unwrapped(module)
         if found is None or name in loras or not getattr(module, "_did_swap_in_out_features", False):
             return None

@@ -12,6 +12,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .imports import once_imported
 
+_BITSANDBYTES_READERS = {"Bnb4bitDeserialize", "Bnb8bitDeserialize"}
+
 
 class RoundingQuantiser(HfQuantizer):
     """Has transformers' loader round each of `weights` to 8 bits on its device. The model does not keep this quantiser.
@@ -68,6 +70,13 @@ def decompress_for_inner_model(model: PreTrainedModel) -> None:
 def _decompress(model: PreTrainedModel, *_: object) -> None:
     if hasattr(model, "ct_decompress_hook"):
         model.hf_quantizer.compressor.decompress_model(model)
+
+
+def keep_bitsandbytes_savable(model: PreTrainedModel) -> None:
+    """A save reverses the rules of the load. The one that reads bitsandbytes' layout has no reverse, and needs none."""
+    if rules := getattr(model, "_weight_conversions", None):
+        kinds = ({type(step).__name__ for step in getattr(rule, "operations", ())} for rule in rules)
+        model._weight_conversions = [rule for rule, own in zip(rules, kinds) if not own & _BITSANDBYTES_READERS]
 
 
 def before_merging(kind: type, prepare: Callable[[PreTrainedModel], None]) -> None:

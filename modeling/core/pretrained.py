@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,10 +28,11 @@ from ..compat.loader import (
     load_result,
     was_loaded,
 )
-from ..compat.peft import patch_peft, set_adapter_tensors
-from ..compat.quantisers import before_merging, decompress_for_inner_model
+from ..compat.peft import loading_adapter, patch_peft, set_adapter_tensors
+from ..compat.quantisers import before_merging, decompress_for_inner_model, keep_bitsandbytes_savable
 from ..compat.torch_modules import everything_in, keep_mode
 from ..layers.layer import Layer
+from ..layers.quantised_experts import QuantisedExperts
 from ..layers.time_step import like_parameter
 from ..loading.adapters import AdapterFitter
 from ..loading.checked_load import checked_load
@@ -53,6 +55,7 @@ from ..loading.quantised.modules import (
 from ..loading.quantised.settings import Loading, requested, stored_settings
 from ..loading.reading import mapped_tensors
 from ..loading.spellings import Spellings
+from ..loading.stacking import separately, stack_quantised
 from ..loading.unused import UnusedTensors, unused_test
 from ..ops.attention.dense import IMPLEMENTATIONS
 from ..ops.backends import TRITON_TRIALS, say_once
@@ -105,8 +108,8 @@ class HybridPreTrainedModel(SavingModel):
 
     def post_init(self) -> None:
         loading, quantised = self.config._loading.get(), getattr(self.config, "quantization_config", None) is not None
-        if loading and (quantised or not loading.stack_experts):
-            unstack_experts(self)
+        if loading and (quantised or not loading.stack_experts or (loading.fp8 and not loading.fp8.dequantize)):
+            unstack_experts(self, for_good=not loading.stack_experts)
         super().post_init()
         set_sharding_plan(self, sharding_plan(self))
 
@@ -151,7 +154,7 @@ class HybridPreTrainedModel(SavingModel):
     ) -> PreTrainedModel | tuple[PreTrainedModel, dict[str, object]]:
         """As in transformers, but a tensor that the checkpoint lacks is an error, unless `allow_missing_weights`.
 
-        Without `stack_experts` each expert is a module, as in a quantised model, so that a QLoRA adapter fits.
+        Without `stack_experts` each expert is a module, for tools that look for Linear layers.
         Tensors that the model does not use stay in host memory for later saves, unless `keep_unused_tensors` is False.
         Without `fp8_activations`, activations stay wide even if the checkpoint declares them in FP8.
         state_dtype="float16" and kv_cache_dtype="fp8" make the caches narrow. `state_seed` seeds the first's rounding.
@@ -175,7 +178,6 @@ class HybridPreTrainedModel(SavingModel):
             kwargs["generation_config"] = GenerationConfig.from_dict(keys)
         if (fp8 := requested_fp8(kwargs.get("quantization_config"))) is not None:
             del kwargs["quantization_config"]
-            stack_experts = stack_experts and fp8.dequantize
         by_library = kwargs.get("quantization_config") is not None
         if by_library:
             kwargs["quantization_config"] = requested(kwargs["quantization_config"])
@@ -205,9 +207,12 @@ class HybridPreTrainedModel(SavingModel):
             "float32",
         ):
             say_once("`mamba_ssm_cache_dtype` has no effect. For float16 states, pass state_dtype='float16'.")
+        if not vars(model).get("peft_config"):  # an adapter has chosen the form of the experts
+            stack_quantised(model)
         if not fp8_activations:
             keep_activations_wide(model)
         keep_exact_on_cpus(model)
+        keep_bitsandbytes_savable(model)
         decompress_for_inner_model(model)
         dequantise_float8_head(model)
         if not keep_unused_tensors:
@@ -247,7 +252,8 @@ class HybridPreTrainedModel(SavingModel):
         self._incoming_adapter = name = "default" if adapter_name is None else adapter_name
         is_new = name not in getattr(self, "peft_config", ())
         try:
-            return super().load_adapter(peft_model_id, name, *args, **kwargs)
+            with loading_adapter(*_adapter_source(peft_model_id, kwargs)):
+                return super().load_adapter(peft_model_id, name, *args, **kwargs)
         except CheckpointError:
             if is_new:
                 self.delete_adapter(name)
@@ -297,6 +303,9 @@ class HybridPreTrainedModel(SavingModel):
         absent = 0 if only_trainable or self._portion is None else self._portion.absent
         modules, weights = everything_in(self)
         counted = {id(weight): weight for weight in weights if not only_trainable or weight.requires_grad}
+        for module in () if only_trainable else modules:
+            if isinstance(module, QuantisedExperts):
+                absent += module.weight_count - sum(weight.numel() for weight in module.parameters())
         for module in modules if exclude_embeddings else ():
             if isinstance(module, nn.Embedding):
                 counted.pop(id(module.weight), None)
@@ -334,11 +343,19 @@ class HybridPreTrainedModel(SavingModel):
     def dequantize(self, dtype: torch.dtype | None = None) -> PreTrainedModel:
         """As in transformers, and for the weights that our own quantised layers hold too."""
         if not hasattr(self, "_modelopt_settings"):
-            settings, model = stored_settings(self.config), super().dequantize(dtype or self.dtype)
+            with separately(self):
+                settings, model = stored_settings(self.config), super().dequantize(dtype or self.dtype)
             dequantise_unused(self, settings.to_dict() if hasattr(settings, "to_dict") else settings)
             return model
         dequantise_model(self if dtype is None else self.to(dtype))
         return self
+
+
+def _adapter_source(name: str | None, arguments: dict[str, Any]) -> tuple[object, dict[str, object]]:
+    """Returns what load_adapter will read, and its options for a download."""
+    settings = {**getattr(arguments.get("load_config"), "__dict__", {}), **arguments}
+    source = settings.get("adapter_state_dict") or name or settings.get("pretrained_model_name_or_path")
+    return source, {**(settings.get("download_kwargs") or {}), **(settings.get("adapter_kwargs") or {})}
 
 
 def _complete_tokens(settings: GenerationConfig, config: HybridConfig) -> None:

@@ -18,7 +18,7 @@ from ..compat.base_model import TransformersModel
 from ..compat.loader import has_adapters, renamed_on_save
 from ..compat.quantisers import prepare_gptq_for_saving
 from ..loading.names import auto_classes_of
-from ..loading.quantised.modules import gguf_layers, quantised_layers, refuse_offloaded, with_gguf_unpacked
+from ..loading.quantised.modules import gguf_layers, has_quantised_layers, refuse_offloaded, with_gguf_unpacked
 from ..loading.quantised.settings import unmistakable
 from ..loading.unused import UnusedTensors, as_buffers
 from ..loading.writing import CONFIG, MODELOPT_FILE, replacing
@@ -146,7 +146,7 @@ class SavingModel(TransformersModel):
     def undeclare_unused(self, config: HybridConfig) -> bool:
         """Makes `config` describe this model without its unused tensors. Returns whether that is still quantised."""
         config.undeclare_unused()
-        quantised = bool(quantised_layers(self)) or getattr(self, "hf_quantizer", None) is not None
+        quantised = has_quantised_layers(self) or getattr(self, "hf_quantizer", None) is not None
         if not quantised and hasattr(self, "_modelopt_settings") and self._portion is None:
             config.__dict__.pop("quantization_config", None)
             return False

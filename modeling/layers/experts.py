@@ -10,12 +10,11 @@ from transformers import initialization as init
 
 from ..compat.calibration import calibrates_all_experts
 from ..compat.peft_layers import stacked_loras
-from ..compat.torch_modules import all_plain, child_of_each, hooked
+from ..compat.torch_modules import all_plain, child_of_each, hooked, linear_parameters
 from ..ops.activation.entry import Activation
-from ..ops.experts.entry import cpu_stacks, experts, experts_of_stacks, takes_stacks
+from ..ops.experts.entry import cpu_stacks, experts, experts_of_stacks, one_by_one, takes_stacks
 from ..ops.experts.stacks import resolve_separate, resolve_stacked
 from ..ops.linear.weight import Weight
-from ..ops.recurrence import wide_dtype
 from .division import Division
 from .mlp import MLP
 
@@ -52,10 +51,31 @@ class Experts(nn.Module):
         return Division(self.inner, "down_proj", (self.up_name,), inputs=(0, 2))
 
     def separate(self) -> "ExpertList":
-        """Returns the same experts as separate MLPs on the meta device, for a checkpoint to fill."""
+        """Returns the same experts as separate MLPs, which share this module's memory."""
         with torch.device("meta"):
             mlps = (MLP(self.down_proj.shape[1], self.inner, self.activation, self.names) for _ in range(self.count))
-            return ExpertList(mlps).to(self.down_proj.dtype)
+            separate = ExpertList(mlps).to(self.down_proj.dtype)
+        for name, stacked, where in () if self.down_proj.is_meta else self.slices():
+            whole = getattr(self, stacked)
+            weight = nn.Parameter(with_own_storage(whole.detach()[where].contiguous()), whole.requires_grad)
+            separate.get_submodule(name.removesuffix(".weight")).weight = weight
+        return separate.train(self.training)
+
+    @classmethod
+    def of(cls, separate: "ExpertList") -> "Experts | None":
+        """Returns a stacked copy of separate experts, if they are plain MLPs without biases."""
+        mlps = list(separate)
+        if type(separate) is not ExpertList or hooked(separate) or type(mlps[0]) is not MLP or not all_plain(mlps):
+            return None
+        found = [linear_parameters(linear) for mlp in mlps for linear in mlp.children()]
+        weights = [own[0] for own in found if own and own[1] is None]
+        if len(weights) < len(found):
+            return None
+        (hidden, inner), like = weights[-1].shape, weights[-1]
+        with torch.device("meta"):
+            stacked = cls(len(mlps), hidden, inner, mlps[0].activation, separate.names).to(like.dtype)
+        stacked.to_empty(device=like.device).load_state_dict(separate.state_dict())
+        return stacked.requires_grad_(like.requires_grad).train(separate.training)
 
     def slices(self) -> Iterator[tuple[str, str, tuple[int, slice]]]:
         """Yields each tensor's name in a checkpoint, the stacked parameter that holds it, and its index there."""
@@ -98,10 +118,12 @@ class Experts(nn.Module):
 
 
 class ExpertList(nn.ModuleList):
-    """Experts as separate MLPs, as quantisers and their adapters need them.
+    """Experts as separate MLPs, as quantisers and adapters on single experts need them.
 
     Kernels read all experts at once by their addresses. Otherwise each expert is called, which waits for the device.
     """
+
+    stays_separate = False  # the caller asked for this form
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -126,17 +148,16 @@ class ExpertList(nn.ModuleList):
 
         if stacks := resolve() if takes_stacks(x) else cpu_stacks(x, chosen, resolve):
             return experts_of_stacks(x, chosen, weights, stacks, cast(MLP, next(iter(self))).activation)
-        tokens, slots, weights = x.flatten(0, -2), chosen.flatten(), weights.flatten()
-        total = torch.zeros_like(tokens, dtype=wide_dtype(x))
-        counts = slots.bincount(minlength=len(self)).tolist()
-        training, calibrating = torch.is_grad_enabled(), calibrates_all_experts()
-        for expert, picks in zip(self, slots.argsort(stable=True).split(counts)):
+        mlps, training, calibrating = list(self), torch.is_grad_enabled(), calibrates_all_experts()
+
+        def run(expert: int, tokens: Tensor, rows: Tensor) -> Tensor | None:
+            if calibrating:
+                return mlps[expert](tokens)[rows]
             # Distributed training expects a gradient for every weight that trains.
-            if len(picks) or calibrating or (training and any(p.requires_grad for p in expert.parameters())):
-                rows = picks // chosen.shape[-1]
-                output = expert(tokens)[rows] if calibrating else expert(tokens[rows])
-                total.index_add_(0, rows, output * weights[picks, None])
-        return total.to(x.dtype).view(x.shape)
+            needed = len(rows) or (training and any(p.requires_grad for p in mlps[expert].parameters()))
+            return mlps[expert](tokens[rows]) if needed else None
+
+        return one_by_one(x, chosen, weights, len(mlps), run)
 
 
 def call_experts(module: nn.Module, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
@@ -153,9 +174,22 @@ def stacked_up_name(names: tuple[str, ...]) -> str:
     return "gate_up_proj" if len(names) == 3 else "up_proj"
 
 
+def stacked_projections(names: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
+    """Maps the names of the stacked parameters to those of the projections that each holds."""
+    return {stacked_up_name(names): names[:-1], "down_proj": names[-1:]}
+
+
 def routed_experts(
     count: int, hidden: int, inner: int, activation: Activation, names: tuple[str, ...], bias: bool = False
 ) -> nn.Module:
     if bias:
         return ExpertList(MLP(hidden, inner, activation, names, bias=True) for _ in range(count))
     return Experts(count, hidden, inner, activation, names)
+
+
+def with_own_storage(view: Tensor) -> Tensor:
+    """Returns a contiguous view over a storage of its bytes alone. A save would copy views that share a storage."""
+    if view.is_meta:
+        return torch.empty_like(view)
+    start = view.storage_offset() * view.itemsize
+    return view.new_empty(0).set_(view.untyped_storage()[start : start + view.nbytes], 0, view.shape)

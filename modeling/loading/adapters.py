@@ -9,11 +9,13 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..compat.peft import AdapterConfig, Tensors, adapt_weight_of, is_adapted, lora_tensors
-from ..layers.experts import ExpertList, Experts
+from ..layers.experts import ExpertList
 from ..layers.router import Router
 from ..ops.backends import say_once
+from .expert_adapters import fit_experts, stack_factors
 from .files import CheckpointError, listed
 from .spellings import Spellings, cuts
+from .stacking import STACKED, paths_of
 
 # Fields of a config that name modules: by the ends of their paths, or by one regular expression for the whole path.
 _MODULE_FIELDS = ("target_modules", "exclude_modules", "feedforward_modules", "modules_to_save")
@@ -53,7 +55,7 @@ class AdapterFitter:
     def parameters(self) -> list[str]:
         return [name.replace(".base_layer", "") for name, _ in self.model.named_parameters()]
 
-    def fit_config(self, config: AdapterConfig) -> None:
+    def fit_config(self, config: AdapterConfig, read: Callable[[], Tensors] | None) -> None:
         """Where the config names a module as other code spells it, adds our name for that module, in place."""
         copies = any(getattr(config, field, None) for field in ("modules_to_save", "trainable_token_indices"))
         if copies or not config.inference_mode:  # TRL multiplies by the head's `weight` itself
@@ -75,6 +77,9 @@ class AdapterFitter:
             }
         if config.peft_type == "LORA":
             adapt_weight_of(Router, config)  # a Linear in the publisher's Jamba, and in transformers 5.17's
+        if paths_of(self.model, (*STACKED, ExpertList)):
+            fit_experts(self.model, config, read and self.spellings.respelled(read(), in_memory=True))
+            vars(self).pop("modules", None)
         self._mention_stacked_experts(getattr(config, "target_modules", None))
 
     def _found_elsewhere(self, entries: Collection[str], paths: Collection[str]) -> dict[str, list[str]]:
@@ -109,7 +114,7 @@ class AdapterFitter:
         return list(map(re.escape, self._matched_elsewhere(lambda path: _ends_like(pattern, path), paths))) or [pattern]
 
     def _mention_stacked_experts(self, targets: object) -> None:
-        experts = next((module for module in self.modules.values() if isinstance(module, Experts)), None)
+        experts = next((module for module in self.modules.values() if isinstance(module, STACKED)), None)
         if experts is not None and isinstance(targets, list | set):
             present = {path.rpartition(".")[2] for path in self.modules}
             if idle := sorted(set(experts.names).intersection(targets) - present):
@@ -123,12 +128,13 @@ class AdapterFitter:
         config, fitted = self.model.peft_config[name], self.spellings.respelled(tensors, in_memory=True)
         is_lora = config.peft_type == "LORA"
         expected = lora_tensors(self.model, name) if is_lora else {}
-        places = expected.keys() | self.model.state_dict().keys()
+        renamings, fitted = tensors.keys() - fitted.keys(), stack_factors(self.model, fitted, expected)
+        places = expected.keys() | (self.model.state_dict().keys() if fitted.keys() - expected.keys() else set())
         if homeless := [key for key in fitted if key not in places and (is_lora or not self._in_adapted_module(key))]:
             raise CheckpointError(
                 f"This model has no place for the adapter's {listed(homeless)}. {self._advice(homeless)}"
             )
-        for renamed in filter(None, map(_LORA_FACTOR.fullmatch, tensors.keys() - fitted.keys())):
+        for renamed in filter(None, map(_LORA_FACTOR.fullmatch, renamings)):
             self._check_patterns(config, renamed[1])
         targets = getattr(config, "target_modules", None)
         for key in expected.keys() - fitted.keys() if isinstance(targets, str) else ():
@@ -157,8 +163,8 @@ class AdapterFitter:
         for key in homeless:
             path, experts, tail = key.partition(".experts.")
             module = self.modules.get(f"{path}.experts") if experts else None
-            if isinstance(module, Experts) and tail[0].isdigit():
+            if isinstance(module, STACKED) and tail[0].isdigit():
                 return "It is for separate experts. Load the model with stack_experts=False."
             if isinstance(module, ExpertList) and not tail[0].isdigit():
-                return "It is for stacked experts. Load the model without quantisation and without stack_experts=False."
+                return "It is for stacked experts. Load the model without stack_experts=False."
         return "Check that it is for this model and head, and that the targets in its config name that module."

@@ -15,7 +15,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.modeling_utils import load_state_dict
 
 from ..compat.loader import LoadConfig, LoadResult, read_with_transformers
-from ..layers.experts import Experts
+from ..layers.experts import ExpertList, Experts
 from .files import Shapes, Types
 from .names import unstack_on_save, without_idle_rules
 from .quantised.tensors import FULL_TYPES
@@ -79,7 +79,8 @@ def read_weights(
     largest = max(shapes, key=lambda name: math.prod(shapes[name]), default="")
     cast = types.get(largest) in FULL_TYPES and FULL_TYPES[types[largest]] != load_config.dtype
     quantiser = load_config.hf_quantizer
-    changed = (experts or cast) if quantiser is None else not quantiser.pre_quantized
+    separate = any(isinstance(module, ExpertList) and not module.stays_separate for module in model.modules())
+    changed = (experts or separate or cast) if quantiser is None else not quantiser.pre_quantized
     if changed and on_disk and whole:
         homes: dict[str, safe_open] = {}
         for path in files:

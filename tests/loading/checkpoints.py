@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from modeling.layers.quantised import QuantisedLinear
+from modeling.layers.quantised_experts import QuantisedExperts
 
 from ..tiny import TINY, random_ids, tiny_model
 
@@ -77,8 +78,16 @@ def settings_of(folder):
     return config.get("text_config", config)["quantization_config"]
 
 
+def modules_of(model):
+    """Its named modules, with a module for each projection of quantised experts."""
+    for path, module in model.named_modules():
+        yield from (
+            module.separate().named_modules(prefix=path) if type(module) is QuantisedExperts else [(path, module)]
+        )
+
+
 def packed(model):
-    return {path: module for path, module in model.named_modules() if isinstance(module, QuantisedLinear)}
+    return {path: module for path, module in modules_of(model) if isinstance(module, QuantisedLinear)}
 
 
 def read(folder):

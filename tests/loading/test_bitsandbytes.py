@@ -12,7 +12,7 @@ from hub_upload.verify import verify
 
 from ..ops.compare import DEVICE
 from ..tiny import TINY, WITH_EXPERTS, random_ids, tiny_model
-from .checkpoints import assert_same, edit_config, load, read, settings_of, write
+from .checkpoints import as_bytes, assert_same, edit_config, load, modules_of, read, settings_of, write
 
 SETTINGS = {
     4: {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
@@ -31,7 +31,7 @@ def in_bits(folder, bits, device=DEVICE, **changes):
 
 
 def quantised_layers(model):
-    return {name: m for name, m in model.named_modules() if isinstance(m, (bnb.nn.Linear4bit, bnb.nn.Linear8bitLt))}
+    return {name: m for name, m in modules_of(model) if isinstance(m, (bnb.nn.Linear4bit, bnb.nn.Linear8bitLt))}
 
 
 def dequantised(model, name):
@@ -59,6 +59,8 @@ def test_runs_as_dequantised_and_reloads(tmp_path, name, bits):
     verify(tmp_path / "saved", headers_only=True)
     again = load(tmp_path / "saved", device_map=DEVICE)
     assert quantised_layers(again).keys() == layers.keys()
+    again.save_pretrained(tmp_path / "again")
+    assert as_bytes(read(tmp_path / "again")) == as_bytes(read(tmp_path / "saved"))
     assert_same(again, model, 1e-6)
     if bits == 8:
         for layer in layers.values():  # every activation then counts as an outlier, and is not rounded to 8 bits
@@ -96,11 +98,10 @@ def test_qlora(tmp_path, name, bits):
         attached.load_adapter(tmp_path / "adapter")
         torch.testing.assert_close(attached(ids).logits, expected)
         ids, expected = ids.cpu(), expected.cpu()
-        separate = PeftModel.from_pretrained(load(tmp_path / "full", stack_experts=False), tmp_path / "adapter")
-        separate.merge_and_unload().save_pretrained(tmp_path / "merged")
-        torch.testing.assert_close(load(tmp_path / "merged")(ids).logits, expected, atol=1e-4, rtol=0)
-        with pytest.raises(ValueError, match="stack_experts=False"):
-            PeftModel.from_pretrained(load(tmp_path / "full"), tmp_path / "adapter")
+        for stack_experts in (True, False):
+            full = PeftModel.from_pretrained(load(tmp_path / "full", stack_experts=stack_experts), tmp_path / "adapter")
+            full.merge_and_unload().save_pretrained(tmp_path / "merged")
+            torch.testing.assert_close(load(tmp_path / "merged")(ids).logits, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("nested", [False, True])

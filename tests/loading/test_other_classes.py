@@ -212,12 +212,11 @@ def test_an_adapter_under_jambas_first_names_with_its_routers(folders, tmp_path)
 
 
 @pytest.mark.parametrize("name", [*STOCK, "kimi_k3"])
-def test_an_adapter_for_separate_experts_applies_or_names_the_way_out(name, folders, tmp_path):
+def test_an_adapter_for_separate_experts_applies_to_both_forms(name, folders, tmp_path):
     targets = ["q_proj", "w1", "w2"] if "kimi" in name else ["up_proj", "down_proj"]
     expected = trained_adapter(load(folders[name], stack_experts=False), tmp_path, target_modules=targets)
     for route in ROUTES if name == "jamba" else MAIN_ROUTES:
-        with pytest.raises(ValueError, match=r"experts\.0.*stack_experts=False"):
-            ROUTES[route](folders[name], tmp_path)
+        assert_logits(ROUTES[route](folders[name], tmp_path), expected)
         assert_logits(ROUTES[route](folders[name], tmp_path, stack_experts=False), expected)
 
 
@@ -244,11 +243,10 @@ def test_a_tensor_without_a_place_stops_every_route_and_leaves_the_model_usable(
     assert_logits(model, tiny_model("jamba")(IDS).logits)
 
 
-def test_an_adapter_of_another_method_for_separate_experts_is_refused(folders, tmp_path):
+def test_an_adapter_of_another_method_for_separate_experts_separates_them(folders, tmp_path):
     options = {"kind": IA3Config, "target_modules": ["up_proj"], "feedforward_modules": []}
-    trained_adapter(load(folders["jamba"], stack_experts=False), tmp_path, **options)
-    with pytest.raises(ValueError, match="stack_experts=False"):
-        by_load_adapter(folders["jamba"], tmp_path)
+    expected = trained_adapter(load(folders["jamba"], stack_experts=False), tmp_path, **options)
+    assert_logits(by_load_adapter(folders["jamba"], tmp_path), expected)
 
 
 def test_an_adapter_for_offloaded_layers_is_refused(folders, tmp_path):

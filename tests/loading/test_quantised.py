@@ -55,7 +55,7 @@ def test_half_precision_leaves_the_quantised_tensors(case):
     quantised = {name: t for name, t in read(folder).items() if t.itemsize <= 2 or "weight_scale" in name}
     ids = random_ids(2, 9)
     for model in (load(folder, dtype=torch.bfloat16), copy.deepcopy(load(folder)).to(torch.bfloat16)):
-        assert as_bytes({name: model.get_parameter(name).data for name in quantised}) == as_bytes(quantised)
+        assert as_bytes({name: t for name, t in model.state_dict().items() if name in quantised}) == as_bytes(quantised)
         assert (model(ids).logits - plain(ids).logits).abs().median() < 0.05
 
 

@@ -10,9 +10,12 @@ import torch.nn.functional as F
 from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 
+from benchmarks.quantised import CONVERTERS
+from modeling.compat.peft import adapt_quantised_experts
 from modeling.layers.experts import Experts, call_experts
 from modeling.layers.mlp import GATED, MLP, UNGATED
 from modeling.layers.quantised import QuantisedLinear
+from modeling.layers.quantised_experts import QuantisedExperts
 from modeling.ops.activation.entry import Activation
 from modeling.ops.experts import composed
 from modeling.ops.linear import split_k, tiled
@@ -277,11 +280,37 @@ def stacked(names, dtype):
     ],
 )
 def test_separate_experts_run_as_stacks(name, names, tokens, dtype, lora, training, calls):
-    source = stacked(names, dtype)
-    experts = source.separate()
-    experts.load_state_dict({k: getattr(source, whole)[at].clone() for k, whole, at in source.slices()}, assign=True)
+    experts = stacked(names, dtype).separate()
     experts = quantise_all(experts, name) if name else experts
     check_experts(adapted(experts, target_modules=list(names)) if lora else experts, tokens, dtype, calls, training)
+
+
+@pytest.mark.parametrize(
+    "name, names, tokens, dtype, adapters, training",
+    [
+        ("NVFP4", UNGATED, 1, HALF, 0, False),
+        ("AWQ", GATED, 130 if GPU else 9, HALF, 0, False),
+        ("FP8", GATED, 5, torch.float32, 2, True),
+        ("NVFP4", UNGATED, 301 if GPU else 7, HALF, 1, True),
+        ("nf4", UNGATED, 301 if GPU else 7, HALF, 1, True),
+    ],
+)
+def test_quantised_stacks_and_their_adapters_run_in_the_kernels(name, names, tokens, dtype, adapters, training, calls):
+    experts = stacked(names, dtype).separate()
+    if name == "nf4":
+        pytest.importorskip("bitsandbytes")
+        for mlp, projection in ((mlp, projection) for mlp in experts for projection in names):
+            mlp.add_module(projection, CONVERTERS[name](mlp.get_submodule(projection)))
+    holder = nn.ModuleDict({"experts": QuantisedExperts.of(experts if name == "nf4" else quantise_all(experts, name))})
+    targets = [f"experts.{name}" for name, _ in holder.experts.named_parameters()]
+    for index in range(adapters):
+        config = LoraConfig(r=4 + index, target_modules=[], target_parameters=targets, init_lora_weights=False)
+        adapt_quantised_experts(QuantisedExperts, config)
+        inject_adapter_in_model(config, holder, str(index))
+    for layer in (layer for layer in holder.modules() if hasattr(layer, "set_adapter")):
+        layer.set_adapter([str(index) for index in range(adapters)])
+    assert sum(weight.requires_grad for weight in holder.parameters()) == 4 * adapters
+    check_experts(holder.experts, tokens, dtype, calls, training)
 
 
 def test_experts_in_half_precision_read_a_float32_adapter(calls):

@@ -66,8 +66,10 @@ def test_an_adapter(released, expected, monkeypatch, name):
     base, stacked, _ = ADAPTERS[name]
     assert (expected[name] - expected[base]).abs().max() > 0.1
     monkeypatch.chdir(released)  # the adapter names its base by a relative path
-    model = AutoModelForCausalLM.from_pretrained(f"checkpoints/{base}", stack_experts=stacked)
-    check(PeftModel.from_pretrained(model, f"adapters/{name}"), expected, name)
+    for stack_experts in {True, stacked}:
+        model = AutoModelForCausalLM.from_pretrained(f"checkpoints/{base}", stack_experts=stack_experts)
+        check(model := PeftModel.from_pretrained(model, f"adapters/{name}"), expected, name)
+        assert any(".experts.0." in key for key in model.state_dict()) != stack_experts
 
 
 @pytest.mark.parametrize("name", EXPORTS)

@@ -62,7 +62,7 @@ def model(monkeypatch):
     for module in (buckets, prefill):
         monkeypatch.setattr(module, "MAX_GRAPH_TOKENS", 4)
     sizes = {"n_routed_experts": 3, "num_experts_per_tok": 3}
-    return quantise(tiny_model("nemotron_h-moe", hybrid_override_pattern="E*E", **sizes), "fp8")
+    return quantise(tiny_model("nemotron_h-moe", hybrid_override_pattern="E*E", **sizes), "fp8", stack_experts=False)
 
 
 @pytest.fixture

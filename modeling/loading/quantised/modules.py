@@ -14,10 +14,12 @@ from ...compat.quantisers import is_converted
 from ...compat.torch_modules import is_offloaded
 from ...layers.experts import Experts
 from ...layers.quantised import QuantisedEmbedding, QuantisedLinear
+from ...layers.quantised_experts import QuantisedExperts
 from ...ops.linear.dequantise import dequantise
 from ...ops.linear.formats import FLOAT8
 from ..files import CheckpointError, Shapes, Types, listed, read_json
 from ..names import renamer
+from ..stacking import paths_of, separately
 from ..writing import MODELOPT_FILE
 from .library import LIBRARIES, NeedsLibrary, has_library
 from .schemes import declares_fp8_activations, quantises_activations, schemes_of
@@ -25,11 +27,11 @@ from .settings import check_modelopt, settings_in_use, stored_settings, without_
 from .tensors import FULL_TYPES, SPARE, TYPES, QuantisedWeight, find_quantised, is_spare, quantised_parts, spelling
 
 
-def unstack_experts(model: nn.Module) -> None:
-    """Gives each expert its own Linear modules, as quantisers need. Call it before the weights are loaded."""
-    for path, module in list(model.named_modules()):
-        if isinstance(module, Experts):
-            model.set_submodule(path, module.separate())
+def unstack_experts(model: nn.Module, for_good: bool = False) -> None:
+    """Gives each expert its own Linear modules, as quantisers need. Without `for_good` they may be stacked again."""
+    for path in paths_of(model, Experts):
+        model.set_submodule(path, separate := model.get_submodule(path).separate())
+        separate.stays_separate = for_good
 
 
 def quantised_layers(model: nn.Module) -> dict[str, QuantisedLinear | QuantisedEmbedding]:
@@ -37,9 +39,15 @@ def quantised_layers(model: nn.Module) -> dict[str, QuantisedLinear | QuantisedE
     return {path: module for path, module in model.named_modules() if isinstance(module, kinds)}
 
 
+def has_quantised_layers(model: nn.Module) -> bool:
+    """Whether it holds weights in one of the formats that need no library."""
+    stacked = (module for module in model.modules() if isinstance(module, QuantisedExperts))
+    return bool(quantised_layers(model)) or not all(experts.in_four_bits for experts in stacked)
+
+
 def keep_activations_wide(model: nn.Module) -> None:
     for layer in model.modules():
-        if isinstance(layer, QuantisedLinear):
+        if isinstance(layer, (QuantisedLinear, QuantisedExperts)):
             layer.rounds_inputs = False
 
 
@@ -83,7 +91,8 @@ def with_gguf_unpacked(model: PreTrainedModel, tensors: dict[str, Tensor]) -> di
 
 
 def dequantise_model(model: PreTrainedModel, trainable: bool = True) -> None:
-    dequantise_layers(model, list(quantised_layers(model)), trainable)
+    with separately(model):
+        dequantise_layers(model, list(quantised_layers(model)), trainable)
     for module in model.modules():
         for name in [name for name, _ in module.named_buffers(recurse=False) if is_spare(name)]:
             delattr(module, name)
@@ -120,7 +129,7 @@ def dequantise_unused(model: PreTrainedModel, settings: object) -> None:
 
 def dequantise_for_merge(model: PreTrainedModel) -> None:
     """An adapter cannot be added to codes. The new weights are frozen, like the others under an adapter."""
-    if quantised_layers(model):
+    if has_quantised_layers(model):
         logging.getLogger("hybridlm").warning("hybridlm: merging an adapter dequantises the whole model.")
         dequantise_model(model, trainable=False)
 

@@ -10,6 +10,7 @@ from ..activation.entry import KERNEL_ACTIVATIONS, Activation, activate, activat
 from ..backends import choose, has_cpu_kernels, has_triton_steps
 from ..linear.weight import Weight, dense_stack
 from ..numerics import at_least_float32, autocasting, matmul_dtype, needs_grad, without_autocast
+from ..recurrence import wide_dtype
 
 FEW_TOKENS = 3  # with more tokens it is faster to sort them, so that each expert is read once
 _TRACED_UP_TO = 64  # up to this many tokens, a compiled call reads each token's experts by index
@@ -78,6 +79,19 @@ def experts_of_stacks(
     with without_autocast(x):
         y = composed_experts(tokens, chosen, weights.float().contiguous(), stacks, activation, x.dtype)
     return y.view(x.shape)
+
+
+def one_by_one(
+    x: Tensor, chosen: Tensor, weights: Tensor, count: int, run: Callable[[int, Tensor, Tensor], Tensor | None]
+) -> Tensor:
+    """Sums what `run(expert, tokens, rows)` returns for tokens[rows], which chose it. It waits for the device."""
+    tokens, slots, weights = x.flatten(0, -2), chosen.flatten(), weights.flatten()
+    total = torch.zeros_like(tokens, dtype=wide_dtype(x))
+    for expert, picks in enumerate(slots.argsort(stable=True).split(slots.bincount(minlength=count).tolist())):
+        rows = picks // chosen.shape[-1]
+        if (output := run(expert, tokens, rows)) is not None:
+            total.index_add_(0, rows, output * weights[picks, None])
+    return total.to(x.dtype).view(x.shape)
 
 
 def _reference(

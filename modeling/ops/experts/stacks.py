@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ...compat.bitsandbytes import four_bit_tensors
-from ...compat.peft_layers import Adapter, plain_loras
+from ...compat.peft_layers import Adapter, Factors, plain_loras
 from ...compat.torch_modules import all_plain, parameter_of_each
 from ..linear.formats import BITSANDBYTES, DENSE, Format
 from ..linear.resolve import resolve_lora, resolve_weight
@@ -29,10 +29,17 @@ def resolve_stacked(data: Tensor, adapter: Adapter | None) -> Weight | None:
     lora = adapter and resolve_lora(adapter)
     if type(data) is not nn.Parameter or (adapter and lora is None):
         return None
-    if lora:
-        A, B = lora.A.data.unflatten(0, (len(data), -1)), lora.B.data.unflatten(1, (-1, len(data))).permute(2, 0, 1)
-        lora = Lora(dense_stack(A), dense_stack(B), lora.scale, lora.dropout)
-    return dense_stack(data, lora)
+    return dense_stack(data, lora and stacked_lora([(lora.A.data, lora.B.data, lora.scale)], len(data)))
+
+
+def stacked_lora(adapters: Sequence[Factors], experts: int) -> Lora:
+    """Views PEFT's factors as stacks. Several adapters become one, whose rank is the sum of theirs."""
+    As = [A.unflatten(0, (experts, -1)) for A, _, _ in adapters]
+    Bs = [B.unflatten(1, (-1, experts)).permute(2, 0, 1) for _, B, _ in adapters]
+    if len(adapters) == 1:
+        return Lora(dense_stack(As[0]), dense_stack(Bs[0]), adapters[0][2], 0.0)
+    scaled = [B * scale for B, (_, _, scale) in zip(Bs, adapters)]
+    return Lora(dense_stack(torch.cat(As, 1)), dense_stack(torch.cat(scaled, 2)), 1.0, 0.0)
 
 
 def resolve_separate(owner: nn.Module, name: str, modules: Sequence[nn.Module]) -> Weight | None:
