@@ -207,8 +207,7 @@ class HybridPreTrainedModel(SavingModel):
             "float32",
         ):
             say_once("`mamba_ssm_cache_dtype` has no effect. For float16 states, pass state_dtype='float16'.")
-        if not vars(model).get("peft_config"):  # an adapter has chosen the form of the experts
-            stack_quantised(model)
+        stack_quantised(model)
         if not fp8_activations:
             keep_activations_wide(model)
         keep_exact_on_cpus(model)

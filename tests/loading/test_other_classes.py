@@ -216,7 +216,11 @@ def test_an_adapter_for_separate_experts_applies_to_both_forms(name, folders, tm
     targets = ["q_proj", "w1", "w2"] if "kimi" in name else ["up_proj", "down_proj"]
     expected = trained_adapter(load(folders[name], stack_experts=False), tmp_path, target_modules=targets)
     for route in ROUTES if name == "jamba" else MAIN_ROUTES:
-        assert_logits(ROUTES[route](folders[name], tmp_path), expected)
+        if route == "state dict":  # the adapter is injected before its tensors are known
+            with pytest.raises(ValueError, match=r"experts\.0.*stack_experts=False"):
+                ROUTES[route](folders[name], tmp_path)
+        else:
+            assert_logits(ROUTES[route](folders[name], tmp_path), expected)
         assert_logits(ROUTES[route](folders[name], tmp_path, stack_experts=False), expected)
 
 
