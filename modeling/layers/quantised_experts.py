@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any, cast
 
 import torch
@@ -41,7 +42,7 @@ class _Quantised:
     def build(self, parts: _Parts) -> nn.Module:
         like = nn.Linear(self.K, self.N, bias=False, device="meta", dtype=self.dtype)
         layer = QuantisedLinear(like, self.form, {name: parts[name] for name in self.form.parts if name}, self.rounds)
-        for name in parts.keys() - set(self.form.parts):
+        for name in (name for name in parts if name not in self.form.parts):
             layer.register_buffer(name, parts[name])
         return layer
 
@@ -104,9 +105,9 @@ class QuantisedExperts(nn.Module):
                 self.projections[name] = _Projection(stack, settings, places, hollow, len(like.scales) if like else 0)
             rows = next(first.parameters()).data.new_zeros(self.count, end, dtype=torch.uint8)
             for name in () if rows.is_meta else names:
-                for key, (span, _, _) in self.projections[name].places.items():
-                    each = [parts[key].detach().reshape(-1).view(torch.uint8) for _, parts in described[name]]
-                    rows[:, span] = torch.stack(each)
+                for row, (_, parts) in zip(rows, described[name]):
+                    for key, place in self.projections[name].parts(row).items():
+                        place.copy_(parts[key].detach())
             self.register_parameter(stack, nn.Parameter(rows, requires_grad=False))
         self.compute_dtype = self.projections[self.names[0]].settings.dtype
         self.rounds_inputs = any(getattr(module, "rounds_inputs", False) for module in first.children())
@@ -150,6 +151,9 @@ class QuantisedExperts(nn.Module):
         own = self.projections[name]
         return own.parts(getattr(self, own.stack).detach()[expert])
 
+    def _apart(self, name: str, expert: int) -> _Parts:
+        return {key: with_own_storage(part) for key, part in self._parts(name, expert).items()}
+
     def _module(self, name: str, parts: _Parts) -> nn.Module:
         module = self.projections[name].settings.build(parts)
         if isinstance(module, QuantisedLinear):
@@ -163,8 +167,7 @@ class QuantisedExperts(nn.Module):
             mlps = [MLP(down.N, down.K, self.activation, self.names) for _ in range(self.count)]
         for expert, mlp in enumerate(mlps):
             for name in self.names:
-                parts = {key: with_own_storage(part) for key, part in self._parts(name, expert).items()}
-                mlp.add_module(name, self._module(name, parts))
+                mlp.add_module(name, self._module(name, self._apart(name, expert)))
         return ExpertList(mlps).train(self.training)
 
     def _table(self, name: str) -> Tensor:
@@ -242,7 +245,10 @@ class QuantisedExperts(nn.Module):
                 settings.add(self._parts(name, expert), lora.scale * (B.float() @ A.float()))
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        self.separate().state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
+        for expert, name in product(range(self.count), self.names):
+            parts = self._apart(name, expert)
+            stored = self._module(name, parts).state_dict() if self.in_four_bits else parts
+            destination.update({f"{prefix}{expert}.{name}.{key}": tensor for key, tensor in stored.items()})
 
     def _load_from_state_dict(  # type: ignore[override]
         self,

@@ -73,14 +73,14 @@ def read_weights(
     transformers memory-maps the files, which costs nothing for tensors that are used as stored. If it stacks, casts or
     quantises them, the mapped pages stay resident beside the result, so then we read each tensor with `pread`.
     """
-    experts = any(isinstance(module, Experts) for module in model.modules())
+    kinds = (module for module in model.modules() if isinstance(module, (Experts, ExpertList)))
+    experts = any(not getattr(module, "stays_separate", False) for module in kinds)  # quantised ones are stacked later
     on_disk = state_dict is None and all(str(file).endswith(".safetensors") for file in files)
     whole = load_config.device_mesh is None and not is_deepspeed_zero3_enabled()
     largest = max(shapes, key=lambda name: math.prod(shapes[name]), default="")
     cast = types.get(largest) in FULL_TYPES and FULL_TYPES[types[largest]] != load_config.dtype
     quantiser = load_config.hf_quantizer
-    separate = any(isinstance(module, ExpertList) and not module.stays_separate for module in model.modules())
-    changed = (experts or separate or cast) if quantiser is None else not quantiser.pre_quantized
+    changed = (experts or cast) if quantiser is None else not quantiser.pre_quantized
     if changed and on_disk and whole:
         homes: dict[str, safe_open] = {}
         for path in files:

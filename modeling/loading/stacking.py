@@ -1,5 +1,7 @@
 """Changes a loaded model's experts between the stacked form and separate modules."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -26,7 +28,14 @@ def stack_quantised(model: nn.Module) -> None:
     """Stacks the quantised experts of every layer that allows it. It holds a second copy of one layer at a time."""
     for path in paths_of(model, ExpertList):
         if _stack_quantised(model, path):
-            torch.cuda.empty_cache()  # no stack fits into the blocks that small tensors leave
+            _release_free_memory()
+
+
+def _release_free_memory() -> None:
+    """No stack fits into the blocks that small tensors leave, so the allocators would keep a second model's worth."""
+    torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _stack_quantised(model: nn.Module, path: str) -> bool:
