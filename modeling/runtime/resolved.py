@@ -17,6 +17,7 @@ from ..layers.experts import KNOWN_STACKS, ExpertList
 from ..layers.layer import Layer, Mixer
 from ..layers.mla import MLA
 from ..layers.norm import Norm
+from ..layers.quantised_experts import QuantisedExperts
 from ..ops.linear.rounding import NORMS_ROUND
 from ..ops.linear.weight import Weight
 from ..state.specs import Specs
@@ -77,7 +78,9 @@ class ResolvedModel:
     def _waits(self, roots: list[nn.Module]) -> bool:
         """Experts without stacks wait for the device to count their tokens, and LLM.int8 to find its outliers."""
         return any(
-            self._stacks.get(id(module), ()) is None or type(module).__name__ == "Linear8bitLt"
+            self._stacks.get(id(module), ()) is None
+            or (isinstance(module, QuantisedExperts) and module.stacks() is None)
+            or type(module).__name__ == "Linear8bitLt"
             for module in walk(roots)
         )
 

@@ -21,6 +21,7 @@ import modeling
 from benchmarks.models import config_keys
 from modeling.core.narrow_caches import NarrowCaches
 from modeling.loading.quantised.modules import unstack_experts
+from modeling.loading.stacking import stack_quantised
 from modeling.ops import backends, launch
 from modeling.ops.checksum.kernels import checksums_in_triton
 from modeling.ops.linear import rounding, split_k, tiled
@@ -130,7 +131,8 @@ def quantised_with_lora(model):
     for path, module in list(model.named_modules()):
         if ".experts." in path and type(module) is nn.Linear:
             model.set_submodule(path, copy.copy(matrices("NVFP4", *module.weight.shape)))
-    return inject_adapter_in_model(LoraConfig(r=16, target_modules=["in_proj", "down_proj"]), model).eval()
+    config = LoraConfig(r=16, target_modules=["in_proj", "down_proj"], target_parameters=["experts.down_proj"])
+    return inject_adapter_in_model(config, model).eval()
 
 
 def in_fp8_with_narrow_caches(model):
@@ -141,6 +143,7 @@ def in_fp8_with_narrow_caches(model):
             layer = copy.copy(matrices("FP8 in blocks" if "q_proj" in path else "FP8 by channel", *module.weight.shape))
             layer.rounds_inputs = True
             model.base_model.set_submodule(path, layer)
+    stack_quantised(model)
     NarrowCaches.of("float16", "fp8").apply(model)
     return model
 

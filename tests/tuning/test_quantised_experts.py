@@ -9,6 +9,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
 from transformers import BitsAndBytesConfig, FineGrainedFP8Config, Trainer, TrainingArguments
 
+from benchmarks.quantised import quantise
 from modeling.layers.experts import ExpertList, Experts
 from modeling.layers.quantised_experts import QuantisedExperts
 from modeling.runtime.runner import resolve_model
@@ -232,6 +233,14 @@ def test_trainer_resumes_with_checkpointing_where_it_stopped(case, tmp_path):
 def test_experts_that_cannot_be_stacked_refuse_a_stacked_adapter(case):
     with pytest.raises(ValueError, match="are separate modules. Load the model without stack_experts=False"):
         adapted(case.quantised(stack_experts=False), target_modules=["q_proj"], target_parameters=case.targets)
+
+
+@once
+def test_stacks_that_no_kernel_reads_get_no_graph():
+    for inner, graphable in ((16, True), (18, False)):  # FP8's codes are read four at a time
+        model = quantise(tiny_model("nemotron_h-moe", moe_intermediate_size=inner), "fp8")
+        assert forms(model) == {QuantisedExperts}
+        assert resolve_model(model.base_model).own_limits().no_graphs != graphable
 
 
 @once
