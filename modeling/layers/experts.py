@@ -192,4 +192,4 @@ def with_own_storage(view: Tensor) -> Tensor:
     if view.is_meta:
         return torch.empty_like(view)
     start = view.storage_offset() * view.itemsize
-    return view.new_empty(0).set_(view.untyped_storage()[start : start + view.nbytes], 0, view.shape)
+    return view.new_empty(0).set_(view.untyped_storage()[start : start + view.nbytes], 0, view.shape, view.stride())

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +31,7 @@ from .tensors import FULL_TYPES, SPARE, TYPES, QuantisedWeight, find_quantised, 
 def unstack_experts(model: nn.Module, for_good: bool = False) -> None:
     """Gives each expert its own Linear modules, as quantisers need. Without `for_good` they may be stacked again."""
     for path in paths_of(model, Experts):
-        model.set_submodule(path, separate := model.get_submodule(path).separate())
+        model.set_submodule(path, separate := cast(Experts, model.get_submodule(path)).separate())
         separate.stays_separate = for_good
 
 

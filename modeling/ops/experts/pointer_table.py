@@ -1,4 +1,4 @@
-"""Grouped GEMMs with quantised or separate experts, whose weights the kernels find by a pointer table and read as stored."""
+"""Grouped GEMMs with quantised or separate experts, which the kernels find by a pointer table and read as stored."""
 
 from collections.abc import Sequence
 from math import inf
