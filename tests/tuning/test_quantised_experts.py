@@ -253,3 +253,12 @@ def test_moved_stacks_drop_the_graphs_and_are_read_at_their_new_place(case):
         old.zero_()
     assert resolve_model(model.base_model) is not resolved
     assert torch.equal(model.generate(IDS, max_new_tokens=4), before)
+
+
+@once
+@pytest.mark.parametrize("narrow", [False, True])
+def test_the_stacks_round_their_inputs_as_the_separate_experts_do(case, narrow):
+    model = case.quantised(fp8_activations=narrow)
+    experts = next(module for module in model.modules() if isinstance(module, QuantisedExperts))
+    for stacks in (experts.stacks(), experts.separate().stacks()):
+        assert {stack.rounds for stack in stacks} == {narrow and case.name == "fp8"}
