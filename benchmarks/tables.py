@@ -342,6 +342,8 @@ def adapters(r: Results) -> str:
         "4,096 tokens": lambda m: speed(r.get(m, "train")),
         "÷ LoRA on bf16": lambda m: times(r.get(m, "train"), on_bf16(m)),
         "Peak GiB": lambda m: shown(r.get(m, "train", "peak_gib"), ".1f"),
+        "Under Trainer, with checkpointing": lambda m: speed(r.get(m, "train_qlora")),
+        "Its peak GiB": lambda m: shown(r.get(m, "train_qlora", "peak_gib"), ".1f"),
         "65,536 tokens": lambda m: speed(r.get(m, "train_64k")),
         "Peak GiB there": lambda m: shown(r.get(m, "train_64k", "peak_gib"), ".1f"),
     }

@@ -221,11 +221,8 @@ def train_long_sample(model: PreTrainedModel, warming: bool) -> Figures:
         model.gradient_checkpointing_disable()
 
 
-def train_lora(model: PreTrainedModel, warming: bool) -> Figures:
-    """50 Trainer steps of LoRA on packed rows, timed from the fifth. It changes the model, so it goes last."""
-    if warming:
-        return {}
-    from peft import LoraConfig, get_peft_model
+def _under_trainer(model: PreTrainedModel, steps: int, rows: int, **settings: object) -> Figures:
+    """Each step packs `rows` samples into TRAIN_TOKENS. It is timed from the fifth step."""
     from transformers import DataCollatorWithFlattening, Trainer, TrainerCallback, TrainingArguments
 
     ends: list[float] = []
@@ -236,22 +233,44 @@ def train_lora(model: PreTrainedModel, warming: bool) -> Figures:
             ends.append(time.perf_counter())
 
     # Samples that count upward in a small range, so that there is something to learn.
-    samples = [{"input_ids": [1000 + (7 * i + t) % 50 for t in range(TRAIN_TOKENS // 16)]} for i in range(16 * 50)]
-    targets = [f"{name}_proj" for name in ("in", "x", "out", "q", "k", "v", "o", "gate", "up", "down")]
-    if model.config.model_type == "nemotron_h":  # PEFT refuses it on transformers' class, so neither side has it
-        targets.remove("out_proj")
-    adapted = get_peft_model(model, LoraConfig(r=16, target_modules=targets, task_type="CAUSAL_LM"))
+    length = TRAIN_TOKENS // rows
+    samples = [{"input_ids": [1000 + (7 * i + t) % 50 for t in range(length)]} for i in range(rows * steps)]
     with tempfile.TemporaryDirectory() as folder:
         options = TrainingArguments(
-            folder, max_steps=50, per_device_train_batch_size=16, bf16=True, learning_rate=5e-4, logging_steps=5,
-            save_strategy="no", report_to=[], disable_tqdm=True, use_cpu=model.device.type == "cpu",
+            folder, max_steps=steps, per_device_train_batch_size=rows, bf16=True, learning_rate=5e-4, logging_steps=5,
+            save_strategy="no", report_to=[], disable_tqdm=True, use_cpu=model.device.type == "cpu", **settings,
         )  # fmt: skip
-        trainer = Trainer(adapted, options, DataCollatorWithFlattening(), samples, callbacks=[Clock()])
+        trainer = Trainer(model, options, DataCollatorWithFlattening(), samples, callbacks=[Clock()])
         torch.cuda.reset_peak_memory_stats()
         trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    speed, peak = 45 * TRAIN_TOKENS / (ends[-1] - ends[4]), torch.cuda.max_memory_allocated() / GIB
+    speed, peak = (steps - 5) * TRAIN_TOKENS / (ends[-1] - ends[4]), torch.cuda.max_memory_allocated() / GIB
     return {"tokens_a_second": speed, "peak_gib": peak, "first_loss": losses[0], "last_loss": losses[-1]}
+
+
+def train_lora(model: PreTrainedModel, warming: bool) -> Figures:
+    """50 Trainer steps of LoRA on packed rows. It changes the model, so it goes last."""
+    if warming:
+        return {}
+    from peft import LoraConfig, get_peft_model
+
+    targets = [f"{name}_proj" for name in ("in", "x", "out", "q", "k", "v", "o", "gate", "up", "down")]
+    if model.config.model_type == "nemotron_h":  # PEFT refuses it on transformers' class, so neither side has it
+        targets.remove("out_proj")
+    return _under_trainer(
+        get_peft_model(model, LoraConfig(r=16, target_modules=targets, task_type="CAUSAL_LM")), 50, 16
+    )
+
+
+def train_qlora(model: PreTrainedModel, warming: bool) -> Figures:
+    """15 Trainer steps of LoRA on every projection and expert, with checkpointing. It also goes last."""
+    if warming:
+        return {}
+    from peft import LoraConfig, get_peft_model
+
+    stacks = {f"experts.{name.rpartition('.')[2]}" for name, _ in model.named_parameters() if ".experts." in name}
+    config = LoraConfig(r=16, target_modules="all-linear", target_parameters=sorted(stacks), task_type="CAUSAL_LM")
+    return _under_trainer(get_peft_model(model, config), 15, 1, gradient_checkpointing=True)
 
 
 WORK: dict[str, Callable[..., Figures]] = {
@@ -285,4 +304,5 @@ WORK: dict[str, Callable[..., Figures]] = {
     "train_padded": partial(train, batch=_padded),
     "train_64k": train_long_sample,
     "train_lora": train_lora,
+    "train_qlora": train_qlora,
 }

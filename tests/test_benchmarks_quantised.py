@@ -11,7 +11,7 @@ from benchmarks.quantised import adapt, quantise
 from hub_upload.verify import verify
 from modeling.layers.quantised import QuantisedLinear
 
-from .loading.checkpoints import WIDE_NEMOTRON, read
+from .loading.checkpoints import WIDE_NEMOTRON, modules_of, read
 from .ops.compare import DEVICE
 from .tiny import TINY, random_ids, tiny_model, using
 
@@ -30,11 +30,11 @@ def test_quantise_frees_the_weights_and_adapt_reaches_the_experts(name, error):
     quantise(model, name)
     assert storage() is None and models.weight_bytes(model) < 0.6 * size
     assert type(model.lm_head) is torch.nn.Linear
-    rounded = model.get_submodule(EXPERT)(torch.eye(weight.shape[1])).T
+    rounded = dict(modules_of(model))[EXPERT](torch.eye(weight.shape[1])).T
     assert 0 < (rounded - weight).norm() < error * weight.norm()
     before = model(ids).logits
     assert not torch.allclose(adapt(model)(ids).logits, before, atol=1e-3)
-    assert model.get_submodule(EXPERT).lora_B["default"].weight.shape == (len(weight), 16)
+    assert model.backbone.layers[1].mixer.experts.lora_B["default"].weight.shape == (len(weight), 16 * 4)
 
 
 @pytest.mark.parametrize("experts", [False, True])
@@ -68,6 +68,14 @@ def test_train_reaches_the_adapters_alone_and_counts_their_gradients(format, tin
     assert any(".experts." in name for name in reached) and any(".layers.0." in name for name in reached)
     held = models.weight_bytes(model) + sum(weight.nbytes for weight in trained.values())
     assert (figures["peak_gib"], figures["activation_gib"]) == (1, 1 - held / work.GIB)
+
+
+@pytest.mark.slow
+def test_qlora_under_trainer_trains_the_stacks_with_checkpointing(tiny_work):
+    model = models.build("tiny@nvfp4", "cpu")
+    figures = work.WORK["train_qlora"](model, False)
+    assert figures["last_loss"] < figures["first_loss"] and model.is_gradient_checkpointing
+    assert model.backbone.layers[1].mixer.experts.lora_B["default"].weight.any()
 
 
 @pytest.mark.slow
@@ -118,7 +126,7 @@ def test_a_random_checkpoint_loads_with_weights_of_the_usual_size(tiny_work):
     assert loaded.decode(built, False)["packed_gib"] == size / work.GIB
     model = built.model
     assert model.dtype == torch.bfloat16 and model(random_ids(1, 5)).logits.isfinite().all()
-    expert = model.get_submodule(EXPERT)
+    expert = dict(modules_of(model))[EXPERT]
     assert isinstance(expert, QuantisedLinear)
     assert expert.unpacked(torch.float32).weight.std().item() == pytest.approx(0.02, rel=0.3)
 

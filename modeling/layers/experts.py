@@ -1,6 +1,6 @@
 """The routed experts of a layer, held stacked and stored one by one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import cast
 
@@ -18,8 +18,8 @@ from ..ops.linear.weight import Weight
 from .division import Division
 from .mlp import MLP
 
-# Resolving separate experts is slow. So a pass may supply their earlier stacks, or None for experts that have changed.
-KNOWN_STACKS: ContextVar[Callable[["ExpertList"], list[Weight] | None]] = ContextVar("stacks", default=lambda _: None)
+# Resolving separate experts is slow. So a pass may supply their earlier stacks, by the id of each layer's list.
+KNOWN_STACKS: ContextVar[dict[int, list[Weight] | None] | None] = ContextVar("stacks", default=None)
 
 
 class Experts(nn.Module):
@@ -144,7 +144,7 @@ class ExpertList(nn.ModuleList):
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         def resolve() -> list[Weight] | None:
-            return KNOWN_STACKS.get()(self) or self.stacks()
+            return (KNOWN_STACKS.get() or {}).get(id(self)) or self.stacks()
 
         if stacks := resolve() if takes_stacks(x) else cpu_stacks(x, chosen, resolve):
             return experts_of_stacks(x, chosen, weights, stacks, cast(MLP, next(iter(self))).activation)

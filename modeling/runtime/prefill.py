@@ -75,16 +75,14 @@ def read(
     tokens = min(CHUNK_TOKENS, _CPU_CHUNK_TOKENS) if on_cpu else CHUNK_TOKENS
     length = max(tokens // count, _MIN_CHUNK) if bounded else None if whole else chunk
     fits = time <= (length or time)
-    # With padding, chunks or a rollback, the form of the pass depends on whether an expert has a hook.
-    postpone = is_long(count, time) and fits and call.real is None and not (rows and (rows.recording or rows.replay))
     if rows is None and fits:
         embeddings = _embedded(embed, call)
-        runner = ModelRunner(model, postpone=postpone) if has_step_kernels(embeddings) else None
+        runner = ModelRunner(model) if has_step_kernels(embeddings) else None
         if runner is None or KeyValueSpec in runner.resolved.narrow:  # without a cache, nothing is rounded for one
             return padded_pass(model, embeddings, call.real, starts, wanted, None)
         return _read_chunk(runner, None, [], embeddings, call.real, starts, wanted)
 
-    runner, rows = ModelRunner(model, postpone=postpone), rows or CacheRows()
+    runner, rows = ModelRunner(model), rows or CacheRows()
     pool = rows.open(runner.resolved.specs, count)
     if rows.recording and not isinstance(embedding, nn.Embedding):
         call = call._replace(tokens=embed(call.tokens))  # a drafter's wrapper for another vocabulary answers only once

@@ -1,8 +1,7 @@
 """Caches what the runner works out about a model's modules, and its CUDA graphs, until a module changes."""
 
-import copy
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from inspect import unwrap
@@ -19,13 +18,12 @@ from ..layers.mla import MLA
 from ..layers.norm import Norm
 from ..layers.quantised_experts import QuantisedExperts
 from ..ops.linear.rounding import NORMS_ROUND
-from ..ops.linear.weight import Weight
 from ..state.specs import Specs
 from .graphs import Graphs
 from .layer_loop import Decoder, roots
 from .others import Limits
 from .stages import find_places, find_stages, placement_fallback_reason
-from .watch import DecoderWatch, Watch, is_foreign, is_observed, is_plain_inside, walk
+from .watch import Watch, is_foreign, is_observed, is_plain_inside, walk
 
 MAX_GRAPHS = 128  # for each pipeline stage
 
@@ -71,7 +69,6 @@ class ResolvedModel:
         self.fallback_reason = self._fallback_reason(model, modules, unseen) or _part_fallback_reason(modules)
         self._own, self._limits = (self.observed, self.fallback_reason), Limits()
         self.compiled: set[torch.dtype] = set()
-        self._holds: Callable[[ExpertList], bool] | None = None
         self._graphable = not self._waits(unseen) and (model.peers is None or model.peers.capturable)
         self.graphs = Graphs(MAX_GRAPHS * max(len(self.stages), 1), self._graphable, in_step=model.peers is not None)
 
@@ -101,29 +98,14 @@ class ResolvedModel:
         self._limits, self.observed, self.graphs.enabled = limits, limits.observed, not limits.no_graphs
         self.fallback_reason = self._own[1] or ("another process cannot use them" if limits.no_kernels else None)
 
-    @property
-    def may_postpone(self) -> bool:
-        """Whether there are separate experts, and a pass in place asks for the stacks of all of them."""
-        return bool(self._stacks) and all(self._stacks.values()) and not (self.fallback_reason or self.stages)
-
-    def postponing(self, holds: Callable[[ExpertList], bool]) -> "ResolvedModel":
-        """Returns a copy without graphs, whose passes check each layer's experts for changes when they reach them."""
-        twin = copy.copy(self)
-        twin._holds, twin.graphs = holds, Graphs(0, False)
-        return twin
-
-    def _stacks_of(self, experts: ExpertList) -> list[Weight] | None:
-        stacks = self._stacks.get(id(experts))  # expert parallelism calls a list that is no module of the model
-        return stacks if stacks is None or self._holds is None or self._holds(experts) else None
-
     @contextmanager
     def lending_stacks(self) -> Iterator[None]:
-        """Within it, separate experts take the stacks that were found for inference, wherever those hold.
+        """Within it, separate experts take the stacks that were found for inference.
 
         Norms also round their outputs for FP8 projections, unless the caller's code could change those in between.
         """
         usable = not (self.fallback_reason or self._mapped or torch.is_grad_enabled())
-        outer = KNOWN_STACKS.set(self._stacks_of if usable else lambda _: None)
+        outer = KNOWN_STACKS.set(self._stacks if usable else None)
         rounding = NORMS_ROUND.set(self._rounds and not (self.observed or self.has_foreign or self.fallback_reason))
         try:
             yield
@@ -166,7 +148,7 @@ def _part_fallback_reason(modules: list[nn.Module]) -> str | None:
 
 
 # These are kept beside the models and not in them, so that a model can be copied and pickled.
-_RESOLVED: weakref.WeakKeyDictionary[Decoder, tuple[DecoderWatch, ResolvedModel]] = weakref.WeakKeyDictionary()
+_RESOLVED: weakref.WeakKeyDictionary[Decoder, tuple[Watch, ResolvedModel]] = weakref.WeakKeyDictionary()
 _FIXED: ContextVar[tuple[Decoder, ResolvedModel] | None] = ContextVar("fixed", default=None)
 
 
@@ -180,20 +162,12 @@ def fixed(model: Decoder, resolved: ResolvedModel) -> Iterator[None]:
         _FIXED.reset(outer)
 
 
-def resolve_model(model: Decoder, postpone: bool = False, mid_call: bool = False) -> ResolvedModel:
-    """postpone: the result is for one pass that is too large for a graph.
-
-    Separate experts are then checked during that pass, while the device works on the layers before them.
-    mid_call: it is for a later step of a call that has resolved the model already.
-    """
+def resolve_model(model: Decoder, mid_call: bool = False) -> ResolvedModel:
+    """mid_call: it is for a later step of a call that has resolved the model already."""
     if (known := _FIXED.get()) is not None and known[0] is model:
         return known[1]
-    if (kept := _RESOLVED.get(model)) is not None:
-        watch, resolved = kept
-        postpone = postpone and resolved.may_postpone
-        if not watch.changed(roots(model), not postpone, mid_call):
-            return resolved.postponing(watch.holds) if postpone else resolved
-    kept = _RESOLVED[model] = DecoderWatch(roots(model)), ResolvedModel(model)
+    if (kept := _RESOLVED.get(model)) is None or kept[0].changed(roots(model), mid_call):
+        kept = _RESOLVED[model] = Watch(roots(model)), ResolvedModel(model)
     return kept[1]
 
 

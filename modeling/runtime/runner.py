@@ -64,8 +64,8 @@ class ForwardOutput(NamedTuple):
 class ModelRunner:
     """Runs passes on a model for as long as that is unchanged. With `ends` it reads token ids, and returns logits."""
 
-    def __init__(self, model: Decoder, ends: Ends | None = None, postpone: bool = False) -> None:
-        self.model, self.ends, self.resolved = model, ends, resolve_model(model, postpone)
+    def __init__(self, model: Decoder, ends: Ends | None = None) -> None:
+        self.model, self.ends, self.resolved = model, ends, resolve_model(model)
 
     @property
     def is_whole(self) -> bool:

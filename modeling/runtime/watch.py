@@ -96,22 +96,3 @@ class Watch:
 def _place(weight: Tensor) -> object:
     """A 4-bit weight is known by its addresses. Another subclass may have no address, so its identity stands in."""
     return four_bit_addresses(weight) or id(weight)
-
-
-class DecoderWatch:
-    """A `Watch` in parts. Separate experts are thousands of modules, so those of each layer have their own."""
-
-    def __init__(self, roots: Sequence[nn.Module]) -> None:
-        self._outer, self._stale = Watch(roots, into_experts=False), False
-        lists = (module for module in walk(roots, into_experts=False) if isinstance(module, ExpertList))
-        self._experts = weakref.WeakKeyDictionary({experts: Watch([experts]) for experts in lists})
-
-    def changed(self, roots: Sequence[nn.Module], experts_too: bool = True, mid_call: bool = False) -> bool:
-        stale = self._stale or bool(self._outer.changed(roots, mid_call))
-        return stale or (experts_too and not all(map(self.holds, self._experts)))
-
-    def holds(self, experts: ExpertList) -> bool:
-        """Whether one layer's experts are as they were. If they are not, `changed` is true from then on."""
-        holds = not self._experts[experts].changed([experts])
-        self._stale |= not holds
-        return holds

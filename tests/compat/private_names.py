@@ -53,6 +53,7 @@ NAMES = {
         "peft.utils.transformers_weight_conversion:convert_peft_adapter_state_dict_for_transformers(adapter_state_dict)",
         "peft.peft_model:set_peft_model_state_dict(model, adapter_name, ignore_mismatched_sizes)",
         "peft:LoraConfig._register_custom_module",
+        "peft.tuners.tuners_utils:check_target_module_exists(config, key)",
         "peft:PeftModel.__getattr__(self, name)",
         "peft.tuners.lora:ParamWrapper(base_layer, adapter_name, parameter_name, config)",
     ],
@@ -77,6 +78,16 @@ NAMES = {
         "sampling:generation_config._pad_token_tensor",
         "sampling:generation_config._eos_token_tensor",
         "callers_cache:_is_user_defined",
+    ],
+    "compat/peft_experts.py": [
+        "peft.tuners.lora:ParamWrapper._check_forward_args(self, x)",
+        "peft.tuners.lora:ParamWrapper.get_param(self)",
+        "peft.tuners.tuners_utils:check_adapters_to_merge(module, adapter_names)",
+    ],
+    "compat/quantisers.py": [
+        "llama:_weight_conversions",
+        "transformers.integrations.bitsandbytes:Bnb4bitDeserialize",
+        "transformers.integrations.bitsandbytes:Bnb8bitDeserialize",
     ],
     "compat/peft_layers.py": [
         "lora:_active_adapter",
@@ -166,6 +177,7 @@ OPTIONS = ["_adapter_model_path", "_commit_hash", "_from_auto", "_from_pipeline"
 OVERRIDES = [
     "transformers:PreTrainedModel._init_weights(self, module)",
     "transformers:PreTrainedModel._load_pretrained_model(model, state_dict, checkpoint_files, load_config)",
+    "torch.nn:Module._save_to_state_dict(self, destination, prefix, keep_vars)",
     "torch.nn:Module._load_from_state_dict(self, state_dict, prefix, local_metadata, strict, missing_keys)",
     "transformers:PreTrainedConfig._get_generation_parameters(self)",
     "torch.nn:Module._apply(self, fn, recurse)",

@@ -26,7 +26,11 @@ def test_parameters_are_counted_as_in_transformers(name, tied):
 @pytest.mark.parametrize("format", ["nf4", "nvfp4"])
 def test_the_count_follows_the_model(format):
     model = tiny_model("nemotron_h-moe")
-    for change in (lambda model: quantise(model, format), adapt, lambda model: model.requires_grad_(False)):
+    for change in (
+        lambda model: quantise(model, format, stack_experts=False),
+        adapt,
+        lambda model: model.requires_grad_(False),
+    ):
         assert_counts_as_in_transformers(change(model))
 
 

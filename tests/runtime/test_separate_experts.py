@@ -1,4 +1,4 @@
-"""A change to one of many separate experts is noticed: before a short pass, and during a long one."""
+"""A change to one of many separate experts is noticed before the next pass."""
 
 import copy
 import gc
@@ -14,7 +14,6 @@ from modeling.layers.experts import ExpertList
 from modeling.parallel.divided import run_by
 from modeling.runtime import buckets, prefill
 from modeling.runtime.runner import ModelRunner, resolve_model
-from modeling.runtime.watch import DecoderWatch
 
 from ..tiny import random_ids, tiny_model, using
 
@@ -67,8 +66,8 @@ def model(monkeypatch):
 
 @pytest.fixture
 def events(spy):
-    """The beginning of each pass, and each look at one layer's experts or search for their sides."""
-    return spy((ModelRunner, "run"), (DecoderWatch, "holds"), (ExpertList, "stacks"))
+    """The beginning of each pass, and each search for a layer's stacks."""
+    return spy((ModelRunner, "run"), (ExpertList, "stacks"))
 
 
 def last_experts(model):
@@ -86,37 +85,18 @@ def test_a_change_to_one_expert_drops_the_graphs(name, model):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CHANGES)
 @torch.no_grad()
-def test_a_long_pass_follows_a_change_that_it_finds_on_its_way(name, model, passes):
+def test_a_long_pass_follows_a_change(name, model, passes):
     with using("torch"):
         before = model(LONG).logits
     with using("triton"):
         stage = resolve_model(model.backbone)
         CHANGES[name](last_experts(model))
         got = model(LONG).logits
-        assert passes and resolve_model(model.backbone, postpone=True).compiled is not stage.compiled
+        assert resolve_model(model.backbone) is not stage and bool(passes) == (name != "forward")
     with using("torch"):
         want = model(LONG).logits
     torch.testing.assert_close(got, want, atol=3e-4, rtol=0)
     assert (want - before).abs().max() > 0.01
-
-
-@pytest.mark.slow
-@torch.no_grad()
-def test_only_a_long_prompt_without_padding_begins_before_its_experts_are_looked_at(model, events):
-    before, during, padding = ["holds", "holds", "run"], ["run", "holds", "holds"], torch.tensor([[0, 1, 1, 1, 1, 1]])
-    with using("triton"):
-        model(LONG)
-        for call, expected in (
-            (lambda: model(LONG), during),
-            (lambda: model(LONG, use_cache=False), during),
-            (lambda: model.generate(LONG, max_new_tokens=1), [*during, "holds", "holds"]),
-            (lambda: model(LONG, padding), before),
-            (lambda: model(LONG[:, :4]), before),
-            (lambda: model.generate(LONG[:, :4], max_new_tokens=1), before),
-        ):
-            events.clear()
-            call()
-            assert events == expected
 
 
 @torch.no_grad()
