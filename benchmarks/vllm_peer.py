@@ -108,7 +108,8 @@ class Peer:
         if narrow and len(works) > 1:
             raise ValueError("reasoning_narrow changes the engine's caches, so it needs a job of its own.")
         whole = re.split("[:@]", name)[0]
-        layers = config_keys(name)["num_hidden_layers"] / config_keys(whole)["num_hidden_layers"]  # type: ignore[operator]
+        cut = name.partition("@")[0].partition(":")[2]
+        layers = int(cut) / config_keys(whole)["num_hidden_layers"] if cut else 1  # type: ignore[operator]
         cache_gib = CACHE_GIB[whole] * at_once / AT_ONCE * (0.6 if narrow else min(1, 1.5 * layers))
         self._engine = vllm.LLM(
             str(self.folder), load_format="dummy" if dummy else "auto", skip_tokenizer_init=True, dtype="bfloat16",

@@ -13,7 +13,7 @@ from ..ops.backends import say_once
 from ..state.batch import Batch, Tail
 from ..state.padded_batch import PaddedBatch
 from .others import Others
-from .watch import is_plain_inside
+from .watch import is_foreign, is_plain_inside, walk
 
 
 class Decoder(Protocol):
@@ -138,11 +138,13 @@ def finish(model: Decoder, activations: Activations, batch: Batch, tail: Tail | 
 
 
 def _may_cut_early(model: Decoder, tail: Tail) -> bool:
-    """Whether the last block is an MLP that only the tail's tokens need."""
+    """Whether the last block is an MLP that only the tail's tokens need. A caller's module sees every token."""
     if tail.batch is None or model.positionwise_from is not None or model.peers is not None:
         return False
     layer = model.blocks[-1]
-    return type(layer).run is Layer.run or not any(isinstance(part, Mixer) for part in layer.modules())
+    parts = walk([layer])
+    ends_in_mlp = type(layer).run is Layer.run or not any(isinstance(part, Mixer) for part in parts)
+    return ends_in_mlp and not any(map(is_foreign, parts))
 
 
 def _finish_early(model: Decoder, activations: Activations, batch: Batch, tail: Tail) -> Tensor:
