@@ -31,8 +31,6 @@ def _check_adapters(given: dict[str, Any], are_here: bool) -> None:
     names = [given["served_model_name"] or given["model"], *(name for name, _ in given["adapters"])]
     if twice := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"Two models are named {twice[0]}. Give each --adapter a name of its own.")
-    if given["adapters"] and given["drafter"]:
-        raise ValueError("A request cannot name its adapter while the engine drafts. Leave out --adapter or --drafter.")
     for name, source in given["adapters"] if are_here else ():
         is_path = Path(source).exists() or source.startswith((".", "/", "~"))
         if is_path and not Path(source, "adapter_config.json").is_file():

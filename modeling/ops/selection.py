@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .linear.entry import multiply_on_cpu, project
+from .linear.entry import MixedLinear, multiply_on_cpu, project
 from .linear.resolve import resolve_dense
 from .norm.parts import norm_parts
 from .numerics import autocasting
@@ -42,6 +42,10 @@ class Selection(NamedTuple):
         else:
             parts = self.projected.split_with_sizes(self.sizes, -1)
         r, B, C = self.ordered(parts)
+        if isinstance(self.dt_proj, MixedLinear) and (base := resolve_dense(self.dt_proj.base)):
+            from .linear.mixed import add_adapters
+
+            return add_adapters(r, [self.dt_proj.factors], lambda: [F.linear(r, base.data)])[0], base.bias, B, C
         weight = resolve_dense(self.dt_proj)
         if weight is None:
             return project(r, self.dt_proj), None, B, C

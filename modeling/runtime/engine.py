@@ -30,7 +30,7 @@ _SCORED_LOGITS = 2**25  # a prompt's log-probabilities are computed from this ma
 class SchedulerOutput(NamedTuple):
     """Says in plain numbers what a pass does: the request with indices[i] reads counts[i] tokens.
 
-    The first `decodes` requests decode, and the others prefill. All have one adapter.
+    The first `decodes` requests decode, and the others prefill. Their adapters have one turn.
     """
 
     indices: list[int]
@@ -77,6 +77,14 @@ class Engine:
     def runner(self, adapter: str | None) -> ModelRunner:
         raise NotImplementedError
 
+    def turn(self, adapter: str | None) -> str | None:
+        """Names the adapter in whose passes this one's requests run."""
+        return adapter
+
+    def adapted(self, runner: ModelRunner, requests: list[Request], tokens: int) -> tuple[ModelRunner, tuple[int, ...]]:
+        """Takes the runner of a pass's turn. Returns the one that applies its adapters, and any numbers for those."""
+        return runner, ()
+
     def pad(self, shape: BatchShape, kept: int = 1) -> BatchShape | None:
         raise NotImplementedError
 
@@ -109,9 +117,8 @@ class Engine:
         kept = int(not (count or tapped is not None or any(r.is_scoring for r in requests[output.decodes :])))
         sequences = [request.state for request in requests]
         widths = [1 + count] * output.decodes + output.counts[output.decodes :] if count else output.counts
-        batch = ForwardBatch(
-            self.scheduler.pool, sequences, widths, output.decodes, kept, count > 0, tapped or self.hidden_layers
-        )
+        (runner, adapters), layers = self.adapted(runner, requests, len(tokens)), tapped or self.hidden_layers
+        batch = ForwardBatch(self.scheduler.pool, sequences, widths, output.decodes, kept, count > 0, layers, adapters)
         result = runner.execute(batch, tokens, lambda shape: self.pad(shape, kept))
         arrived = self._collect()
         self._queued, skipped = (self._load, count), _ended(requests)
@@ -163,8 +170,8 @@ class Engine:
             self.synchronize()
         while (output := scheduler.schedule()).indices:
             requests, pending = [scheduler.running[index] for index in output.indices], self._pending
-            if (adapter := requests[0].adapter) not in runners:  # this may walk the model, so it overlaps the last pass
-                runners[adapter] = self.runner(adapter)
+            if (adapter := self.turn(requests[0].adapter)) not in runners:
+                runners[adapter] = self.runner(adapter)  # this may walk the model, so it overlaps the last pass
             runner, unseen = runners[adapter], pending.tokens.shape[1] if pending else 0
             decoding = requests[: output.decodes]
             if self.speculator is None or not decoding:

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..compat.torch_modules import tensors
 from ..ops.backends import has_kernels
 from ..ops.copy.entry import row_copier
+from ..ops.linear.entry import MixedLinear
 from ..ops.linear.weight import dense_weight
 from ..ops.precompiler import precompiling
 from ..ops.sampling.entry import sample
@@ -37,8 +38,11 @@ def precompile(model: Decoder, resolved: ResolvedModel, like: Tensor, launch: La
     if like.dtype in done or resolved.observed or not has_kernels(like.device):
         return
     done.add(like.dtype)
-    weights = frozenset((weight.shape, weight.dtype) for weight in tensors(walk(roots(model))))
-    key = (type(model), like.dtype, like.device, weights, frozenset(resolved.specs.values()))
+    modules = walk(roots(model))
+    weights = frozenset((weight.shape, weight.dtype) for weight in tensors(modules))
+    factors = [module.factors for module in modules if isinstance(module, MixedLinear)]
+    adapters = tuple((each.rank, each.rank_unit, each.like.dtype) for each in factors)
+    key = (type(model), like.dtype, like.device, weights, adapters, frozenset(resolved.specs.values()))
     if key not in _COMPILED or model.peers is not None:
         _COMPILED.add(key)
         with precompiling():

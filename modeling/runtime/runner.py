@@ -1,6 +1,7 @@
 """Runs a model on a batch, in a CUDA graph where it can, and then commits what the sequences have read."""
 
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from ..ops.access import LOG_PERIOD, START
 from ..ops.backends import forced, has_cpu_kernels, has_step_kernels, narrow_fallback_reason, say_once
+from ..ops.linear.tiles import using_tiles
 from ..ops.numerics import without_autocast
 from ..ops.transfer import Readback, arrived, staged, upload
 from ..state.batch import Tail
@@ -62,10 +64,13 @@ class ForwardOutput(NamedTuple):
 
 
 class ModelRunner:
-    """Runs passes on a model for as long as that is unchanged. With `ends` it reads token ids, and returns logits."""
+    """Runs passes on a model for as long as that is unchanged. With `ends` it reads token ids, and returns logits.
 
-    def __init__(self, model: Decoder, ends: Ends | None = None) -> None:
-        self.model, self.ends, self.resolved = model, ends, resolve_model(model)
+    adapters: how many the model mixes, none included. Such a model runs only whole, and on the in-place kernels.
+    """
+
+    def __init__(self, model: Decoder, ends: Ends | None = None, adapters: int = 0) -> None:
+        self.model, self.ends, self.resolved, self.adapters = model, ends, resolve_model(model), adapters
 
     @property
     def is_whole(self) -> bool:
@@ -168,11 +173,9 @@ class ModelRunner:
 
     def launch(self, like: Tensor, batch: ForwardBatch, large: bool) -> None:
         """Launches a pass's kernels on zeros and outside any graph, those of a `large` pass or those of a graph's."""
-        metadata, embeddings = (
-            self.prepare(batch, batch.shape, like),
-            like.new_zeros(1, sum(batch.counts), like.shape[-1]),
-        )
-        self.run(batch, batch.shape, large, embeddings, upload(metadata, like.device), capture=False)
+        shape = self._with_adapters(batch.shape)
+        metadata, embeddings = self.prepare(batch, shape, like), like.new_zeros(1, shape.tokens, like.shape[-1])
+        self.run(batch, shape, large, embeddings, upload(metadata, like.device), capture=False)
 
     def unseen_counts(self, batch: ForwardBatch, size: int, device: torch.device) -> Tensor:
         """Returns for each of `size` rows the tokens that a queued commit adds to the length that the host knows."""
@@ -207,7 +210,13 @@ class ModelRunner:
                 wanted = flat.records[:: shape.width, START] + last.clamp(min=1) - 1
                 stateless = model.positionwise_from is not None and model.positionwise_from >= resolved.layers
                 tail = Tail(lambda x: x.index_select(1, wanted), flat if stateless else None, lambda x: x)
-            return run_layers(model, embeddings, flat, tail, True, batch.hidden_layers)
+            with using_tiles(flat.tiles[0]) if flat.tiles else nullcontext():
+                return run_layers(model, embeddings, flat, tail, True, batch.hidden_layers)
+
+    def _with_adapters(self, shape: BatchShape) -> BatchShape:
+        """Each sequence may have an adapter of its own, and the padding has none."""
+        most = min(self.adapters, shape.decodes + shape.prefills + 1)
+        return shape._replace(adapters=most) if most else shape
 
     def _run_stages(
         self, batch: ForwardBatch, key: Hashable, read: Callable[..., FlatBatch], embeddings: Tensor, metadata: Tensor
@@ -242,7 +251,7 @@ class ModelRunner:
             _MAX_LATENT_SCORES if resolved.expands_keys else _MAX_GRAPH_SCORES
         ):
             bucket = None
-        shape = size if bucket is None or resolved.observed else bucket
+        shape = self._with_adapters(size if bucket is None or resolved.observed else bucket)
         metadata = staged(self.prepare(batch, shape, like), like.device)
         if ends is not None and ends.embedding_key is None:
             metadata = arrived(metadata, like.device)

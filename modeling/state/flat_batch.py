@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..ops.access import ADDRESSES, COLUMNS, COUNT, EARLIER, ENTRIES, LOGGED, PAST, SLOT, START, Drafts, Slots
+from ..ops.linear.tiles import TILES, Tiles, tile_config, tile_entries, write_tiles
 from ..ops.narrow import from_codes
 from ..ops.transfer import upload
 from .batch import Tail
@@ -30,6 +31,7 @@ class BatchShape(NamedTuple):
     decodes, prefills: the numbers of sequences that decode, and that read a chunk of any length.
     kept: the most outputs that a sequence has, or 0 for all. `outputs` is then their number in all.
     width: the tokens of each sequence that decodes, in a pass that verifies drafts, and 0 in any other.
+    adapters: the most that its tokens can name, none included, or 0 if they name none.
     """
 
     decodes: int
@@ -38,6 +40,7 @@ class BatchShape(NamedTuple):
     kept: int = 0
     outputs: int = 0
     width: int = 0
+    adapters: int = 0
 
     @property
     def records(self) -> int:
@@ -51,6 +54,7 @@ class ForwardBatch(NamedTuple):
     kept: how many final outputs of each sequence are wanted, or 0 for all.
     verifies: those that decode read their last token and some drafts, and their states stay until the commit.
     hidden_layers: the layers whose inputs are wanted too.
+    adapters: the number of each sequence's adapter, for a runner that mixes them. Without them, none has one.
     """
 
     pool: StatePool
@@ -60,6 +64,7 @@ class ForwardBatch(NamedTuple):
     kept: int = 0
     verifies: bool = False
     hidden_layers: tuple[int, ...] = ()
+    adapters: tuple[int, ...] = ()
 
     @property
     def shape(self) -> BatchShape:
@@ -105,7 +110,10 @@ def sequence_records(sequences: list[Sequence], counts: list[int], decodes: int,
 
 
 def write_metadata(shape: BatchShape, addresses: Integers, batch: ForwardBatch) -> Integers:
-    """Joins the address tables, the records, with `kept` the outputs' records and tokens, and the tokens' positions."""
+    """Joins the address tables, the records, with `kept` the outputs' records and tokens, and the tokens' positions.
+
+    With adapters, the tiles of the tokens and of the outputs come first.
+    """
     records = sequence_records(batch.sequences, batch.counts, batch.decodes, shape)
     count, past = records[:, COUNT], records[:, PAST]
     positions = _runs(past, count, shape.tokens)
@@ -122,6 +130,10 @@ def write_metadata(shape: BatchShape, addresses: Integers, batch: ForwardBatch) 
         kept = tail[:, COUNT] = np.minimum(count, shape.kept)
         tail[:, START], tail[:, PAST] = kept.cumsum() - kept, past + count - kept
         parts += [tail.ravel(), _runs(records[:, START] + count - kept, kept, shape.outputs)]
+    if shape.adapters:
+        adapters = np.array(batch.adapters or [0] * len(batch.counts), dtype=np.int64)
+        spans = (batch.counts, shape.tokens), (np.minimum(batch.counts, shape.kept), shape.outputs)
+        parts[:0] = [write_tiles(adapters.repeat(counts), size, shape.adapters) for counts, size in spans if size]
     return np.concatenate([*parts, positions])
 
 
@@ -172,6 +184,7 @@ class FlatBatch:
     """
 
     real = None
+    tiles: tuple[Tiles, ...] = ()  # of the tokens and of the outputs, if they name adapters
     router_logits: list[Tensor] | None = None
     replay: Callable[..., list[Tensor] | None] | None = None
 
@@ -179,6 +192,11 @@ class FlatBatch:
         self, metadata: Tensor, shape: BatchShape, layers: int, dtype: torch.dtype, gather: Gatherer | None,
         rows: int = 0,
     ) -> None:  # fmt: skip
+        if shape.adapters:
+            counts = shape.tokens, shape.outputs
+            sizes = [tile_entries(count, shape.adapters) for count in counts]
+            *entries, metadata = metadata.split([*sizes, len(metadata) - sum(sizes)])
+            self.tiles = tuple(map(Tiles, entries, map(tile_config, counts)))
         size, tables = shape.records * COLUMNS, 2 if shape.width else 1
         parts = metadata.split(
             [tables * layers * ADDRESSES, size, size * bool(shape.kept), shape.outputs, shape.tokens]
@@ -210,7 +228,13 @@ class FlatBatch:
         (records, tokens), narrowed = self._tail, copy.copy(self)
         narrowed._gather = None
         narrowed._read(records, self.positions[0, tokens], self._shape.records * (self._shape.kept == 1))
-        return Tail(lambda x: x.index_select(1, tokens), narrowed, lambda x: x)
+
+        def take(x: Tensor) -> Tensor:
+            if self.tiles:  # every projection from here on reads the tail
+                TILES.set(self.tiles[1])
+            return x.index_select(1, tokens)
+
+        return Tail(take, narrowed, lambda x: x)
 
     # The next two change the records on the device. Another kernel has to follow, before one that reads them early.
     def skip_ended(self, tokens: Tensor) -> None:

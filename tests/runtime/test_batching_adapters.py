@@ -53,7 +53,6 @@ def test_an_adapter_that_cannot_be_applied_fails_its_request_alone():
 
     unknown, wrong, fine = errors("third", 3, "first")
     assert "'third'" in unknown and "'second'" in unknown and "name of one adapter" in wrong and fine is None
-    assert "drafts" in errors("first", prompt_lookup_num_tokens=2)[0]
     with pytest.raises(ValueError, match="1 names for 2 prompts"):
         model.generate_batch([ids, ids], adapter=["first"])
     manager = model.init_continuous_batching()

@@ -76,7 +76,6 @@ def test_each_adapter_is_a_model_and_answers_as_it_does_alone(own, folder):
 def test_a_bad_adapter_is_refused_by_name(folder, tmp_path):
     serve, first = ("serve", folder / "base", "--port", 0, "--adapter"), f"a={folder / 'first'}"
     fails("has no adapter_config.json", *serve, f"a={folder / 'base'}")
-    fails("Leave out --adapter or --drafter", *serve, first, "--drafter", "lookup")
     fails("Two models are named a", *serve, first, "--adapter", first)
     fails("--adapter b=.* changes weights that all models", *serve, first, "--adapter", f"b={folder / 'pissa'}")
     (tmp_path / "adapter_config.json").write_bytes((folder / "first" / "adapter_config.json").read_bytes())

@@ -1,5 +1,7 @@
 """Projections. For a few rows without gradients, kernels read the modules' weights, several in one launch."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,6 +9,7 @@ from torch import Tensor, nn
 from ..activation.entry import KERNEL_ACTIVATIONS, Activation, activate, activated_linear, halves
 from ..backends import has_cpu_kernels, has_triton_steps
 from ..numerics import autocasting
+from .factors import Factors
 from .formats import DENSE
 from .lora import call_projections
 from .resolve import resolve_dense, resolve_weight
@@ -16,6 +19,26 @@ from .weight import Weight, dense_weight
 MAX_DENSE_ROWS = 64  # beyond this the products are no longer bound by memory, and cuBLAS takes them
 MAX_QUANTISED_ROWS = 256  # beyond this it is faster to dequantise a matrix once than for every block of rows
 MAX_SPLIT_ROWS, UNSPLIT_FROM = 128, 8000  # the second in outputs
+
+
+class MixedLinear(nn.Module):
+    """Stands in for a LoRA layer in the passes in which each token names its adapter (see mixed.py)."""
+
+    def __init__(self, base: nn.Module, factors: Factors) -> None:
+        super().__init__()
+        self.base, self.factors, self.training = base, factors, base.training
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _project_mixed(x, (self,))[0]
+
+
+def _project_mixed(
+    x: Tensor, linears: Sequence[nn.Module], activation: Activation | None = None, gated: bool = False
+) -> tuple[Tensor, ...]:
+    from .mixed import add_adapters
+
+    bases, factors = zip(*[(m.base, m.factors) if isinstance(m, MixedLinear) else (m, None) for m in linears])
+    return add_adapters(x, factors, lambda: project_all(x, *bases), activation, gated)
 
 
 def _has_few_rows(x: Tensor) -> bool:
@@ -89,6 +112,9 @@ def project(x: Tensor, linear: nn.Linear) -> Tensor:
 
 def project_all(x: Tensor, *linears: nn.Linear) -> tuple[Tensor, ...]:
     """Returns each module's output for x."""
+    for linear in linears:
+        if type(linear) is MixedLinear:
+            return _project_mixed(x, linears)
     if has_cpu_kernels(x) and not autocasting(x):
         return tuple([_project_on_cpu(x, linear) for linear in linears])
     if not _has_few_rows(x):
@@ -107,6 +133,8 @@ def project_all(x: Tensor, *linears: nn.Linear) -> tuple[Tensor, ...]:
 
 def feed_forward(x: Tensor, ups: tuple[nn.Linear, ...], activation: Activation, gated: bool, down: nn.Linear) -> Tensor:
     """down(activation(gate) * up). `ups` holds the gate and up projections, one that does both, or up alone."""
+    if type(ups[0]) is MixedLinear and type(ups[-1]) is MixedLinear and activation.name in KERNEL_ACTIVATIONS:
+        return project(_project_mixed(x, ups, activation, gated)[0], down)
     few = _has_few_rows(x)
     if few and activation.name in KERNEL_ACTIVATIONS:
         if (weights := _step_weights(x, ups)) and weights[0].bias is None:

@@ -1,6 +1,8 @@
 """Continuous batching on the engine: requests start as soon as there is room, and leave as soon as they end."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
 from itertools import islice
 from typing import cast
 
@@ -8,9 +10,10 @@ import torch
 from torch import nn
 from transformers import ContinuousBatchingConfig
 
-from ...compat.peft_layers import with_adapter
+from ...compat.named_adapters import with_adapter
 from ...ops.backends import has_kernels
 from ...ops.checksum.entry import checksums
+from ...ops.linear.entry import MAX_DENSE_ROWS
 from ...state.flat_batch import BatchShape, ForwardBatch
 from ...state.pool import StatePool
 from ..buckets import batched, batched_shapes, padded
@@ -23,11 +26,11 @@ from ..request import Request
 from ..resolved import resolve_model
 from ..runner import ModelRunner
 from ..sampler import Sampler
+from .adapters import BASE, Mixture
 from .budget import plan_budget
 from .guard import Guard
 from .scheduler import MAX_CHUNKS, Scheduler
 
-BASE = "__base__"  # PEFT's name for no adapter
 _PAGES_A_SLOT = 16  # the pool starts with this many pages for each slot, and grows
 _WARMED_DRAFTS = 256  # a round with more drafts in all is captured when it comes a second time
 
@@ -63,7 +66,7 @@ class OnlineEngine(Engine):
         # A job of known size or a seeded one has to repeat. The passes of a service depend on the clock anyway.
         self._timed = requests is None and config.seed is None
         self._adapters: dict[str | None, int] = {None: 0}
-        scheduler = Scheduler(pool, budget, config.allow_block_sharing)
+        scheduler = Scheduler(pool, budget, config.allow_block_sharing, self.turn)
         super().__init__(scheduler, self._new_sampler(), None, has_kernels(self._device) if ahead is None else ahead)
 
     @property
@@ -71,7 +74,9 @@ class OnlineEngine(Engine):
         return bool(self._pending or self.scheduler.running or self.scheduler.waiting)
 
     def runner(self, adapter: str | None) -> ModelRunner:
-        """An adapter's model shares every weight, and has graphs of its own. An unknown name is a ValueError."""
+        """Applies one adapter alone. It shares every weight, and has its own graphs. An unknown name raises."""
+        if adapter == BASE and self._mixture is not None:
+            return self._mixture.bare
         if adapter not in self._runners:
             model = self._model
             if adapter is not None:
@@ -80,13 +85,35 @@ class OnlineEngine(Engine):
             self._runners[adapter] = ModelRunner(model.get_decoder(), Ends.of(model))
         return self._runners[adapter]
 
+    @cached_property
+    def _mixture(self) -> Mixture | None:
+        return Mixture.of(self._model, self.runner(None))
+
+    def turn(self, adapter: str | None) -> str | None:
+        return BASE if self._mixture is not None and adapter in self._mixture.rows else adapter
+
+    def adapted(self, runner: ModelRunner, requests: list[Request], tokens: int) -> tuple[ModelRunner, tuple[int, ...]]:
+        """For a few tokens with one adapter, the projections' own kernels apply it with fewer launches.
+
+        That takes graphs for each adapter, so one that is not active gets them only for a request that runs alone.
+        """
+        if (mixture := self._mixture) is None or runner is not mixture.bare:
+            return runner, ()
+        rows = tuple([mixture.rows[request.adapter] for request in requests])
+        if not any(rows):
+            return runner, ()
+        if tokens <= MAX_DENSE_ROWS and set(rows) == {mixture.rows.get(None)}:
+            return self.runner(None), ()
+        if len(requests) == 1 and requests[0].state.length >= len(requests[0].tokens) - 1:
+            with suppress(ValueError):  # the model has just changed, which the guard is about to find
+                return self.runner(requests[0].adapter), ()
+        return mixture.mixed, rows
+
     def check_adapter(self, name: str) -> None:
         if name not in (names := [*getattr(self._model, "peft_config", ()), BASE]):
             raise ValueError(
                 f"`adapter` is {name!r}, but the model has only {', '.join(map(repr, names))}. Load it first."
             )
-        if self._method is not None:
-            raise ValueError("A request cannot name its adapter while the manager drafts. Leave out one of the two.")
 
     def pad(self, shape: BatchShape, kept: int = 1) -> BatchShape | None:
         return batched(shape, self.budget.requests, MAX_CHUNKS, kept) if self._graphs else None
@@ -100,7 +127,7 @@ class OnlineEngine(Engine):
             self._set_speculator(self._method)
         for request in self.scheduler.admit(self._salt):
             try:
-                self.runner(request.adapter)
+                self.runner(self.turn(request.adapter))
                 self.sampler.add(request)
             except ValueError as error:  # its adapter has gone since it was added
                 self._fail(request, error)
@@ -115,28 +142,36 @@ class OnlineEngine(Engine):
         """Forgets all that follows from the model as it is."""
         self.scheduler.forget_prefixes()
         self._guard, self._runners = None, {}
+        vars(self).pop("_mixture", None)
         self._set_speculator(None)
 
     def warm_up(self, capture: bool) -> None:
         """Compiles the kernels, and with `capture` makes every graph of a plain pass, and those of small rounds."""
-        runner, pool, budget = (
-            ModelRunner(self._model.get_decoder(), ends := Ends.of(self._model)),
-            self.scheduler.pool,
-            self.budget,
-        )
-        if not (has_kernels(self._device) and runner.runs_ahead(False) and runner.works_in_place(ends.like, False)):
+        own = ModelRunner(self._model.get_decoder(), ends := Ends.of(self._model))
+        if not (has_kernels(self._device) and own.runs_ahead(False) and own.works_in_place(ends.like, False)):
             return
+        mixture = Mixture.of(self._model, own)
+        active = None if mixture is None else mixture.rows.get(None)
+        if mixture is not None and any(mixture.rows.values()):
+            self._warm_up(mixture.mixed, capture)
+        usual = own if mixture is None or active != 0 else mixture.bare
+        self._warm_up(usual, capture, MAX_DENSE_ROWS if active else None)
+
+    def _warm_up(self, runner: ModelRunner, capture: bool, most: int | None = None) -> None:
+        """`most` is the number of tokens beyond which passes go to another runner."""
+        pool, budget, ends = self.scheduler.pool, self.budget, runner.ends
+        assert ends is not None
         layers, token = self._method and self._method.layers, ends.like.new_zeros(1, dtype=torch.long)
         kept = int(layers is None)
         batch = ForwardBatch(pool, pool.add(1), [1], 1, kept, hidden_layers=layers or ())
         runner.execute(batch, token, lambda _: None)
-        for shape in (
-            batched_shapes(budget.requests, MAX_CHUNKS, budget.tokens, kept) if capture and self._graphs else ()
-        ):
+        shapes = batched_shapes(budget.requests, MAX_CHUNKS, budget.tokens, kept) if capture and self._graphs else []
+        for shape in (shape for shape in shapes if most is None or shape.tokens <= most):
             for _ in range(2):  # the second call captures
                 runner.execute(batch, token, lambda _, bucket=shape: bucket)  # type: ignore[misc]
         pool.free(batch.sequences)
-        if capture and budget.paced and budget.tokens > budget.paced:  # the allocator then holds a large pass's memory
+        if capture and not most and budget.paced and budget.tokens > budget.paced:
+            # The allocator then holds a large pass's memory.
             spare = StatePool(runner.resolved.specs, recurrent=False)
             runner.launch(ends.like, ForwardBatch(spare, spare.add(1), [budget.tokens], 0, kept), True)
         if self._method is not None:
@@ -196,7 +231,8 @@ class OnlineEngine(Engine):
         if guard is not None:
             starting = islice(scheduler.waiting, self.budget.requests - len(scheduler.running))
             new = [request for request in starting if request.created > guard.compared]
-            misses = sum(runner.resolved.graphs.misses for runner in self._runners.values())
+            shared = () if (mixture := vars(self).get("_mixture")) is None else (mixture.bare, mixture.mixed)
+            misses = sum(runner.resolved.graphs.misses for runner in (*self._runners.values(), *shared))
             change = guard.change(misses, max((request.created for request in new), default=0.0))
             sharing = (scheduler.finds_prefix(request, self._salt) for request in new if self.compares_values)
             if not change and new and (not scheduler.running or any(sharing)):

@@ -33,10 +33,14 @@ _LEAST_GAIN = 16  # tokens that a snapshot at a fork has to save
 _DOUBLING_PAST = 131072  # in a paced pass, a token with this many before it counts as two
 _SHORT_PROMPT = 1024  # tokens
 Salt = Callable[[Request], int]
+Turn = Callable[[str | None], str | None]
 
 
 class Scheduler:
-    def __init__(self, pool: StatePool, budget: Budget, sharing: bool) -> None:
+    """turn: maps an adapter to a name that it shares with those that may be in one pass with it."""
+
+    def __init__(self, pool: StatePool, budget: Budget, sharing: bool, turn: Turn = lambda adapter: adapter) -> None:
+        self._turn = turn
         self.pool, self.budget, self.prefixes = pool, budget, PrefixCache(pool)
         self.running: dict[int, Request] = {}
         self.waiting: OrderedDict[Request, None] = OrderedDict()
@@ -45,7 +49,8 @@ class Scheduler:
         self._keys: dict[Request, bytes] = {}
         self._leaders: dict[Request, tuple[Request, int]] = {}  # who reads a waiting request's first tokens for it
         self._stale: set[Request] = set()  # they began under other weights
-        self._served: dict[str | None, int] = {}  # the order in which the adapters last had a pass
+        self._served: dict[str | None, int] = {}  # the order in which the turns last had a pass
+        self._due: list[str | None] = []  # the turn of the pass that was scheduled last, if several were waiting
 
     @property
     def usage(self) -> float:
@@ -103,6 +108,8 @@ class Scheduler:
 
     def update(self, output: SchedulerOutput) -> None:
         """Takes the snapshots that are due after a pass. They are optional, so none is taken without a free slot."""
+        if output.indices and self._due:  # a pass may be scheduled again before it runs, and only this counts
+            self._served[self._due[0]] = max(self._served.values(), default=0) + 1
         due: dict[bytes, Sequence] = {}
         for request in (self.running[index] for index in output.indices[output.decodes :] if index in self.running):
             if request.checkpoints and request.checkpoints[0] == request.state.length:
@@ -145,10 +152,10 @@ class Scheduler:
                 prefills.append(request)
             elif len(request.generated) + request.in_flight < request.max_tokens:
                 decodes.append(request)
-        if len(adapters := dict.fromkeys([request.adapter for request in (*decodes, *prefills)])) > 1:
-            due = min(adapters, key=lambda adapter: self._served.get(adapter, 0))
-            self._served[due] = max(self._served.values(), default=0) + 1
-            decodes, prefills = ([r for r in group if r.adapter == due] for group in (decodes, prefills))
+        adapters, self._due = dict.fromkeys([request.adapter for request in (*decodes, *prefills)]), []
+        if len(adapters) > 1 and len(set((turns := {name: self._turn(name) for name in adapters}).values())) > 1:
+            self._due = [due := min(turns.values(), key=lambda turn: self._served.get(turn, 0))]
+            decodes, prefills = ([r for r in group if turns[r.adapter] == due] for group in (decodes, prefills))
         paced = bool(prefills) and any(request.streaming or request.timestamps is not None for request in decodes)
         limit = self.budget.paced if paced else None
         requests, counts, room = list(decodes), [1] * len(decodes), (limit or self.budget.tokens) - len(decodes)
