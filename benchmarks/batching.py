@@ -3,8 +3,9 @@
 import random
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import cycle
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from .workload import AT_ONCE, PROMPT, WORKLOADS, counted_tokens, mixed, random_
 Figures = dict[str, float]
 SHARED, OWN, SHARERS = 4096, 64, 64
 LOAD = 0.7
+ADAPTERS, RANK = 8, 16
 DECODERS, ARRIVING = 32, 65536
 SAMPLED = {"do_sample": True, "temperature": 0.6, "top_p": 0.95}
 _SETTINGS = {"greedy": {}, "sampled": {**SAMPLED, "top_k": 0}, "logprobs": {"logprobs": 5}}
@@ -35,10 +37,14 @@ def finished(manager: ContinuousBatchingManager, count: int) -> list[GenerationO
     return outputs
 
 
-def seconds_for(manager: ContinuousBatchingManager, requests: list[tuple[list[int], int]], **settings: object) -> float:
+def seconds_for(
+    manager: ContinuousBatchingManager, requests: list[tuple[list[int], int]], adapters: Sequence[str] = (),
+    **settings: object,
+) -> float:  # fmt: skip
+    """The requests name the `adapters` in turn."""
     start = time.perf_counter()
-    for prompt, length in requests:
-        manager.add_request(prompt, max_new_tokens=length, **settings)
+    for (prompt, length), own in zip(requests, cycle([{"adapter": name} for name in adapters] or [{}])):
+        manager.add_request(prompt, max_new_tokens=length, **settings, **own)
     outputs = finished(manager, len(requests))
     assert sum(len(output.generated_tokens) for output in outputs) == sum(length for _, length in requests)
     return time.perf_counter() - start
@@ -112,6 +118,51 @@ def mixed_settings(model: PreTrainedModel, warming: bool) -> Figures:
             requests = [(prompt, 4) for prompt, _ in mixed_requests(4)] if warming else mixed_requests()
             figures[name] = sum(length for _, length in requests) / seconds_for(manager, requests, **settings)
     return figures
+
+
+@contextmanager
+def with_adapters(model: PreTrainedModel, names: list[str]) -> Iterator[None]:
+    """Within it, each name is a LoRA on every projection but the head. None is active, as in the server."""
+    from peft import LoraConfig, LoraModel
+
+    linears = (path for path, module in model.base_model.named_modules() if isinstance(module, torch.nn.Linear))
+    targets = {path.rpartition(".")[2] for path in linears if ".experts." not in path} - {"kv_b_proj"}
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    configs = {name: LoraConfig(r=RANK, lora_alpha=RANK, target_modules=sorted(targets)) for name in names}
+    tuner = LoraModel(model, configs, names[0])
+    try:
+        for name in names[1:]:
+            tuner.inject_adapter(model, name)
+        for key, weight in model.named_parameters():
+            if ".lora_B." in key:
+                torch.nn.init.normal_(weight, std=0.01)
+        tuner.disable_adapter_layers()
+        model.eval()
+        yield
+    finally:
+        tuner.unload()
+        for weight in trained:
+            weight.requires_grad_()
+
+
+def mixed_adapters(model: PreTrainedModel, warming: bool) -> Figures:
+    """The mixed workload with no adapter, one and eight, each the better of two runs.
+
+    One manager serves all, so there are two sets of graphs: without adapters, and with any.
+    """
+    names = [f"adapter{number}" for number in range(ADAPTERS)]
+    with with_adapters(model, names):
+        if warming:  # too few requests to capture the graphs
+            for named in (names, names[:1], ["__base__"]):
+                prompts, small = [random_prompt(PROMPT) for _ in named], ContinuousBatchingConfig(**_SMALL)
+                outputs = model.generate_batch(prompts, None, small, max_new_tokens=2, adapter=named)
+                assert all(output.error is None for output in outputs.values()), "a request failed"
+            return {}
+        figures, tokens = {}, sum(length for _, length in mixed_requests())
+        with running(model) as manager:
+            for key, named in (("none", ["__base__"]), ("one", names[:1]), ("eight", names)):
+                figures[key] = tokens / min(seconds_for(manager, mixed_requests(), named) for _ in range(2))
+    return {**figures, "one_to_none": figures["one"] / figures["none"], "eight_to_one": figures["eight"] / figures["one"]}
 
 
 def shared_prefix(model: PreTrainedModel, warming: bool) -> Figures:

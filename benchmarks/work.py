@@ -288,6 +288,7 @@ WORK: dict[str, Callable[..., Figures]] = {
     "reasoning_narrow": batching.reasoning_narrow,
     "long_arrival": batching.long_arrival,
     "mixed_settings": batching.mixed_settings,
+    "mixed_adapters": batching.mixed_adapters,
     "shared_prefix": batching.shared_prefix,
     "soak": batching.soak,
     "latency": batching.latency,

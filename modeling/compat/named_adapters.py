@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import nn
 
-from .peft_layers import Adapter, is_adapter_layer, plain_lora
+from .peft_layers import Adapter, is_adapter_layer, is_lora_layer, plain_lora, stacked_loras
 from .torch_modules import with_children
 
 Replace = Callable[[nn.Module], nn.Module | None]
@@ -49,7 +49,13 @@ def applies(layer: nn.Module, name: str | None) -> bool:
     return any(key in table for key in names for table in tables)
 
 
-def lora_under(layer: nn.Module, name: str | None) -> Adapter | None:
-    """Returns the plain LoRA that a layer adds under this adapter, or with None under the active ones."""
-    found = plain_lora(layer if name is None else _switched(layer, name, {}))
-    return found and found[1]
+def loras_under(layer: nn.Module, name: str | None) -> tuple[nn.Module, dict[str, Adapter]] | None:
+    """Returns a layer's base, and the plain LoRA that it adds under this adapter, or with None under the active ones.
+
+    The keys are the names of stacked parameters, or "weight". It returns None if the layer does anything else.
+    """
+    if not is_lora_layer(layer):
+        found = stacked_loras(layer if name is None else with_adapter(layer, name))
+        return None if found is None or is_adapter_layer(found[0]) else found
+    linear = plain_lora(layer if name is None else _switched(layer, name, {}))
+    return linear and (linear[0], {"weight": linear[1]} if linear[1] else {})

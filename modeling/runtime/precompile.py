@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..compat.torch_modules import tensors
+from ..layers.mixed_experts import MixedExperts
 from ..ops.backends import has_kernels
 from ..ops.copy.entry import row_copier
 from ..ops.linear.entry import MixedLinear
@@ -41,6 +42,7 @@ def precompile(model: Decoder, resolved: ResolvedModel, like: Tensor, launch: La
     modules = walk(roots(model))
     weights = frozenset((weight.shape, weight.dtype) for weight in tensors(modules))
     factors = [module.factors for module in modules if isinstance(module, MixedLinear)]
+    factors += [own for module in modules if isinstance(module, MixedExperts) for own in module.factors if own]
     adapters = tuple((each.rank, each.rank_unit, each.like.dtype) for each in factors)
     key = (type(model), like.dtype, like.device, weights, adapters, frozenset(resolved.specs.values()))
     if key not in _COMPILED or model.peers is not None:

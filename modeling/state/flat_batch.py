@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..ops.access import ADDRESSES, COLUMNS, COUNT, EARLIER, ENTRIES, LOGGED, PAST, SLOT, START, Drafts, Slots
-from ..ops.linear.tiles import TILES, Tiles, tile_config, tile_entries, write_tiles
+from ..ops.linear.tiles import TILES, Tiles, read_tiles, write_tiles
 from ..ops.narrow import from_codes
 from ..ops.transfer import upload
 from .batch import Tail
@@ -192,11 +192,9 @@ class FlatBatch:
         self, metadata: Tensor, shape: BatchShape, layers: int, dtype: torch.dtype, gather: Gatherer | None,
         rows: int = 0,
     ) -> None:  # fmt: skip
-        if shape.adapters:
-            counts = shape.tokens, shape.outputs
-            sizes = [tile_entries(count, shape.adapters) for count in counts]
-            *entries, metadata = metadata.split([*sizes, len(metadata) - sum(sizes)])
-            self.tiles = tuple(map(Tiles, entries, map(tile_config, counts)))
+        for count in filter(None, (shape.tokens, shape.outputs)) if shape.adapters else ():
+            tiles, metadata = read_tiles(metadata, count, shape.adapters)
+            self.tiles += (tiles,)
         size, tables = shape.records * COLUMNS, 2 if shape.width else 1
         parts = metadata.split(
             [tables * layers * ADDRESSES, size, size * bool(shape.kept), shape.outputs, shape.tokens]

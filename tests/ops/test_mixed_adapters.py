@@ -40,7 +40,7 @@ def mixed(base, dtype, ranks=RANKS):
 def naming(adapters, tokens=None):
     tokens = tokens or len(adapters)
     entries = torch.from_numpy(tiles.write_tiles(np.array(adapters), tokens, len(RANKS))).to(DEVICE)
-    return tiles.using_tiles(tiles.Tiles(entries, tiles.tile_config(tokens)))
+    return tiles.using_tiles(tiles.read_tiles(entries, tokens, len(RANKS))[0])
 
 
 def expected(x, layer, changes, adapters):
@@ -61,11 +61,12 @@ def test_tiles_hold_each_token_once_beside_tokens_of_its_adapter():
     for tokens in [1, 2, 16, 17, 320, 321, 2048, 2049, *rng.integers(1, 3000, 40)]:
         count, real = int(rng.integers(1, 40)), int(rng.integers(1, tokens + 1))
         adapters = rng.integers(0, count, real)
-        table = tiles.write_tiles(adapters, tokens, count).reshape(-1, tiles.tile_config(tokens).rows)
+        read, rest = tiles.read_tiles(torch.from_numpy(tiles.write_tiles(adapters, tokens, count)), tokens, count)
+        table = read.entries.numpy().reshape(-1, read.config.rows)
         named = np.broadcast_to(table[:, :1] >> 32, table.shape)[table >= 0]
         found = dict(zip(table[table >= 0] & 0xFFFFFFFF, named, strict=True))
-        assert (table >= 0).sum() == tokens
-        assert [found[token] for token in range(tokens)] == [*adapters, *[0] * (tokens - real)]
+        assert (table >= 0).sum() == tokens and not len(rest)
+        assert [found[token] for token in range(tokens)] == [*adapters, *[0] * (tokens - real)] == read.adapter_of.tolist()
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,14 @@ from typing import NamedTuple, cast
 
 from torch import nn
 
-from ...compat.named_adapters import applies, lora_under, with_adapter
-from ...compat.peft_layers import base_of, is_adapter_layer
-from ...layers.experts import ExpertList
+from ...compat.named_adapters import applies, loras_under, with_adapter
+from ...compat.peft_layers import base_of, is_adapter_layer, is_lora_layer
+from ...layers.experts import ExpertList, Experts, stacked_up_name
+from ...layers.mixed_experts import MixedExperts, stacks_of
 from ...layers.mla import MLA
 from ...ops.backends import has_triton_steps, say_once
 from ...ops.linear.entry import MixedLinear
-from ...ops.linear.factors import can_mix, tabulate
+from ...ops.linear.factors import Factors, can_mix, tabulate
 from ...ops.linear.resolve import resolve_lora
 from ...ops.linear.weight import Lora
 from ..ends import Ends, LanguageModel
@@ -22,6 +23,8 @@ from ..runner import ModelRunner
 from ..watch import walk
 
 BASE = "__base__"  # PEFT's name for no adapter
+_DOWN = "down_proj"
+_Loras = dict[tuple[nn.Module, str], Lora]  # by their layers and the parameters that they change
 
 
 class _Decoders(NamedTuple):
@@ -69,42 +72,56 @@ class Mixture(NamedTuple):
         if len(configs) > 1 and (apart := [name for name in configs if name not in rows]):
             say_once(
                 f"requests for the adapters {', '.join(map(repr, apart))} take turns with all others, which is slower. "
-                "Only plain LoRA shares a pass, and not on experts, kv_b_proj, the embedding or the head."
+                "Only plain LoRA of one dtype shares a pass, and not on kv_b_proj, separate experts, the embedding or "
+                "the head."
             )
         return cls(rows | {BASE: 0}, ModelRunner(bare, ends), ModelRunner(mixed, ends, adapters=count))
 
 
 def _decoders(decoder: Decoder, names: list[str | None]) -> _Decoders:
     modules = walk(roots(decoder))
-    layers = list(filter(is_adapter_layer, modules))
-    # These projections do not read a pass's tokens: experts read their own, and kv_b_proj reads the cache.
+    wrapped = {part for module in modules if is_adapter_layer(module) for part in walk([module])[1:]}
+    layers = [module for module in modules if is_adapter_layer(module) and module not in wrapped]
+    # These projections do not read a pass's tokens: separate experts read their own, and kv_b_proj reads the cache.
     others = [m.kv_b_proj if isinstance(m, MLA) else m for m in modules if isinstance(m, (MLA, ExpertList))]
     barred = set(walk(others))
     found = {name: loras for name in names if (loras := _loras(layers, barred, name)) is not None}
     dtypes = {name: {lora.A.data.dtype for lora in loras.values()} for name, loras in found.items()}
     usual = {dtype for dtype, _ in Counter(d for own in dtypes.values() for d in own).most_common(1)}
     numbers: dict[tuple[int, ...], int] = {(): 0}  # the active adapter shares its number with its name
-    rows, by_row = dict[str | None, int](), {0: dict[nn.Module, Lora]()}
+    rows, by_row = dict[str | None, int](), {0: _Loras()}
     for name, loras in found.items():
         if dtypes[name] <= usual:
             rows[name] = numbers.setdefault(tuple(id(lora.A.data) for lora in loras.values()), len(numbers))
             by_row[rows[name]] = loras
 
-    def stand_in(layer: nn.Module) -> nn.Module | None:
-        own = [loras.get(layer) for loras in by_row.values()]
-        return MixedLinear(base_of(layer), tabulate(own)) if any(own) else None
+    def factors(layer: nn.Module, parameter: str, experts: int = 1) -> Factors | None:
+        own = [loras.get((layer, parameter)) for loras in by_row.values()]
+        return tabulate(own, experts) if any(own) else None
 
+    def stand_in(layer: nn.Module) -> nn.Module | None:
+        if layer not in adapted:
+            return None
+        if is_lora_layer(layer):
+            return MixedLinear(base_of(layer), cast(Factors, factors(layer, "weight")))
+        base = cast(Experts, layer.get_base_layer())  # type: ignore[operator]
+        return MixedExperts(base, *(factors(layer, name, base.count) for name in (stacked_up_name(base.names), _DOWN)))
+
+    adapted = {layer for loras in by_row.values() for layer, _ in loras}
     bare, mixed = with_adapter(cast(nn.Module, decoder), None), with_adapter(cast(nn.Module, decoder), None, stand_in)
     return _Decoders(rows | {BASE: 0}, cast(Decoder, bare), cast(Decoder, mixed))
 
 
-def _loras(layers: list[nn.Module], barred: set[nn.Module], name: str | None) -> dict[nn.Module, Lora] | None:
+def _loras(layers: list[nn.Module], barred: set[nn.Module], name: str | None) -> _Loras | None:
     """Returns what an adapter adds to each layer, or None if the kernels cannot express all of it."""
-    loras = {}
+    loras = _Loras()
     for layer in layers:
-        if applies(layer, name):
-            adapter = None if layer in barred else lora_under(layer, name)
-            if not (lora := adapter and resolve_lora(adapter)) or not can_mix(lora):
+        if any(applies(part, name) for part in walk([layer]) if is_adapter_layer(part)):
+            found = None if layer in barred else loras_under(layer, name)
+            if not (found and found[1] and (is_lora_layer(layer) or stacks_of(found[0]))):
                 return None
-            loras[layer] = lora
+            for parameter, adapter in found[1].items():
+                if not (lora := resolve_lora(adapter)) or not can_mix(lora):
+                    return None
+                loras[layer, parameter] = lora
     return loras

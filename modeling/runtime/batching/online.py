@@ -78,12 +78,15 @@ class OnlineEngine(Engine):
         if adapter == BASE and self._mixture is not None:
             return self._mixture.bare
         if adapter not in self._runners:
-            model = self._model
-            if adapter is not None:
-                self.check_adapter(adapter)
-                model = cast(LanguageModel, with_adapter(cast(nn.Module, model), None if adapter == BASE else adapter))
-            self._runners[adapter] = ModelRunner(model.get_decoder(), Ends.of(model))
+            self._runners[adapter] = self._new_runner(adapter)
         return self._runners[adapter]
+
+    def _new_runner(self, adapter: str | None) -> ModelRunner:
+        model = self._model
+        if adapter is not None:
+            self.check_adapter(adapter)
+            model = cast(LanguageModel, with_adapter(cast(nn.Module, model), None if adapter == BASE else adapter))
+        return ModelRunner(model.get_decoder(), Ends.of(model))
 
     @cached_property
     def _mixture(self) -> Mixture | None:
@@ -153,6 +156,9 @@ class OnlineEngine(Engine):
         mixture = Mixture.of(self._model, own)
         active = None if mixture is None else mixture.rows.get(None)
         if mixture is not None and any(mixture.rows.values()):
+            if capture and not mixture.mixed.resolved.compiled:  # or the first request to run alone would compile
+                for name in {row: name for name, row in mixture.rows.items() if row not in (0, active)}.values():
+                    self._warm_up(self._new_runner(name), False)
             self._warm_up(mixture.mixed, capture)
         usual = own if mixture is None or active != 0 else mixture.bare
         self._warm_up(usual, capture, MAX_DENSE_ROWS if active else None)
