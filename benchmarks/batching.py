@@ -162,7 +162,11 @@ def mixed_adapters(model: PreTrainedModel, warming: bool) -> Figures:
         with running(model) as manager:
             for key, named in (("none", ["__base__"]), ("one", names[:1]), ("eight", names)):
                 figures[key] = tokens / min(seconds_for(manager, mixed_requests(), named) for _ in range(2))
-    return {**figures, "one_to_none": figures["one"] / figures["none"], "eight_to_one": figures["eight"] / figures["one"]}
+    return {
+        **figures,
+        "one_to_none": figures["one"] / figures["none"],
+        "eight_to_one": figures["eight"] / figures["one"],
+    }
 
 
 def shared_prefix(model: PreTrainedModel, warming: bool) -> Figures:

@@ -36,7 +36,7 @@ def test_each_request_equals_itself_alone(name):
 
 @torch.no_grad()
 def test_at_a_published_width_each_request_is_nearest_to_its_own_adapter():
-    """The three sizes of pass have tiles of their own. In bfloat16 the error is measured against the adapters' effect."""
+    """Each size of pass has tiles of its own. In bfloat16, the error is measured against the adapters' effect."""
     model, names = build("Jamba-Reasoning-3B:2", "cuda"), ["first", "second", "third"]
 
     def scores(ids):

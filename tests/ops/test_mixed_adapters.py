@@ -66,7 +66,9 @@ def test_tiles_hold_each_token_once_beside_tokens_of_its_adapter():
         named = np.broadcast_to(table[:, :1] >> 32, table.shape)[table >= 0]
         found = dict(zip(table[table >= 0] & 0xFFFFFFFF, named, strict=True))
         assert (table >= 0).sum() == tokens and not len(rest)
-        assert [found[token] for token in range(tokens)] == [*adapters, *[0] * (tokens - real)] == read.adapter_of.tolist()
+        assert (
+            [found[token] for token in range(tokens)] == [*adapters, *[0] * (tokens - real)] == read.adapter_of.tolist()
+        )
 
 
 @pytest.mark.parametrize(

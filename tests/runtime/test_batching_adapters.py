@@ -1,8 +1,12 @@
 """Each request of a batch may name its own adapter."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.functional import set_adapter
 from torch import nn
 from transformers import ContinuousBatchingConfig
 
@@ -83,17 +87,16 @@ def with_mixed_adapters(model, **last):
     }
     for name, keys in configs.items():
         model.add_adapter(LoraConfig(init_lora_weights=False, **keys), name)
-    model.set_adapter("every")
+    set_adapter(model, "every")
     return model.to(DEVICE).eval()
 
 
 def assert_each_as_alone(model, names, prompts, outputs):
     for name, ids, output in zip(names, prompts, outputs.values(), strict=True):
         assert output.error is None
-        model.disable_adapters() if name == "__base__" else model.set_adapter(name or "every")
+        set_adapter(model, [] if name == "__base__" else name or "every")
         assert_greedy(model, ids, output.generated_tokens, output.logprobs)
-        model.enable_adapters()
-    model.set_adapter("every")
+    set_adapter(model, "every")
 
 
 @pytest.fixture
@@ -179,6 +182,30 @@ def test_graphs_serve_any_adapters_and_outlive_the_manager_but_not_the_factors(t
         if "lora_B" in key:
             weight.data = weight.data * -1
     assert_each_as_alone(model, names, prompts, run_mixed(model, names, prompts))
+    del weight
+    held, model = [weakref.ref(weight) for weight in model.parameters()], None
+    for _ in range(3):  # each cache lets go of the next one's key
+        gc.collect()
+    assert not any(weight() is not None for weight in held)
+
+
+@SLOW
+@pytest.mark.once
+@pytest.mark.parametrize("active", ["every", []])
+@torch.no_grad()
+def test_the_warm_up_captures_the_graphs_of_mixed_traffic(active, together, log, monkeypatch):
+    monkeypatch.setattr("modeling.runtime.batching.online.has_kernels", lambda device: True)
+    model = with_mixed_adapters(tiny_model("nemotron_h", hybrid_override_pattern="*"))
+    set_adapter(model, active)
+    config = ContinuousBatchingConfig(max_batch_tokens=16, max_requests_per_batch=2, num_blocks=4)
+    with using("triton"), model.continuous_batching_context_manager(continuous_batching_config=config) as manager:
+        captures = log.count("capture")
+        for names in (["wide", "other"], [None, None]):
+            with manager.pause():
+                for name in names:
+                    manager.add_request(prompt(3), max_new_tokens=2, adapter=name)
+            assert [manager.get_result(timeout=60).error for _ in names] == [None] * 2
+    assert log.count("capture") == captures > 0
 
 
 @pytest.mark.once

@@ -50,11 +50,11 @@ def alone(source):
     return model.generate_batch([PROMPT], max_new_tokens=4, logprobs=0)["req_0"].logprobs
 
 
-@pytest.mark.parametrize("own", ["base", "first"])
-def test_each_adapter_is_a_model_and_answers_as_it_does_alone(own, folder):
+@pytest.mark.parametrize("own, drafter", [("base", "lookup"), ("first", None)])
+def test_each_adapter_is_a_model_and_answers_as_it_does_alone(own, drafter, folder):
     sources = {"tiny": own, "org/sql-v1.5": "first", "sql": "second"}
     adapters = [(name, str(folder / source)) for name, source in list(sources.items())[1:]]
-    options = launch.Options(str(folder / own), served_model_name="tiny", adapters=adapters)
+    options = launch.Options(str(folder / own), served_model_name="tiny", adapters=adapters, drafter=drafter)
 
     async def talk(server):
         body = {"prompt": PROMPT, "max_tokens": 4, "temperature": 0, "logprobs": 0}
