@@ -5,13 +5,14 @@ from torch import Tensor, nn
 from ..ops.linear.factors import Factors
 from ..ops.linear.weight import Weight, dense_stack
 from .experts import Experts
+from .quantised_experts import QuantisedExperts
 
 
 def stacks_of(experts: nn.Module) -> list[Weight] | None:
     """Returns the weights of stacked experts, if kernels read them."""
     if type(experts) is Experts:
         return [dense_stack(getattr(experts, name)) for name in (experts.up_name, "down_proj")]
-    return None
+    return experts.stacks() if type(experts) is QuantisedExperts else None
 
 
 class MixedExperts(nn.Module):

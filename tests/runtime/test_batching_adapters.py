@@ -10,10 +10,12 @@ from peft.functional import set_adapter
 from torch import nn
 from transformers import ContinuousBatchingConfig
 
-from modeling.layers.experts import Experts
+from benchmarks.quantised import quantise
+from modeling.layers.quantised_experts import QuantisedExperts
 from modeling.runtime.batching.scheduler import Scheduler
 
 from ..drafting.helpers import CONSTANT, LOOKUP, block_drafter, with_head
+from ..loading.checkpoints import WIDE_NEMOTRON
 from ..ops.compare import DEVICE
 from ..tiny import tiny_model, using
 from .test_batching import assert_greedy, prompt
@@ -78,8 +80,8 @@ def test_an_adapter_that_cannot_be_applied_fails_its_request_alone():
 def with_mixed_adapters(model, **last):
     """They differ in rank, scale and targets. The first is the active one, and only it and the next adapt experts."""
     inner = list(model.base_model.named_modules())
-    names = sorted({path.rpartition(".")[2] for path, module in inner if type(module) is nn.Linear} - {"kv_b_proj"})
-    stacks = sorted({f"experts.{key}" for _, m in inner if type(m) is Experts for key, _ in m.named_parameters()})
+    names = sorted({path.rpartition(".")[2] for path, module in inner if isinstance(module, nn.Linear)} - {"kv_b_proj"})
+    stacks = sorted({f"experts.{key}" for p, m in inner if p.endswith(".experts") for key, _ in m.named_parameters()})
     configs = {
         "every": {"r": 2, "lora_alpha": 1, "target_modules": names, "target_parameters": stacks or None},
         "wide": {"r": 20, "lora_alpha": 30, "target_modules": names[::2], "target_parameters": stacks or None},
@@ -182,11 +184,6 @@ def test_graphs_serve_any_adapters_and_outlive_the_manager_but_not_the_factors(t
         if "lora_B" in key:
             weight.data = weight.data * -1
     assert_each_as_alone(model, names, prompts, run_mixed(model, names, prompts))
-    del weight
-    held, model = [weakref.ref(weight) for weight in model.parameters()], None
-    for _ in range(3):  # each cache lets go of the next one's key
-        gc.collect()
-    assert not any(weight() is not None for weight in held)
 
 
 @SLOW
@@ -216,6 +213,32 @@ def test_passes_of_one_adapter_or_none_keep_the_projections_own_kernels(together
         prompts = [prompt(1, seed) for seed in range(len(names))]
         assert_each_as_alone(model, names, prompts, run_mixed(model, names, prompts))
     assert passes and not any(shape.adapters for shape in passes)
+
+
+@pytest.mark.once
+def test_a_model_that_has_mixed_adapters_is_freed(together):
+    with_mixed_adapters(small())  # PEFT's first use may log an exception, whose frames the captured log keeps
+    model = with_mixed_adapters(small())
+    run_mixed(model, ["wide", "other"], [prompt(1)] * 2, 1)
+    held, model = [weakref.ref(weight) for weight in model.parameters()], None
+    for _ in range(3):  # each cache lets go of the next one's key
+        gc.collect()
+    assert not any(weight() is not None for weight in held)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("name, form", [("jamba", "nvfp4"), pytest.param("nemotron_h-moe", "nf4", marks=SLOW)])
+@torch.no_grad()
+def test_adapters_share_passes_on_quantised_projections_and_experts(name, form, together):
+    if form == "nf4":
+        pytest.importorskip("bitsandbytes")
+    sizes = {"num_hidden_layers": 1} if name == "jamba" else WIDE_NEMOTRON | {"hybrid_override_pattern": "ME"}
+    model, names = tiny_model(name, **sizes).to(DEVICE), ["wide", "__base__", "every", "other"]
+    quantise(model, form)
+    assert any(type(module) is QuantisedExperts for module in model.modules())
+    outputs = run_mixed(with_mixed_adapters(model), names, [prompt(3)] * 4, 1)
+    assert set(names) in together and len({round(output.logprobs[0], 4) for output in outputs.values()}) == 4
+    assert_each_as_alone(model, names, [prompt(3)] * 4, outputs)
 
 
 @SLOW

@@ -165,7 +165,8 @@ def add_adapters(
     (entries, own, _), adapted, inputs = TILES.get(), [each for each in factors if each is not None], as_rows(x)
     (rows, K), like, tables = inputs.shape, adapted[0].like, tuple([each.table for each in adapted])
     rank = ceil_div(max(each.rank for each in adapted), BLOCK_R) * BLOCK_R
-    shared = {"RANK": rank, "RANK_UNIT": min(each.rank_unit for each in adapted), "BLOCK_R": BLOCK_R, "overlap": True}
+    shared: dict[str, object] = {"RANK": rank, "RANK_UNIT": min(each.rank_unit for each in adapted)}
+    shared |= {"BLOCK_R": BLOCK_R, "overlap": True}
     shared |= {"EXPERTS": (experts := adapted[0].experts), "PRECISION": "ieee" if x.itemsize == 4 else "tf32"}
     lows = []
     for config in CONFIGS if PRECOMPILER.get() else [own]:  # before the products, while x is still in the cache
