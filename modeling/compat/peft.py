@@ -4,16 +4,18 @@ import copy
 import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .imports import once_imported
 
 PEFT_PREFIX = "base_model.model."
+_PACKAGE = __name__.rpartition("compat")[0]
 _BATCHING = ("generate_batch", "init_continuous_batching", "continuous_batching_context_manager")
 Tensors = dict[str, Tensor]
 _DOWNLOAD_OPTIONS = ("subfolder", "revision", "cache_dir", "token", "local_files_only")
@@ -70,6 +72,7 @@ def patch_peft(kind: type, fitter: Callable[[PreTrainedModel], Fitter]) -> None:
 def _patch(kind: type, fitter: Callable[[PreTrainedModel], Fitter]) -> None:
     try:
         from peft import peft_model
+        from peft.tuners.lora import ParamWrapper
         from peft.tuners.tuners_utils import BaseTuner
         from peft.utils import transformers_weight_conversion as conversion
 
@@ -77,7 +80,7 @@ def _patch(kind: type, fitter: Callable[[PreTrainedModel], Fitter]) -> None:
         look_up = peft_model.PeftModel.__getattr__
         convert = conversion.convert_peft_adapter_state_dict_for_transformers
         load, load_another = peft_model.PeftModel.from_pretrained.__func__, peft_model.PeftModel.load_adapter
-        assign = peft_model.set_peft_model_state_dict
+        assign, activate = peft_model.set_peft_model_state_dict, ParamWrapper._activate_lora
     except (ImportError, AttributeError) as error:  # whoever imports PEFT may not be using it on our models
         logging.getLogger("hybridlm").warning(
             "hybridlm: with this version of PEFT, adapters are neither renamed nor checked (%s). Use peft 0.22.", error
@@ -142,6 +145,25 @@ def _patch(kind: type, fitter: Callable[[PreTrainedModel], Fitter]) -> None:
 
         return checked
 
+    @contextmanager
+    def activate_without_trace(wrapper: ParamWrapper, active_adapters: list[str]) -> Iterator[None]:
+        """PEFT registers the parameter anew for each call. That would pass for a change of the model in inference."""
+        base = wrapper.get_base_layer()
+        ours = any(each.__module__.startswith(_PACKAGE) for each in type(base).__mro__) and not torch.is_grad_enabled()
+        found = dict(base._parameters) if ours else {}
+        counted = tuple(weight for weight in found.values() if weight is not None and not weight.is_inference())
+        try:
+            with torch.autograd._unsafe_preserve_version_counter(counted), activate(wrapper, active_adapters):
+                yield
+        finally:
+            for name in found:  # in their earlier order
+                base._parameters[name] = base._parameters.pop(name)
+
+    @functools.wraps(activate)
+    def activate_lora(wrapper: ParamWrapper, active_adapters: list[str]) -> AbstractContextManager[None]:
+        return (activate if torch.compiler.is_compiling() else activate_without_trace)(wrapper, active_adapters)
+
+    ParamWrapper._activate_lora = activate_lora
     peft_model.PeftModel.__getattr__ = look_up_checked
     peft_model.PeftModel.from_pretrained, peft_model.PeftModel.load_adapter = classmethod(from_pretrained), load_adapter
     BaseTuner.inject_adapter, BaseTuner._check_target_module_compatiblity = inject_adapter, check_unless_ours

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedModel
 
-from ..compat.named_adapters import with_adapter
+from ..compat.peft_layers import with_adapter
 from ..runtime.batching.guard import weight_checksums
 
 

@@ -55,6 +55,9 @@ NAMES = {
         "peft:LoraConfig._register_custom_module",
         "peft.tuners.tuners_utils:check_target_module_exists(config, key)",
         "peft:PeftModel.__getattr__(self, name)",
+        "peft.tuners.lora:ParamWrapper._activate_lora(self, active_adapters)",
+        "llama:lm_head._parameters",
+        "torch.autograd:_unsafe_preserve_version_counter(tensors)",
         "peft.tuners.lora:ParamWrapper(base_layer, adapter_name, parameter_name, config)",
     ],
     "compat/bitsandbytes.py": [

@@ -36,6 +36,7 @@ from modeling.runtime.runner import ModelRunner
 from modeling.state.flat_batch import ForwardBatch
 from modeling.state.pool import StatePool
 
+from .compile_adapters import mix_adapters
 from .test_compile import SHARED_MEMORY
 from .test_dequantise import BY_NAME
 from .test_quantised_kernels import quantised
@@ -59,6 +60,8 @@ KINDS = {
     "_split_k": ("BLOCK_M",),
     "_skinny_gemm": ("WARPS", "PREFETCH"),
     "_table_gemm": ("BLOCK_M",),
+    "_lora_shrink": ("BLOCK_M", "EXPERTS"),
+    "_lora_expand": ("BLOCK_M", "EXPERTS", "GATED"),
     "_wide_logits": ("M",),
 }
 
@@ -214,6 +217,7 @@ if __name__ == "__main__":
         exercise(name, changes, launcher)
     small = {"hybrid_override_pattern": "ME", "n_routed_experts": 8, "moe_intermediate_size": 80}
     exercise("Nemotron-3-Nano-30B-A3B:2", small, launcher, quantised_with_lora)
+    mix_adapters(launcher)
     if arguments.architecture >= 89:
         small |= {"hybrid_override_pattern": "M*E", "hidden_size": 256}
         exercise("Nemotron-3-Nano-30B-A3B:3", small, launcher, in_fp8_with_narrow_caches)

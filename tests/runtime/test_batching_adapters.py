@@ -268,3 +268,15 @@ def test_adapters_that_take_turns_draft_too(kind):
     prompts = [[5, 6] * length for length in (2, 2, 10, 3)]
     outputs = model.generate_batch(prompts, None, CONFIG, max_new_tokens=10, adapter=names, **options)
     assert_each_as_alone(model, names, prompts, outputs)
+
+
+@pytest.mark.parametrize(
+    "targets", [{"target_modules": [], "target_parameters": ["experts.gate_up_proj"]}, {"target_modules": ["router"]}]
+)
+@torch.no_grad()
+def test_an_adapter_on_a_parameter_is_no_change_of_the_model(targets):
+    """PEFT registers that parameter anew in each call."""
+    model = get_peft_model(tiny_model("jamba"), LoraConfig(r=2, init_lora_weights=False, **targets)).to(DEVICE).eval()
+    (output,) = model.generate_batch([prompt(4)], None, CONFIG, max_new_tokens=4).values()
+    assert output.error is None
+    assert_greedy(model, prompt(4), output.generated_tokens, output.logprobs)

@@ -28,19 +28,19 @@ def composed_experts(
     alike = all(up.table and not up.lora for up in ups) and len({up.kind for up in ups}) == 1
     if not alike or activation.name not in KERNEL_ACTIVATIONS or needs_grad(x):
         rows = Spread.apply(rows, tokens, places)
-        wide = [_product(rows, up, ends, rounding) for up in ups]
+        wide = [stack_product(rows, up, ends, rounding) for up in ups]
         gate, up = halves(wide[0], ups[0].N > down.K) if len(wide) == 1 else wide
-        outputs = _product(activate(gate, up, activation).contiguous(), down, ends, rounding)
+        outputs = stack_product(activate(gate, up, activation).contiguous(), down, ends, rounding)
     elif not (rounding and (ups[0].rounds or down.rounds)) and can_write_in_order(rows, len(tokens), ups[0], down):
         middle = table_gemm(rows, ups, ends, tokens, activation, ordered_for=down)
         outputs = table_gemm(middle, [down], ends, in_order=True)
     else:
         middle = table_gemm(rounded(x) if rounding and ups[0].rounds else rows, ups, ends, tokens, activation)
-        outputs = _product(middle, down, ends, rounding)
+        outputs = stack_product(middle, down, ends, rounding)
     return Combine.apply(outputs, weights, places, dtype)
 
 
-def _product(x: Tensor, stack: Weight, ends: Tensor, rounding: bool = False) -> Tensor:
+def stack_product(x: Tensor, stack: Weight, ends: Tensor, rounding: bool = False) -> Tensor:
     if rounding and stack.rounds:
         y = table_gemm(rounded(x), [stack], ends)
     elif stack.table:
@@ -49,8 +49,8 @@ def _product(x: Tensor, stack: Weight, ends: Tensor, rounding: bool = False) -> 
         y = _TensorProduct.apply(x, stack.data.to(x.dtype).contiguous(), ends)
     if (lora := stack.lora) is None:
         return y
-    low = _product(F.dropout(x, lora.dropout) if lora.dropout else x, lora.A, ends)
-    return y.add_(_product(low, lora.B, ends), alpha=lora.scale)
+    low = stack_product(F.dropout(x, lora.dropout) if lora.dropout else x, lora.A, ends)
+    return y.add_(stack_product(low, lora.B, ends), alpha=lora.scale)
 
 
 class _TableContext(Context, Protocol):

@@ -11,7 +11,7 @@ from ..linear.mixed import add_adapters
 from ..linear.rounding import may_round
 from ..linear.tiles import CONFIGS, TILES, Tiles, tile_entries, using_tiles
 from ..linear.weight import Weight
-from .composed import _product as stack_product
+from .composed import stack_product
 from .permute import combined, sort_slots
 
 

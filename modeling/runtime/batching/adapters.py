@@ -6,8 +6,7 @@ from typing import NamedTuple, cast
 
 from torch import nn
 
-from ...compat.named_adapters import applies, loras_under, with_adapter
-from ...compat.peft_layers import base_of, is_adapter_layer, is_lora_layer
+from ...compat.peft_layers import applies, base_of, is_adapter_layer, is_lora_layer, loras_under, with_adapter
 from ...layers.experts import ExpertList, Experts, stacked_up_name
 from ...layers.mixed_experts import MixedExperts, stacks_of
 from ...layers.mla import MLA

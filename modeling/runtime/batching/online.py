@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from transformers import ContinuousBatchingConfig
 
-from ...compat.named_adapters import with_adapter
+from ...compat.peft_layers import with_adapter
 from ...ops.backends import has_kernels
 from ...ops.checksum.entry import checksums
 from ...ops.linear.entry import MAX_DENSE_ROWS
