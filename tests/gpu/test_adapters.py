@@ -29,9 +29,9 @@ def test_each_request_equals_itself_alone(name):
     prompts, config = [prompt(3 + 9 * row) for row in range(12)], ContinuousBatchingConfig(max_batch_tokens=64, **SMALL)
     for options in ({}, LOOKUP):
         outputs = model.generate_batch(prompts, None, config, max_new_tokens=12, adapter=names, **options)
+        shapes = [key[0] for key in mixed_graphs(model) if key[0] != "commit"]
+        assert any(shape.width if options else shape.prefills for shape in shapes)
         assert_each_as_alone(model, names, prompts, outputs)
-    shapes = [key[0] for key in mixed_graphs(model) if key[0] != "commit"]
-    assert any(shape.prefills for shape in shapes) and any(shape.width for shape in shapes)
 
 
 @torch.no_grad()
