@@ -29,7 +29,7 @@ SHAPE = {
     "mamba_head_dim": 64, "n_groups": 2, "ssm_state_size": 128, "num_attention_heads": 8, "num_key_value_heads": 2,
     "head_dim": 128, "n_routed_experts": 8, "moe_intermediate_size": 512, "moe_shared_expert_intermediate_size": 512,
 }  # fmt: skip
-ROWS, HELD_OUT, QUARTERS = 4, 32, 4
+ROWS, HELD_OUT, QUARTERS = 2, 32, 4
 NEAREST = "float16 states, to nearest"
 # Each run's checkpoint and arguments, and the run that it is compared with.
 RUNS: dict[str, tuple[str, dict[str, object], str | None]] = {
@@ -85,7 +85,7 @@ def losses(name: str, folder: Path, rows: Tensor, device: str) -> Tensor:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--steps", type=int, default=2500)
     parser.add_argument("--length", type=int, default=8192)
     parser.add_argument("--device", default="cuda")
     args = parser.parse_args()
@@ -94,6 +94,7 @@ def main() -> None:
     model = trained(SHAPE, training.split(ROWS), 2e-3, args.device, clip=1.0).bfloat16()
     about = {"weights": model.num_parameters(), "tokens": training.numel(), "seconds": time.perf_counter() - start}
     print(json.dumps(about), flush=True)
+    torch.cuda.empty_cache()
     with tempfile.TemporaryDirectory() as scratch:
         model.save_pretrained(Path(scratch, "source"))
         quantize(f"{scratch}/source", Path(scratch, "fp8"), "fp8")
