@@ -65,7 +65,7 @@ def _round_to_nearest() -> None:
     from modeling.ops import narrow, narrow_triton
 
     @triton.jit
-    def half(index: Tensor, table: Tensor, length: Tensor) -> Tensor:
+    def half(index: int, table: int, length: int) -> int:
         return index * 0 + 4096  # half of the 13 bits
 
     narrow._noise, narrow_triton._noise = lambda *_: 0.5, half

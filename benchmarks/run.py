@@ -87,6 +87,7 @@ PLAN = [  # the waves fit an H200
     [f"ours/{_NANO}@nvfp4/{_DECODE},first_token,mixed,prefill,documents"],
     *([f"{who}/{name}/decode,first_token,{','.join(WORKLOADS)}"] for name in _LOADED for who in ("ours", "vllm")),
     [f"ours/{_NEMOTRON}@fp8/long_arrival,reasoning,reasoning_narrow", f"vllm/{_NEMOTRON}@fp8/reasoning_narrow"],
+    [f"ours/{name}/mixed_adapters" for name in (_JAMBA, _NEMOTRON)],
     [f"ours/{name}/documents" for name in (_PLAMO, _JAMBA, _PHI)],
     [f"vllm/{_NANO}@nvfp4/{_DECODE},mixed", f"vllm/{_NANO}:6@nvfp4/agreement", f"vllm/{_NEMOTRON}:9@fp8/agreement"],
     *([f"{who}/{_SUPER}@nvfp4/decode"] for who in ("loaded", "vllm")),

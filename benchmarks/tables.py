@@ -109,14 +109,14 @@ def mixed(r: Results) -> str:
 
 
 def loaded_models(r: Results) -> list[str]:
-    """The models that ran the long workloads beside vLLM."""
-    return [model for model in (*r.changed, *r.models) if r.get(model, "documents") and r.vllm(model, "documents")]
+    """The models that ran all the long workloads."""
+    return [model for model in (*r.changed, *r.models) if r.get(model, "documents") and r.get(model, "reasoning")]
 
 
 def workloads(r: Results) -> str:
     def cell(work: str, model: str) -> str:
         ours, other = r.get(model, work), r.vllm(model, work)
-        return f"{speed(ours)} ÷ {speed(other)} = {times(ours, other)}" if ours and other else MISSING
+        return f"{speed(ours)} ÷ {speed(other)} = {times(ours, other)}" if ours and other else speed(ours)
 
     works = ("decode", *reversed(WORKLOADS))
     return table(loaded_models(r), {work.capitalize(): partial(cell, work) for work in works})

@@ -10,6 +10,7 @@ import pytest
 from ..snippets import ROOT
 
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # the least that a GPU which runs this code gives a block
+NEED_SM_89 = {"_float8_gemm", "_activate_rounded", "_round_entries"}  # they convert to FP8, or multiply it
 
 
 def entry_kernels():
@@ -30,5 +31,5 @@ def test_every_kernel_compiles_fits_and_is_precompiled(architecture, tmp_path):
     assert done.returncode == 0, done.stderr[-4000:]
     compiled = [line.split() for line in done.stdout.splitlines()]
     assert not [kernel for first, kernel in compiled if first == "late"]
-    assert {name for name, _ in compiled} == entry_kernels()
+    assert {name for name, _ in compiled} == entry_kernels() - (NEED_SM_89 if architecture < 89 else set())
     assert not [(name, size) for name, size in compiled if int(size) > SHARED_MEMORY[architecture]]
