@@ -24,7 +24,7 @@ from .watch import walk
 
 Launch = Callable[[ForwardBatch, bool], None]  # launches a pass, as one that is too large for a graph or not
 # Passes with these counts and numbers of decodes launch every variant. The last runs as if too large for a graph.
-_PASSES = (([1], 1), ([1] * 2, 2), ([1] * 12, 12), ([2] * 20, 0), ([1, 600], 1))
+_PASSES = (([1], 1), ([1] * 2, 2), ([1] * 12, 12), ([20], 0), ([2] * 20, 0), ([1, 600], 1))
 _COMPILED: set[Hashable] = set()
 _COMPILED_TOGETHER = weakref.WeakKeyDictionary[Others, set[torch.dtype]]()
 
