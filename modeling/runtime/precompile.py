@@ -11,6 +11,7 @@ from ..layers.mixed_experts import MixedExperts
 from ..ops.backends import has_kernels
 from ..ops.copy.entry import row_copier
 from ..ops.linear.entry import MixedLinear
+from ..ops.linear.rounding import MIN_ROUNDED_ROWS, may_round, rounded
 from ..ops.linear.weight import dense_weight
 from ..ops.precompiler import precompiling
 from ..ops.sampling.entry import sample
@@ -23,8 +24,8 @@ from .resolved import ResolvedModel
 from .watch import walk
 
 Launch = Callable[[ForwardBatch, bool], None]  # launches a pass, as one that is too large for a graph or not
-# Passes with these counts and numbers of decodes launch every variant. The last runs as if too large for a graph.
-_PASSES = (([1], 1), ([1] * 2, 2), ([1] * 12, 12), ([20], 0), ([2] * 20, 0), ([1, 600], 1))
+# Passes with these counts, decodes and kept tokens launch every variant. The last runs as if too large for a graph.
+_PASSES = (([1], 1, 1), ([1] * 2, 2, 1), ([1] * 12, 12, 1), ([20], 0, 1), ([2] * 20, 0, 0), ([1, 600], 1, 0))
 _COMPILED: set[Hashable] = set()
 _COMPILED_TOGETHER = weakref.WeakKeyDictionary[Others, set[torch.dtype]]()
 
@@ -52,9 +53,11 @@ def precompile(model: Decoder, resolved: ResolvedModel, like: Tensor, launch: La
 
 
 def launch_every_kernel(model: Decoder, resolved: ResolvedModel, like: Tensor, launch: Launch) -> None:
-    for counts, decodes in _PASSES if resolved.prefills_in_place else _PASSES[:3]:
+    for counts, decodes, kept in _PASSES if resolved.prefills_in_place else _PASSES[:3]:
         pool, large = StatePool(resolved.specs, recurrent=False), sum(counts) > 100
-        launch(ForwardBatch(pool, pool.add(len(counts)), counts, decodes, kept=int(not large)), large)
+        launch(ForwardBatch(pool, pool.add(len(counts)), counts, decodes, kept=kept), large)
+    if resolved.rounds and may_round(unrounded := like.new_zeros(MIN_ROUNDED_ROWS, like.shape[-1])):
+        rounded(unrounded)  # in a pass without a cache, no norm does this
     row_copier([like.new_zeros(2, 16)])([0], [1])
     table = getattr(model.get_input_embeddings(), "weight", None)  # the head has its shape
     if type(table) is torch.nn.Parameter and (table.dtype, table.device) == (like.dtype, like.device):

@@ -35,6 +35,7 @@ class ResolvedModel:
     fallback_reason: why the in-place kernels would not compute what the modules do, or None.
     compiled: the dtypes for which those kernels are compiled.
     stages: the pipeline stages, or none if one graph holds all layers.
+    rounds: a projection takes FP8 activations.
     narrow: the classes of the specs that are narrow.
     expands_keys: long chunks are much faster outside a graph. It is false in a pipeline, whose stages pad alike.
     devices: under a device_map each mixer's device, which holds its state.
@@ -48,7 +49,7 @@ class ResolvedModel:
         self.narrow = {type(spec) for spec in self.specs.values() if spec.narrow}
         in_pipeline = model.peers is not None and model.peers.pipeline is not None
         self.expands_keys = any(isinstance(mixer, MLA) for mixer in mixers) and not in_pipeline
-        self._rounds = any(getattr(module, "rounds_inputs", False) for module in modules)
+        self.rounds = any(getattr(module, "rounds_inputs", False) for module in modules)
         self._kinds = [weakref.ref(mixer) for mixer in {type(mixer): mixer for mixer in mixers}.values()]
         self.layers = max(self.specs, default=0) + 1
         seen, places = [is_observed(unit) for unit in units], find_places(units)
@@ -106,7 +107,7 @@ class ResolvedModel:
         """
         usable = not (self.fallback_reason or self._mapped or torch.is_grad_enabled())
         outer = KNOWN_STACKS.set(self._stacks if usable else None)
-        rounding = NORMS_ROUND.set(self._rounds and not (self.observed or self.has_foreign or self.fallback_reason))
+        rounding = NORMS_ROUND.set(self.rounds and not (self.observed or self.has_foreign or self.fallback_reason))
         try:
             yield
         finally:
