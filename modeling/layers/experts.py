@@ -64,8 +64,7 @@ class Experts(nn.Module):
     @classmethod
     def of(cls, separate: "ExpertList") -> "Experts | None":
         """Returns a stacked copy of separate experts, if they are plain MLPs without biases."""
-        mlps = list(separate)
-        if type(separate) is not ExpertList or hooked(separate) or type(mlps[0]) is not MLP or not all_plain(mlps):
+        if (mlps := separate.plain_mlps()) is None:
             return None
         found = [linear_parameters(linear) for mlp in mlps for linear in mlp.children()]
         weights = [own[0] for own in found if own and own[1] is None]
@@ -124,6 +123,12 @@ class ExpertList(nn.ModuleList):
     """
 
     stays_separate = False  # the caller asked for this form
+
+    def plain_mlps(self) -> list[MLP] | None:
+        """Returns the experts, unless one of them or this list has a hook or another class."""
+        mlps = cast(list[MLP], list(self))
+        plain = type(self) is ExpertList and not hooked(self) and type(mlps[0]) is MLP and all_plain(mlps)
+        return mlps if plain else None
 
     @property
     def names(self) -> tuple[str, ...]:

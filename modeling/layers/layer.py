@@ -52,6 +52,10 @@ class Layer(CheckpointingLayer):
         """From the paths that some checkpoints give this layer's modules to today's. They are read, never written."""
         return {}
 
+    @property
+    def has_two_blocks(self) -> bool:
+        return type(self).run is Layer.run
+
     def run(self, residual: Tensor, hidden: Tensor | None, batch: Batch, *shared: Tensor) -> tuple[Tensor, ...]:
         """Takes and returns the residual stream and a block's output apart, so that the next norm can add them."""
         residual, hidden, *handed_on = self.run_mixer(residual, hidden, batch, *shared)
@@ -69,8 +73,11 @@ class Layer(CheckpointingLayer):
     def _long_blocks(self) -> list[tuple[Block, bool]]:
         """Returns the parts of `run` on a long sample, each with whether it attends, and so needs all of it."""
         attends = any(isinstance(part, Mixer) and not isinstance(part, RecurrentMixer) for part in self.modules())
-        has_mlp = type(self).run is Layer.run
-        return [(self.run_mixer, True), (self.run_mlp, False)] if attends and has_mlp else [(self.run, attends)]
+        return (
+            [(self.run_mixer, True), (self.run_mlp, False)]
+            if attends and self.has_two_blocks
+            else [(self.run, attends)]
+        )
 
     def forward(self, residual: Tensor, batch: Batch, *shared: Tensor) -> Tensor | tuple[Tensor, ...]:
         if isinstance(batch, PaddedBatch) and batch.chunk_length:

@@ -13,13 +13,14 @@ from torch import Tensor, nn
 
 from ..compat.bitsandbytes import FourBit, four_bit_parts
 from ..compat.peft_layers import Factors
-from ..compat.torch_modules import all_plain, hooked, tensors
+from ..compat.torch_modules import hooked, tensors
 from ..ops.activation.entry import activate
 from ..ops.experts.entry import cpu_stacks, experts_of_stacks, one_by_one, takes_stacks
 from ..ops.experts.stacks import stacked_lora
 from ..ops.linear.formats import Format
 from ..ops.linear.resolve import resolve_weight
 from ..ops.linear.weight import Lora, Weight, dense_stack
+from ..ops.numerics import ceil_div
 from ..ops.transfer import upload
 from .experts import ExpertList, stacked_projections, with_own_storage
 from .mlp import MLP
@@ -99,7 +100,7 @@ class QuantisedExperts(nn.Module):
                 (settings, parts), places = described[name][0], {}
                 for key, part in parts.items():
                     places[key] = slice(end, end + part.nbytes), part.dtype, part.shape
-                    end += -(-part.nbytes // _ALIGNMENT) * _ALIGNMENT
+                    end += ceil_div(part.nbytes, _ALIGNMENT) * _ALIGNMENT
                 like = resolve_weight(first.get_submodule(name))
                 hollow = like and like._replace(data=torch.empty(0), scales=(), experts=self.count)
                 self.projections[name] = _Projection(stack, settings, places, hollow, len(like.scales) if like else 0)
@@ -117,8 +118,7 @@ class QuantisedExperts(nn.Module):
     @classmethod
     def of(cls, experts: ExpertList) -> "QuantisedExperts | None":
         """Returns a stacked copy, unless the experts differ in more than their values, or one has a hook or a bias."""
-        mlps = list(experts)
-        if type(experts) is not ExpertList or hooked(experts) or type(mlps[0]) is not MLP or not all_plain(mlps):
+        if (mlps := experts.plain_mlps()) is None:
             return None
         described, devices = {}, set()
         for name in experts.names:

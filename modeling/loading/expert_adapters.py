@@ -12,6 +12,7 @@ from ..compat.peft import AdapterConfig, Tensors, adapt_quantised_experts, targe
 from ..layers.experts import ExpertList, stacked_projections
 from ..layers.quantised_experts import QuantisedExperts
 from ..ops.backends import say_once
+from ..ops.experts.stacks import stacked_lora
 from .stacking import STACKED, paths_of, separate, stack, stack_quantised
 
 _OF_AN_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)\.(.+)")
@@ -143,8 +144,9 @@ def stack_factors(model: PreTrainedModel, tensors: Tensors, expected: Tensors) -
 
 def _fill(A: Tensor, B: Tensor, count: int, parts: int, sources: dict[int, list[list[str]]], tensors: Tensors) -> bool:
     """Moves the `sources` out of `tensors`, if all fit. A gate and an up projection each take half of the rank."""
-    As = A.unflatten(0, (count, -1)).chunk(len(sources) or 1, 1)  # each is (experts, rank, K)
-    Bs = B.unflatten(1, (-1, count)).permute(2, 0, 1).chunk(len(sources) or 1, 2)  # each is (experts, N, rank)
+    views = stacked_lora([(A, B, 1.0)], count)
+    As = views.A.data.chunk(len(sources) or 1, 1)  # each is (experts, rank, K)
+    Bs = views.B.data.chunk(len(sources) or 1, 2)  # each is (experts, N, rank)
     places: dict[str, Tensor] = {}
     for (part, (of_A, of_B)), own_A, own_B in zip(sources.items(), As, Bs):
         places.update(zip((*of_A, *of_B), (*own_A, *own_B.chunk(parts, 1)[part])))

@@ -143,16 +143,16 @@ def _may_cut_early(model: Decoder, tail: Tail) -> bool:
         return False
     layer = model.blocks[-1]
     parts = walk([layer])
-    ends_in_mlp = type(layer).run is Layer.run or not any(isinstance(part, Mixer) for part in parts)
+    ends_in_mlp = layer.has_two_blocks or not any(isinstance(part, Mixer) for part in parts)
     return ends_in_mlp and not any(map(is_foreign, parts))
 
 
 def _finish_early(model: Decoder, activations: Activations, batch: Batch, tail: Tail) -> Tensor:
     layer, (residual, hidden, shared) = model.blocks[-1], activations
-    if has_two := type(layer).run is Layer.run:
+    if layer.has_two_blocks:
         residual, hidden, *shared = layer.run_mixer(residual, hidden, batch, *shared)
     residual, hidden, shared = _cut(model, tail, Activations(residual, hidden, shared))
-    residual, hidden, *shared = (layer.run_mlp if has_two else layer.run)(residual, hidden, batch, *shared)
+    residual, hidden, *shared = (layer.run_mlp if layer.has_two_blocks else layer.run)(residual, hidden, batch, *shared)
     return model.finish(residual, hidden, batch, *shared)
 
 

@@ -16,6 +16,7 @@ from ..numerics import as_rows, ceil_div, power_of_two
 from ..precompiler import PRECOMPILER
 from .factors import Factors
 from .grid import item_at, locate
+from .split_k import sum_of_splits
 from .tiles import CONFIGS, TILES
 
 try:
@@ -82,17 +83,6 @@ def _block_of_b(
 
 
 @triton.jit
-def _block_of_low(
-    LOW: tl.tensor, present: tl.tensor, RANK: tl.constexpr, SPLITS: tl.constexpr, BLOCK_R: tl.constexpr
-) -> tl.tensor:
-    LOW += tl.arange(0, BLOCK_R)[None, :]
-    low = tl.load(LOW, present, 0.0)
-    for split in tl.static_range(1, SPLITS):
-        low += tl.load(LOW + split * RANK, present, 0.0)
-    return low
-
-
-@triton.jit
 def _adapted(
     Y: tl.tensor, LOW: tl.tensor, B: tl.tensor, b: tl.tensor, rank: int, output: tl.tensor, inside: tl.tensor,
     present: tl.tensor, RANK: tl.constexpr, EXPERTS: tl.constexpr, SPLITS: tl.constexpr, BLOCK_R: tl.constexpr,
@@ -100,11 +90,12 @@ def _adapted(
 ) -> tl.tensor:  # fmt: skip
     """Y and LOW point to each token's row. `b` is B's first block."""
     y = tl.load(Y + output, present & inside, 0.0)
-    low = _block_of_low(LOW, present & (rank > 0), RANK, SPLITS, BLOCK_R)
+    r = tl.arange(0, BLOCK_R)[None, :]
+    low = sum_of_splits(LOW + r, present & (rank > 0), RANK, SPLITS)
     y = tl.dot(low.to(b.dtype), b, y.to(tl.float32), input_precision=PRECISION)
     if RANK > BLOCK_R:
         for first in range(BLOCK_R, rank, BLOCK_R):
-            more = _block_of_low(LOW + first, present, RANK, SPLITS, BLOCK_R).to(b.dtype)
+            more = sum_of_splits(LOW + first + r, present, RANK, SPLITS).to(b.dtype)
             block = _block_of_b(B, rank, first, output, inside, EXPERTS, BLOCK_R)
             y = tl.dot(more, block, y, input_precision=PRECISION)
     return y

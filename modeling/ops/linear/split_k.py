@@ -109,7 +109,7 @@ def _split_k(
 
 
 @triton.jit
-def _summed(at: tl.tensor, inside: tl.tensor, stride: int, SPLITS: tl.constexpr) -> tl.tensor:
+def sum_of_splits(at: tl.tensor, inside: tl.tensor, stride: int, SPLITS: tl.constexpr) -> tl.tensor:
     total = tl.load(at, inside, 0.0)
     for split in tl.static_range(1, SPLITS):
         total += tl.load(at + split * stride, inside, 0.0)
@@ -128,12 +128,12 @@ def _reduced(
         B = tl.load(item_at(BS, index) + output * rank + r[:, None], inside & (r < rank)[:, None], 0.0).to(tl.float32)
     pdl_wait(OVERLAP)
     PARTIALS += row * width
-    y = _summed(PARTIALS + column + output, inside & (row < rows), rows * width, SPLITS)
+    y = sum_of_splits(PARTIALS + column + output, inside & (row < rows), rows * width, SPLITS)
     if BIASES is not None:
         y += tl.load(item_at(BIASES, index) + output, inside, 0.0).to(tl.float32)
     if BS is not None:
         low = PARTIALS + width - (len(BS) - index) * rank + r[None, :]
-        low = _summed(low, (r < rank)[None, :] & (row < rows), rows * width, SPLITS)
+        low = sum_of_splits(low, (r < rank)[None, :] & (row < rows), rows * width, SPLITS)
         y = tl.dot(low * item_at(scales, index), B, y, input_precision=PRECISION)
     return y
 
