@@ -1,14 +1,12 @@
-"""Agents on long contexts, with and without drafts: `python -m benchmarks.agents [ROW ...]` prints each row.
+"""Agents on long contexts, with and without drafts: the jobs `agents/Nemotron-3-Nano-30B-A3B@lightning/WORK`.
 
-The model has Lightning's shape in NVFP4, and counts upwards as in drafting.py. DSpark has its published shape, and
+The model has Lightning's shape in NVFP4, and counts upwards as in counting.py. DSpark has its published shape, and
 really runs. Its Markov head is set to count too, and to fail at such distances that seven drafts yield the published
 3.69 tokens a round. The model's own head fails at the same distances. NVIDIA's own figures come from another trace.
 """
 
-import gc
 import random
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,7 +14,6 @@ from itertools import accumulate, cycle, takewhile
 from unittest import mock
 
 import torch
-import transformers
 from transformers import ContinuousBatchingConfig, ContinuousBatchingManager, GenerationConfig, PreTrainedModel
 
 from modeling import BlockDrafter
@@ -24,10 +21,8 @@ from modeling.core.narrow_caches import NarrowCaches
 from modeling.loading.quantised.rounding import to_nvfp4
 from modeling.runtime.drafting.policy import DraftPolicy
 
-from . import drafting, models
+from . import counting, models
 from .batching import Figures
-from .figures import Row
-from .run import parser_for, record
 from .work import seconds
 from .workload import AT_ONCE
 
@@ -43,7 +38,8 @@ DSPARK = {
 }  # fmt: skip
 _IN_NVFP4 = ("fc", "gate_proj", "up_proj", "down_proj", "markov_w2")
 _LOUD = 30.0  # a Markov term this large drowns the rest of the logits
-_CONSTANT = {"num_assistant_tokens_schedule": "constant"}
+_FEW = 21  # the tokens of the shorter call at batch 1
+_TIMED, _WARMING = {"max_requests_per_batch": AT_ONCE}, {"max_requests_per_batch": 2, "use_cuda_graph": False}
 
 
 def failures(vocabulary: int) -> list[int]:
@@ -91,9 +87,7 @@ def counted_rounds(figures: Figures) -> Iterator[None]:
         figures.update(rounds=len(rounds), drafts_a_round=drafts, tokens_a_round=tokens)
 
 
-def converse(
-    manager: ContinuousBatchingManager, texts: list[list[int]], turns: int, new: int, out: int, patience: float
-) -> int:
+def converse(manager: ContinuousBatchingManager, texts: list[list[int]], turns: int, new: int, out: int) -> int:
     """Each user adds `new` tokens to a text and gets `out` more, `turns` times. Returns the prompts' cached tokens."""
     tokens, cached = range(manager.model.config.vocab_size - out - 16), 0
 
@@ -104,7 +98,7 @@ def converse(
     for user in range(len(texts)):
         ask(user, 1)
     for _ in range(len(texts) * turns):
-        if (output := manager.get_result(timeout=patience)) is None or output.error is not None:
+        if (output := manager.get_result(timeout=120)) is None or output.error is not None:
             raise RuntimeError(f"A request failed: {output.error if output else 'it took too long'}")
         user, turn = map(int, output.request_id.split())
         if output.generated_tokens != list(range(texts[user][-1] + 1, texts[user][-1] + 1 + out)):
@@ -117,17 +111,19 @@ def converse(
 
 
 def agents(
-    model: PreTrainedModel, patience: float, drafter: str | None = None, narrow: bool = False, **settings: object
+    model: PreTrainedModel, warming: bool, drafter: str | None = None, narrow: bool = False, **settings: object
 ) -> Figures:
     """Short conversations first compile the kernels and capture the graphs. Filling the prefix cache is not timed."""
     figures: Figures = {}
     NarrowCaches.of(*(("float16", "fp8") if narrow else (None, None))).apply(model.get_decoder())
-    config, batching = GenerationConfig(**settings), ContinuousBatchingConfig(max_requests_per_batch=AT_ONCE)
+    config, batching = GenerationConfig(**settings), ContinuousBatchingConfig(**(_WARMING if warming else _TIMED))
     assistant = drafter and _DRAFTERS[drafter](model)
     with model.continuous_batching_context_manager(config, batching, assistant_model=assistant) as manager:
-        talk = partial(converse, manager, patience=patience)
-        for users in (USERS, USERS // 2, USERS // 4):
-            talk([[] for _ in range(users)], TURNS, NEW // 4, OUT // 4)
+        talk = partial(converse, manager)
+        for users in (2,) if warming else (USERS, USERS // 4):
+            talk([[] for _ in range(users)], TURNS, NEW // 4, OUT // 10)
+        if warming:
+            return {}
         talk(texts := [[] for _ in range(USERS)], 1, CACHED, 1)
         with counted_rounds(figures):
             start = time.perf_counter()
@@ -136,18 +132,21 @@ def agents(
     return {"tokens_a_second": speed, "cached_a_turn": cached / (USERS * TURNS), **figures}
 
 
-def batch_1(model: PreTrainedModel, patience: float, drafter: str | None = None, **settings: object) -> Figures:
+def batch_1(model: PreTrainedModel, warming: bool, drafter: str | None = None, **settings: object) -> Figures:
     """generate() beside plain decoding, by the difference between two calls that is one period of the failures."""
     NarrowCaches.of(None, None).apply(model.get_decoder())
     figures, period = dict[str, float](), sum(length * times for length, times in enumerate(RUNS, 1))
     settings |= {"assistant_model": _DRAFTERS[drafter](model)} if drafter else {}
 
     def token_ms(**options: object) -> float:
-        few, many = (partial(drafting.count, model, drafting.FEW + more, **options) for more in (0, period))
+        few, many = (partial(counting.count, model, _FEW + more, **options) for more in (0, period))
         with counted_rounds(figures):
             many()
         return 1e3 * (seconds(many, 2) - seconds(few, 2)) / period
 
+    if warming:
+        counting.count(model, _FEW, **settings)
+        return {}
     plain = token_ms()
     return {"speed": plain / token_ms(**settings), "plain_ms": plain, **figures}
 
@@ -156,54 +155,15 @@ _DRAFTERS: dict[str, Callable[[PreTrainedModel], BlockDrafter]] = {
     "dspark": lambda model: dspark(model, failures(model.config.vocab_size)),
     "never_right": lambda model: dspark(model, list(range(model.config.vocab_size))),
 }
-_HEAD = {"use_mtp": True, "num_assistant_tokens": 7}
-ROWS: dict[str, Callable[[PreTrainedModel, float], Figures]] = {
+WORK: dict[str, Callable[[PreTrainedModel, bool], Figures]] = {
     "batch_1_dspark": partial(batch_1, drafter="dspark"),
     "agents": agents,
     "agents_dspark_narrow": partial(agents, drafter="dspark", narrow=True),
     "agents_never_right": partial(agents, drafter="never_right"),
-    "agents_head": partial(agents, **_HEAD),
-}
-# These run only by name. They tell what each part adds, and whether the number of drafts was chosen well.
-MORE_ROWS: dict[str, Callable[[PreTrainedModel, float], Figures]] = {
-    "agents_narrow": partial(agents, narrow=True),
-    "agents_dspark": partial(agents, drafter="dspark"),
-    "batch_1_never_right": partial(batch_1, drafter="never_right"),
-    "batch_1_head": partial(batch_1, **_HEAD),
-    **{
-        f"{name}_{count}": partial(ROWS[name], num_assistant_tokens=count, **_CONSTANT)
-        for name in ("batch_1_dspark", "agents_dspark_narrow", "agents_head")
-        for count in (3, 5, 7)
-    },
+    "agents_head": partial(agents, use_mtp=True, num_assistant_tokens=7),
 }
 
 
-def measure(names: list[str], device: str, patience: float) -> Iterator[Row]:
-    keys = models.config_keys(SHAPE)
-    model = drafting.lightning(keys, device, failures(keys["vocab_size"]))
-    about = {"card": torch.cuda.get_device_name(), "torch": torch.__version__, "transformers": transformers.__version__}
-    for name in names:
-        gc.collect()
-        torch.cuda.empty_cache()
-        try:
-            figures: dict[str, object] = {**(ROWS | MORE_ROWS)[name](model, patience)}
-        except Exception as error:  # one failure must not cost the other figures
-            traceback.print_exc()
-            figures = {"error": f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"}
-        yield {"who": "agents", "model": f"{SHAPE}@lightning", "work": name, **figures, **about}
-
-
-def main(device: str = "cuda") -> None:
-    parser = parser_for(__doc__, patience=120)
-    parser.add_argument(
-        "rows", nargs="*", metavar="ROW", help=f"by default {', '.join(ROWS)}; or {', '.join(MORE_ROWS)}"
-    )
-    args = parser.parse_args()
-    if unknown := [name for name in args.rows if name not in ROWS | MORE_ROWS]:
-        parser.error(f"{unknown[0]!r} is not one of {', '.join(ROWS | MORE_ROWS)}.")
-    transformers.logging.set_verbosity_error()
-    record(measure(args.rows or list(ROWS), device, args.patience), args)
-
-
-if __name__ == "__main__":
-    main()
+def build(name: str, device: str) -> PreTrainedModel:
+    keys = models.config_keys(name)
+    return counting.lightning(keys, device, failures(keys["vocab_size"]))

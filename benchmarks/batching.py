@@ -146,7 +146,7 @@ def with_adapters(model: PreTrainedModel, names: list[str]) -> Iterator[None]:
 
 
 def mixed_adapters(model: PreTrainedModel, warming: bool) -> Figures:
-    """The mixed workload with no adapter, one and eight, each the better of two runs.
+    """The mixed workload with no adapter, one and eight.
 
     One manager serves all, so there are two sets of graphs: without adapters, and with any.
     """
@@ -161,7 +161,7 @@ def mixed_adapters(model: PreTrainedModel, warming: bool) -> Figures:
         figures, tokens = {}, sum(length for _, length in mixed_requests())
         with running(model) as manager:
             for key, named in (("none", ["__base__"]), ("one", names[:1]), ("eight", names)):
-                figures[key] = tokens / min(seconds_for(manager, mixed_requests(), named) for _ in range(2))
+                figures[key] = tokens / seconds_for(manager, mixed_requests(), named)
     return {
         **figures,
         "one_to_none": figures["one"] / figures["none"],

@@ -5,14 +5,13 @@ It imports, then warms up, then measures. Before each of the last two it waits f
 
 import gc
 import json
-import os
 import sys
 import traceback
 from importlib import import_module
 from importlib.util import find_spec
 
 COMPILED_PACKAGES = ("mamba_ssm", "causal_conv1d", "flash_attn")
-SUITES = ("drafting", "stages", "loaded")  # each of these modules has its own `build` and `WORK`
+SUITES = ("agents", "drafting", "stages", "loaded")  # each of these modules has its own `build` and `WORK`
 MARK = "benchmark: "  # tells our lines from whatever the libraries print
 
 
@@ -88,7 +87,7 @@ def main(who: str, name: str, works: list[str], device: str = "cuda") -> None:
     if who == "vllm":
         model.close()
     elif torch.distributed.is_initialized():
-        os._exit(0)  # NCCL's shutdown would wait for the graphs that hold its collectives
+        torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

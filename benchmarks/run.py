@@ -5,8 +5,8 @@
 
 A job is WHO/MODEL/WORK,WORK. `ours` and `export` run with the compiled packages hidden, `installed` may choose them,
 and `packages` puts them first. `vllm` is vLLM's offline engine, and `peer` is transformers' own class. `loaded`
-reads a random NVFP4 checkpoint. Jobs warm up side by side, in waves that fit the card, and are then timed one at a
-time. A lone `+` starts a new wave.
+reads a random NVFP4 checkpoint, and `agents` runs the workload of agents.py. Jobs warm up side by side, in waves that
+fit the card, and are then timed one at a time. A lone `+` starts a new wave.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from pathlib import Path
 
 from hub_upload.quantize import FORMATS
 
-from . import loaded, vllm_peer
+from . import agents, loaded, vllm_peer
 from .figures import Row, provenance
 from .job import MARK
 from .models import NATIVE, SHAPES
@@ -79,7 +79,8 @@ PLAN = [  # the waves fit an H200
     [f"{who}/{name}/train_lora" for name in (_JAMBA, _NEMOTRON) for who in ("ours", "peer")],
     [f"ours/{_CUT_NANO}{format}@lora/train" for format in ("", "@nvfp4", "@nf4")],
     [f"ours/{_NANO}@nvfp4/train_qlora"],
-    [f"ours/{_NANO_9B}@lora/train_64k"],
+    *([f"ours/{name}@lora/train_long"] for name in (_NANO_9B, _JAMBA)),
+    [f"agents/{_NANO}@lightning/{','.join(agents.WORK)}"],
     [f"ours/{_NANO_9B}{format}/{_DECODE},prefill" for format in ("", "@fp8", "@nvfp4")],
     [f"ours/{_NANO_9B}{format}/{_DECODE},prefill" for format in ("@int4", "@nf4")],
     [f"vllm/{_NANO_9B}@{format}/{_DECODE}" for format in vllm_peer.FORMATS],
@@ -101,19 +102,21 @@ def check_job(text: str) -> None:
     who, model, works = text.split("/")
     model, *changes = model.split("@")
     with_class = [name for name, keys in SHAPES.items() if keys["model_type"] in NATIVE]
-    formats = {"ours": [*CONVERTERS, "lora"], "vllm": vllm_peer.FORMATS, "loaded": ["nvfp4"]}.get(who)
+    only = {"loaded": "nvfp4", "agents": "lightning"}.get(who)
+    formats = [only] if only else {"ours": [*CONVERTERS, "lora"], "vllm": vllm_peer.FORMATS}.get(who)
+    suites = {"vllm": vllm_peer.WORK, "loaded": loaded.WORK, "agents": agents.WORK}
     for names, known in (
-        ([who], ["ours", "export", "installed", "packages", "peer", "vllm", "loaded"]),
+        ([who], ["ours", "export", "installed", "packages", "peer", *suites]),
         ([model.partition(":")[0]], [*{"vllm": vllm_peer.CACHE_GIB, "peer": with_class}.get(who, SHAPES)]),
         (changes, formats or ["the published weights"]),
-        (works.split(","), {"vllm": vllm_peer.WORK, "loaded": loaded.WORK}.get(who, ["first_generate", *WORK])),
+        (works.split(","), suites.get(who, ["first_generate", *WORK])),
     ):
         if unknown := [name for name in names if name not in known]:
             raise SystemExit(f"{text}: {unknown[0]!r} is not one of {', '.join(known)}.")
     if len(changes) > 1 and (len(changes) > 2 or changes[0] == "lora" or changes[1] != "lora"):
         raise SystemExit(f"{text}: a model takes one format, and then @lora.")
-    if who == "loaded" and not changes:
-        raise SystemExit(f"{text}: `loaded` needs MODEL@nvfp4.")
+    if only and not changes:
+        raise SystemExit(f"{text}: `{who}` needs MODEL@{only}.")
     if "agreement" in works.split(",") and not FORMATS.keys() & changes:
         raise SystemExit(f"{text}: `agreement` needs a format of `hybridlm quantize`: @{' or @'.join(FORMATS)}.")
 

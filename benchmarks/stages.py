@@ -1,6 +1,7 @@
-"""What dividing a model costs on one card: `python -m benchmarks.stages [--model NAME] [stages] [tensor]`.
+"""What dividing a model costs on one card: `python -m benchmarks.stages [--model NAME] [STEP ...]`.
 
-Each step has a process of its own, which decodes with the whole model and then with the same weights divided.
+Each step has a process of its own, which runs the whole model and then the same weights divided. It has to exit by
+itself, although its graphs hold collectives.
 """
 
 import os
@@ -17,6 +18,7 @@ from modeling.parallel.peers import Peers
 from modeling.parallel.tensor import divide, plan_division
 from modeling.runtime.resolved import resolve_model
 
+from .batching import throughput
 from .models import SHAPES, build
 from .run import parser_for, record, run_waves
 from .work import decode, random_ids
@@ -74,19 +76,31 @@ def compare(step: Callable[[PreTrainedModel], None], model: PreTrainedModel, war
     return figures
 
 
-WORK = {"stages": partial(compare, in_two_stages), "tensor": partial(compare, in_a_group_of_one)}
+def batching(model: PreTrainedModel, warming: bool) -> dict[str, object]:
+    """The mixed workload, and then the same in a group of one."""
+    whole = throughput("mixed", model, warming)["tokens_a_second"]
+    if warming:
+        return {}
+    in_a_group_of_one(model)
+    throughput("mixed", model, True)
+    divided, resolved = throughput("mixed", model, False)["tokens_a_second"], resolve_model(model.base_model)
+    figures = {"graphs": len(resolved.graphs.kept), "fallback_reason": resolved.fallback_reason}
+    return {"whole": whole, "divided": divided, "share": divided / whole, **figures}
+
+
+WORK = {"stages": partial(compare, in_two_stages), "tensor": partial(compare, in_a_group_of_one), "batching": batching}
 
 
 def main() -> None:
     parser = parser_for(__doc__, patience=270)
-    parser.add_argument("steps", nargs="*", metavar="STEP", help=f"{' or '.join(WORK)}; by default both")
+    parser.add_argument("steps", nargs="*", metavar="STEP", help=f"{' or '.join(WORK)}; by default all")
     parser.add_argument("--model", default="Nemotron-Nano-9B-v2", help="a key of shapes.json; NAME:12 keeps 12 layers")
     args = parser.parse_args()
     if set(args.steps) - set(WORK):
         parser.error(f"a step is {' or '.join(WORK)}")
     if args.model.partition("@")[0].partition(":")[0] not in SHAPES:
         parser.error(f"{args.model!r} is not one of {', '.join(SHAPES)}")
-    waves = [[f"stages/{args.model}/{step}"] for step in args.steps or WORK]  # the second finds the kernels compiled
+    waves = [[f"stages/{args.model}/{step}"] for step in args.steps or WORK]  # the later find the kernels compiled
     record(run_waves(waves, None, args.patience), args)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import resource
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,7 +18,6 @@ from .models import weight_bytes
 from .workload import FEW_TOKENS, FIRST_TOKEN_PROMPTS, MANY_TOKENS, PROMPT
 
 LONG_PROMPT, PREFILL_TOKENS, TRAIN_TOKENS, LONGEST_PROMPT = 32768, 8192, 4096, 262144
-LONG_SAMPLE = 65536
 GIB = 2**30
 Inputs = Callable[[PreTrainedModel, int], dict[str, Tensor]]
 
@@ -200,22 +200,28 @@ def train(model: PreTrainedModel, warming: bool, batch: Inputs = _plain) -> Figu
 
 
 def train_long_sample(model: PreTrainedModel, warming: bool) -> Figures:
-    """Forward and backward on one sample, with gradient checkpointing. The peak includes the weights."""
-    ids = random_ids(model, 1, min(LONG_SAMPLE, 1024) if warming else LONG_SAMPLE)
-    model.train().gradient_checkpointing_enable()
+    """Forward and backward on one sample of the model's whole context, with offloaded checkpoints.
+
+    The first step also pins the host's memory, so the second is the one that counts. The peaks include the weights.
+    """
+    tokens, losses = model.config.max_position_embeddings, list[Tensor]()
+    ids = random_ids(model, 1, min(tokens, 1024) if warming else tokens)
+
+    def step() -> None:
+        (loss := model(ids, labels=ids, use_cache=False).loss).backward()
+        losses.append(loss.detach())
+
+    model.train().gradient_checkpointing_enable(offload=True)
     try:
+        first = seconds(step)
         torch.cuda.reset_peak_memory_stats()
-        losses: list[Tensor] = []
-
-        def step() -> None:
-            (loss := model(ids, labels=ids, use_cache=False).loss).backward()
-            losses.append(loss.detach())
-
-        speed = ids.numel() / seconds(step, 1 if warming else 2)
-        peak = torch.cuda.max_memory_allocated() / GIB
+        figures = {"tokens_a_second": tokens / seconds(step), "tokens": tokens, "first_step_seconds": first}
         gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
         assert all(tensor.isfinite().all() for tensor in (*losses, *gradients)), "a loss or a gradient is not finite"
-        return {"tokens_a_second": speed, "peak_gib": peak}
+        assert torch.allclose(*losses, rtol=1e-3), "the two steps have different losses"
+        host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        peaks = {"peak": torch.cuda.max_memory_allocated(), "reserved": torch.cuda.max_memory_reserved(), "host": host}
+        return figures | {f"{name}_gib": size / GIB for name, size in peaks.items()}
     finally:
         model.eval().zero_grad()
         model.gradient_checkpointing_disable()
@@ -303,7 +309,7 @@ WORK: dict[str, Callable[..., Figures]] = {
     "train": train,
     "train_packed": partial(train, batch=_packed),
     "train_padded": partial(train, batch=_padded),
-    "train_64k": train_long_sample,
+    "train_long": train_long_sample,
     "train_lora": train_lora,
     "train_qlora": train_qlora,
 }

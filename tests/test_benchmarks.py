@@ -201,5 +201,6 @@ def test_drafting_goes_on_after_a_job_that_fails(tmp_path, monkeypatch):
 @pytest.mark.once
 def test_stages_divides_a_model_in_both_ways(tmp_path, monkeypatch):
     rows = rows_of(stages, ["--model", MODEL], tmp_path, monkeypatch)
-    assert [(row["work"], row["same_tokens"]) for row in rows] == [("stages", "4 of 4"), ("tensor", "4 of 4")]
+    assert [(row["work"], row["same_tokens"]) for row in rows[:2]] == [("stages", "4 of 4"), ("tensor", "4 of 4")]
+    assert [row["share"] == row["divided"] / row["whole"] for row in rows[2:]] == [True]
     assert {row["commit"] for row in rows} == {"abc"} and len({row["run"] for row in rows}) == 1

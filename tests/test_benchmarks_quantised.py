@@ -47,7 +47,7 @@ def test_adapt_takes_stacked_experts_if_asked(experts):
 @pytest.fixture
 def tiny_work(monkeypatch):
     monkeypatch.setitem(models.SHAPES, "tiny", {**TINY[MOE], **WIDE_NEMOTRON, "vocab_size": 2048})
-    for name, value in {"TRAIN_TOKENS": 16, "LONG_SAMPLE": 24, "FEW_TOKENS": 1, "MANY_TOKENS": 3}.items():
+    for name, value in {"TRAIN_TOKENS": 16, "FEW_TOKENS": 1, "MANY_TOKENS": 3}.items():
         monkeypatch.setattr(work, name, value)
     for name in ("synchronize", "reset_peak_memory_stats"):
         monkeypatch.setattr(torch.cuda, name, lambda: None)
@@ -86,18 +86,6 @@ def test_lora_under_trainer_takes_only_what_peft_allows_on_the_peer(tiny_work, m
         "backbone.layers.0.mixer.in_proj.lora_A"
     ]
     assert figures["last_loss"] < figures["first_loss"]
-
-
-def test_the_long_sample_is_checkpointed_and_its_gradients_are_checked(tiny_work):
-    model, lengths = models.build("tiny@lora", "cpu"), []
-    mixer = model.backbone.layers[0].mixer
-    mixer.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1]))
-    assert work.WORK["train_64k"](model, False)["peak_gib"] == 1
-    assert lengths == [24] * 4  # two passes, in each of which the layer runs twice
-    assert not model.is_gradient_checkpointing and not model.training
-    mixer.in_proj.lora_A["default"].weight.register_hook(lambda grad: grad * torch.nan)
-    with pytest.raises(AssertionError, match="not finite"):
-        work.WORK["train_64k"](model, False)
 
 
 @pytest.mark.parametrize("format", ["fp8", "nvfp4", "int4"])

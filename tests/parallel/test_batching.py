@@ -1,15 +1,12 @@
 """Continuous batching under tensor, pipeline and expert parallelism, on real processes over gloo."""
 
 import functools
-import sys
 
 import pytest
 import torch
 
 from tests.loading.checkpoints import load
 
-from ..hub.helpers import run
-from ..snippets import PYTHONPATH
 from .batching import CASES, FAILURES, SILENCE, traffic, write_models
 from .splits import processes
 from .test_splits import each, ranks, run_module
@@ -91,8 +88,3 @@ def test_all_processes_precompile_once_for_each_model(folder):
 
 def test_a_groups_shutdown_first_releases_the_graphs_that_hold_collectives(folder):
     assert ranks(folder, 2)[0]["graphs after the shutdown"] == [0, 1]
-
-
-def test_the_benchmark_runs_on_a_cpu_and_exits(tmp_path):
-    said = run(sys.executable, "-m", "benchmarks.group_batching", "--tiny", cwd=tmp_path, PYTHONPATH=PYTHONPATH)
-    assert "divided_tokens_a_second" in said and "exit_code 0" in said

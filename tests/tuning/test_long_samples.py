@@ -1,6 +1,5 @@
 """Checkpointing in chunks, and offloading. A chunk has 8 tokens here."""
 
-import json
 import os
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks import long_samples, models
+from benchmarks import models, work
 from hub_upload.quantize import quantize
 from modeling.layers import checkpointing
 from modeling.ops import offload
@@ -299,24 +298,18 @@ def test_a_longer_sample_adds_only_a_few_residual_streams_to_the_peak(name, stre
 
 
 @pytest.mark.once
-def test_the_benchmark_times_a_whole_context_with_offloading(stream, chunks, monkeypatch, capsys):
-    monkeypatch.setitem(
-        models.SHAPES, "tiny", {**TINY["nemotron_h"], "vocab_size": 2048, "max_position_embeddings": 20}
-    )
-    for name in (
-        "synchronize",
-        "reset_peak_memory_stats",
-        "max_memory_allocated",
-        "max_memory_reserved",
-        "get_device_name",
-    ):
+def test_the_benchmark_times_a_whole_context_with_offloading(stream, chunks, monkeypatch):
+    keys = {**TINY["nemotron_h"], "vocab_size": 2048, "max_position_embeddings": 20}
+    monkeypatch.setitem(models.SHAPES, "tiny", keys)
+    for name in ("synchronize", "reset_peak_memory_stats", "max_memory_allocated", "max_memory_reserved"):
         monkeypatch.setattr(torch.cuda, name, lambda: 2**30)
-    monkeypatch.setattr(long_samples, "build", lambda *arguments: models.build(*arguments).float())  # for NumPy
-    monkeypatch.setattr(sys, "argv", ["long_samples", "tiny"])
-    long_samples.main("cpu")
-    row = json.loads(capsys.readouterr().out)
-    assert (row["model"], row["tokens"], row["peak_gib"]) == ("tiny@lora", 20, 1) and row["tokens_a_second"] > 0
+    row = work.WORK["train_long"](model := models.build("tiny@lora", "cpu").float(), False)  # float32 for NumPy
+    assert (row["tokens"], row["peak_gib"]) == (20, 1) and row["tokens_a_second"] > 0
     assert set(chunks) == {CHUNK, 4, 20} and "to device" in stream.events
+    assert not model.is_gradient_checkpointing and not model.training
+    model.backbone.layers[0].mixer.in_proj.lora_A["default"].weight.register_hook(lambda grad: grad * torch.nan)
+    with pytest.raises(AssertionError, match="not finite"):
+        work.WORK["train_long"](model, False)
 
 
 @pytest.mark.slow

@@ -84,7 +84,8 @@ class Cost(NamedTuple):
             experts = size_of(part for module in modules for name, part in module.named_children() if name == "experts")
             shares = (module.routing.top_k / len(module.weight) for module in modules if isinstance(module, Router))
             states, paged = slot_bytes(resolved.specs, torch.bfloat16), resolved.specs.values()
-            entries = sum(2 * spec.width for spec in paged if isinstance(spec, KeyValueSpec) and spec.window is None)
+            whole = (spec for spec in paged if isinstance(spec, KeyValueSpec) and spec.window is None)
+            entries = sum(spec.width * spec.dtype(torch.bfloat16).itemsize for spec in whole)
             _COSTS[resolved] = cls(
                 size_of(roots(model)) - experts, experts, next(shares, 1.0), states, len(model.blocks), entries
             )
