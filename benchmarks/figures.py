@@ -10,8 +10,7 @@ from pathlib import Path
 RESULTS = Path(__file__).with_name("results")
 SPEED = "tokens_a_second"
 Row = dict[str, str | float | bool]
-_SHAPES = json.loads(Path(__file__).with_name("shapes.json").read_text())
-_ORDER = list(_SHAPES)
+_ORDER = list(json.loads(Path(__file__).with_name("shapes.json").read_text()))
 
 
 def provenance(commit: str | None) -> Row:
@@ -46,29 +45,19 @@ class Results:
         value = self.rows.get((who, model, work), {}).get(key)
         return None if value is None else float(value)
 
-    def text(self, model: str, work: str, key: str, who: str) -> str | None:
-        value = self.rows.get((who, model, work), {}).get(key)
-        return None if value is None else str(value)
-
     def peer(self, model: str, work: str, key: str = SPEED) -> float | None:
         return self.get(model, work, key, "peer")
 
     def vllm(self, model: str, work: str, key: str = SPEED) -> float | None:
         return self.get(model, work, key, "vllm")
 
-    def best_peer(self, model: str) -> float | None:
-        return max(filter(None, (self.peer(model, "decode"), self.peer(model, "decode_compiled"))), default=None)
+    def limit(self, model: str) -> float | None:
+        """The steps a second at which the card could read the bytes that a step at batch 1 must read."""
+        weights, cache, bandwidth = (self.get(model, "decode", k) for k in ("active_bytes", "cache_bytes", "bandwidth"))
+        return None if weights is None or cache is None else ratio(bandwidth, weights + cache)
 
-    def limit(self, model: str, work: str = "decode") -> float | None:
-        """The steps a second at which the card could read the bytes that a step must read."""
-        keys = _SHAPES[re.split("[:@]", model)[0]]
-        if work == "decode_batch_32" and (keys.get("n_routed_experts") or keys.get("num_experts") or 1) > 1:
-            return None  # the experts that several rows read are not counted
-        weights, cache = (self.get(model, work, key) for key in ("active_bytes", "cache_bytes"))
-        return None if weights is None or cache is None else ratio(self.get(model, work, "bandwidth"), weights + cache)
-
-    def share(self, model: str, work: str = "decode") -> float | None:
-        return ratio(ratio(1e3, self.get(model, work, "step_ms")), self.limit(model, work))
+    def share(self, model: str) -> float | None:
+        return ratio(ratio(1e3, self.get(model, "decode", "step_ms")), self.limit(model))
 
 
 def _work(row: Row) -> str:
@@ -91,15 +80,6 @@ def gpu_results(folder: Path = RESULTS) -> list[Results]:
             bandwidth = max(float(row.get("bandwidth", 0)) for row in rows)
             by_card[cards[0]] += ({**row, "bandwidth": bandwidth} if bandwidth else row for row in rows)
     return sorted((Results(card, rows) for card, rows in by_card.items()), key=lambda results: -len(results.rows))
-
-
-def cpu_results(folder: Path = RESULTS) -> dict[str, Row]:
-    """By the mixer's name. A mixer that was measured again has a row for each run."""
-    mixers: dict[str, Row] = {}
-    for row in (row for path in sorted(folder.glob("*.jsonl")) for row in _rows(path) if "mixer" in row):
-        earlier = sum(other["mixer"] == row["mixer"] for other in mixers.values())
-        mixers[f"{row['mixer']}, run {earlier + 1}" if earlier else str(row["mixer"])] = row
-    return mixers
 
 
 def llama_cpp_results(folder: Path = RESULTS) -> dict[str, Row]:

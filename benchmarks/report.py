@@ -8,23 +8,21 @@ import json
 import re
 from pathlib import Path
 
-from .figures import RESULTS, Results, cpu_results, gpu_results, llama_cpp_results
-from .tables import CPU_TABLES, GPU_TABLES, cpu, label, loaded_models
+from .figures import RESULTS, Results, gpu_results, llama_cpp_results
+from .tables import CPU_TABLES, GPU_TABLES, label, loaded_models
 
 ROOT = Path(__file__).parents[1]
 CHART, PAGES = ROOT / "docs" / "decode.png", (ROOT / "README.md", ROOT / "docs" / "benchmarks.md")
 _LIMIT, _DECODING = "bandwidth limit", "decoding at batch 1 in bf16, tokens a second"
 _WORKLOADS = {"documents": "documents, prompt tokens a second", "reasoning": "reasoning, output tokens a second"}
-_COLOURS = {_LIMIT: "#e3e6ea", "hybridlm": "#1f63b5", "vLLM": "#4c9a62", "transformers' best": "#d9822b"}
+_COLOURS = {_LIMIT: "#e3e6ea", "hybridlm": "#1f63b5", "vLLM": "#4c9a62"}
 
 
 def filled(page: str, folder: Path = RESULTS) -> str:
     cards = gpu_results(folder)
 
     def fill(match: re.Match[str]) -> str:
-        if match[1] == "cpu":
-            text = cpu(cpu_results(folder))
-        elif match[1] in CPU_TABLES:
+        if match[1] in CPU_TABLES:
             text = CPU_TABLES[match[1]](llama_cpp_results(folder))
         else:
             shown = cards[:1] if match[1].endswith("headline") else cards
@@ -37,9 +35,9 @@ def filled(page: str, folder: Path = RESULTS) -> str:
 
 def bars(r: Results) -> dict[str, dict[str, list[int]]]:
     """For each panel's title and each model, a figure for each colour. 0 was not measured."""
-    panels = {_DECODING: {m: (r.limit(m), r.get(m, "decode"), r.vllm(m, "decode"), r.best_peer(m)) for m in r.models}}
+    panels = {_DECODING: {m: (r.limit(m), r.get(m, "decode"), r.vllm(m, "decode")) for m in r.models}}
     for work, title in _WORKLOADS.items():
-        panels[title] = {m: (None, r.get(m, work), r.vllm(m, work), None) for m in loaded_models(r)}
+        panels[title] = {m: (None, r.get(m, work), r.vllm(m, work)) for m in loaded_models(r)}
     rounded = {
         title: {label(model): [round(value or 0) for value in values] for model, values in rows.items() if values[1]}
         for title, rows in panels.items()

@@ -63,47 +63,34 @@ def headline(r: Results) -> str:
         "Of the bandwidth limit": lambda m: percent(r.share(m)),
         "Decode ÷ vLLM": lambda m: times(r.get(m, "decode"), r.vllm(m, "decode")),
         "Many requests ÷ vLLM": lambda m: times(r.get(m, "mixed"), r.vllm(m, "mixed")),
-        "Decode ÷ transformers": lambda m: times(r.get(m, "decode"), r.best_peer(m)),
         "Prefill ÷ transformers": lambda m: against_peer(m, "prefill"),
         "Training ÷ transformers": lambda m: against_peer(m, "train"),
     }
     return table(dict.fromkeys(model.partition(":")[0] for model in r.models), columns)
 
 
-def beside_vllm(r: Results, title: str, work: str, key: str = SPEED) -> Columns:
+def beside_vllm(r: Results, work: str, key: str = SPEED) -> Callable[[str], str]:
+    """A cell is ours ÷ vLLM, or ours alone."""
     form = speed if key == SPEED else lambda value: shown(value, ".1f")
-    return {
-        f"{title}: ours": lambda m: form(r.get(m, work, key)),
-        f"{title}: vLLM": lambda m: form(r.vllm(m, work, key)),
-        f"{title}: ours ÷ vLLM": lambda m: times(r.get(m, work, key), r.vllm(m, work, key)),
-    }
 
+    def cell(model: str) -> str:
+        ours, other = r.get(model, work, key), r.vllm(model, work, key)
+        return f"{form(ours)} ÷ {form(other)} = {times(ours, other)}" if ours and other else form(ours)
 
-def decode_beside_vllm(r: Results) -> str:
-    columns = beside_vllm(r, "Batch 1", "decode") | beside_vllm(r, "Batch 32", "decode_batch_32")
-    return table([model for model in r.models if r.vllm(model, "decode")], columns)
+    return cell
 
 
 def first_token(r: Results) -> str:
-    groups = (beside_vllm(r, f"{length:,}", "first_token", f"after_{length}_ms") for length in FIRST_TOKEN_PROMPTS)
-    return table(r.models, {title: cell for group in groups for title, cell in group.items()})
-
-
-def short_calls(r: Results) -> str:
-    def in_steps(work: str, key: str) -> Callable[[str], str]:
-        return lambda m: times(r.get(m, work, key), r.get(m, "decode", "step_ms"))
-
-    columns: Columns = {
-        "32 tokens on a cache of 8,192, in steps": in_steps("later_turn", "ms"),
-        "A step of 4 beams, in steps": in_steps("decode_4_beams", "step_ms"),
-        "The slowest of 24 new shapes, s": lambda m: shown(r.get(m, "new_shapes", "slowest_seconds"), ".2f"),
-    }
-    return table(r.models, columns)
+    columns = {f"After {n:,}": beside_vllm(r, "first_token", f"after_{n}_ms") for n in FIRST_TOKEN_PROMPTS}
+    return table([*r.models, *r.changed], columns)
 
 
 def mixed(r: Results) -> str:
-    columns = beside_vllm(r, "Mixed", "mixed") | {
+    columns: Columns = {
+        "Mixed": beside_vllm(r, "mixed"),
         "Shared prefix: off ÷ on": lambda m: times(*(r.get(m, "shared_prefix", f"{k}_ms") for k in ("off", "on"))),
+        "One adapter ÷ none": lambda m: shown(r.get(m, "mixed_adapters", "one_to_none"), ".2f"),
+        "Eight ÷ one": lambda m: shown(r.get(m, "mixed_adapters", "eight_to_one"), ".2f"),
     }
     return table(r.models, columns)
 
@@ -114,12 +101,7 @@ def loaded_models(r: Results) -> list[str]:
 
 
 def workloads(r: Results) -> str:
-    def cell(work: str, model: str) -> str:
-        ours, other = r.get(model, work), r.vllm(model, work)
-        return f"{speed(ours)} ÷ {speed(other)} = {times(ours, other)}" if ours and other else speed(ours)
-
-    works = ("decode", *reversed(WORKLOADS))
-    return table(loaded_models(r), {work.capitalize(): partial(cell, work) for work in works})
+    return table(loaded_models(r), {work.capitalize(): beside_vllm(r, work) for work in reversed(WORKLOADS)})
 
 
 def workloads_headline(r: Results) -> str:
@@ -155,56 +137,12 @@ def narrow_caches(r: Results) -> str:
     return table([*r.models, *r.changed], columns)
 
 
-def under_load(r: Results) -> str:
-    def figure(work: str, key: str) -> Callable[[str], str]:
-        return lambda m: shown(r.get(m, work, key), ".1f")
-
-    columns: Columns = {
-        "First token, median ms": figure("latency", "first_p50_ms"),
-        "First token, p99": figure("latency", "first_p99_ms"),
-        "Between tokens, median": figure("latency", "between_p50_ms"),
-        "Between tokens, p99": figure("latency", "between_p99_ms"),
-        "Ten rounds: slowest ÷ fastest": lambda m: times(r.get(m, "soak", "slowest"), r.get(m, "soak", "fastest")),
-        "GiB after the first": figure("soak", "first_gib"),
-        "Most GiB": figure("soak", "most_gib"),
-    }
-    return table(r.models, columns)
-
-
 def decode(r: Results) -> str:
     columns: Columns = {
-        "Ours": lambda m: speed(r.get(m, "decode")),
-        "As an export": lambda m: speed(r.get(m, "decode", who="export")),
-        "Limit": lambda m: speed(r.limit(m)),
-        "Share": lambda m: percent(r.share(m)),
-        "transformers, plain": lambda m: speed(r.peer(m, "decode")),
-        "transformers, compiled": lambda m: speed(r.peer(m, "decode_compiled")),
-        "Ours ÷ its best": lambda m: times(r.get(m, "decode"), r.best_peer(m)),
-    }
-    return table(r.models, columns)
-
-
-def decode_modes(r: Results) -> str:
-    columns: Columns = {
-        "Returning the cache": lambda m: speed(r.get(m, "decode_returning_cache")),
-        "Batch 32": lambda m: speed(r.get(m, "decode_batch_32")),
-        "Share at 32": lambda m: percent(r.share(m, "decode_batch_32")),
-        "After 32,768 tokens": lambda m: speed(r.get(m, "decode_after_32k")),
-        "Share there": lambda m: percent(r.share(m, "decode_after_32k")),
-    }
-    return table(r.models, columns)
-
-
-def settings(r: Results) -> str:
-    def of(work: str, key: str, base: str = "greedy") -> Callable[[str], str]:
-        return lambda m: times(r.get(m, work, key), r.get(m, work, base))
-
-    columns: Columns = {
-        "Batch 1, sampled ÷ greedy": of("decode_sampled", "sampled"),
-        "Mixed, sampled ÷ greedy": of("mixed_settings", "sampled"),
-        "Mixed, top 5 log-probabilities ÷ none": of("mixed_settings", "logprobs"),
-        "Hidden states, in steps": of("decode_observed", "hidden_states_ms", "plain_ms"),
-        "A hook, in steps": of("decode_observed", "hook_ms", "plain_ms"),
+        "Batch 1": beside_vllm(r, "decode"),
+        "Of the limit": lambda m: percent(r.share(m)),
+        "Batch 32": beside_vllm(r, "decode_batch_32"),
+        "Batch 1 after 32,768 tokens": lambda m: speed(r.get(m, "decode_after_32k")),
     }
     return table(r.models, columns)
 
@@ -215,32 +153,31 @@ def quantised(r: Results) -> str:
 
     works = {"Batch 1": "decode", "Batch 32": "decode_batch_32", "Mixed": "mixed", "Prefill": "prefill"}
     columns: Columns = {f"{title} ÷ bf16": of_plain(work) for title, work in works.items()}
-    for title, work in works.items():
-        columns |= {heading: cell for heading, cell in beside_vllm(r, title, work).items() if "vLLM" in heading}
-    return table([model for model in r.changed if any(r.get(model, work) for work in works.values())], columns)
-
-
-def loaded(r: Results) -> str:
-    def figure(model: str, key: str = SPEED) -> float | None:
-        return r.get(model, "decode", key, "loaded")
-
-    columns: Columns = {
-        "Packed GiB": lambda m: shown(figure(m, "packed_gib"), ".1f"),
-        "Peak GiB": lambda m: shown(figure(m, "peak_gib"), ".1f"),
-        "Peak ÷ packed": lambda m: times(figure(m, "peak_gib"), figure(m, "packed_gib")),
-        "Loading, s": lambda m: shown(figure(m, "load_seconds"), ".0f"),
-        "Batch 1: ours": lambda m: speed(figure(m)),
-        "Batch 1: vLLM": lambda m: speed(r.vllm(m, "decode")),
-    }
-    return table(filter(figure, r.changed), columns)
-
-
-def agreement(r: Results) -> str:
-    columns: Columns = {
-        "From ours": lambda m: shown(r.vllm(m, "agreement", "from_quantised"), ".3f"),
-        "From ours before quantising": lambda m: shown(r.vllm(m, "agreement", "from_source"), ".3f"),
-    }
+    columns["Batch 1 ÷ vLLM"] = lambda m: times(r.get(m, "decode"), r.vllm(m, "decode"))
     return table(r.changed, columns)
+
+
+_AGENTS = {
+    "No drafts": "agents", "DSpark and narrow caches": "agents_dspark_narrow", "The model's own head": "agents_head",
+    "A drafter that is never right": "agents_never_right",
+}  # fmt: skip
+
+
+def agents(r: Results) -> str:
+    model = next((name for name in r.changed if r.get(name, "agents", who="agents")), "")
+
+    def ours(title: str, key: str = SPEED) -> float | None:
+        return r.get(model, _AGENTS[title], key, "agents")
+
+    columns: Columns = {
+        "Ours": lambda t: speed(ours(t)),
+        "÷ no drafts": lambda t: times(ours(t), ours("No drafts")),
+        "Drafts a round": lambda t: shown(ours(t, "drafts_a_round"), ".1f"),
+        "Tokens a round": lambda t: shown(ours(t, "tokens_a_round"), ".2f"),
+        "vLLM": lambda t: speed(r.vllm(model, _AGENTS[t])),
+        "Ours ÷ vLLM": lambda t: times(ours(t), r.vllm(model, _AGENTS[t])),
+    }
+    return table(_AGENTS, columns, "Drafts")
 
 
 def drafting(r: Results) -> str:
@@ -254,6 +191,7 @@ def drafting(r: Results) -> str:
         "None right ÷ plain": figure("speed_none_right"),
         "Head ÷ plain": figure("speed_with_head"),
         "Head, paced ÷ plain": figure("speed_with_head_paced"),
+        "DSpark ÷ plain": lambda m: shown(r.get(m, "batch_1_dspark", "speed", "agents"), ".2f"),
     }
     return table([*r.models, *r.changed], columns)
 
@@ -263,10 +201,11 @@ def stages(r: Results) -> str:
         return {
             f"{title}: batch 1": lambda m: percent(r.get(m, work, "share_1", "stages")),
             f"{title}: batch 32": lambda m: percent(r.get(m, work, "share_32", "stages")),
-            f"{title}: same tokens": lambda m: r.text(m, work, "same_tokens", "stages") or MISSING,
         }
 
-    return table([*r.models, *r.changed], divided("Two stages", "stages") | divided("Group of one", "tensor"))
+    columns = divided("Two stages", "stages") | divided("Group of one", "tensor")
+    columns["Group of one: mixed"] = lambda m: percent(r.get(m, "batching", "share", "stages"))
+    return table([*r.models, *r.changed], columns)
 
 
 def first_calls(r: Results) -> str:
@@ -284,43 +223,13 @@ def first_calls(r: Results) -> str:
 def throughput(r: Results, work: str) -> str:
     columns: Columns = {
         "Ours": lambda m: speed(r.get(m, work)),
-        "Packed": lambda m: speed(r.get(m, f"{work}_packed")),
-        "Padded": lambda m: speed(r.get(m, f"{work}_padded")),
-        "Packages installed": lambda m: speed(r.get(m, work, who="installed")),
         "Packages first": lambda m: speed(r.get(m, work, who="packages")),
         "transformers": lambda m: speed(r.peer(m, work)),
         "Ours ÷ transformers": lambda m: times(r.get(m, work), r.peer(m, work)),
+        "Activations, GiB": lambda m: shown(r.get(m, work, "activation_gib"), ".1f"),
+        "In transformers": lambda m: shown(r.peer(m, work, "activation_gib"), ".1f"),
     }
     return table(r.models, columns)
-
-
-def cross_decoder(r: Results) -> str:
-    columns: Columns = {
-        "Last position only": lambda m: speed(r.get(m, "prefill_32k")),
-        "Every position": lambda m: speed(r.get(m, "prefill_32k_every_position")),
-        "Ratio": lambda m: times(r.get(m, "prefill_32k"), r.get(m, "prefill_32k_every_position")),
-    }
-    return table(r.models, columns)
-
-
-def longest_prompt(r: Results) -> str:
-    columns: Columns = {
-        "Tokens/s": lambda m: speed(r.get(m, "prefill_256k")),
-        "Peak GiB": lambda m: shown(r.get(m, "prefill_256k", "peak_gib"), ".1f"),
-        "Relative difference": lambda m: shown(r.get(m, "prefill_256k", "relative_error"), ".1%"),
-    }
-    return table(r.models, columns)
-
-
-def memory(r: Results) -> str:
-    def three(title: str, key: str) -> Columns:
-        return {
-            f"{title}: ours": lambda m: shown(r.get(m, "train", key), ".2f"),
-            f"{title}: transformers": lambda m: shown(r.peer(m, "train", key), ".2f"),
-            f"{title}: ours ÷ transformers": lambda m: times(r.get(m, "train", key), r.peer(m, "train", key)),
-        }
-
-    return table(r.models, three("Kept", "activation_gib") | three("Freed", "extra_gib"))
 
 
 def lora(r: Results) -> str:
@@ -344,34 +253,24 @@ def adapters(r: Results) -> str:
         "Peak GiB": lambda m: shown(r.get(m, "train", "peak_gib"), ".1f"),
         "Under Trainer, with checkpointing": lambda m: speed(r.get(m, "train_qlora")),
         "Its peak GiB": lambda m: shown(r.get(m, "train_qlora", "peak_gib"), ".1f"),
-        "65,536 tokens": lambda m: speed(r.get(m, "train_64k")),
-        "Peak GiB there": lambda m: shown(r.get(m, "train_64k", "peak_gib"), ".1f"),
     }
     return table(r.changed, columns)
 
 
-def cpu(mixers: dict[str, Row]) -> str:
-    def figure(key: str, form: str) -> Callable[[str], str]:
-        return lambda mixer: format(mixers[mixer][key], form)
-
+def long_samples(r: Results) -> str:
     columns: Columns = {
-        "As in": figure("model", ""),
-        "Forward, s": figure("forward_seconds", ".2f"),
-        "Its projections": figure("forward_projection_share", ".0%"),
-        "With backward, s": figure("forward_backward_seconds", ".2f"),
-        "Their projections": figure("forward_backward_projection_share", ".0%"),
-        "Their peak GiB": figure("forward_backward_peak_gib", ".2f"),
-        "Forward on 10 times the tokens ÷ forward": figure("tenfold_forward_ratio", ".1f"),
+        "Tokens": lambda m: shown(r.get(m, "train_long", "tokens"), ",.0f"),
+        "Tokens/s": lambda m: speed(r.get(m, "train_long")),
+        "Peak GiB": lambda m: shown(r.get(m, "train_long", "peak_gib"), ".1f"),
+        "Reserved by torch": lambda m: shown(r.get(m, "train_long", "reserved_gib"), ".1f"),
+        "Host GiB": lambda m: shown(r.get(m, "train_long", "host_gib"), ".0f"),
     }
-    runs = sorted({f"{m['tokens']:,} tokens, {m['machine']}, torch {m['torch']}.\n\n" for m in mixers.values()})
-    return "".join(runs) + table(sorted(mixers), columns, "Mixer")
+    return table(r.changed, columns)
 
 
 def _cells(rows: dict[str, Row], keys: dict[str, str]) -> Columns:
     def cell(key: str, name: str) -> str:
-        row = rows[name]
-        value = ratio(row.get("peak_bytes"), row["file_bytes"]) if key == "peak_ratio" else row.get(key)
-        return shown(value, ".2f" if key.endswith("ratio") else ".1f") if "_" in key else speed(value)
+        return shown(rows[name].get(key), ".2f") if key.endswith("ratio") else speed(rows[name].get(key))
 
     return {heading: partial(cell, key) for heading, key in keys.items()}
 
@@ -396,18 +295,15 @@ def cpu_gguf(rows: dict[str, Row]) -> str:
     return "".join(runs) + table(_in(rows, "BF16", "Q8_0", "Q4_0", "Q4_K_M"), columns)
 
 
-_START = {"Peak ÷ file": "peak_ratio", "Empty kernel cache, s": "cold_seconds", "Warm, s": "warm_seconds"}
 CPU_TABLES: dict[str, Callable[[dict[str, Row]], str]] = {
     "cpu_headline": lambda rows: table(_in(rows, "Q4_K_M"), _cells(rows, _beside("llama.cpp"))),
     "cpu_gguf": cpu_gguf,
     "cpu_checkpoints": lambda rows: table(_in(rows, "fp8", "nvfp4"), _cells(rows, _beside("bf16"))),
-    "cpu_start": lambda rows: table(rows, _cells(rows, _START)),
 }
 GPU_TABLES: dict[str, Callable[[Results], str]] = {
-    **{f.__name__: f for f in (setting, headline, decode, decode_modes, first_calls, cross_decoder, longest_prompt)},
-    **{f.__name__: f for f in (decode_beside_vllm, first_token, short_calls, mixed, under_load, memory, lora)},
-    **{f.__name__: f for f in (quantised, loaded, agreement, adapters, drafting, stages, settings)},
-    **{f.__name__: f for f in (workloads, workloads_headline, documents, narrow_caches)},
+    **{f.__name__: f for f in (setting, headline, decode, first_token, first_calls, mixed, quantised, stages)},
+    **{f.__name__: f for f in (workloads, workloads_headline, documents, narrow_caches, drafting, agents)},
+    **{f.__name__: f for f in (lora, adapters, long_samples)},
     "prefill": lambda r: throughput(r, "prefill"),
     "train": lambda r: throughput(r, "train"),
 }

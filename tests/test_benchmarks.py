@@ -20,6 +20,7 @@ from benchmarks.tables import GPU_TABLES
         ("vllm/Nemotron-H-4B@nf4/decode", "'nf4' is not one of fp8, nvfp4, int4"),
         ("vllm/Nemotron-H-4B:9@int4/agreement", "@fp8 or @nvfp4"),
         ("loaded/Nemotron-H-4B/decode", "needs MODEL@nvfp4"),
+        ("agents/Nemotron-3-Nano-30B-A3B/agents", "needs MODEL@lightning"),
         ("ours/plamo-2-8b:2/decode,prefil", "'prefil' is not one of .*prefill"),
     ],
 )
@@ -51,39 +52,26 @@ def test_the_report_takes_the_highest_bandwidth_and_tolerates_gaps(tmp_path):
     write(tmp_path / "a.jsonl", row("ours", "decode", **STEP), row("peer", "decode", bandwidth=2e12, error="no memory"))
     assert lines(tmp_path, "decode") == [
         "On one A:",
-        "| Model | Ours | Limit | Share |",
-        f"| {MODEL} | 250 | 500 | 50% |",
+        "| Model | Batch 1 | Of the limit |",
+        f"| {MODEL} | 250 | 50% |",
     ]
-    assert lines(tmp_path, "memory") == lines(tmp_path, "decode_beside_vllm") == ["Not measured."]
+    assert lines(tmp_path, "train") == lines(tmp_path, "agents") == ["Not measured."]
 
 
 @pytest.mark.parametrize(
     ("name", "rows", "cells"),
     [
-        ("decode_beside_vllm", [], "250 | 200 | 1.25"),
+        ("decode", [], "250 ÷ 200 = 1.25 | 100%"),
         (
             "first_token",
             [row("ours", "first_token", after_128_ms=9), row("vllm", "first_token", after_128_ms=30)],
-            "9.0 | 30.0 | 0.30",
+            "9.0 ÷ 30.0 = 0.30",
         ),
-        ("short_calls", [row("ours", "later_turn", ms=10), row("ours", "decode_4_beams", step_ms=6)], "2.50 | 1.50"),
+        ("mixed", [row("ours", "mixed_adapters", one_to_none=0.8, eight_to_one=0.9)], "0.80 | 0.90"),
         (
             "mixed",
             [row("ours", "mixed", tokens_a_second=8123), row("ours", "shared_prefix", on_ms=50, off_ms=400)],
             "8,120 | 8.00",
-        ),
-        (
-            "settings",
-            [
-                row("ours", "mixed_settings", greedy=200, sampled=190, logprobs=180),
-                row("ours", "decode_observed", plain_ms=2, hidden_states_ms=2.4, hook_ms=3),
-            ],
-            "0.95 | 0.90 | 1.20 | 1.50",
-        ),
-        (
-            "under_load",
-            [row("ours", "latency", first_p99_ms=35), row("ours", "soak", slowest=90, fastest=100)],
-            "35.0 | 0.90",
         ),
     ],
 )
@@ -96,32 +84,28 @@ def changed(change, who, work, **figures):
     return row(who, work, model=f"{MODEL}@{change}", **figures)
 
 
-@pytest.mark.parametrize(
-    ("name", "rows", "cells"),
-    [
-        ("quantised", [], "2.00 | 400 | 1.25"),
-        (
-            "loaded",
-            [changed("nvfp4", "loaded", "decode", tokens_a_second=90, packed_gib=60, peak_gib=66)],
-            "60.0 | 66.0 | 1.10 | 90 | 400",
-        ),
-        ("agreement", [changed("nvfp4", "vllm", "agreement", from_quantised=0.01, from_source=0.2)], "0.010 | 0.200"),
-    ],
-)
-def test_the_quantised_tables_divide_the_right_way_round(name, rows, cells, tmp_path):
+def test_the_quantised_table_divides_the_right_way_round(tmp_path):
     both = [changed("nvfp4", who, "decode", tokens_a_second=speed) for who, speed in (("ours", 500), ("vllm", 400))]
-    write(tmp_path / "a.jsonl", row("ours", "decode", **STEP), *both, *rows)
-    assert lines(tmp_path, name)[-1] == f"| {MODEL}, nvfp4 | {cells} |"
+    write(tmp_path / "a.jsonl", row("ours", "decode", **STEP), *both)
+    assert lines(tmp_path, "quantised")[-1] == f"| {MODEL}, nvfp4 | 2.00 | 1.25 |"
+
+
+def test_drafts_on_the_agents_workload_are_divided_by_no_drafts_and_by_vllm(tmp_path):
+    speeds = (("agents", "agents", 100), ("agents", "agents_head", 150), ("vllm", "agents", 80))
+    write(tmp_path / "a.jsonl", *(changed("lightning", who, work, tokens_a_second=n) for who, work, n in speeds))
+    assert lines(tmp_path, "agents")[2:] == [
+        "| No drafts | 100 | 1.00 | 80 | 1.25 |",
+        "| The model's own head | 150 | 1.50 | - | - |",
+    ]
 
 
 def test_qlora_is_divided_by_lora_and_not_by_full_training(tmp_path):
     speeds = (("lora", 400), ("nf4@lora", 300))
     steps = [changed(change, "ours", "train", tokens_a_second=speed, peak_gib=9) for change, speed in speeds]
-    long = changed("lora", "ours", "train_64k", tokens_a_second=200, peak_gib=60)
-    write(tmp_path / "a.jsonl", row("ours", "train", tokens_a_second=100), *steps, long)
+    write(tmp_path / "a.jsonl", row("ours", "train", tokens_a_second=100), *steps)
     assert lines(tmp_path, "adapters")[2:] == [
-        f"| {MODEL}, lora | 400 | 1.00 | 9.0 | 200 | 60.0 |",
-        f"| {MODEL}, nf4, lora | 300 | 0.75 | 9.0 | - | - |",
+        f"| {MODEL}, lora | 400 | 1.00 | 9.0 |",
+        f"| {MODEL}, nf4, lora | 300 | 0.75 | 9.0 |",
     ]
 
 
@@ -136,7 +120,7 @@ def test_the_rows_of_drafting_and_stages_need_no_others(tmp_path):
         del each["bandwidth"]
     write(tmp_path / "a.jsonl", *({**each, "torch": "2"} for each in rows))
     assert lines(tmp_path, "drafting")[2:] == [f"| {MODEL} | 1.30 | - |", f"| {MODEL}, lightning | - | 1.50 |"]
-    assert lines(tmp_path, "stages")[2:] == [f"| {MODEL} | 97% | 64 of 64 |"]
+    assert lines(tmp_path, "stages")[2:] == [f"| {MODEL} | 97% |"]
     assert lines(tmp_path, "setting") == ["On one A:", "Versions: torch 2."]
     assert all(lines(tmp_path, name) == ["Not measured."] for name in {*GPU_TABLES} - {"drafting", "stages", "setting"})
 
@@ -148,7 +132,7 @@ def test_no_ratio_mixes_two_cards(tmp_path):
     write(tmp_path / "b.jsonl", other)
     assert not any("vLLM" in line for line in lines(tmp_path, "headline"))
     report.draw(gpu_results(tmp_path)[0], tmp_path / "chart.png")
-    assert json.dumps({MODEL: [250, 250, 0, 0]}).encode() in (tmp_path / "chart.png").read_bytes()
+    assert json.dumps({MODEL: [250, 250, 0]}).encode() in (tmp_path / "chart.png").read_bytes()
     write(tmp_path / "b.jsonl", ours, other)
     with pytest.raises(SystemExit, match="A and B"):
         gpu_results(tmp_path)

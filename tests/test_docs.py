@@ -82,7 +82,7 @@ def test_the_tables_and_the_chart_are_those_of_the_results():
     remedy = "Run python -m benchmarks.report"
     for path in report.PAGES:
         assert page(path) == report.filled(page(path)), remedy
-    assert set(re.findall(r"<!-- table: (\w+)", "".join(map(page, report.PAGES)))) == {*GPU_TABLES, *CPU_TABLES, "cpu"}
+    assert set(re.findall(r"<!-- table: (\w+)", "".join(map(page, report.PAGES)))) == {*GPU_TABLES, *CPU_TABLES}
     assert json.dumps(report.bars(gpu_results()[0])).encode() in report.CHART.read_bytes(), remedy
 
 
