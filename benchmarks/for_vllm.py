@@ -4,13 +4,14 @@ Importing `modeling` in that job's own process would hand vLLM our config classe
 """
 
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from hub_upload.checkpoint import CONFIG, Settings
 from hub_upload.quantize import FORMATS, declare, quantize
@@ -18,8 +19,9 @@ from modeling.layers.experts import Experts
 
 from .models import build, outline
 from .quantised import int4_group, left_out, projections
-from .vllm_peer import EXPECTED, LONGEST, dummy_config
+from .vllm_peer import DRAFTER, EXPECTED, LONGEST, LONGEST_CONVERSATION, dummy_config
 from .work import random_ids
+from .workload import DSPARK
 
 COMPARED_TOKENS = 512
 
@@ -40,11 +42,51 @@ def _in_compressed_tensors(model: PreTrainedModel) -> Settings:
     return {**layout, "config_groups": groups, "ignore": left_out(model, "int4")}
 
 
+def _in_mixed_precision(nvfp4: list[str], fp8: list[str]) -> Settings:
+    """ModelOpt's settings for modules under vLLM's names. NVFP4 leaves the activations wide."""
+    layers = {path: {"quant_algo": "W4A16_NVFP4", "group_size": 16} for path in nvfp4}
+    layers |= {path: {"quant_algo": "FP8"} for path in fp8}
+    return {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+
+
+def _as_lightning(model: PreTrainedModel) -> Settings:
+    """vLLM gives a layer's routed experts the format of the first."""
+    paths = [path for path, module in model.named_modules() if isinstance(module, nn.Linear)]
+    return _in_mixed_precision(
+        [path for path in paths if re.search(r"\.experts\.0\.|\.shared_experts\.|^lm_head$", path)],
+        [path for path in paths if path.endswith((".in_proj", ".out_proj"))],
+    )
+
+
+def _dspark(target: PreTrainedConfig) -> Settings:
+    """vLLM numbers its layers on from the target's, and has no quantised Markov head."""
+    first = target.num_hidden_layers
+    keys = {**DSPARK, "target_layer_ids": sorted({min(layer, first - 1) for layer in DSPARK["target_layer_ids"]})}
+    mlps = [f"model.layers.{first + layer}.mlp" for layer in range(keys["num_hidden_layers"])]
+    nested = ("target_layer_ids", "mask_token_id", "causal", "use_swa", "swa_window_size", "attention_sink_bias")
+    return {
+        **keys,
+        "hidden_size": target.hidden_size,
+        "vocab_size": target.vocab_size,
+        "max_position_embeddings": LONGEST_CONVERSATION,
+        "model_type": "qwen3",
+        "dflash_config": {key: keys[key] for key in nested},
+        "dspark_bonus_anchor": not keys["sample_from_anchor"],
+        "quantization_config": _in_mixed_precision(
+            ["model.fc", *(f"{mlp}.{part}_proj" for mlp in mlps for part in ("gate", "up", "down"))], []
+        ),
+    }
+
+
 def write_config(name: str, folder: Path) -> None:
     """For dummy weights. It leaves out the projections that our side of the comparison leaves out."""
     format, model, settings = name.partition("@")[2], outline(name), dummy_config(name)
     if format == "int4":
         settings["quantization_config"] = _in_compressed_tensors(model)
+    elif format == "lightning":
+        settings["quantization_config"] = _as_lightning(model)
+        (folder / DRAFTER).mkdir()
+        (folder / DRAFTER / CONFIG).write_text(json.dumps(_dspark(model.config)))
     (folder / CONFIG).write_text(json.dumps(settings))
     if format in FORMATS:
         declare(folder, FORMATS[format], left_out(model, format), model)
