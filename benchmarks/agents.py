@@ -21,21 +21,12 @@ from modeling.core.narrow_caches import NarrowCaches
 from modeling.loading.quantised.rounding import to_nvfp4
 from modeling.runtime.drafting.policy import DraftPolicy
 
-from . import counting, models
+from . import counting, models, workload
 from .batching import Figures
 from .work import seconds
-from .workload import AT_ONCE
+from .workload import AT_ONCE, CACHED, DSPARK, NEW, OUT, RUNS, TURNS, USERS
 
 SHAPE = "Nemotron-3-Nano-30B-A3B"
-USERS, CACHED, TURNS, NEW, OUT = 20, 51200, 2, 6400, 400
-# How many of 100 rounds of seven drafts yield 1, 2, ... 8 tokens. One draft yields the published 1.83, and seven 3.69.
-RUNS = (17, 23, 16, 12, 9, 7, 5, 11)
-DSPARK = {
-    "architectures": ["Qwen3DSparkModel"], "num_hidden_layers": 6, "intermediate_size": 6144, "num_attention_heads": 32,
-    "num_key_value_heads": 2, "head_dim": 128, "target_layer_ids": [1, 5, 19, 29, 41, 51], "mask_token_id": 990,
-    "block_size": 8, "sample_from_anchor": False, "causal": True, "use_swa": True, "swa_window_size": 1024,
-    "attention_sink_bias": True, "markov_rank": 512, "has_lm_head": False,
-}  # fmt: skip
 _IN_NVFP4 = ("fc", "gate_proj", "up_proj", "down_proj", "markov_w2")
 _LOUD = 30.0  # a Markov term this large drowns the rest of the logits
 _FEW = 21  # the tokens of the shorter call at batch 1
@@ -89,25 +80,19 @@ def counted_rounds(figures: Figures) -> Iterator[None]:
 
 def converse(manager: ContinuousBatchingManager, texts: list[list[int]], turns: int, new: int, out: int) -> int:
     """Each user adds `new` tokens to a text and gets `out` more, `turns` times. Returns the prompts' cached tokens."""
-    tokens, cached = range(manager.model.config.vocab_size - out - 16), 0
 
-    def ask(user: int, turn: int) -> None:
-        texts[user] += random.choices(tokens, k=new)
-        manager.add_request(texts[user], f"{user} {turn}", max_new_tokens=out)
-
-    for user in range(len(texts)):
-        ask(user, 1)
-    for _ in range(len(texts) * turns):
+    def answer() -> tuple[str, list[int], int]:
         if (output := manager.get_result(timeout=120)) is None or output.error is not None:
             raise RuntimeError(f"A request failed: {output.error if output else 'it took too long'}")
-        user, turn = map(int, output.request_id.split())
-        if output.generated_tokens != list(range(texts[user][-1] + 1, texts[user][-1] + 1 + out)):
+        last = texts[int(output.request_id.split()[0])][-1]
+        if output.generated_tokens != list(range(last + 1, last + 1 + out)):
             raise AssertionError("The model has lost count, so the rate of right drafts is unknown.")
-        texts[user] += output.generated_tokens
-        cached += output.cached_tokens
-        if turn < turns:
-            ask(user, turn + 1)
-    return cached
+        return output.request_id, output.generated_tokens, output.cached_tokens
+
+    def ask(name: str, prompt: list[int]) -> None:
+        manager.add_request(prompt, name, max_new_tokens=out)
+
+    return workload.converse(ask, answer, texts, turns, new, range(manager.model.config.vocab_size - out - 16))
 
 
 def agents(
