@@ -93,7 +93,7 @@ class QuantisedExperts(nn.Module):
         self.count, self.activation, self.names = len(experts), first.activation, first.names
         self.projections: dict[str, _Projection] = {}
         # A graph reads a pointer table, so the table lives for as long as the address of its stack holds.
-        self._tables: dict[str, tuple[object, Tensor]] = {}
+        self._tables: dict[str, tuple[object, list[Tensor]]] = {}
         for stack, names in stacked_projections(self.names).items():
             end = 0
             for name in names:
@@ -170,15 +170,23 @@ class QuantisedExperts(nn.Module):
                 mlp.add_module(name, self._module(name, self._apart(name, expert)))
         return ExpertList(mlps).train(self.training)
 
-    def _table(self, name: str) -> Tensor:
+    def _located(self, name: str) -> list[Tensor]:
+        """Returns the pointer table, and a stand-in for the codes and each scale, of which kernels read only the dtype.
+
+        Views in their place would keep a stack's memory after it has been moved or offloaded.
+        """
         own = self.projections[name]
         rows = getattr(self, own.stack)
         place = rows.device, (first := rows.data_ptr())
         if name not in self._tables or self._tables[name][0] != place:
-            starts = [span.start for span, _, _ in own.places.values()][: 1 + own.scales]
-            addresses = [first + expert * rows.stride(0) + start for expert in range(self.count) for start in starts]
-            self._tables[name] = place, upload(addresses, rows.device).view(self.count, -1)
+            spans, dtypes, _ = zip(*list(own.places.values())[: 1 + own.scales])
+            addresses = [first + expert * rows.stride(0) + span.start for expert in range(self.count) for span in spans]
+            table = upload(addresses, rows.device).view(self.count, -1)
+            self._tables[name] = place, [table, *(table.new_empty(1, dtype=dtype) for dtype in dtypes)]
         return self._tables[name][1]
+
+    def _table(self, name: str) -> Tensor:
+        return self._located(name)[0]
 
     def stacks(self, loras: dict[str, Lora] | None = None) -> list[Weight] | None:
         """Returns a stacked `Weight` for each projection, or None if no kernel reads them."""
@@ -186,8 +194,7 @@ class QuantisedExperts(nn.Module):
         for name, own in self.projections.items():
             if (like := own.like) is None:
                 return None
-            data, *scales = list(self._parts(name, 0).values())[: 1 + own.scales]
-            self._table(name)  # it cannot be uploaded while a graph is captured
+            _, data, *scales = self._located(name)  # the table cannot be uploaded while a graph is captured
             stacks.append(
                 like._replace(
                     data=data, scales=tuple(scales), lora=(loras or {}).get(name), table=partial(self._table, name),

@@ -1,15 +1,18 @@
 """One adapter fits quantised and full experts, whether it is stacked or has tensors for each expert."""
 
 import copy
+import gc
 import json
 from types import SimpleNamespace
 
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import BitsAndBytesConfig, FineGrainedFP8Config, Trainer, TrainingArguments
 
 from benchmarks.quantised import quantise
+from modeling.compat.torch_ops import OperatorMode
 from modeling.layers.experts import ExpertList, Experts
 from modeling.layers.quantised_experts import QuantisedExperts
 from modeling.runtime.runner import resolve_model
@@ -253,6 +256,17 @@ def test_moved_stacks_drop_the_graphs_and_are_read_at_their_new_place(case):
         old.zero_()
     assert resolve_model(model.base_model) is not resolved
     assert torch.equal(model.generate(IDS, max_new_tokens=4), before)
+
+
+@once
+def test_stacks_are_resolved_without_a_torch_operation_and_keep_no_moved_memory(case):
+    experts = next(module for module in case.quantised().modules() if isinstance(module, QuantisedExperts))
+    experts.stacks()
+    with OperatorMode(lambda operator, _: pytest.fail(operator.name)):
+        assert experts.stacks()
+    old, experts.down_proj.data = StorageWeakRef(experts.down_proj.untyped_storage()), experts.down_proj.data.clone()
+    gc.collect()
+    assert old.expired()
 
 
 @once
