@@ -13,6 +13,11 @@ from ..ops.linear.quantised import quantised_linear
 from ..ops.linear.weight import Lora, Weight, quantised_weight
 
 
+def dtype_after(fn: Callable[[Tensor], Tensor], dtype: torch.dtype) -> torch.dtype:
+    """Returns what `Module._apply(fn)` makes of a dtype, so that a cast also reaches modules without a float weight."""
+    return fn(torch.empty(0, dtype=dtype, device="cpu")).dtype
+
+
 class QuantisedLinear(nn.Linear):
     """The codes and scales are frozen parameters, since buffers are not offloaded. PEFT adapts it as a Linear.
 
@@ -52,6 +57,7 @@ class QuantisedLinear(nn.Linear):
                     return tensor.to(probe.device)
             return fn(tensor)
 
+        self.compute_dtype = dtype_after(fn, self.compute_dtype)
         return super()._apply(keeping_type, recurse)
 
     def _tensors(self) -> list[Tensor]:
@@ -81,7 +87,7 @@ class QuantisedEmbedding(nn.Embedding):
         self.weight = nn.Parameter(codes, requires_grad=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantisedEmbedding":
-        self.compute_dtype = fn(torch.empty(0, dtype=self.compute_dtype, device="cpu")).dtype
+        self.compute_dtype = dtype_after(fn, self.compute_dtype)
         return super()._apply(fn, recurse)
 
     def stored(self) -> Weight:

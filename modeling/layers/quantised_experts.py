@@ -24,7 +24,7 @@ from ..ops.numerics import ceil_div
 from ..ops.transfer import upload
 from .experts import ExpertList, stacked_projections, with_own_storage
 from .mlp import MLP
-from .quantised import QuantisedLinear
+from .quantised import QuantisedLinear, dtype_after
 
 _ALIGNMENT = 128  # bytes. The kernels need 16, and read whole cache lines.
 _Parts = dict[str, Tensor]
@@ -135,7 +135,7 @@ class QuantisedExperts(nn.Module):
         return isinstance(self.projections[self.names[0]].settings, FourBit)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantisedExperts":
-        self.compute_dtype = fn(torch.empty(0, dtype=self.compute_dtype, device="cpu")).dtype
+        self.compute_dtype = dtype_after(fn, self.compute_dtype)
         return super()._apply(fn, recurse)
 
     def requires_grad_(self, requires_grad: bool = True) -> "QuantisedExperts":
@@ -158,6 +158,7 @@ class QuantisedExperts(nn.Module):
         module = self.projections[name].settings.build(parts)
         if isinstance(module, QuantisedLinear):
             module.rounds_inputs &= self.rounds_inputs
+            module.compute_dtype = self.compute_dtype
         return module
 
     def separate(self) -> ExpertList:

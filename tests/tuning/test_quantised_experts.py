@@ -15,7 +15,7 @@ from benchmarks.quantised import quantise
 from modeling.compat.torch_ops import OperatorMode
 from modeling.layers.experts import ExpertList, Experts
 from modeling.layers.quantised_experts import QuantisedExperts
-from modeling.runtime.runner import resolve_model
+from modeling.runtime.resolved import resolve_model
 
 from ..hub.helpers import command
 from ..loading import checkpoints
@@ -236,6 +236,15 @@ def test_trainer_resumes_with_checkpointing_where_it_stopped(case, tmp_path):
 def test_experts_that_cannot_be_stacked_refuse_a_stacked_adapter(case):
     with pytest.raises(ValueError, match="are separate modules. Load the model without stack_experts=False"):
         adapted(case.quantised(stack_experts=False), target_modules=["q_proj"], target_parameters=case.targets)
+
+
+@once
+@pytest.mark.parametrize("stacks", [[], UNGATED])
+def test_adapters_take_the_dtype_that_the_model_was_cast_to(stacks):
+    model = quantise(tiny_model("nemotron_h-moe"), "fp8").to(torch.bfloat16)
+    config = LoraConfig(target_modules="all-linear", target_parameters=stacks)
+    model = get_peft_model(model, config, autocast_adapter_dtype=False)
+    assert {weight.dtype for name, weight in model.named_parameters() if "lora_" in name} == {torch.bfloat16}
 
 
 @once
