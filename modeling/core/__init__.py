@@ -1,1 +1,1 @@
-"""What every family inherits: config, base model, heads, cache, generation and loading."""
+"""What every family inherits: the config, the inner model, the heads, the cache, generation, loading and saving."""

@@ -18,7 +18,7 @@ from ..ops.linear.weight import Weight
 from .division import Division
 from .mlp import MLP
 
-# Resolving separate experts is slow. So a pass may supply their earlier stacks, by the id of each layer's list.
+# Resolving separate experts is slow. So a pass may supply their cached stacks, by the id of each layer's list.
 KNOWN_STACKS: ContextVar[dict[int, list[Weight] | None] | None] = ContextVar("stacks", default=None)
 
 

@@ -1,6 +1,6 @@
 """The two ways in which an operation finds a layer's state.
 
-`Slots` is for inference on a GPU: the tokens of all sequences lie in one row, and kernels change the pool in place.
+`Slots` is for the in-place kernels, on a GPU or a CPU: the tokens of all sequences lie in one row.
 `RecurrentRows` and `KeyValueRows` serve everything else: each sequence is a row, and the state is read out of the
 pool and written back, so that gradients pass through it.
 """
@@ -13,7 +13,7 @@ from torch import Tensor
 from .segments import Segments
 
 # The columns of a sequence's record: its slot, where its new tokens start, their count, the tokens before them, how
-# many of those are still in the log (see ssd/step.py), and the tokens, old and new, of the sequences before it.
+# many of those are still in the log (see ssd/log.py), and the tokens, old and new, of the sequences before it.
 SLOT, START, COUNT, PAST, LOGGED, EARLIER, COLUMNS = range(7)
 # The columns of a layer's row in the address table. A recurrent layer has up to three convolutions from CONV on, and
 # then the seed with which a narrow state is rounded.

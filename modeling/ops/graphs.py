@@ -14,6 +14,7 @@ from torch import Tensor
 from ..compat.torch_cuda import one_per_process, release_capture_pool
 
 Result = TypeVar("Result", Tensor, list[Tensor])
+_PATIENCE = 0.25  # seconds that a capture waits for the other threads
 
 
 def graphs_turned_off() -> bool:
@@ -55,13 +56,13 @@ class CaptureLock:
                 self._wait(threading.get_ident())
 
     @contextmanager
-    def alone(self, patience: float = 0.25) -> Iterator[bool]:
+    def alone(self) -> Iterator[bool]:
         """Yields whether all others came to rest in time. One may be blocked for good, in a streamer for instance."""
         me = threading.get_ident()
         with self._changed:
             self._wait(me)
             self._holder = me
-            quiet = self._changed.wait_for(lambda: set(self._inside) <= self._waiting | {me}, patience)
+            quiet = self._changed.wait_for(lambda: set(self._inside) <= self._waiting | {me}, _PATIENCE)
         try:
             yield quiet
         finally:
@@ -78,7 +79,7 @@ class CaptureLock:
             self._waiting.discard(me)
 
 
-CAPTURE_LOCK = one_per_process("turnstile", CaptureLock())
+CAPTURE_LOCK = one_per_process("turnstile", CaptureLock())  # exports of every version share it by this name
 _CAPTURE_STREAMS: dict[torch.device, torch.cuda.Stream] = {}  # one each, as cuBLAS keeps a workspace for every stream
 
 

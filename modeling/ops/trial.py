@@ -75,10 +75,10 @@ def _cases(time: int, device: torch.device) -> Iterator[Case]:
 
 
 def _results(backend: str, case: Case, device: torch.device, training: bool) -> list[Tensor]:
-    """The output, and in training the first input's gradient. Triton's interpreter has no bfloat16."""
+    """The output, and in training the first input's gradient."""
     TRIAL_BACKEND.set(backend)
     (_, operation, shapes), generator = case, torch.Generator().manual_seed(0)
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32  # Triton's interpreter has no bfloat16
     inputs = [torch.randn(shape, generator=generator).div_(2).to(device, dtype) for shape in shapes]
     inputs = [inputs[0].requires_grad_(training), *(nn.Parameter(each, training) for each in inputs[1:])]
     with torch.set_grad_enabled(training), torch.autograd.set_multithreading_enabled(False):

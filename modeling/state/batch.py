@@ -1,4 +1,4 @@
-"""What describes one pass through the layers. It travels beside the hidden states, and nothing in it changes."""
+"""What describes one pass through the layers. It travels beside the hidden states."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol

@@ -1,4 +1,4 @@
-"""A pass in which each sequence is a row of the hidden states. It serves training, the CPU, and hooked modules."""
+"""A pass in which each sequence is a row of the hidden states. It serves all that the in-place kernels cannot."""
 
 import copy
 from collections.abc import Callable

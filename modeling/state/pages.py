@@ -84,7 +84,7 @@ class PageTable:
         return sources, targets
 
     def unowned(self, writes: Iterable[tuple[int, int, int]]) -> Iterator[tuple[int, int, int]]:
-        """Finds the writes that lack an unshared page. Returns their slots, their columns and any present pages."""
+        """Yields the slot, the column and any present page of each write that lacks an unshared page."""
         for slot, past, count in writes:
             needed = self.pages_for(past + count)
             if needed > self.rows.shape[1]:
