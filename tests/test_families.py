@@ -16,7 +16,6 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from modeling.families import FAMILIES
-from modeling.ops.backends import say_once
 
 from .loading.checkpoints import stock_class
 from .tiny import TINY, random_ids, tiny_config, tiny_model, using
@@ -246,10 +245,9 @@ def test_a_key_that_would_change_the_model_is_refused(name, key, value):
         ("plamo2", {"sliding_window": 99}),
     ],
 )
-def test_a_key_that_the_publishers_code_ignores_too_is_mentioned(name, changes, caplog):
-    say_once.cache_clear()
+def test_a_key_that_the_publishers_code_ignores_too_is_mentioned(name, changes, caplog, said):
     tiny_config(name, **changes)
-    assert [f"`{next(iter(changes))}`" in record.message for record in caplog.records] == [True]
+    assert said(f"`{next(iter(changes))}`") == len(caplog.records) == 1
 
 
 def test_keys_that_agree_with_the_model_pass(tmp_path):

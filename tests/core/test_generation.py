@@ -22,7 +22,7 @@ from modeling import HybridCache
 from modeling.core.cache import CACHE_KEY
 
 from ..ops.compare import DEVICE
-from ..tiny import TINY, lengths_at, random_ids, tiny_model
+from ..tiny import TINY, close, lengths_at, random_ids, tiny_model, using
 
 
 @pytest.fixture(scope="module", params=TINY)
@@ -247,7 +247,7 @@ def test_hidden_states_and_attentions(model):
         bare = model(out.sequences[1:, :-1][:, mask[1].bool()], **options)
     assert len(want.hidden_states) == model.config.num_hidden_layers + 1
     for layer, states in enumerate(want.hidden_states):
-        torch.testing.assert_close(torch.cat([step[layer] for step in out.hidden_states], 1), states, atol=3e-4, rtol=0)
+        close(torch.cat([step[layer] for step in out.hidden_states], 1), states)
     for layer, weights in enumerate(want.attentions):
         real = mask[1].bool()
         torch.testing.assert_close(out.attentions[-1][layer], weights[:, :, -1:], atol=1e-4, rtol=0)
@@ -268,7 +268,7 @@ def test_a_decode_step_compiles_whole(model):
     for t in range(58, 63):
         got = step(ids[:, t : t + 1].clone(), mask[:, : t + 1].clone() if masked else None, **{CACHE_KEY: cache}).logits
         real = mask[:, t].bool()
-        torch.testing.assert_close(got[real, 0], want[real, t], atol=3e-4, rtol=0)
+        close(got[real, 0], want[real, t])
     assert 1 <= len(graphs) <= 2
 
 
@@ -287,6 +287,22 @@ def test_phi4flash_sends_only_the_kept_positions_through_its_cross_decoder(monke
     before, after = (lengths_at(layer, monkeypatch) for layer in model.model.layers[5:7])
     run(model, *prompt(rows=1, time=16), new=1)
     assert (before, after) == ([16], [1])
+
+
+@pytest.mark.once
+@torch.no_grad()
+def test_the_last_mlp_reads_only_the_kept_positions_unless_it_holds_a_module_of_the_callers(monkeypatch):
+    class Own(torch.nn.Sequential):
+        pass
+
+    model, ids = tiny_model("nemotron_h", hybrid_override_pattern="M-").to(DEVICE), prompt(rows=1, time=16)[0]
+    want, last = model(ids).logits[:, -1:], model.backbone.layers[-1]
+    lengths = lengths_at(last, monkeypatch)
+    with using("triton"):
+        for expected in (1, 16):
+            close(model(ids, logits_to_keep=1).logits, want)
+            assert lengths[-1] == expected
+            last.mixer.up_proj = Own(last.mixer.up_proj)
 
 
 def test_a_checkpoint_that_says_use_cache_false_still_generates_with_one():
@@ -320,8 +336,8 @@ def test_our_beam_search_equals_transformers(seed):
     ours, stock = model.generate(ids, **options), model.generate(ids, **options, output_hidden_states=True)
     assert list(ours) == [key for key in stock if key != "hidden_states"]
     for key in ours.keys() - {CACHE_KEY, "scores", "logits"}:
-        torch.testing.assert_close(ours[key], stock[key], atol=3e-4, rtol=0)
+        close(ours[key], stock[key])
     for key in ours.keys() & {"scores", "logits"}:  # which of the beams that have ended stay in their rows is a tie
         assert len(ours[key]) == len(stock[key])
-        torch.testing.assert_close(ours[key][:2], stock[key][:2], atol=3e-4, rtol=0)
+        close(ours[key][:2], stock[key][:2])
     assert ours[CACHE_KEY].get_seq_length() == stock[CACHE_KEY].get_seq_length()

@@ -11,7 +11,6 @@ from modeling.ops import launch as launching
 from modeling.ops import precompiler
 from modeling.ops.launch import launch
 
-pytestmark = pytest.mark.once
 X = torch.zeros(8)
 
 

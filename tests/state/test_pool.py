@@ -10,7 +10,7 @@ from modeling.core.cache import rows_of
 from modeling.state import pool as pool_module
 from modeling.state.journal import Call, Journal
 
-from ..tiny import random_ids, tiny_model
+from ..tiny import close, random_ids, tiny_model
 
 
 @pytest.fixture
@@ -60,9 +60,9 @@ def test_nan_reaches_no_other_row_and_outlives_no_crop(name):
     cache.activate_past_recording()
     poisoned = model.get_input_embeddings()(ids[:, 8:]) * torch.tensor([torch.nan, 1])[:, None, None]
     got = model(inputs_embeds=poisoned, attention_mask=mask, past_key_values=cache).logits
-    torch.testing.assert_close(got[1], want[1, 8:], atol=3e-4, rtol=0)
+    close(got[1], want[1, 8:])
     cache.crop(-4)
-    torch.testing.assert_close(model(ids[:, 8:9], past_key_values=cache).logits, want[:, 8:9], atol=3e-4, rtol=0)
+    close(model(ids[:, 8:9], past_key_values=cache).logits, want[:, 8:9])
 
 
 def test_the_journal_touches_only_the_calls_that_it_returns_or_drops():
