@@ -55,14 +55,16 @@ class Activations(NamedTuple):
 
 
 def run_layers(
-    model: Decoder, embeddings: Tensor, batch: Batch, tail: Tail | None, direct: bool, inputs_of: Container[int] = ()
-) -> list[Tensor]:
+    model: Decoder, embeddings: Tensor, batch: Batch, tail: Tail | None, direct: bool, inputs_of: Container[int] = (),
+    cuts_early: bool = False,
+) -> list[Tensor]:  # fmt: skip
     """Returns the final hidden states, the inputs of the layers in `inputs_of`, and any routers' logits.
 
     `direct` skips the layers' module calls, which leaves each residual sum to the next norm's kernel.
+    `cuts_early` is the answer of `may_cut_early`, for a direct pass.
     """
     hidden, pipeline = model.begin(embeddings), None if model.peers is None else model.peers.pipeline
-    if direct and tail is not None and not inputs_of and _may_cut_early(model, tail):
+    if cuts_early and tail is not None and tail.batch is not None and not inputs_of and model.peers is None:
         before = advance(model, range(len(model.blocks) - 1), Activations(hidden, None, []), batch, tail, direct)[0]
         return [_finish_early(model, before, batch, tail)]
     if pipeline is None:
@@ -137,9 +139,9 @@ def finish(model: Decoder, activations: Activations, batch: Batch, tail: Tail | 
     return model.finish(activations.residual, activations.hidden, batch, *activations.shared)
 
 
-def _may_cut_early(model: Decoder, tail: Tail) -> bool:
+def may_cut_early(model: Decoder) -> bool:
     """Whether the last block is an MLP that only the tail's tokens need. A caller's module sees every token."""
-    if tail.batch is None or model.positionwise_from is not None or model.peers is not None:
+    if model.positionwise_from is not None:
         return False
     layer = model.blocks[-1]
     parts = walk([layer])

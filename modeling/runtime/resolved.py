@@ -20,7 +20,7 @@ from ..layers.quantised_experts import QuantisedExperts
 from ..ops.linear.rounding import NORMS_ROUND
 from ..state.specs import Specs
 from .graphs import Graphs
-from .layer_loop import Decoder, roots
+from .layer_loop import Decoder, may_cut_early, roots
 from .others import Limits
 from .stages import find_places, find_stages, placement_fallback_reason
 from .watch import Watch, is_foreign, is_observed, is_plain_inside, walk
@@ -49,6 +49,7 @@ class ResolvedModel:
         self.narrow = {type(spec) for spec in self.specs.values() if spec.narrow}
         in_pipeline = model.peers is not None and model.peers.pipeline is not None
         self.expands_keys = any(isinstance(mixer, MLA) for mixer in mixers) and not in_pipeline
+        self.cuts_early = may_cut_early(model)
         self.rounds = any(getattr(module, "rounds_inputs", False) for module in modules)
         self._kinds = [weakref.ref(mixer) for mixer in {type(mixer): mixer for mixer in mixers}.values()]
         self.layers = max(self.specs, default=0) + 1

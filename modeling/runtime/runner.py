@@ -211,7 +211,7 @@ class ModelRunner:
                 stateless = model.positionwise_from is not None and model.positionwise_from >= resolved.layers
                 tail = Tail(lambda x: x.index_select(1, wanted), flat if stateless else None, lambda x: x)
             with using_tiles(flat.tiles[0]) if flat.tiles else nullcontext():
-                return run_layers(model, embeddings, flat, tail, True, batch.hidden_layers)
+                return run_layers(model, embeddings, flat, tail, True, batch.hidden_layers, resolved.cuts_early)
 
     def _with_adapters(self, shape: BatchShape) -> BatchShape:
         """Each sequence may have an adapter of its own, and the padding has none."""

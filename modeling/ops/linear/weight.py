@@ -30,8 +30,8 @@ class Weight(NamedTuple):
     data: the values of a dense matrix, or the codes of a quantised one.
     scales: the format's other tensors, in the order of `Format.parts`. `group` columns share a scale.
     experts: the number of matrices in a stack, or 0. The factors of a stack's adapter are stacks too.
-    table: returns a stack's pointer table, which has a row of addresses for each expert. `data` and `scales` are then
-        the first expert's. In a stack without a table, they have a leading axis of experts.
+    table: returns a stack's pointer table, which has a row of addresses for each expert. Of `data` and `scales`, only
+        the dtype and device then count. In a stack without a table, they have a leading axis of experts.
     rounds: its checkpoint declares FP8 activations, and the FP8 tensor cores can take it (see rounding.py).
     """
 
