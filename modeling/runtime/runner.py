@@ -108,7 +108,7 @@ class ModelRunner:
         on_cpu = in_place and has_cpu_kernels(like)
         if on_cpu:  # its kernels keep no log, and only a padded pass folds in one that a GPU has left
             in_place = not any(sequence.progress.logged for sequence in batch.sequences)
-            pad = (lambda _: None) if self.resolved.has_foreign else taped
+            pad = taped if pad(batch.shape) and not self.resolved.has_foreign else lambda _: None
         if not (in_place and batch.verifies):
             batch.pool.pending.synchronize()
         if in_place and (batch.is_rectangular or not self.resolved.observed):

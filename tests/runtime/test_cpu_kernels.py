@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from transformers import ContinuousBatchingConfig
 
 from modeling import HybridCache
 from modeling.core.cache import rows_of
@@ -106,6 +107,13 @@ def test_a_tape_gives_the_bits_of_the_pass_that_it_recorded(name, monkeypatch):
     monkeypatch.setenv("HYBRIDLM_CUDA_GRAPHS", "0")
     eager = [model.generate(random_ids(2, 5, seed), max_new_tokens=5, **options).logits for seed in (0, 1)]
     torch.testing.assert_close(taped, eager, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("wanted", [None, False])
+def test_batching_records_tapes_unless_graphs_are_turned_off(wanted):
+    model = tiny_model("nemotron_h", hybrid_override_pattern="M-")
+    model.generate_batch([[5, 6]], None, ContinuousBatchingConfig(use_cuda_graph=wanted), max_new_tokens=5)
+    assert bool(resolve_model(model.base_model).graphs.kept) == (wanted is None)
 
 
 @pytest.mark.parametrize("read", [torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.numpy, torch.nonzero, bool])
