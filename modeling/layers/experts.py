@@ -12,7 +12,7 @@ from ..compat.calibration import calibrates_all_experts
 from ..compat.peft_layers import stacked_loras
 from ..compat.torch_modules import all_plain, child_of_each, hooked, linear_parameters
 from ..ops.activation.entry import Activation
-from ..ops.experts.entry import cpu_stacks, experts, experts_of_stacks, one_by_one, takes_stacks
+from ..ops.experts.entry import experts, experts_of_stacks, one_by_one, readable_stacks, takes_stacks
 from ..ops.experts.stacks import resolve_separate, resolve_stacked
 from ..ops.linear.weight import Weight
 from .division import Division
@@ -151,7 +151,7 @@ class ExpertList(nn.ModuleList):
         def resolve() -> list[Weight] | None:
             return (KNOWN_STACKS.get() or {}).get(id(self)) or self.stacks()
 
-        if stacks := resolve() if takes_stacks(x) else cpu_stacks(x, chosen, resolve):
+        if stacks := readable_stacks(x, chosen, resolve):
             return experts_of_stacks(x, chosen, weights, stacks, cast(MLP, next(iter(self))).activation)
         mlps, training, calibrating = list(self), torch.is_grad_enabled(), calibrates_all_experts()
 

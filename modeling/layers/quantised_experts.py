@@ -15,7 +15,7 @@ from ..compat.bitsandbytes import FourBit, four_bit_parts
 from ..compat.peft_layers import Factors
 from ..compat.torch_modules import hooked, tensors
 from ..ops.activation.entry import activate
-from ..ops.experts.entry import cpu_stacks, experts_of_stacks, one_by_one, takes_stacks
+from ..ops.experts.entry import experts_of_stacks, one_by_one, readable_stacks
 from ..ops.experts.stacks import stacked_lora
 from ..ops.linear.formats import Format
 from ..ops.linear.resolve import resolve_weight
@@ -220,7 +220,7 @@ class QuantisedExperts(nn.Module):
     ) -> Tensor:
         """adapters: the LoRA factors that are on, each with the name of its parameter."""
         loras = self._loras(adapters)
-        if stacks := self.stacks(loras) if takes_stacks(x) else cpu_stacks(x, chosen, partial(self.stacks, loras)):
+        if stacks := readable_stacks(x, chosen, partial(self.stacks, loras)):
             return experts_of_stacks(x, chosen, weights, stacks, self.activation)
         # Indexing a trained factor would make a gradient of all the experts' size for each expert.
         factors = {name: (lora.A.data.unbind(), lora.B.data.unbind(), lora.scale) for name, lora in loras.items()}

@@ -32,7 +32,7 @@ def experts(
         shapes = ", ".join(str(tuple(t.shape)) for t in (x, chosen, weights, up, down))
         raise ValueError(f"The experts' x, chosen, weights, up and down do not fit together (gated={gated}): {shapes}.")
     ordinary = type(x) is Tensor and x.dtype == up.dtype == down.dtype and activation.name in KERNEL_ACTIVATIONS
-    if stacks := cpu_stacks(x, chosen, lambda: [dense_stack(up), dense_stack(down)]):
+    if has_cpu_kernels(x) and (stacks := readable_stacks(x, chosen, lambda: [dense_stack(up), dense_stack(down)])):
         return experts_of_stacks(x, chosen, weights, stacks, activation)
     if ordinary and 0 < len(x) <= FEW_TOKENS and has_triton_steps(x):
         from .step import experts_step
@@ -56,8 +56,10 @@ def takes_stacks(x: Tensor) -> bool:
     return type(x) is Tensor and x.numel() > 0 and choose("experts", x) == "triton"
 
 
-def cpu_stacks(x: Tensor, chosen: Tensor, resolve: Callable[[], list[Weight] | None]) -> list[Weight] | None:
-    """Returns the stacks if the CPU's product reads them all, and is the faster choice for these tokens."""
+def readable_stacks(x: Tensor, chosen: Tensor, resolve: Callable[[], list[Weight] | None]) -> list[Weight] | None:
+    """Returns the stacks for `experts_of_stacks`. On a CPU it must read them all, and be the faster choice."""
+    if takes_stacks(x):
+        return resolve()
     if not has_cpu_kernels(x) or autocasting(x) or not (stacks := resolve()):
         return None
     from .cpu import can_take
