@@ -13,7 +13,8 @@ from benchmarks.quantised import quantise
 from modeling.layers.experts import ExpertList
 from modeling.parallel.divided import run_by
 from modeling.runtime import buckets, prefill
-from modeling.runtime.runner import ModelRunner, resolve_model
+from modeling.runtime.resolved import resolve_model
+from modeling.runtime.runner import ModelRunner
 
 from ..tiny import random_ids, tiny_model, using
 
@@ -76,10 +77,10 @@ def last_experts(model):
 
 @pytest.mark.parametrize("name", CHANGES | WITHOUT_EFFECT)
 def test_a_change_to_one_expert_drops_the_graphs(name, model):
-    stage = resolve_model(model.backbone)
-    assert resolve_model(model.backbone) is stage
+    resolved = resolve_model(model.backbone)
+    assert resolve_model(model.backbone) is resolved
     (CHANGES | WITHOUT_EFFECT)[name](last_experts(model))
-    assert resolve_model(model.backbone) is not stage
+    assert resolve_model(model.backbone) is not resolved
 
 
 @pytest.mark.slow
@@ -89,10 +90,10 @@ def test_a_long_pass_follows_a_change(name, model, passes):
     with using("torch"):
         before = model(LONG).logits
     with using("triton"):
-        stage = resolve_model(model.backbone)
+        resolved = resolve_model(model.backbone)
         CHANGES[name](last_experts(model))
         got = model(LONG).logits
-        assert resolve_model(model.backbone) is not stage and bool(passes) == (name != "forward")
+        assert resolve_model(model.backbone) is not resolved and bool(passes) == (name != "forward")
     with using("torch"):
         want = model(LONG).logits
     torch.testing.assert_close(got, want, atol=3e-4, rtol=0)
@@ -114,13 +115,13 @@ def test_a_long_pass_through_a_list_of_the_same_experts_keeps_the_graphs(model):
     experts = last_experts(model)
     run_by(experts, ExpertList(experts))
     with using("triton"):
-        stage = resolve_model(model.backbone)
+        resolved = resolve_model(model.backbone)
         model(LONG)
-        assert resolve_model(model.backbone) is stage
+        assert resolve_model(model.backbone) is resolved
 
 
 @torch.no_grad()
-def test_packed_prompts_take_the_known_sides_until_an_expert_changes(model, events):
+def test_packed_prompts_take_the_known_stacks_until_an_expert_changes(model, events):
     packed = {"input_ids": LONG[:, :2], "position_ids": torch.tensor([[0, 0]])}
     with using("triton"):
         resolve_model(model.backbone)
@@ -134,7 +135,7 @@ def test_packed_prompts_take_the_known_sides_until_an_expert_changes(model, even
     assert (got - before).abs().max() > 0.01
 
 
-def test_training_on_a_cache_does_not_take_the_sides_of_inference(model):
+def test_training_on_a_cache_does_not_take_the_stacks_of_inference(model):
     CHANGES["adapter"](experts := last_experts(model))
     with using("triton"):
         model(LONG[:, :2], use_cache=True).logits.sum().backward()
@@ -143,9 +144,9 @@ def test_training_on_a_cache_does_not_take_the_sides_of_inference(model):
 
 def test_another_chance_of_dropout_drops_the_graphs(model):
     config = LoraConfig(target_modules=LORA.target_modules, lora_dropout=0.5)
-    stage = resolve_model(inject_adapter_in_model(config, model).backbone)
+    resolved = resolve_model(inject_adapter_in_model(config, model).backbone)
     last_experts(model)[1].up_proj.lora_dropout.default.p = 0.25
-    assert resolve_model(model.backbone) is not stage
+    assert resolve_model(model.backbone) is not resolved
 
 
 def test_a_replaced_expert_is_freed_before_the_next_pass(model):

@@ -61,9 +61,6 @@ class Tile(NamedTuple):
                 words += (_in_fours(ab, cd, (k, k + 1, LANES + k, LANES + k + 1)) for k in (0, 2))
         return words
 
-    def gathered(self, offset: int, dtype: torch.dtype) -> Value:
-        return vector([(self.codes + (offset + self.stride * row)).view(dtype)[0] for row in range(LANES)])
-
     def of_group(self, part: int = 0, height: int = 1, dtype: torch.dtype | None = None) -> Value:
         """Loads each row's value for this column from a tensor in which `height` rows share one."""
         start = self.scales[part] + self.column // self.group

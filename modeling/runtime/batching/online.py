@@ -22,7 +22,7 @@ from ..drafting.method import Method
 from ..drafting.speculator import StateSpeculator
 from ..ends import Ends, LanguageModel, home_device
 from ..engine import Engine
-from ..request import Request
+from ..request import Request, error_text
 from ..resolved import resolve_model
 from ..runner import ModelRunner
 from ..sampler import Sampler
@@ -222,7 +222,7 @@ class OnlineEngine(Engine):
         self.scheduler.pool.follower = speculator if isinstance(speculator, StateSpeculator) else None
 
     def _fail(self, request: Request, error: Exception) -> None:
-        self.end(request, str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}")
+        self.end(request, error_text(error))
         self.report([request])
 
     def _salt(self, request: Request) -> int:
