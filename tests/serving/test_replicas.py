@@ -14,6 +14,7 @@ from itertools import takewhile
 import psutil
 import pytest
 
+from examples import ray_prompts
 from modeling.serving import launch
 from modeling.serving.front import conversation_of
 
@@ -125,7 +126,8 @@ def test_the_turns_of_a_conversation_have_one_name_in_every_protocol():
 @pytest.mark.slow
 def test_the_ray_data_example_answers_every_line(folder, tmp_path):
     prompts = [f"Tide {n} in 東京, " * (1 + n) for n in range(9)] + [""]
-    rows = [json.dumps({"id": n, "prompt": prompt}, ensure_ascii=False) for n, prompt in enumerate(prompts)]
+    given = [{"id": n, "prompt": p, "day": "2024-01-01", "any": [2**70, "a"][n % 2]} for n, p in enumerate(prompts)]
+    rows = [json.dumps(row, ensure_ascii=False) for row in given]
     (tmp_path / "in.jsonl").write_text("\n".join(rows) + "\n", encoding="utf-8")
     example = (sys.executable, ROOT / "examples" / "ray_prompts.py", folder, "in.jsonl", "out", "--max-new-tokens", 3)
     run(*example, cwd=tmp_path, PYTHONPATH=PYTHONPATH, CUDA_VISIBLE_DEVICES="")
@@ -134,5 +136,16 @@ def test_the_ray_data_example_answers_every_line(folder, tmp_path):
     model, tokenizer = launch.load(launch.Options(str(folder), device="cpu"))
     want = model.generate_batch(tokenizer(prompts[:-1]).input_ids, max_new_tokens=3).values()
     texts = [tokenizer.decode(output.generated_tokens, skip_special_tokens=True) for output in want]
-    assert [(row["prompt"], row["answer"], row["error"]) for row in got] == [(p, t, "") for p, t in zip(prompts, texts)]
+    assert got == [{**row, "answer": text, "error": ""} for row, text in zip(given, texts)]
     assert "is empty" in empty["error"]
+
+
+def test_the_example_reads_prompts_as_windows_saves_them_and_names_a_bad_line(tmp_path):
+    path, line = tmp_path / "in.jsonl", '{"prompt": "東京\u2028"}\n'
+    for encoding in ("utf-8-sig", "utf-16"):
+        path.write_text(f"{line} \n{line}", encoding, newline="\r\n")
+        assert ray_prompts.read_lines(path) == [line, line]
+    for bad in ('{"prompt": "a",}', '{"text": "a"}', '{"prompt": 3}', '{"prompt": "\\ud83d"}', "[]"):
+        path.write_text(f"{line}\n{bad}", "utf-8")
+        with pytest.raises(ValueError, match="line 3 is not"):
+            ray_prompts.read_lines(path)
