@@ -1,5 +1,6 @@
 """The config of a block drafter. Its publishers spell a key in several ways, at the top or in `dflash_config`."""
 
+import math
 from collections.abc import Iterator
 from itertools import pairwise
 
@@ -211,7 +212,7 @@ class BlockDrafterConfig(HybridConfig):
             self.need(is_yarn and "factor" in options, key, "plain rotation, or YaRN with a `factor`", vars(self)[key])
         for name in ("rope_theta", "factor", "original_max_position_embeddings"):
             value = settings.get(name, 1)
-            self.need(isinstance(value, int | float) and value > 0, name, "a number above 0", value)
+            self.need(isinstance(value, int | float) and 0 < value < math.inf, name, "a number above 0", value)
 
     def check_target(self, target: PreTrainedConfig, layers: int) -> None:
         """Raises a ValueError unless the drafter can have been made for a model of this config and depth."""

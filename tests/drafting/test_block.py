@@ -184,6 +184,7 @@ def test_a_tensor_without_a_place_is_refused(model, name, tmp_path):
         ("rope_parameters", {"rope_type": "llama3", "factor": 8.0}),
         ("rope_scaling", {"type": "yarn"}),
         ("rope_theta", -1),
+        ("rope_theta", float("inf")),
         ("dspark_markov_rank", 8),
         ("dflash_query_causal", False),
         ("pard_token", 3),
