@@ -11,10 +11,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from modeling.compat.loader import config_from_json
 from modeling.compat.tokenizers import TokenizerClass
 from modeling.families import FAMILIES, public_name
+from modeling.loading.adapter_folder import ADAPTER_CONFIG
 from modeling.loading.files import (
     GENERATION_CONFIG,
-    INDEX,
-    WEIGHTS,
     CheckpointError,
     Shapes,
     describe,
@@ -34,7 +33,6 @@ from modeling.tokenization import TOKENIZER_CONFIG, TOKENIZER_FILE, TOKENIZERS, 
 
 from .flatten import flatten, reference
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _TOKENIZER_FILES = [
     TOKENIZER_CONFIG,
     TOKENIZER_FILE,
@@ -64,11 +62,6 @@ FAMILY_NAMES = tuple(dict.fromkeys(map(family_name, FAMILIES)))
 
 def holds_model(folder: Path) -> bool:
     return (folder / CONFIG).exists() or (folder / ADAPTER_CONFIG).exists() or any(folder.glob("modeling_*.py"))
-
-
-def holds_adapter(folder: Path) -> bool:
-    """Whether it has an adapter and no weights of a model. Some trainers save the base's config beside an adapter."""
-    return (folder / ADAPTER_CONFIG).exists() and not any((folder / name).exists() for name in (WEIGHTS, INDEX))
 
 
 def files_matching(folder: Path, patterns: list[str]) -> list[str]:

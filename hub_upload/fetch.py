@@ -8,20 +8,12 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
+from modeling.loading.adapter_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, base_of_adapter, is_adapter
 from modeling.loading.files import INDEX, WEIGHTS, CheckpointError, weight_files
 
 from . import documents
-from .checkpoint import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    CONFIG,
-    COPIED_FILES,
-    TEXT_FILES,
-    Checkpoint,
-    files_matching,
-    holds_adapter,
-)
-from .merge import Merge, adapter_settings
+from .checkpoint import CONFIG, COPIED_FILES, TEXT_FILES, Checkpoint, files_matching
+from .merge import Merge, mergeable_config
 from .staging import check_destination, check_spared
 
 
@@ -48,7 +40,7 @@ def download(repo: str, revision: str | None, code_only: bool) -> Path:
 
     folder = fetch([CONFIG, INDEX, ADAPTER_CONFIG, *TEXT_FILES, *COPIED_FILES], ["*.py"])
     if (folder / ADAPTER_CONFIG).exists() and not (folder / CONFIG).exists():
-        adapter_settings(folder)
+        mergeable_config(folder)
     else:
         Checkpoint.read(folder)
     fetch([*documents.HUB_PATTERNS, f"*/{CONFIG}"], documents.NO_DOCUMENTS)  # a config marks another model's folder
@@ -80,30 +72,18 @@ def _hub_id(name: str) -> str | None:
 
 def with_base(adapter: Path, base: str | None, destination: Path | None = None) -> Fetched:
     """Merges into `base`, or else into the model that the adapter's config names."""
-    settings, revision = adapter_settings(adapter), None
-    if named := base is None:
-        base, revision = str(settings.get("base_model_name_or_path") or ""), settings.get("revision")
-    if not base:
-        raise CheckpointError(f"{adapter / ADAPTER_CONFIG} names no base model. Pass its folder or hub id as --base.")
-    try:
-        folder = _found(base, str(revision) if revision else None, False, destination)
-    except OSError as error:
-        if not named:
-            raise
-        raise OSError(f"The base model of {adapter} was not found. Pass it as --base. {error}") from error
+    mergeable_config(adapter)  # before the base is downloaded
+    with base_of_adapter(adapter, base) as (name, revision):
+        folder = _found(name, revision, False, destination)
     merge = Merge(Checkpoint.read(folder), adapter)
-    return Fetched(merge.checkpoint, _hub_id(base), merge)
+    return Fetched(merge.checkpoint, _hub_id(name), merge)
 
 
-def is_adapter(folder: Path, base: str | None, code_only: bool) -> bool:
-    """Whether the command is to merge. A folder that also holds a model counts as that, unless `base` is given."""
-    has_config = (folder / ADAPTER_CONFIG).exists()
-    if base is not None and not has_config:
-        raise ValueError(f"--base is for an adapter, but {folder} has no {ADAPTER_CONFIG}. Drop it.")
-    merges = base is not None or holds_adapter(folder)
+def is_to_merge(folder: Path, base: str | None, code_only: bool) -> bool:
+    merges = is_adapter(folder, base)
     if merges and code_only:
         raise ValueError(f"{folder} holds an adapter, whose weights --code-only would leave out. Drop it.")
-    if has_config and not merges:
+    if not merges and (folder / ADAPTER_CONFIG).exists():
         print(f"{folder} holds a model and an adapter. The adapter is left out; `--base {folder}` merges it.")
     return merges
 
@@ -118,6 +98,6 @@ def fetched(
         check_spared(Path(source), [], destination)
     check_destination(destination, force)
     folder = _found(source, revision, code_only, destination)
-    if is_adapter(folder, base, code_only):
+    if is_to_merge(folder, base, code_only):
         return with_base(folder, base, destination)
     return Fetched(Checkpoint.read(folder), _hub_id(source))

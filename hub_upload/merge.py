@@ -5,11 +5,8 @@ module, it is copied with its real weights in their place.
 """
 
 import copy
-import importlib.util
-import math
 import re
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -27,11 +24,12 @@ from modeling.compat.peft import (
 )
 from modeling.families import FAMILIES
 from modeling.layers.experts import Experts
-from modeling.loading.files import CheckpointError, listed, read_headers, read_json
+from modeling.loading.adapter_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_config
+from modeling.loading.files import CheckpointError, listed, read_headers
 from modeling.loading.spellings import Spellings, cuts
 from modeling.loading.tensors import check_tensors
 
-from .checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint, Settings
+from .checkpoint import Checkpoint, Settings
 from .weights import StoredWeights
 
 _TASKS = {"SEQ_CLS": "AutoModelForSequenceClassification", "TOKEN_CLS": "AutoModelForTokenClassification"}
@@ -41,9 +39,9 @@ _OF_THE_ADAPTER = re.compile(r"\.(lora_|trainable_tokens_)")
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module)(?=\.|$)")
 
 
-def adapter_settings(folder: Path) -> Settings:
+def mergeable_config(folder: Path) -> Settings:
     """Returns the adapter's config, once it is known that we can merge it."""
-    settings = read_json(path := folder / ADAPTER_CONFIG)
+    settings, path = read_adapter_config(folder), folder / ADAPTER_CONFIG
     unserved = [key for key in _NO_SUM if settings.get(key)]
     unserved += ["init_lora_weights"] * (settings.get("init_lora_weights", True) not in _PLAIN_STARTS)
     for key in ["peft_type"] * (settings.get("peft_type") != "LORA") + unserved:
@@ -51,14 +49,6 @@ def adapter_settings(folder: Path) -> Settings:
             f"{path} has `{key}` {settings.get(key)!r}, but only a LoRA that adds to its base's stored weights is "
             "merged here. Load it with PEFT, and save `model.merge_and_unload()`."
         )
-    for key, kinds in (("r", (int,)), ("lora_alpha", (int, float))):
-        value: Any = settings.get(key, 1)
-        if type(value) not in kinds or not math.isfinite(value):
-            raise CheckpointError(
-                f"{path} has `{key}` {value!r}. Restore the number that the adapter was trained with."
-            )
-    if importlib.util.find_spec("peft") is None:
-        raise ValueError(f"{folder} holds an adapter, which needs PEFT. Run: pip install peft")
     return settings
 
 
@@ -69,7 +59,7 @@ class Merge:
     """
 
     def __init__(self, base: Checkpoint, folder: Path) -> None:
-        settings, tensors = adapter_settings(folder), _read(folder)
+        settings, tensors = mergeable_config(folder), _read(folder)
         self._stored = StoredWeights(base, "Pass the model that it was made from as --base.")
         self.checkpoint = base.with_adapter(folder)
         if auto_class := _TASKS.get(str(settings.get("task_type"))):

@@ -25,7 +25,7 @@ from modeling.tokenization import TOKENIZER_CONFIG
 
 from .checkpoint import CONFIG, FAMILY_NAMES, TEXT_FILES, Checkpoint, family_code, files_matching
 from .export import write_code, write_merged, write_settings, write_weights
-from .fetch import is_adapter, with_base
+from .fetch import is_to_merge, with_base
 from .passages import PASSAGES, TOKENIZER_PROBES
 from .token_ids import check_ids, check_tokenizer
 from .trial import Job, Report
@@ -191,7 +191,7 @@ def verify(
     """Raises if the checkpoint is bad. Returns why a sound one must be exported before it is published, or None."""
     if compare and (code_only or headers_only):
         raise ValueError("--compare runs the model. Drop it, or drop --headers-only and --code-only.")
-    merges = is_adapter(folder, base, code_only)
+    merges = is_to_merge(folder, base, code_only)
     if folder.suffix == ".gguf" and not folder.is_dir():
         if compare or code_only:
             raise ValueError(f"{folder} has no code, and transformers cannot load it. Drop --compare and --code-only.")

@@ -2,16 +2,25 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
 from transformers import PreTrainedModel
+from transformers.utils import find_adapter_config_file
 
 from ..compat.peft_layers import with_adapter
+from ..loading.adapter_folder import ADAPTER_CONFIG, read_adapter_config
 from ..runtime.batching.guard import weight_checksums
 
 
 def load_adapter(model: PreTrainedModel, source: str, name: str = "default") -> None:
+    """`source` is a folder or a hub id."""
+    if (file := find_adapter_config_file(source)) is None:
+        raise ValueError(f"{source} has no {ADAPTER_CONFIG}. Name an adapter's folder or hub id.")
+    settings = read_adapter_config(Path(file).parent)
+    from peft import PeftConfig
+
     try:
-        model.load_adapter(source, name)
+        model.load_adapter(source, name, peft_config=PeftConfig.from_peft_type(**settings))
     except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:  # PEFT's, for a bad config or file
         raise ValueError(f"The adapter {source} does not load. {type(error).__name__}: {error}") from error
 

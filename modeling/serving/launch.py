@@ -22,13 +22,14 @@ from transformers.utils import find_adapter_config_file
 
 from ..core.block_drafter import BlockDrafter
 from ..families import FAMILIES
-from ..loading.files import read_json, read_text
+from ..loading.adapter_folder import base_of_adapter, is_adapter
+from ..loading.files import read_text
 from .adapters import load_adapter, load_adapters
 from .service import Service
 
 DRAFTERS = ("lookup", "mtp")  # any other is a model
 _LOOKUP_DRAFTS = 7
-_UNBOUNDED = 2**31  # the server bounds its queue itself, before it reads a request
+UNBOUNDED = 2**31  # the server bounds its queue itself, before it reads a request
 
 
 @dataclass(frozen=True)
@@ -59,13 +60,20 @@ class Options:
         return self.served_model_name or self.model
 
 
+class Source(NamedTuple):
+    """base: a checkpoint's folder or hub id, or a GGUF file. adapter: the folder of one that goes on top of it."""
+
+    base: str
+    revision: str | None = None
+    adapter: Path | None = None
+
+
 def load(options: Options) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    tokenizer = load_tokenizer(options)
+    source, tokenizer = prepare(options)
     widths = {name: getattr(options, name) for name in ("state_dtype", "kv_cache_dtype", "fp8_activations")}
-    source = _source(options)
     model = _load_model(source.base, options.dtype, revision=source.revision, **widths, **_placement(options))
     if source.adapter is not None:
-        load_adapter(model, source.adapter)
+        load_adapter(model, str(source.adapter))
     return model, tokenizer
 
 
@@ -79,22 +87,14 @@ def _placement(options: Options) -> dict[str, object]:
     return {"distributed_config": sizes}
 
 
-def load_tokenizer(options: Options) -> PreTrainedTokenizerBase:
+def prepare(options: Options) -> tuple[Source, PreTrainedTokenizerBase]:
     """Whatever is quick to check is checked here, before the weights load."""
     if options.dtype not in ("auto", "float32", "bfloat16", "float16"):
         raise ValueError(f"--dtype is {options.dtype}. Choose auto, float32, bfloat16 or float16.")
     template = options.chat_template and read_text(options.chat_template).replace("\r\n", "\n")
-    base, revision, adapter = _source(options)
-    try:
-        kind = AutoConfig.from_pretrained(**_place(base), revision=revision).model_type
-    except (OSError, ValueError) as error:
-        if adapter is None or options.base is not None:
-            raise
-        raise ValueError(f"The base model of {options.model} was not found. Pass it as --base. {error}") from error
-    if kind not in FAMILIES:
-        raise ValueError(f"{base} is a {kind} model. Serve it with `transformers serve`.")
-    if adapter is not None and Path(adapter, "tokenizer_config.json").exists():
-        base, revision = adapter, None
+    base, revision, adapter = source = _source(options)
+    if adapter is not None and (adapter / "tokenizer_config.json").exists():
+        base, revision = str(adapter), None
     tokenizer = AutoTokenizer.from_pretrained(**_place(base), revision=revision)
     if template is not None:
         tokenizer.chat_template = template
@@ -102,31 +102,26 @@ def load_tokenizer(options: Options) -> PreTrainedTokenizerBase:
             tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
         except Exception as error:  # a template is a program, which may raise anything
             raise ValueError(f"--chat-template {options.chat_template} does not render: {error}") from None
-    return tokenizer
+    return source, tokenizer
 
 
-class _Source(NamedTuple):
-    base: str
-    revision: str | None = None
-    adapter: str | None = None
-
-
-def _source(options: Options) -> _Source:
-    """An adapter names its base. transformers itself loads a folder that holds both."""
-    name, path = options.model, Path(options.model)
-    is_model = path.is_file() or (path / "config.json").exists()
-    if is_model or (config := find_adapter_config_file(name)) is None:
-        if options.base is not None:
-            raise ValueError(f"--base is for an adapter, but {name} is none. Leave it out.")
-        return _Source(name)
+def _source(options: Options) -> Source:
+    """transformers itself loads a folder that holds both a model and an adapter."""
+    name, folder = options.model, Path(options.model)
+    if not folder.exists() and find_adapter_config_file(name) is not None:
+        folder = Path(snapshot_download(name))
+    if not is_adapter(folder, options.base):
+        return _checked(Source(name))
     if options.tp_size or options.ep_size or options.pp_size:
         raise ValueError(f"{name} is an adapter, which a divided model cannot take. Merge it with `hybridlm export`.")
-    settings, folder = read_json(Path(config)), name if path.is_dir() else snapshot_download(name)
-    if options.base is not None:
-        return _Source(options.base, None, folder)
-    if not isinstance(base := settings.get("base_model_name_or_path"), str) or not base:
-        raise ValueError(f"{config} names no base model. Pass its folder or hub id as --base.")
-    return _Source(base, str(settings.get("revision") or "") or None, folder)
+    with base_of_adapter(folder, options.base) as (base, revision):
+        return _checked(Source(base, revision, folder))
+
+
+def _checked(source: Source) -> Source:
+    if (kind := AutoConfig.from_pretrained(**_place(source.base), revision=source.revision).model_type) not in FAMILIES:
+        raise ValueError(f"{source.base} is a {kind} model. Serve it with `transformers serve`.")
+    return source
 
 
 def _place(name: str) -> dict[str, object]:
@@ -160,7 +155,7 @@ def running(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, options:
         max_requests_per_batch=options.max_requests_per_batch,
         max_batch_tokens=options.max_batch_tokens,
         max_memory_percent=options.max_memory_percent,
-        max_queue_size=_UNBOUNDED,
+        max_queue_size=UNBOUNDED,
         disable_nccl_graph_mixing=False,
     )
     adapters = load_adapters(model, options.name, options.adapters)

@@ -24,7 +24,6 @@ from .server import tune_interpreter
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _HEALTH_SECONDS = 2
-_UNBOUNDED = 2**31  # the front bounds the queue
 
 
 class Replica:
@@ -35,7 +34,7 @@ class Replica:
             keep_replica_on_loopback()
         self._running = ExitStack()
         service = self._running.enter_context(launch.running(*launch.load(options), options))
-        self._server = Server(service, _UNBOUNDED, None)
+        self._server = Server(service, launch.UNBOUNDED, None)  # the front bounds the queue
         tune_interpreter()
 
     def check_health(self) -> None:
@@ -73,7 +72,7 @@ def deployed(
 ) -> Iterator[DeploymentHandle]:
     """`name` is the application's in the cluster. A replica that has a full batch passes a request on to the next."""
     if address is None:
-        launch.load_tokenizer(options)  # a mistake is reported before Ray starts
+        launch.prepare(options)  # a mistake is reported before Ray starts
     with connected(address):
         logging.getLogger("ray.serve").setLevel(logging.WARNING)
         resources, options = _resources(options, replicas, gpus, address is None), _with_absolute_paths(options)

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from modeling.serving import launch
 from modeling.serving.app import Server
 
-from ..hub.helpers import edit_json, fails
+from ..hub.helpers import edit_json, fails, put_in_cache
 from .formats import tokenizer_for
 from .helpers import random_model
 
@@ -47,6 +47,11 @@ async def ask(server, path, body=None):
 
 def alone(source):
     model = AutoModelForCausalLM.from_pretrained(source)
+    return model.generate_batch([PROMPT], max_new_tokens=4, logprobs=0)["req_0"].logprobs
+
+
+def served(*options):
+    model, _ = launch.load(launch.Options(*map(str, options)))
     return model.generate_batch([PROMPT], max_new_tokens=4, logprobs=0)["req_0"].logprobs
 
 
@@ -88,5 +93,35 @@ def test_an_adapter_that_has_lost_its_base_is_given_one(folder, tmp_path):
     for base, words in ((None, "names no base model"), (str(tmp_path / "gone"), "base model of .* was not found")):
         edit_json(moved / "adapter_config.json", base_model_name_or_path=base)
         fails(f"{words}.* --base", "chat", moved)
-    model, _ = launch.load(launch.Options(str(moved), str(folder / "base")))
-    assert model.generate_batch([PROMPT], max_new_tokens=4, logprobs=0)["req_0"].logprobs == alone(folder / "first")
+    assert served(moved, folder / "base") == alone(folder / "first")
+
+
+def test_an_adapter_is_served_with_its_bases_config_beside_it_and_as_windows_saves_it(folder, tmp_path):
+    own = shutil.copytree(folder / "first", tmp_path / "own")
+    shutil.copy(folder / "base/config.json", own)
+    (config := own / "adapter_config.json").write_text(config.read_text(), "utf-8-sig", newline="\r\n")
+    assert served(own) == alone(folder / "first")
+
+
+def test_an_adapter_and_its_base_come_from_the_hub(folder, tmp_path, monkeypatch):
+    own = shutil.copytree(folder / "first", tmp_path / "own")
+    edit_json(own / "adapter_config.json", base_model_name_or_path="org/base")
+    put_in_cache(folder / "base", tmp_path / "hub", "org/base"), put_in_cache(own, tmp_path / "hub", "org/adapter")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert served("org/adapter") == alone(folder / "first")
+
+
+@pytest.mark.parametrize(
+    "key, value",
+    [
+        *(("peft_type", "lora"), ("r", 2.0), ("rank_pattern", {"q_proj": "2"}), ("lora_dropout", None)),
+        *(("lora_alpha", float("nan")), ("alpha_pattern", {"q_proj": float("inf")}), ("use_rslora", "false")),
+    ],
+)
+def test_every_command_refuses_a_bad_value_by_its_key(key, value, folder, tmp_path):
+    own = shutil.copytree(folder / "first", tmp_path / "own")
+    edit_json(own / "adapter_config.json", **{key: value})
+    beside = ("serve", folder / "base", "--port", 0, "--adapter", f"a={own}")
+    for arguments in (("export", own, tmp_path / "out"), ("chat", own), beside):
+        fails(f"adapter_config.json has `{key}`", *arguments)

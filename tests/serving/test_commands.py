@@ -122,16 +122,6 @@ def test_the_benchmark_runs_on_a_cpu(tmp_path):
     assert "server, a schema on every request:" in said
 
 
-def test_an_adapters_folder_is_loaded_with_its_base_models_tokenizer(agent, tmp_path):
-    from peft import LoraConfig, get_peft_model
-
-    lora = LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
-    get_peft_model(AutoModelForCausalLM.from_pretrained(agent), lora).save_pretrained(tmp_path)
-    model, tokenizer = launch.load(options := launch.Options(str(tmp_path)))
-    with launch.running(model, tokenizer, options) as service:
-        assert model.peft_config and complete(service, max_tokens=1)["usage"]["completion_tokens"] == 1
-
-
 def test_the_commands_take_narrow_caches(agent, monkeypatch):
     specs = []
     monkeypatch.setattr(
