@@ -81,7 +81,6 @@ def parser() -> argparse.ArgumentParser:
     export.add_argument("source", metavar="SRC", nargs="?", help="a checkpoint's or an adapter's folder or hub id")
     export.add_argument("destination", metavar="DST", nargs="?", type=Path, help="the folder to write")
     export.add_argument("--all", metavar="DIR", type=Path, help="write each family's code repo into DIR instead")
-    export.add_argument("--revision", help="the branch, tag or commit of a hub id")
     export.add_argument("--code-only", action="store_true", help="leave the weights out")
     export.add_argument("--code-repo", metavar="ORG/NAME", help="leave the code out, and point at this code repo")
     export.add_argument(
@@ -93,14 +92,14 @@ def parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--link", action="store_true", help="hard-link the weights; a write into the source's files then changes both"
     )
-    export.add_argument("--force", action="store_true", help="replace an earlier model folder")
 
     quantize = commands.add_parser("quantize", help="write an export whose weights are in 8 or 4 bits")
     quantize.add_argument("source", metavar="SRC", help="a checkpoint's or an adapter's folder or hub id")
     quantize.add_argument("destination", metavar="DST", type=Path, help="the folder to write")
     quantize.add_argument("--format", dest="format_name", choices=["fp8", "nvfp4"], required=True)
-    quantize.add_argument("--revision", help="the branch, tag or commit of a hub id")
-    quantize.add_argument("--force", action="store_true", help="replace an earlier model folder")
+    for command in (export, quantize):
+        command.add_argument("--revision", help="the branch, tag or commit of a hub id")
+        command.add_argument("--force", action="store_true", help="replace an earlier model folder")
 
     verify = commands.add_parser("verify", help="check a checkpoint, an adapter or a GGUF file, then run it")
     upload = commands.add_parser("upload", help="verify an export, then publish it")
@@ -111,11 +110,7 @@ def parser() -> argparse.ArgumentParser:
         command.add_argument("--device", default="cpu", help="where to run: cpu (the default), cuda or auto")
     verify.add_argument("--compare", action="store_true", help="also compare the logits with transformers' own class")
     for command in (export, quantize, verify):
-        command.add_argument(
-            "--base",
-            default=argparse.SUPPRESS,
-            help="the folder or hub id of the model that an adapter is merged into (default: the one that it names)",
-        )
+        command.add_argument("--base", help="the model that an adapter is merged into (default: the one that it names)")
     upload.add_argument("repo", metavar="REPO", help="ORG/NAME, created if need be")
     upload.add_argument("--private", action="store_true", help="create a private repo, and refuse a public one")
     upload.add_argument("--revision", help="the branch, created if need be")
@@ -137,11 +132,8 @@ def run(arguments: list[str] | None) -> None:
     command = options.pop("command")
     if command == "export":
         parent = options.pop("all")
-        if (
-            any(options.get(key) for key in ("source", "revision", "code_repo", "link", "base"))
-            if parent
-            else not options["destination"]
-        ):
+        for_one = any(options[key] for key in ("source", "revision", "code_repo", "link", "base"))
+        if for_one if parent else not options["destination"]:
             parser().error("export takes SRC DST, or --all DIR")
         if parent and options["auto_architecture"] is not None:
             parser().error("--all writes code repos, which have no `architectures`")

@@ -19,7 +19,7 @@ PAUSES = (2, 10, 30)  # seconds before each further attempt
 
 
 def files_to_send(folder: Path, code_only: bool) -> list[str]:
-    """The files to send. Hidden files may hold secrets, so they stay, as do Python's and Trainer's leftovers."""
+    """Hidden files may hold secrets, so they stay, as do Python's and Trainer's leftovers."""
     names = []
     for path in sorted(folder.rglob("*")):
         name = path.relative_to(folder)

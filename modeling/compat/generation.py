@@ -40,7 +40,7 @@ def end_and_pad_tokens(config: GenerationConfig) -> tuple[list[int], int | None]
 
 def generation_keys() -> set[str]:
     """The settings that generate() refuses to find in a model's config."""
-    return set(GenerationConfig._get_default_generation_params()) - {"use_cache"}
+    return set(default_settings()) - {"use_cache"}
 
 
 def mark_as_callers(cache: Cache) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import os
 import struct
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,13 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from .tokenizers import HUB_OPTIONS, Repo
+
 _LIST_HEAD, _TEXT_HEAD = struct.Struct("<IQ"), struct.Struct("<Q")
-_USED_BY_CONFIG_READER = (
-    *("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"),
-    *("trust_remote_code", "_commit_hash", "_from_auto", "_from_pipeline"),
-)
+_READER_OPTIONS = (*HUB_OPTIONS, "force_download", "trust_remote_code", "_commit_hash", "_from_auto", "_from_pipeline")
 Keys = dict[str, object]
-Repo = str | os.PathLike[str]
 
 
 class TensorEntry(NamedTuple):
@@ -92,7 +89,7 @@ def read_header(path: Path) -> tuple[Keys, dict[str, TensorEntry]]:
 
 def config_options(options: Mapping[str, object]) -> Keys:
     """Returns the options that `get_config_dict` hands on to `from_dict`."""
-    return {key: value for key, value in options.items() if key not in _USED_BY_CONFIG_READER}
+    return {key: value for key, value in options.items() if key not in _READER_OPTIONS}
 
 
 def redirect_configs(read: Callable[[Repo, Keys], Keys | None]) -> None:

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from types import ModuleType
 from typing import Any, Protocol
 
 import torch
@@ -41,6 +42,14 @@ class Fitter(Protocol):
         """Takes and gives names without PEFT's prefix."""
 
 
+def _peft() -> ModuleType:
+    try:
+        import peft
+    except ImportError as error:
+        raise ImportError("Adapters need PEFT.") from error
+    return peft
+
+
 @contextmanager
 def loading_adapter(source: object, options: Mapping[str, object]) -> Iterator[None]:
     """Within it, a fitter may read the adapter's tensors early. A config does not say which modules it was made for.
@@ -49,12 +58,8 @@ def loading_adapter(source: object, options: Mapping[str, object]) -> Iterator[N
     """
 
     def read() -> Tensors:
-        try:
-            from peft import load_peft_weights
-        except ImportError as error:
-            raise ImportError("Adapters need PEFT.") from error
         wanted = {key: options[key] for key in _DOWNLOAD_OPTIONS if options.get(key)}
-        tensors = source if isinstance(source, Mapping) else load_peft_weights(str(source), "cpu", **wanted)
+        tensors = source if isinstance(source, Mapping) else _peft().load_peft_weights(str(source), "cpu", **wanted)
         return {key.removeprefix(PEFT_PREFIX): tensor for key, tensor in tensors.items()}
 
     outer = _INCOMING.set(None if source is None else read)
@@ -199,24 +204,17 @@ def _experts_adapter(module: nn.Module, name: str, **options: object) -> nn.Modu
 
 def targets_module(config: AdapterConfig, path: str) -> bool:
     """Whether the config would adapt a Linear at this path of the inner model."""
-    try:
-        from peft.tuners.tuners_utils import check_target_module_exists
-    except ImportError as error:
-        raise ImportError("Adapters need PEFT.") from error
     if (targets := getattr(config, "target_modules", None)) == "all-linear":
         config = copy.copy(config)
         vars(config)["target_modules"] = ".*"
-    return bool(targets and check_target_module_exists(config, path))
+    return bool(targets and _peft().tuners.tuners_utils.check_target_module_exists(config, path))
 
 
 def _weight_adapter(module: nn.Module, name: str, config: AdapterConfig, **options: object) -> nn.Module:
-    try:
-        from peft.tuners.lora import ParamWrapper
-    except ImportError as error:
-        raise ImportError("Adapters need PEFT.") from error
     without_dropout = copy.copy(config)  # a change of the weight has no input of its own to drop
     without_dropout.lora_dropout = 0.0  # type: ignore[attr-defined]
-    return ParamWrapper(module, name, config=without_dropout, **{**options, "parameter_name": "weight"})
+    options = {**options, "parameter_name": "weight"}
+    return _peft().tuners.lora.ParamWrapper(module, name, config=without_dropout, **options)
 
 
 def is_adapted(module: nn.Module) -> bool:
@@ -226,21 +224,13 @@ def is_adapted(module: nn.Module) -> bool:
 
 def lora_tensors(model: PreTrainedModel, name: str) -> Tensors:
     """Returns an injected LoRA adapter's tensors. It gathers no shards, since not every process may call it."""
-    try:
-        from peft import get_peft_model_state_dict
-    except ImportError as error:
-        raise ImportError("Adapters need PEFT.") from error
     local = {key: t.to_local() if hasattr(t, "to_local") else t for key, t in model.state_dict().items()}
-    return get_peft_model_state_dict(model, local, name, save_embedding_layers=False)
+    return _peft().get_peft_model_state_dict(model, local, name, save_embedding_layers=False)
 
 
 def inject_lora(model: PreTrainedModel, settings: Mapping[str, object]) -> None:
     """Adds the adapter "default" in place, by the keys of an adapter_config.json."""
-    try:
-        from peft import LoraConfig, inject_adapter_in_model
-    except ImportError as error:
-        raise ImportError("Adapters need PEFT.") from error
-    inject_adapter_in_model(LoraConfig.from_peft_type(**{**settings, "inference_mode": True}), model)
+    _peft().inject_adapter_in_model(_peft().LoraConfig.from_peft_type(**{**settings, "inference_mode": True}), model)
 
 
 def merged_module(layer: nn.Module) -> nn.Module:
@@ -264,10 +254,5 @@ def stacked_factors(layer: nn.Module) -> tuple[nn.Module, dict[str, tuple[Tensor
 
 def set_adapter_tensors(model: PreTrainedModel, tensors: Tensors, name: str, ignore_mismatched: bool) -> list[str]:
     """Returns the names of the model's tensors that were not set."""
-    try:
-        from peft import peft_model
-    except ImportError as error:
-        raise ImportError("Adapters need PEFT.") from error
-    return peft_model.set_peft_model_state_dict(
-        model, tensors, name, ignore_mismatched_sizes=ignore_mismatched
-    ).missing_keys
+    assign = _peft().peft_model.set_peft_model_state_dict  # the patched one
+    return assign(model, tensors, name, ignore_mismatched_sizes=ignore_mismatched).missing_keys

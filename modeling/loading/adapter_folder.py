@@ -38,9 +38,11 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
     if (method := settings.get("peft_type")) not in list(PeftType):
         raise CheckpointError(f"{path} has `peft_type` {method!r}. It must name a method of PEFT's, such as 'LORA'.")
     for key, kinds in _LORA_TYPES.items() if method == "LORA" else ():
-        if (value := settings.get(key)) is None and (key not in settings or bool in kinds or key.endswith("_pattern")):
+        is_pattern = key.endswith("_pattern")
+        if key not in settings or (settings[key] is None and (is_pattern or bool in kinds)):
             continue
-        values = value.values() if isinstance(value, dict) and key.endswith("_pattern") else [value]
+        value = settings[key]
+        values = value.values() if is_pattern and isinstance(value, dict) else [value]
         if not all(type(each) in kinds and math.isfinite(each) for each in values):
             raise CheckpointError(f"{path} has `{key}` {value!r}. Restore the value that the adapter was trained with.")
     return settings

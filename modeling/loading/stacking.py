@@ -27,7 +27,7 @@ def paths_of(model: nn.Module, kinds: type | tuple[type, ...]) -> list[str]:
 def stack_quantised(model: nn.Module) -> None:
     """Stacks the quantised experts of every layer that allows it. It holds a second copy of one layer at a time."""
     for path in paths_of(model, ExpertList):
-        if _stack_quantised(model, path):
+        if _stack_as(QuantisedExperts, model, path):
             _release_free_memory()
 
 
@@ -38,9 +38,9 @@ def _release_free_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _stack_quantised(model: nn.Module, path: str) -> bool:
+def _stack_as(kind: type[Experts | QuantisedExperts], model: nn.Module, path: str) -> bool:
     experts = model.get_submodule(path)
-    if not isinstance(experts, ExpertList) or experts.stays_separate or not (stacked := QuantisedExperts.of(experts)):
+    if not isinstance(experts, ExpertList) or experts.stays_separate or not (stacked := kind.of(experts)):
         return False
     model.set_submodule(path, stacked)
     return True
@@ -48,12 +48,10 @@ def _stack_quantised(model: nn.Module, path: str) -> bool:
 
 def stack(model: PreTrainedModel, path: str) -> bool:
     """Stacks one layer's separate experts, quantised or not. Returns whether that is possible."""
-    if _stack_quantised(model, path):
+    if _stack_as(QuantisedExperts, model, path):
         return True
-    experts = model.get_submodule(path)
-    if not isinstance(experts, ExpertList) or experts.stays_separate or not (stacked := Experts.of(experts)):
+    if not _stack_as(Experts, model, path):
         return False
-    model.set_submodule(path, stacked)
     also_reverse_on_save(model, filter(stacks_experts, get_model_conversion_mapping(model)))
     return True
 

@@ -4,11 +4,12 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from .api.chat import read_chat_completion
 from .api.completions import read_completion
@@ -18,7 +19,7 @@ from .api.responses import read_response
 from .api.tokens import detokenize, tokenize
 from .api.writer import Writer
 from .choice import Delta, merged
-from .gate import Gate, hang_up_of, json_response
+from .gate import Gate, SelfSent, hang_up_of, json_response
 from .generation import Generation, shutting_down
 from .limits import Json, RequestError, read_json
 from .metrics import Metrics
@@ -123,7 +124,7 @@ class Server(Gate):
         writer, generation = await self._read(request, begin)
         deltas = self._follow(request, writer, generation, start)
         if writer.settings.stream:
-            return _EventStream(self._events(writer, deltas))
+            return SelfSent(partial(_send_events, self._events(writer, deltas)))
         answers = [Delta(choice, [], []) for choice in writer.choices]
         async for some in deltas:
             for choice, parts, scores in some:
@@ -174,15 +175,8 @@ class Server(Gate):
             yield writer.error_events(error)
 
 
-class _EventStream(Response):
-    """Starlette's StreamingResponse may cancel its iterator before it begins, which would leave a request running."""
-
-    def __init__(self, chunks: AsyncIterator[bytes]) -> None:
-        super().__init__()
-        self._chunks = chunks
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        async for chunk in self._chunks:
-            await send({"type": "http.response.body", "body": chunk, "more_body": True})
-        await send({"type": "http.response.body", "body": b""})
+async def _send_events(chunks: AsyncIterator[bytes], send: Send) -> None:
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    async for chunk in chunks:
+        await send({"type": "http.response.body", "body": chunk, "more_body": True})
+    await send({"type": "http.response.body", "body": b""})

@@ -72,6 +72,10 @@ def is_unquoted(schema: Json, tool: Tool) -> bool:
     return bool(options) and all(is_plain(option, "string") or _lists_strings(option) for option in options)
 
 
+def _is_quoted(schema: Json, tool: Tool | None) -> bool:
+    return tool is not None and tool.strict and isinstance(schema, dict) and not is_unquoted(schema, tool)
+
+
 def _lists_strings(schema: dict[str, Json]) -> bool:
     values = listed_values(schema)
     plain = len(schema.keys() - ANNOTATIONS - {"type"}) == 1 and schema.get("type", "string") == "string"
@@ -130,8 +134,7 @@ def _read_xml(body: str, tools: Mapping[str, Tool]) -> tuple[str, Json]:
 def _typed(text: str, schema: Json, tool: Tool | None) -> Json:
     """Nemotron writes the string "3" like the number, and booleans and None as Python does. The schema decides."""
     root = tool.parameters if tool else None
-    types = types_of(schema, root)
-    quoted = tool is not None and tool.strict and isinstance(schema, dict) and not is_unquoted(schema, tool)
+    types, quoted = types_of(schema, root), _is_quoted(schema, tool)
     if not quoted and any(text in (listed_values(option) or ()) for option in alternatives(schema, root)):
         return text
     try:
@@ -152,10 +155,9 @@ def _read_k3(body: str, tools: Mapping[str, Tool]) -> tuple[str, Json]:
     tool, arguments = tools.get(_unescaped(name)), {}
     for match in _all_matches(_K3_ARGUMENT, rest, "<|open|>argument"):
         key, kind, text = _unescaped(match[1]), match[2], match[3]
-        schema = _parameter_schema(tool, key)
-        quoted = tool is not None and tool.strict and isinstance(schema, dict) and not is_unquoted(schema, tool)
+        is_bare = kind == "string" and not _is_quoted(_parameter_schema(tool, key), tool)
         try:
-            arguments[key] = text if kind == "string" and not quoted else read_json(text.encode())
+            arguments[key] = text if is_bare else read_json(text.encode())
         except ValueError:
             arguments[key] = text
     return _unescaped(name), arguments

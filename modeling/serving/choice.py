@@ -93,10 +93,10 @@ class Choice:
         if settings.logprobs is not None:
             scores = self._scores(outputs)
         is_quiet = not scores and not self.may_end_early and not self.parser.is_undecided
-        if is_quiet and not last.is_finished() and self.eventful.isdisjoint(tokens):
-            self._add(tokens) if tokens else None
-        else:
+        if not is_quiet or last.is_finished() or not self.eventful.isdisjoint(tokens):
             scores = self._add_singly(tokens, scores)
+        elif tokens:
+            self._add(tokens)
         if self.finish_reason is None and last.is_finished():
             self.finish_reason = last.finish_reason if self.max_tokens else "length"
         if self.finish_reason is not None and not (self.one_call and self._has_call()):

@@ -12,12 +12,12 @@ from pydantic_core import to_json
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from .api.messages import anthropic_error
 from .api.writer import data, event, openai_error
 from .app import COUNTING, GENERATING, MODEL_PATHS
-from .gate import Gate, hang_up_of, json_response
+from .gate import Gate, SelfSent, hang_up_of, json_response
 from .generation import shutting_down
 from .limits import Json, RequestError, read_json
 from .metrics import error_counter
@@ -96,11 +96,11 @@ class Front(Gate):
     async def _forward(self, request: Request) -> Response:
         body = await self._admit(request)
         self._load += 1
-        return _Relayed(partial(self._relay, request, body))
+        return SelfSent(partial(self._relay, request, body))
 
-    async def _relay(self, request: Request, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _relay(self, request: Request, body: bytes, send: Send) -> None:
         """Passes the answer on until it ends, the client hangs up, the replica dies or the server closes."""
-        path, begun, ended = scope["path"], False, False
+        path, begun, ended = request.scope["path"], False, False
 
         async def answer() -> RequestError | None:
             nonlocal begun, ended
@@ -131,7 +131,7 @@ class Front(Gate):
             for task in tasks:
                 task.cancel()
         if error is not None and not begun:
-            await self._refusal(request, error)(scope, receive, send)
+            await self._refusal(request, error)(request.scope, request.receive, send)
         elif error is not None and not ended:
             self._errors.labels(error.status).inc()
             await send({"type": "http.response.body", "body": _error_event(path, error)})
@@ -148,12 +148,3 @@ def _error_event(path: str, error: RequestError) -> bytes:
 class _Families(dict[str, Metric]):
     def collect(self) -> list[Metric]:
         return list(self.values())
-
-
-class _Relayed(Response):
-    def __init__(self, relay: Callable[[Scope, Receive, Send], Json]) -> None:
-        super().__init__()
-        self._relay = relay
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._relay(scope, receive, send)

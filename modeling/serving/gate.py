@@ -9,6 +9,7 @@ from prometheus_client import Counter
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
 from .api.messages import anthropic_error
 from .api.writer import openai_error
@@ -28,6 +29,20 @@ async def hang_up_of(request: Request) -> RequestError:
     while (await request.receive())["type"] != "http.disconnect":
         pass
     return RequestError("The client has hung up.", status=HUNG_UP)
+
+
+class SelfSent(Response):
+    """A response that `sender` sends.
+
+    Starlette's StreamingResponse may cancel its iterator before it begins, which would leave a request running.
+    """
+
+    def __init__(self, sender: Callable[[Send], Awaitable[None]]) -> None:
+        super().__init__()
+        self._sender = sender
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._sender(send)
 
 
 class Gate(ABC):

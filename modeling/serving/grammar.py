@@ -275,12 +275,12 @@ class _Writer:
         """Each value is a pair: the types that Kimi-K3 may declare for it, and the rule for its text and its end."""
         root, is_xml, end = tool.parameters, style == "xml", _ARGUMENT_ENDS[style]
         options, types = alternatives(schema, root, exact=True), types_of(schema, root)
-        values: list[tuple[Sequence[str], str]] = []
-        self._spend(len(name) + len(str(alternatives(schema, root))) * is_unquoted(schema, tool))
-        if is_unquoted(schema, tool) and not any(is_plain(option, "string") for option in options):
+        values, unquoted = list[tuple[Sequence[str], str]](), is_unquoted(schema, tool)
+        self._spend(len(name) + len(str(alternatives(schema, root))) * unquoted)
+        if unquoted and not any(is_plain(option, "string") for option in options):
             words = [word for option in options for word in listed_values(option) or ()]
             values.append((["string"], " | ".join(_quoted(word + end) for word in words)))
-        elif is_unquoted(schema, tool) or schema is True or (not tool.strict and (not types or "string" in types)):
+        elif unquoted or schema is True or (not tool.strict and (not types or "string" in types)):
             values.append((["string"] if types <= {"string", "null"} and types else _TYPES, self._text(style)))
         else:
             declared = sorted({"number" if kind == "integer" else kind for kind in types} & set(_TYPES)) or _TYPES

@@ -38,15 +38,11 @@ class Prompt:
 
 class Prompts:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._tokenizer, self._template = tokenizer, template_text(tokenizer)
-        self.format = chat_format(self._template)
-        self.encoder = Encoder(tokenizer, self._template, self.format)
-        self._is_native = self._template == PLACEHOLDER  # Kimi-K3 renders and encodes in Python
-        self._words = set(re.findall(r"\w+", _K3_ARGUMENTS if self._is_native else self._template))
-
-    @property
-    def has_template(self) -> bool:
-        return bool(self._template)
+        self._tokenizer, self.template = tokenizer, template_text(tokenizer)
+        self.format = chat_format(self.template)
+        self.encoder = Encoder(tokenizer, self.template, self.format)
+        self._is_native = self.template == PLACEHOLDER  # Kimi-K3 renders and encodes in Python
+        self._words = set(re.findall(r"\w+", _K3_ARGUMENTS if self._is_native else self.template))
 
     def build(self, chat: Chat, limit: int) -> Prompt:
         """`limit` is the context's length."""
@@ -55,7 +51,7 @@ class Prompts:
         if chat.continues:
             messages, prefill = messages[:-1], messages[-1]["content"]
         arguments, thinking, budget = self._arguments(chat)
-        if thinking is False and _NO_THINK in self._template:
+        if thinking is False and _NO_THINK in self.template:
             last = max((i for i, message in enumerate(messages) if message["role"] == "user"), default=0)
             messages = [{**m, "content": m["content"] + _NO_THINK} if i == last else m for i, m in enumerate(messages)]
         arguments["tools"] = [tool.definition for tool in chat.tools] or None
@@ -77,7 +73,7 @@ class Prompts:
         return Prompt(ids, "content" if chat.continues else state, 0 if thinking is False else budget)
 
     def _check(self, chat: Chat, field: str) -> None:
-        if not self._template:
+        if not self.template:
             raise RequestError(
                 f"This model has no chat template for `{field}`. Use /v1/completions, or pass --chat-template.", field
             )

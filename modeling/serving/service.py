@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from transformers import PreTrainedTokenizerBase
 
-from ..chat_formats import ChatFormat, end_of_turn, template_text
+from ..chat_formats import ChatFormat, end_of_turn
 from ..runtime.batching.manager import Manager
 from .choice import Choice, random_call_id
 from .encoding import too_long
@@ -45,7 +45,7 @@ class Service:
         self.prompts, self.vocabulary = Prompts(tokenizer), Vocabulary(tokenizer, self.size)
         ends, format = manager.generation_config.eos_token_id, self.prompts.format
         self._ends = [token for token in (ends if isinstance(ends, list) else [ends]) if token in range(self.size)]
-        turn_end = self.vocabulary.added.get(end_of_turn(template_text(tokenizer)))
+        turn_end = self.vocabulary.added.get(end_of_turn(self.prompts.template))
         self._turn_ends = self._ends if turn_end is None or turn_end in self._ends else [*self._ends, turn_end]
         # A chat's parser has to see the special tokens that its markers are made of.
         self._hidden = self.vocabulary.special - set(self.vocabulary.marker_ids(format.markers).values())

@@ -15,7 +15,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must 
 
 
 def chat(service: Service, system: str | None, max_tokens: int | None, temperature: float | None) -> None:
-    if not service.prompts.has_template:
+    if not service.prompts.template:
         raise ValueError(f"{service.name} has no chat template. Pass one with --chat-template.")
     settings = Settings({} if temperature is None else {"temperature": temperature}, max_tokens)
     service.manager.validate([0], max_tokens or 1, **settings.sampling)

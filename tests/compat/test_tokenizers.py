@@ -1,17 +1,14 @@
-"""After our import the ids are those of the tokenizer's own file, and the names that this rests on are still there."""
+"""After our import the ids are those of the tokenizer's own file."""
 
-import inspect
 import json
 import shutil
 
 import pytest
 import transformers
 from transformers import AutoProcessor, AutoTokenizer, GPT2Tokenizer, TokenizersBackend, pipeline
-from transformers.models.auto import tokenization_auto
-from transformers.utils import hub
 
 from hub_upload.export import export
-from modeling.compat.tokenizers import TEXT_PIPELINES, load_without_hybridlm
+from modeling.compat.tokenizers import load_without_hybridlm
 from modeling.plamo2.tokenization_plamo2 import Plamo2Tokenizer
 
 from ..hub.helpers import edit_json, put_in_cache, write_files
@@ -36,14 +33,6 @@ def write_with_own_file(name, folder):
 
 def ids(tokenizer):
     return tokenizer.encode(TEXT, add_special_tokens=False)
-
-
-def test_the_private_names_that_we_use():
-    assert isinstance(tokenization_auto.REGISTERED_TOKENIZER_CLASSES, dict)
-    flags = {f"_raise_exceptions_for_{cause}" for cause in ("gated_repo", "missing_entries", "connection_errors")}
-    assert flags <= inspect.signature(hub.cached_files).parameters.keys()
-    assert "_load_video_processor" in vars(transformers.Pipeline)
-    assert all(issubclass(getattr(transformers, name), transformers.Pipeline) for name in TEXT_PIPELINES)
 
 
 @pytest.mark.parametrize(

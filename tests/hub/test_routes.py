@@ -1,10 +1,6 @@
 """Whatever one command writes, every route reads: each writer against each reader."""
 
-import json
-import re
-import subprocess
 import sys
-import urllib.request
 
 import pytest
 import torch
@@ -14,7 +10,7 @@ from transformers import AutoConfig, FineGrainedFP8Config, pipeline
 from trl.trainer.utils import create_model_from_path
 
 from ..loading.checkpoints import WIDE_NEMOTRON, as_bytes, load, read, stock_class, with_unused
-from ..snippets import ROOT
+from ..serving.helpers import serving
 from ..tiny import close, random_ids
 from ..tuning.conftest import fresh_accelerate  # noqa: F401
 from ..tuning.helpers import tokenizer
@@ -144,21 +140,11 @@ def test_verify_runs_a_quantised_wrapper(written, capsys):
 @pytest.mark.slow
 @pytest.mark.once
 @pytest.mark.parametrize(("name", "writer"), [("kimi_linear", "nvfp4"), ("bolt", "fp8")])
-def test_the_server_answers_as_generate_does(written, name, writer, tmp_path):
+def test_the_server_answers_as_generate_does(written, name, writer):
     folder, chat = written[name, writer][0], [{"role": "user", "content": "w1 w2"}]
     prompt = tokenizer().apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
     new = load(folder).generate(**prompt, max_new_tokens=4)[0, prompt["input_ids"].shape[1] :]
-    arguments = [sys.executable, "-m", "hub_upload", "serve", folder, "--port", "0"]
-    with (tmp_path / "log").open("w") as log:
-        server = subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=log, text=True, cwd=ROOT)
-    try:
-        address = re.search(r"http://127.0.0.1:\d+/v1", server.stdout.readline())
-        assert address, (tmp_path / "log").read_text()
-        body = json.dumps({"model": str(folder), "messages": chat, "max_tokens": 4, "temperature": 0}).encode()
-        request = urllib.request.Request(f"{address[0]}/chat/completions", body, {"Content-Type": "application/json"})
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as response:
-            answer = json.load(response)["choices"][0]["message"]["content"]
-    finally:
-        server.terminate()
-        server.communicate(timeout=30)
+    with serving(folder) as served:
+        body = {"messages": chat, "max_tokens": 4, "temperature": 0}
+        answer = served.ask("/v1/chat/completions", body)[1]["choices"][0]["message"]["content"]
     assert answer.split() == tokenizer().decode(new, skip_special_tokens=True).split() != []

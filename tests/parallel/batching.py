@@ -1,6 +1,7 @@
 """What test_batching.py runs in groups of processes, and alone for comparison: `batching FOLDER`."""
 
 import contextlib
+import functools
 import gc
 import multiprocessing
 import os
@@ -28,7 +29,7 @@ from tests.tiny import TINY, WITH_EXPERTS, random_ids, tiny_model, using
 
 from ..drafting.helpers import CONSTANT, LOOKUP, block_drafter, perturbed, with_head
 from . import gloo
-from .splits import IN_FOUR_BITS, MODELS, processes, split
+from .splits import IN_FOUR_BITS, MODELS, noting_refusal, processes, split
 
 SILENCE = 3  # seconds, in place of the minute
 
@@ -159,13 +160,7 @@ def refusals(folder):
     """What each misuse raised in this process. The model still serves afterwards."""
     model, rank, found = split(folder / "jamba", "tp"), dist.get_rank(), {}
     aside = dist.new_group()  # the default group is the model's
-
-    @contextlib.contextmanager
-    def refused(key):
-        with pytest.raises(ValueError) as caught:
-            yield
-        found[key] = str(caught.value)
-
+    refused = functools.partial(noting_refusal, found)
     with refused("prompts"):
         model.generate_batch([[5, 6 + rank]], max_new_tokens=1)
     with refused("keyword"):
@@ -220,7 +215,7 @@ def precompiles_together(folder):
 
 
 def member(rank, size, folder):
-    join(folder / f"store-{size}", rank, size)
+    gloo.join(folder / f"store-{size}", rank, size)
     results = {}
     for mode, name, work in CASES:
         if processes(mode) == size:
@@ -233,11 +228,6 @@ def member(rank, size, folder):
     gloo.leave()
     results["graphs after the shutdown"] = [len(own.kept) for own in held]
     torch.save(results, folder / f"{size}-{rank}.pt")
-
-
-def join(store, rank, size):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
-    gloo.join(store, rank, size)
 
 
 def _raise(model):
@@ -255,7 +245,7 @@ FAULTS = {
 def suffers(rank, folder, fault, victim):
     """The victim's third pass has the fault. Each process that can notes its error, and how long that took."""
     link.SILENCE_SECONDS = SILENCE
-    join(folder / f"store-{fault}-{victim}", rank, 2)
+    gloo.join(folder / f"store-{fault}-{victim}", rank, 2)
     model, execute, begun = split(folder / "jamba", "tp"), ModelRunner.execute, []
 
     def faulty(*arguments):

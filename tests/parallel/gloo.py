@@ -2,6 +2,7 @@
 
 import datetime
 import faulthandler
+import os
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
@@ -24,6 +25,7 @@ class OneThreadGloo(dist.ProcessGroupGloo):
 def join(store, rank, size):
     """Starts the default group. The groups that a device mesh adds later have one worker thread too."""
     faulthandler.enable()
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     distributed_c10d.ProcessGroupGloo = OneThreadGloo
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), world_size=size, rank=rank)
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import os
 import sys
 from pathlib import Path
 from unittest import mock
@@ -206,16 +205,16 @@ def through_a_distributed_checkpoint(folder):
         split(folder / "shards" / case, "tp").save_pretrained(folder / "joined" / case)
 
 
+@contextlib.contextmanager
+def noting_refusal(found, key):
+    with pytest.raises(ValueError) as caught:
+        yield
+    found[key] = str(caught.value)
+
+
 def refusals(folder):
     """What each misuse raised in this process."""
-    ids, found = random_ids(1, 4), {}
-
-    @contextlib.contextmanager
-    def refused(key):
-        with pytest.raises(ValueError) as caught:
-            yield
-        found[key] = str(caught.value)
-
+    ids, refused = random_ids(1, 4), functools.partial(noting_refusal, found := {})
     model = split(folder / "jamba", "pp")
     with refused("pp backward"):
         model(ids, labels=ids).loss.backward()
@@ -250,7 +249,6 @@ def refusals(folder):
 
 
 def member(rank, size, folder):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     gloo.join(folder / f"store-{size}", rank, size)
     results = {}
     for mode, name, work in CASES:

@@ -155,7 +155,7 @@ def test_each_setting_has_its_effect(served):
     def texts(**body):
         return [c["text"] for c in served.ask(TEXT, {"prompt": "</think>", "max_tokens": 6, **body})[1]["choices"]]
 
-    noon, tokyo, letter = served.ask("/tokenize", {"prompt": f"{ANSWER}x"})[1]["tokens"]
+    _, tokyo, letter = served.ask("/tokenize", {"prompt": f"{ANSWER}x"})[1]["tokens"]
     assert texts() == [ANSWER] and texts(stop_token_ids=[tokyo]) == ["At noon"]
     assert texts(ignore_eos=True)[0].startswith(f"{ANSWER}Look") and texts(min_tokens=3)[0].startswith(f"{ANSWER}Look")
     assert texts(ignore_eos=True, stop="<|im_end|>") == [ANSWER]
@@ -298,26 +298,7 @@ SEEDS = {
     },
     "/tokenize": {"messages": ASK, "tools": [TIDE], "add_generation_prompt": False, "return_token_strs": True},
 }  # fmt: skip
-ODD = [
-    None,
-    True,
-    False,
-    0,
-    -1,
-    1,
-    1e-40,
-    1e308,
-    "",
-    "assistant",
-    "<|im_end|>",
-    "\0東",
-    "#",
-    [],
-    [[]],
-    [None],
-    {},
-    SCHEMA,
-]
+ODD = [None, True, False, 0, -1, 1, 1e-40, 1e308, "", "assistant", "<|im_end|>", "\0東", "#", [], [[]], [None], {}]
 
 
 def places(value):
@@ -331,7 +312,7 @@ def mutated(rng, seed):
     body = json.loads(json.dumps(seed))
     for _ in range(rng.choice([1, 1, 2])):
         owner, key = rng.choice(list(places(body)))
-        owner[key] = copy.deepcopy(rng.choice([*ODD, 2**70, "string", "object"]))
+        owner[key] = copy.deepcopy(rng.choice([*ODD, SCHEMA, 2**70, "string", "object"]))
         if rng.random() < 0.1:
             del owner[key]
     return {**body, "stream": True} if "stream" in body and rng.random() < 0.3 else body
