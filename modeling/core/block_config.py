@@ -213,6 +213,11 @@ class BlockDrafterConfig(HybridConfig):
         for name in ("rope_theta", "factor", "original_max_position_embeddings"):
             value = settings.get(name, 1)
             self.need(isinstance(value, int | float) and 0 < value < math.inf, name, "a number above 0", value)
+        for name in ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"):
+            value = settings.get(name) or 0
+            self.need(isinstance(value, int | float) and 0 <= value < math.inf, name, "a number, not negative", value)
+        value = settings.get("truncate")
+        self.need(value in (True, False, None), "truncate", "true or false, without quotes", value)
 
     def check_target(self, target: PreTrainedConfig, layers: int) -> None:
         """Raises a ValueError unless the drafter can have been made for a model of this config and depth."""

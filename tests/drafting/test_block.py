@@ -184,7 +184,6 @@ def test_a_tensor_without_a_place_is_refused(model, name, tmp_path):
         ("rope_parameters", {"rope_type": "llama3", "factor": 8.0}),
         ("rope_scaling", {"type": "yarn"}),
         ("rope_theta", -1),
-        ("rope_theta", float("inf")),
         ("dspark_markov_rank", 8),
         ("dflash_query_causal", False),
         ("pard_token", 3),
@@ -202,6 +201,15 @@ def test_a_config_is_refused_by_its_key(key, value):
     keys = {**BLOCKS["dspark"], "hidden_size": 32, "vocab_size": 96, "eagle_aux_hidden_state_layer_ids": [1, 4]}
     with pytest.raises(ValueError, match=f"`{key}"):
         BlockDrafter.config_class(**{**keys, key: value})
+
+
+@pytest.mark.parametrize(
+    "key, value", [("factor", torch.inf), ("attention_factor", torch.nan), ("beta_fast", "32"), ("truncate", "false")]
+)
+def test_a_setting_of_yarn_is_refused_by_its_key(key, value):
+    keys = {**BLOCKS["dflash"], "hidden_size": 32, "vocab_size": 96, "target_layer_ids": [0]}
+    with pytest.raises(ValueError, match=f"`{key}`"):
+        BlockDrafter.config_class(**{**keys, "rope_parameters": {**keys["rope_parameters"], key: value}})
 
 
 @pytest.mark.parametrize(
