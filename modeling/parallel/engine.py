@@ -100,6 +100,7 @@ class SharedEngine(OnlineEngine):
         pool.resize(pool.capacity, 1, budget.pages)
         self.budget, self.scheduler = budget, _Scheduler(pool, budget, self._shares)
         self.sampler = _Sampler(budget.requests, self._vocabulary, self.sampler.device, self._peers)
+        self.sampler.uses_graphs &= self._graphs
 
     def adjust(self, drafts: Tensor) -> Tensor:
         """Each process drafts, but two GPUs need not round alike."""

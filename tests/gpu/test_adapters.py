@@ -6,6 +6,7 @@ from transformers import ContinuousBatchingConfig
 
 from benchmarks.batching import with_adapters
 from benchmarks.models import build
+from modeling.runtime import sampler
 from modeling.runtime.batching import adapters
 from modeling.runtime.resolved import resolve_model
 
@@ -59,3 +60,11 @@ def test_at_a_published_width_each_request_is_nearest_to_its_own_adapter():
                         layer.set_adapter([] if other == "__base__" else other)
                     errors[other] = (got - scores(ids + output.generated_tokens)).norm()
                 assert 4 * errors.pop(name) < min(errors.values())
+
+
+@pytest.mark.parametrize("wanted", [None, False])
+def test_nothing_is_captured_if_graphs_are_turned_off(wanted):
+    model, config = tiny_model("jamba").cuda(), ContinuousBatchingConfig(use_cuda_graph=wanted, **SMALL)
+    sampler._GRAPHS.release()
+    model.generate_batch([[5, 6]], None, config, max_new_tokens=5)
+    assert bool(sampler._GRAPHS.kept) == bool(resolve_model(model.base_model).graphs.kept) == (wanted is None)

@@ -171,8 +171,9 @@ def test_dropout_repeats_its_masks_in_the_backward_pass():
 
 
 @pytest.mark.once
-def test_a_head_with_an_adapter_is_called_on_chunks(monkeypatch):
-    model = get_peft_model(tiny_model("nemotron_h"), LoraConfig(target_modules=["lm_head"], init_lora_weights=False))
+@pytest.mark.parametrize(("name", "options", "losses"), [("nemotron_h", {}, 1), ("puzzle", {"mtp_loss_coef": 0.5}, 3)])
+def test_a_head_with_an_adapter_is_called_on_chunks(name, options, losses, monkeypatch):
+    model = get_peft_model(tiny_model(name, **options), LoraConfig(target_modules=["lm_head"], init_lora_weights=False))
     batch, size = inputs("padded"), model.config.vocab_size
     whole = model.train()(**batch, skip_logits=False).loss
     monkeypatch.setattr(loss_entry, "KERNEL_CHUNK", 2 * 16 * size)
@@ -182,7 +183,7 @@ def test_a_head_with_an_adapter_is_called_on_chunks(monkeypatch):
     rows = []
     output = model(**batch)
     assert_same((output.loss, gradients(model, output.loss)), (whole, gradients(model, whole)))
-    assert output.logits is None and max(rows) == 16 and sum(rows) == 2 * 3 * TIME
+    assert output.logits is None and max(rows) == 16 and sum(rows) == losses * 2 * 3 * TIME
 
 
 class Memory(TorchDispatchMode):

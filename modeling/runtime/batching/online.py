@@ -212,7 +212,9 @@ class OnlineEngine(Engine):
         pool.free(batch.sequences)
 
     def _new_sampler(self) -> Sampler:
-        return Sampler(self.budget.requests, self._model.config.vocab_size, self._device, self._fail)
+        sampler = Sampler(self.budget.requests, self._model.config.vocab_size, self._device, self._fail)
+        sampler.uses_graphs &= self._graphs
+        return sampler
 
     def _set_speculator(self, method: Method | None) -> None:
         def pad(shape: BatchShape) -> BatchShape | None:  # a drafter catches up on any number of prompts at once
