@@ -34,7 +34,7 @@ except ImportError as error:
 
 # A key is the most rows that an expert may have on average.
 SKINNY_CONFIGS = {0.1: SkinnyConfig(32, 4, 1, True), 4: SkinnyConfig(32, 2, 1, True)}
-CONFIGS = {12: GemmConfig(16, 128, 128, 4, 4), 56: GemmConfig(64, 128, 64, 4, 4), inf: GemmConfig(128, 128, 64, 4, 4)}
+CONFIGS = {12: GemmConfig(16, 64, 256, 4, 3), 56: GemmConfig(64, 128, 64, 4, 4), inf: GemmConfig(128, 128, 64, 4, 4)}
 ROUNDED_CONFIGS = {
     12: GemmConfig(16, 64, 256, 4, 3), 56: GemmConfig(64, 64, 128, 4, 4), 400: GemmConfig(128, 128, 128, 4, 3),
     inf: GemmConfig(256, 128, 128, 8, 4),
