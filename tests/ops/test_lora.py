@@ -152,6 +152,27 @@ def test_on_a_quantised_base(fused, monkeypatch, base, dtype, autocast):
     assert fused == [3]
 
 
+@pytest.mark.parametrize("targets", ["qkv", "k"])
+@pytest.mark.parametrize("base", [partial(quantised, name="NVFP4"), four_bit], ids=["nvfp4", "nf4"])
+def test_with_the_kernels_a_quantised_base_is_unpacked_in_both_passes_and_not_called(monkeypatch, base, targets):
+    from modeling.ops.linear import dequantise_triton as kernels
+
+    monkeypatch.setattr(nn.Sequential, "is_loaded_in_4bit", base is four_bit, raising=False)
+    module, x = layers(targets=targets, base=base), tokens()
+    pefts(module, x)  # bitsandbytes takes its compute dtype from the first input
+    unpacked, unpack, adapted = [], kernels.dequantise_triton, [module[name] for name in targets]
+
+    def with_kernels(_, x):
+        with using("triton"), monkeypatch.context() as patch:
+            patch.setattr(type(adapted[0].base_layer), "forward", None)
+            return project_all(x, *adapted)
+
+    monkeypatch.setattr(kernels, "dequantise_triton", lambda w, dtype: unpacked.append(w.N) or unpack(w, dtype))
+    results(with_kernels, module, x)
+    assert unpacked == 2 * [OUTPUTS[name] for name in targets]
+    check(nn.ModuleDict(zip(targets, adapted)), x, call=with_kernels)
+
+
 @pytest.mark.parametrize("kind", ["reentrant", "whole", "selective"])
 def test_under_checkpointing(fused, kind):
     products = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default, torch.ops.aten.addmm.default])

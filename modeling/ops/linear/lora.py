@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from ...compat.peft_layers import base_of, is_lora_layer
 from ..autograd import Context, once_differentiable, weight_gradient
-from ..backends import forced
+from ..backends import choose, forced
 from ..numerics import cast, matmul_dtype, without_autocast
 from .formats import DENSE
 from .resolve import resolve_weight
+from .rounding import rounds
 from .weight import Lora, Weight
 
 
@@ -27,17 +28,34 @@ def call_projections(x: Tensor, linears: Sequence[nn.Module]) -> tuple[Tensor, .
     if not layers or (dtypes := _dtypes(x, layers.values())) is None or forced() == "reference":
         return tuple([linear(x) for linear in linears])
     tensors: list[Tensor | None] = []
+    packed: list[Weight | None] = []
     for index, (weight, lora) in layers.items():
-        if weight.format is DENSE:
+        base = None if weight.format is DENSE else base_of(linears[index])
+        packed.append(weight if base is not None and _unpacks(x, weight, base, dtypes[0]) else None)
+        if base is None or packed[-1]:
             bias = None if weight.bias is None else cast(weight.bias, dtypes[0])
-            tensors += cast(weight.data, dtypes[0]), bias, lora.A.data, lora.B.data
+            tensors += None if packed[-1] else cast(weight.data, dtypes[0]), bias, lora.A.data, lora.B.data
         else:
-            tensors += None, base_of(linears[index])(x), lora.A.data, lora.B.data
-    outputs = _Products.apply(x, *dtypes, [lora.scale for _, lora in layers.values()], *tensors)
+            tensors += None, base(x), lora.A.data, lora.B.data
+    outputs = _Products.apply(x, *dtypes, [lora.scale for _, lora in layers.values()], packed, *tensors)
     if len(layers) == len(linears):
         return outputs
     remaining = iter(outputs)
     return tuple(next(remaining) if index in layers else linear(x) for index, linear in enumerate(linears))
+
+
+def _unpacks(x: Tensor, weight: Weight, base: nn.Module, dtype: torch.dtype) -> bool:
+    """Whether a call of the quantised base would only multiply by its dequantised matrix, in `dtype`."""
+    plain = x.dtype == dtype == base.compute_dtype and weight.data.device == x.device and not rounds(x, weight)
+    return plain and choose("unpack", x) == "triton"
+
+
+def _matrix(dense: Tensor | None, packed: Weight | None, dtype: torch.dtype) -> Tensor | None:
+    if packed is None:
+        return dense
+    from .dequantise_triton import dequantise_triton
+
+    return dequantise_triton(packed, dtype)
 
 
 def _dtypes(x: Tensor, layers: Collection[tuple[Weight, Lora]]) -> tuple[torch.dtype, torch.dtype] | None:
@@ -68,7 +86,8 @@ def _parts(whole: Tensor, sizes: list[int], dim: int) -> Sequence[Tensor]:
 class _Context(Context, Protocol):
     ranks: list[int]
     scales: list[float]
-    dense: list[bool]
+    packed: list[Weight | None]
+    has_matrix: list[bool]
     shape: torch.Size
     dtypes: tuple[torch.dtype, torch.dtype, torch.dtype]  # of x, of the low-rank products and of the adapters
 
@@ -76,22 +95,26 @@ class _Context(Context, Protocol):
 class _Products(torch.autograd.Function):
     """x @ weight.T + bias + scale * (x @ A.T) @ B.T for each layer. `tensors` holds weight, bias, A and B of each.
 
-    A quantised layer passes no weight, and its base's output as the bias. The layers' A are concatenated, so that one
-    product serves all. The base products are in `dtype`, and the low-rank ones in `low_dtype`.
+    A quantised layer passes no weight. It is either `packed`, and dequantised in both passes, or it passes its base's
+    output as the bias. The layers' A are concatenated, so that one product serves all. The base products are in
+    `dtype`, and the low-rank ones in `low_dtype`.
     """
 
     @staticmethod
     def forward(
-        ctx: _Context, x: Tensor, dtype: torch.dtype, low_dtype: torch.dtype, scales: list[float], *tensors: Tensor
-    ) -> tuple[Tensor, ...]:
+        ctx: _Context, x: Tensor, dtype: torch.dtype, low_dtype: torch.dtype, scales: list[float],
+        packed: list[Weight | None], *tensors: Tensor,
+    ) -> tuple[Tensor, ...]:  # fmt: skip
         weights, biases, As = tensors[0::4], tensors[1::4], tensors[2::4]
         A, Bs = cast(torch.cat(As) if len(As) > 1 else As[0], low_dtype), [cast(B, low_dtype) for B in tensors[3::4]]
         ctx.shape, ctx.dtypes = x.shape, (x.dtype, low_dtype, As[0].dtype)
-        ctx.ranks, ctx.scales, ctx.dense = [B.shape[1] for B in Bs], scales, [w is not None for w in weights]
+        ctx.ranks, ctx.scales, ctx.packed, ctx.has_matrix = [B.shape[1] for B in Bs], scales, packed, []
         rows = cast(x.reshape(-1, x.shape[-1]), dtype)
         low = cast(rows, low_dtype).mm(A.t())  # (tokens, the sum of the ranks)
         outputs = []
-        for weight, bias, B, part, scale in zip(weights, biases, Bs, _parts(low, ctx.ranks, 1), scales):
+        for dense, own, bias, B, part, scale in zip(weights, packed, biases, Bs, _parts(low, ctx.ranks, 1), scales):
+            weight = _matrix(dense, own, dtype)
+            ctx.has_matrix.append(weight is not None)
             # Callers may change an output in place, so it is no view. Selective checkpointing may keep the result of a
             # plain product, so none of those is changed in place here.
             y = rows.new_empty(*x.shape[:-1], B.shape[0], dtype=bias.dtype if weight is None else dtype)
@@ -104,7 +127,7 @@ class _Products(torch.autograd.Function):
                 torch.addmm(bias, rows, weight.t(), out=out)
             _add_product(out, part, B.t(), scale)
             outputs.append(y)
-        train_x, trained, nothing = ctx.needs_input_grad[0], ctx.needs_input_grad[4:], [None] * len(Bs)
+        train_x, trained, nothing = ctx.needs_input_grad[0], ctx.needs_input_grad[5:], [None] * len(Bs)
         ctx.save_for_backward(
             rows if any(trained[0::2]) else None,  # for a weight or an A
             low if any(trained[3::4]) else None,
@@ -118,27 +141,27 @@ class _Products(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: _Context, *grads: Tensor) -> tuple[Tensor | None, ...]:
         rows, low, A, *others = ctx.saved_tensors
-        Bs, weights, trained = others[: len(grads)], others[len(grads) :], ctx.needs_input_grad[4:]
+        Bs, weights, trained = others[: len(grads)], others[len(grads) :], ctx.needs_input_grad[5:]
         (x_dtype, low_dtype, adapter_dtype), dx = ctx.dtypes, None
         dlow = grads[0].new_empty(ctx.shape[:-1].numel(), sum(ctx.ranks), dtype=low_dtype)
         lows, dlows = () if low is None else _parts(low, ctx.ranks, 1), _parts(dlow, ctx.ranks, 1)
         found: list[Tensor | None] = [None] * len(trained)
         with without_autocast(dlow):
-            for index, (whole, weight, B, scale) in enumerate(zip(grads, weights, Bs, ctx.scales)):
+            for index, (whole, dense, B, scale) in enumerate(zip(grads, weights, Bs, ctx.scales)):
                 grad, at = whole.reshape(-1, whole.shape[-1]), 4 * index
                 low_grad = cast(grad, low_dtype)
                 if B is not None:
                     dlows[index].addmm_(low_grad, B, beta=0, alpha=scale)
-                if weight is not None:
+                if A is not None and (weight := _matrix(dense, ctx.packed[index], grad.dtype)) is not None:
                     dx = cast(grad.mm(weight), x_dtype) if dx is None else _add_product(dx, grad, weight)
                 if trained[at]:
                     found[at] = grad.t().mm(rows)
                 if trained[at + 1]:
-                    found[at + 1] = grad.sum(0) if ctx.dense[index] else whole
+                    found[at + 1] = grad.sum(0) if ctx.has_matrix[index] else whole
                 if trained[at + 3]:
                     found[at + 3] = weight_gradient(low_grad, lows[index], scale, adapter_dtype)
             if any(trained[2::4]):
                 found[2::4] = _parts(weight_gradient(dlow, cast(rows, low_dtype), 1.0, adapter_dtype), ctx.ranks, 0)
             if A is not None:
                 dx = (dlow.mm(A) if dx is None else _add_product(dx, dlow, A)).view(*ctx.shape)
-        return dx, None, None, None, *found
+        return dx, None, None, None, None, *found
