@@ -30,7 +30,7 @@ _MOST_PARTS, _LEAST_PART = tl.constexpr(16), tl.constexpr(2)  # the second in ti
 
 
 @triton.jit
-def _attend_tiles(
+def attend_tiles(
     sums: tl.tuple, queries: tl.tuple, stored: tl.tuple, own: tl.tuple, strides: tl.tuple, begin: int, end: int,
     stop: int, position: tl.tensor, scale: float, size: tl.constexpr, value: tl.constexpr, rope: tl.constexpr,
     kv_heads: tl.constexpr, SHARED: tl.constexpr, WINDOW: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
@@ -74,7 +74,7 @@ def _attend_span(
     last = first + tl.maximum(tl.minimum(seen_by_all[1], end) - first, 0) // KEYS * KEYS
     edges = (begin, first, last, end)
     for i in tl.static_range(0 if WINDOW else 1, 3):
-        sums = _attend_tiles(
+        sums = attend_tiles(
             sums, queries, stored, own, strides, edges[i], edges[i + 1], end, position, scale, size, value, rope,
             kv_heads, SHARED, WINDOW, PAGE, KEYS, i != 1,
         )  # fmt: skip

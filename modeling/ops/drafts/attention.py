@@ -17,6 +17,7 @@ from ..attention.pages import (
     sequence_pages,
     tile_scores,
 )
+from ..attention.prefill import attend_tiles
 from ..launch import pdl_launch, pdl_wait
 
 try:
@@ -41,9 +42,12 @@ def attend_drafts(
     pending: tl.tensor, width: int, size: tl.constexpr, value: tl.constexpr, rope: tl.constexpr, SIZE: tl.constexpr,
     VALUE: tl.constexpr, ROPE: tl.constexpr, kv_heads: tl.constexpr, group: tl.constexpr, PAIRED: tl.constexpr,
     WINDOW: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr, NARROW: tl.constexpr, WRITES: tl.constexpr,
-    GROUP: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+    GROUP: tl.constexpr, KEYS: tl.constexpr, UNMASKED: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A tile's queries are pairs of a token and a head of the group. Part 0 also takes the pass's own keys."""
+    """A tile's queries are pairs of a token and a head of the group. Part 0 also takes the pass's own keys.
+
+    UNMASKED: the keys of the tiles that need no mask, or 0 for no such tiles.
+    """
     pdl_launch(OVERLAP)
     kv_head, block, part = tl.program_id(0) % kv_heads, tl.program_id(0) // kv_heads, tl.program_id(1)
     pair = block * GROUP + tl.arange(0, GROUP)
@@ -57,7 +61,15 @@ def attend_drafts(
         queries = load_queries(Q, Q_ROPE, strides, first + t, head, asking, size, rope, SIZE, ROPE, PAIRED, NARROW)
         top, total = tl.full((GROUP,), LOWEST, tl.float32), tl.zeros((GROUP,), tl.float32)
         mixed = tl.zeros((GROUP, VALUE), tl.float32)
-        for lowest in range(part * span, tl.minimum(part * span + span, stored), KEYS):
+        begin, end = part * span, tl.minimum(part * span + span, stored)
+        if UNMASKED:
+            edge = begin + tl.maximum(end - begin, 0) // UNMASKED * UNMASKED
+            top, total, mixed = attend_tiles(
+                (top, total, mixed), queries, (entries, pages, kv_head), None, strides, begin, edge, edge, None, scale,
+                size, value, rope, kv_heads, V is None, WINDOW, PAGE, UNMASKED, False,
+            )  # fmt: skip
+            begin = edge
+        for lowest in range(begin, end, KEYS):
             cell = lowest + tl.arange(0, KEYS)
             entry = cells(pages, lowest, True, 0, PAGE) + tl.arange(0, KEYS)
             rows = entry_parts(entries, entry, kv_head, kv_heads, size, rope)

@@ -23,7 +23,7 @@ class TileConfig(NamedTuple):
     BLOCK_N: int
 
 
-CONFIGS = [TileConfig(320, 16, 8, 256, 256), TileConfig(2048, 32, 8, 128, 256), TileConfig(np.inf, 64, 4, 128, 128)]
+CONFIGS = [TileConfig(320, 16, 8, 256, 256), TileConfig(2048, 32, 4, 256, 256), TileConfig(np.inf, 64, 2, 128, 128)]
 
 
 class Tiles(NamedTuple):
