@@ -63,10 +63,8 @@ PLAN = [  # the waves fit an H200
     [f"ours/{name}/first_generate" for name in (*_DENSE, _NANO)],
     [f"ours/{_KIMI}/first_generate"],
     [*_beside_vllm(_PLAMO), *_beside_vllm(_JAMBA), *_beside_vllm(_NEMOTRON)],
-    [*_beside_vllm(_NANO_9B), f"ours/{_PHI}/{_INFERENCE}", f"export/{_JAMBA}/decode"],
+    [*_beside_vllm(_NANO_9B), f"ours/{_PHI}/{_INFERENCE}"],
     *([job] for name in (_NANO, _KIMI) for job in _beside_vllm(name)),
-    [f"peer/{name}/decode,decode_compiled" for name in (_JAMBA, _NEMOTRON, _NANO_9B)],
-    *([f"peer/{name}/decode,decode_compiled,prefill"] for name in (_NANO, _KIMI)),
     [f"ours/{name}/new_shapes" for name in (_PLAMO, _JAMBA, _PHI, _CUT_NANO, _CUT_KIMI)],
     [*(f"ours/{name}/decode_after_32k" for name in _DENSE), f"ours/{_JAMBA}/latency,soak,decode_observed"],
     [f"ours/{_NANO}/{_READ}", "ours/Nemotron-H-8B/prefill_256k"],
@@ -75,7 +73,6 @@ PLAN = [  # the waves fit an H200
     [*_training(_PHI, "packages"), *_training("plamo-2-8b", "packages")],
     _training(_CUT_KIMI, "peer"),
     [f"packages/{_CUT_KIMI}/train,prefill"],
-    [f"installed/{name}/train" for name in (_JAMBA, _NEMOTRON, _CUT_NANO, _CUT_KIMI)],
     [f"{who}/{name}/train_lora" for name in (_JAMBA, _NEMOTRON) for who in ("ours", "peer")],
     [f"ours/{_CUT_NANO}{format}@lora/train" for format in ("", "@nvfp4", "@nf4")],
     [f"ours/{_NANO}@nvfp4/train_qlora"],
@@ -92,7 +89,7 @@ PLAN = [  # the waves fit an H200
     [f"ours/{name}/mixed_adapters" for name in (_JAMBA, _NEMOTRON)],
     [f"ours/{name}/documents" for name in (_PLAMO, _JAMBA, _PHI)],
     [f"vllm/{_NANO}@nvfp4/{_DECODE},mixed", f"vllm/{_NANO}:6@nvfp4/agreement", f"vllm/{_NEMOTRON}:9@fp8/agreement"],
-    *([f"{who}/{_SUPER}@nvfp4/decode"] for who in ("loaded", "vllm")),
+    [f"loaded/{_SUPER}@nvfp4/decode"],
 ]
 
 
