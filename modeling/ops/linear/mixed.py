@@ -159,8 +159,9 @@ def add_adapters(
     shared: dict[str, object] = {"RANK": rank, "RANK_UNIT": min(each.rank_unit for each in adapted)}
     shared |= {"BLOCK_R": BLOCK_R, "overlap": True}
     shared |= {"EXPERTS": (experts := adapted[0].experts), "PRECISION": "ieee" if x.itemsize == 4 else "tf32"}
-    lows = []
-    for config in CONFIGS if PRECOMPILER.get() else [own]:  # before the products, while x is still in the cache
+    # The products come first. The second kernel can then load its B while the first runs.
+    lows, outputs = [], tuple(products())
+    for config in CONFIGS if PRECOMPILER.get() else [own]:
         block_k = min(config.BLOCK_K * 2 // max(x.itemsize, like.itemsize), max(16, power_of_two(K)))
         split_size = ceil_div(K, block_k * (config.splits if experts == 1 else EXPERT_SPLITS)) * block_k
         splits = ceil_div(K, split_size)
@@ -170,7 +171,6 @@ def add_adapters(
             tables, like, low, inputs.stride(0), rows, K=K, SPLITS=splits, SPLIT_SIZE=split_size,
             BLOCK_M=config.rows, BLOCK_K=block_k, num_stages=4, **shared,
         )  # fmt: skip
-    outputs = tuple(products())
     ys = tuple([y.view(rows, -1) for y, each in zip(outputs, factors) if each is not None])
     sizes, out = tuple([y.shape[1] for y in ys]), None
     if activation is not None:
