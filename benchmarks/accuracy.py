@@ -35,10 +35,10 @@ NEAREST = "float16 states, to nearest"
 RUNS: dict[str, tuple[str, dict[str, object], str | None]] = {
     "bfloat16": ("source", {}, None),
     "float16 states": ("source", {"state_dtype": "float16"}, "bfloat16"),
-    NEAREST: ("source", {"state_dtype": "float16"}, "bfloat16"),
     "FP8 keys and values": ("source", {"kv_cache_dtype": "fp8"}, "bfloat16"),
     "FP8 weights": ("fp8", {"fp8_activations": False}, "bfloat16"),
     "FP8 activations": ("fp8", {}, "FP8 weights"),
+    NEAREST: ("source", {"state_dtype": "float16"}, "bfloat16"),
 }
 
 
@@ -83,9 +83,19 @@ def losses(name: str, folder: Path, rows: Tensor, device: str) -> Tensor:
     return F.cross_entropy(logits.float().mT, rows[:, 1:], reduction="none").cpu()
 
 
+def compared(own: Tensor, base: Tensor) -> dict[str, object]:
+    quarters = list(zip(own.chunk(QUARTERS, dim=1), base.chunk(QUARTERS, dim=1)))
+    return {
+        "loss": float(own.mean()),
+        "change": float(own.mean() / base.mean() - 1),
+        "change_by_quarter": [float(a.mean() / b.mean() - 1) for a, b in quarters],
+        "distance_by_quarter": [float((a - b).abs().mean()) for a, b in quarters],
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=2500)
+    parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--length", type=int, default=8192)
     parser.add_argument("--device", default="cuda")
     args = parser.parse_args()
@@ -98,20 +108,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model.save_pretrained(Path(scratch, "source"))
         quantize(f"{scratch}/source", Path(scratch, "fp8"), "fp8")
-        arguments = (Path(scratch), held_out, args.device)
+        arguments, found = (Path(scratch), held_out, args.device), dict[str, Tensor]()
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             nearest = pool.submit(losses, NEAREST, *arguments)
-            found = {name: losses(name, *arguments) for name in RUNS if name != NEAREST} | {NEAREST: nearest.result()}
-    for name, (_, _, other) in RUNS.items():
-        own, base = (found[each].double() for each in (name, other or name))
-        quarters = list(zip(own.chunk(QUARTERS, dim=1), base.chunk(QUARTERS, dim=1)))
-        figures = {
-            "loss": float(own.mean()),
-            "change": float(own.mean() / base.mean() - 1),
-            "change_by_quarter": [float(a.mean() / b.mean() - 1) for a, b in quarters],
-            "distance_by_quarter": [float((a - b).abs().mean()) for a, b in quarters],
-        }
-        print(json.dumps({"run": name, "beside": other, **figures}), flush=True)
+            for name, (_, _, other) in RUNS.items():
+                found[name] = (nearest.result() if name == NEAREST else losses(name, *arguments)).double()
+                figures = compared(found[name], found[other or name])
+                print(json.dumps({"run": name, "beside": other, **figures}), flush=True)
 
 
 if __name__ == "__main__":

@@ -38,7 +38,6 @@ STAGES = 3
 # A decode's warps, and the programs for each multiprocessor, by whether the entries have to be widened.
 WARPS, PROGRAMS = {False: 4, True: 2}, {False: 2, True: 8}
 MAX_DRAFT_QUERIES = 128  # of a tile. That holds 8 tokens of 16 heads, so that one read of the keys verifies them all
-UNMASKED = 1
 _PARTS_BESIDE_PREFILLS = 8  # a graph of such a pass has room for all requests, so most of its records may be padding
 MAX_PARTS = tl.constexpr(64)
 _MERGED = tl.constexpr(16)  # parts that a merge loads together
@@ -174,8 +173,6 @@ def _attend_decodes(
     outputs = q.new_empty(len(records), q.shape[2], parts, constants["value"], dtype=torch.float32)
     log_sums = outputs.new_empty(outputs.shape[:3])
     keys = min(64, max(16, 32768 // (padded * q.itemsize * (1 if operands.v is None else 2))))  # 32 KB a stage
-    if slots.drafts is not None:
-        constants["UNMASKED"] = 0 if slots.window else UNMASKED * keys
     launch(
         kernel, (blocks, parts, sequences), *operands.arguments(), slots.table, records, outputs, log_sums, parts,
         scale / math.log(2), *(slots.drafts or ()), **constants, NARROW=slots.narrow, WRITES=slots.writes,
