@@ -1,7 +1,8 @@
 """What FP8 activations and narrow caches cost over a long decode: `python -m benchmarks.accuracy`.
 
 A small Nemotron is trained on the bytes of the installed packages' Python source. It then reads files that were held
-out, one token a step and 32 at once, so that the steps round their activations.
+out, one token a step and 32 at once, so that the steps round their activations. On a CPU the model is smaller, and
+only the states are compared.
 """
 
 import argparse
@@ -16,11 +17,14 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from hub_upload.quantize import quantize
 from modeling import HybridCache
+from modeling.ops import narrow, narrow_triton
 
 from .trained import trained
 
@@ -28,6 +32,10 @@ SHAPE = {
     "hybrid_override_pattern": "M-MEM*-MEM*-", "hidden_size": 512, "intermediate_size": 2048, "mamba_num_heads": 16,
     "mamba_head_dim": 64, "n_groups": 2, "ssm_state_size": 128, "num_attention_heads": 8, "num_key_value_heads": 2,
     "head_dim": 128, "n_routed_experts": 8, "moe_intermediate_size": 512, "moe_shared_expert_intermediate_size": 512,
+}  # fmt: skip
+SMALL = {  # for a CPU, which never rounds activations
+    "hybrid_override_pattern": "M-M-", "hidden_size": 128, "intermediate_size": 256, "mamba_num_heads": 4,
+    "mamba_head_dim": 32, "n_groups": 1, "ssm_state_size": 32,
 }  # fmt: skip
 ROWS, HELD_OUT, QUARTERS = 2, 32, 4
 NEAREST = "float16 states, to nearest"
@@ -58,24 +66,21 @@ def texts(length: int, rows: int) -> tuple[Tensor, Tensor]:
     return torch.tensor(list(map(list, held_out))), training[torch.randperm(len(training))][:rows]
 
 
-def _round_to_nearest() -> None:
+@triton.jit
+def _half(index: tl.tensor, table: tl.tensor, length: tl.tensor) -> tl.tensor:
+    return index.to(tl.uint32) * 0 + 4096  # half of the 13 bits
+
+
+def round_to_nearest() -> None:
     """Puts a constant in place of the noise. No kernel may have been compiled in this process."""
-    import triton
-
-    from modeling.ops import narrow, narrow_triton
-
-    @triton.jit
-    def half(index: int, table: int, length: int) -> int:
-        return index * 0 + 4096  # half of the 13 bits
-
-    narrow._noise, narrow_triton._noise = lambda *_: 0.5, half
+    narrow._noise, narrow_triton._noise = lambda *_: 0.5, _half
 
 
 @torch.no_grad()
 def losses(name: str, folder: Path, rows: Tensor, device: str) -> Tensor:
     """Returns the loss of each token, when the tokens before it were decoded one by one."""
     if name == NEAREST:
-        _round_to_nearest()
+        round_to_nearest()
     checkpoint, arguments, _ = RUNS[name]
     model = AutoModelForCausalLM.from_pretrained(folder / checkpoint, dtype=torch.bfloat16, **arguments).to(device)
     rows, cache = rows.to(device), HybridCache()
@@ -99,9 +104,10 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=8192)
     parser.add_argument("--device", default="cuda")
     args = parser.parse_args()
+    on_cpu = args.device == "cpu"
     torch.manual_seed(0)
     (held_out, training), start = texts(args.length, args.steps * ROWS), time.perf_counter()
-    model = trained(SHAPE, training.split(ROWS), 2e-3, args.device, clip=1.0).bfloat16()
+    model = trained(SMALL if on_cpu else SHAPE, training.split(ROWS), 2e-3, args.device, clip=1.0).bfloat16()
     about = {"weights": model.num_parameters(), "tokens": training.numel(), "seconds": time.perf_counter() - start}
     print(json.dumps(about), flush=True)
     torch.cuda.empty_cache()
@@ -112,6 +118,8 @@ def main() -> None:
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             nearest = pool.submit(losses, NEAREST, *arguments)
             for name, (_, _, other) in RUNS.items():
+                if on_cpu and name.startswith("FP8"):
+                    continue
                 found[name] = (nearest.result() if name == NEAREST else losses(name, *arguments)).double()
                 figures = compared(found[name], found[other or name])
                 print(json.dumps({"run": name, "beside": other, **figures}), flush=True)

@@ -8,6 +8,7 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from tqdm.auto import tqdm
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from modeling import HybridCache
+from modeling.runtime.batching import guard
 from modeling.runtime.batching.outbox import Outbox, Report
 from modeling.runtime.request import Request
 
@@ -335,3 +337,20 @@ def test_a_stream_of_deltas_holds_each_token_once():
         parts = list(manager.request_id_iter(name))
     assert [token for part in parts for token in part.generated_tokens] == whole.generated_tokens and len(parts) > 1
     assert [value for part in parts for value in part.logprobs] == pytest.approx(whole.logprobs, abs=1e-3)
+
+
+@pytest.mark.parametrize(("look", "period"), [(0.001, 0.2), (0.02, 1.0)])
+def test_under_graphs_a_slow_look_at_the_modules_comes_less_often_but_for_each_new_request(look, period, monkeypatch):
+    clock, looks = SimpleNamespace(now=100.0), []
+    monkeypatch.setattr(guard, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    own = guard.Guard(tiny_model("jamba"), False)
+
+    def changed(_):
+        looks.append(clock.now)
+        clock.now += look
+
+    monkeypatch.setattr(own._watch, "changed", changed)
+    for share, newest in ((0, 0), (0.9, 0), (1.1, 0), (1.3, 100 + 1.2 * period)):
+        clock.now = 100 + share * period
+        assert own.change(0, newest) is None
+    assert looks == [100 + share * period for share in (0, 1.1, 1.3)]

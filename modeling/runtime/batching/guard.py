@@ -10,7 +10,8 @@ from ...layers.experts import ExpertList
 from ...ops.checksum.entry import checksums
 from ..watch import Watch, is_foreign, walk
 
-_WALK_PERIOD = 0.2  # seconds
+_WALK_PERIOD = 0.2  # seconds, at least
+_WALK_SHARE = 0.02  # of the host's time, at most. Each adapter adds hundreds of modules
 
 
 class Guard:
@@ -27,6 +28,7 @@ class Guard:
         self._watch, self._watched = Watch(self._roots, into_experts=False), tensors(walk(self._roots, False))
         self._watched = [tensor for tensor in self._watched if not tensor.is_inference()]
         self._versions, self._model, self._misses, self._walked = versions(self._watched), model, -1, 0.0
+        self._period = _WALK_PERIOD
         parts = walk([model])[1:]  # the model's own forward is not called
         self.observed, self.compared = any_observed(parts) or any(map(is_foreign, parts)), time.perf_counter()
         self._values = weight_checksums(model) if compares_values else None
@@ -38,10 +40,11 @@ class Guard:
         So they are walked only after one of `misses` passes that ran them, for a request made at `newest`, or when due.
         """
         now = time.perf_counter()
-        if misses != self._misses or max(newest, now - _WALK_PERIOD) > self._walked:
+        if misses != self._misses or max(newest, now - self._period) > self._walked:
             self._misses, self._walked = misses, now
             if changed := self._watch.changed(self._roots):
                 return changed
+            self._period = max(_WALK_PERIOD, (time.perf_counter() - now) / _WALK_SHARE)
         return "a weight" if versions(self._watched) != self._versions else None
 
     def values_changed(self) -> bool:
