@@ -26,7 +26,6 @@ from .batching import Figures
 from .work import seconds
 from .workload import AT_ONCE, CACHED, DSPARK, NEW, OUT, RUNS, TURNS, USERS
 
-SHAPE = "Nemotron-3-Nano-30B-A3B"
 _IN_NVFP4 = ("fc", "gate_proj", "up_proj", "down_proj", "markov_w2")
 _LOUD = 30.0  # a Markov term this large drowns the rest of the logits
 _FEW = 21  # the tokens of the shorter call at batch 1

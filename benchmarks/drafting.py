@@ -13,11 +13,12 @@ from .batching import Figures
 from .counting import LONG, count, lightning, make_count
 from .run import parser_for, record, run_waves
 from .work import seconds
+from .workload import LIGHTNING_SHAPE
 
 LIGHTNING = "Nemotron-3.5-Lightning-NVFP4"  # it has the shape of Nemotron-3-Nano, and a drafting head
 DENSE = ("Jamba-Reasoning-3B", "Phi-4-mini-flash", "Nemotron-H-4B", "Nemotron-Nano-9B-v2", "plamo-2-translate")
 MODELS = (*DENSE, LIGHTNING, "Kimi-Linear-48B-A3B")  # the last needs an H200
-_LIGHTNING_SHAPE, _AS_LIGHTNING = "Nemotron-3-Nano-30B-A3B", "@lightning"
+_AS_LIGHTNING = "@lightning"
 FEW, MANY = 21, 221  # the lengths of calls
 _CONSTANT = {"num_assistant_tokens_schedule": "constant"}
 LOOKUP, HEAD = {"prompt_lookup_num_tokens": 4}, {"use_mtp": True, "num_assistant_tokens": 3}
@@ -77,7 +78,7 @@ def build(name: str, device: str) -> PreTrainedModel:
 
 def _job(name: str) -> str:
     if name.startswith(LIGHTNING):
-        shape = name.replace(LIGHTNING, _LIGHTNING_SHAPE)
+        shape = name.replace(LIGHTNING, LIGHTNING_SHAPE)
         return f"drafting/{shape}{_AS_LIGHTNING}/step_ms,{','.join(_BY_HEAD)}"
     return f"drafting/{name}/step_ms,{','.join(_BY_LOOKUP)}"
 

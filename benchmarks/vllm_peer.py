@@ -26,6 +26,7 @@ from .workload import (
     DSPARK,
     FEW_TOKENS,
     FIRST_TOKEN_PROMPTS,
+    LIGHTNING_SHAPE,
     MANY_TOKENS,
     NEW,
     OUT,
@@ -51,7 +52,6 @@ LONGEST = WORKLOADS["documents"][0][0][0] + 1024
 LONGEST_CONVERSATION = CACHED + TURNS * (NEW + OUT) + 1024
 FORMATS = ("fp8", "nvfp4", "int4", "lightning")
 WRITER, EXPECTED, DRAFTER = "benchmarks.for_vllm", "log_probabilities.json", "dspark"
-_LIGHTNING = "Nemotron-3-Nano-30B-A3B"
 # With these, vLLM's scheduler pre-empts no request, and evicts nothing that a later turn reads.
 _AGENTS_CACHE_GIB = {"agents": 14.0, "agents_dspark_narrow": 13.0}
 _FEW_AT_ONCE = 40  # without a workload a smaller cache does, so that more jobs fit the card
@@ -136,8 +136,8 @@ def _settings(name: str, works: list[str], folder: Path) -> dict[str, object]:
     types = {"mamba_ssm_cache_dtype": "float16" if narrow else "float32", "kv_cache_dtype": "fp8" if narrow else "auto"}
     whole = re.split("[:@]", name)[0]
     if works[0] in _AGENTS_CACHE_GIB:
-        if whole != _LIGHTNING or not name.endswith("@lightning"):
-            raise ValueError(f"{works[0]} needs the model {_LIGHTNING}@lightning.")
+        if whole != LIGHTNING_SHAPE or not name.endswith("@lightning"):
+            raise ValueError(f"{works[0]} needs the model {LIGHTNING_SHAPE}@lightning.")
         return types | _settings_for_agents(works[0], folder)
     at_once = AT_ONCE if narrow or WORKLOADS.keys() & works else _FEW_AT_ONCE
     cut = name.partition("@")[0].partition(":")[2]

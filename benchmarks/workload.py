@@ -10,6 +10,7 @@ TOKENS = range(1000, 60000)  # in every vocabulary
 
 # The agents: each user's CACHED tokens are followed by TURNS turns, of NEW tokens of prompt and OUT of output.
 USERS, CACHED, TURNS, NEW, OUT = 20, 51200, 2, 6400, 400
+LIGHTNING_SHAPE = "Nemotron-3-Nano-30B-A3B"
 # How many of 100 rounds of seven drafts yield 1, 2, ... 8 tokens. One draft yields the published 1.83, and seven 3.69.
 RUNS = (17, 23, 16, 12, 9, 7, 5, 11)
 DSPARK = {

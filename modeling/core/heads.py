@@ -175,9 +175,18 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
             return None
         return head.data if len(head.data) == size else head.data[:size]
 
-    def _chunks_head(self, hidden: Tensor) -> bool:
-        """Whether the loss calls the head on chunks, because the sample is long and no hook has to see all of it."""
-        return hidden.shape[1] > chunk_length(hidden) and not is_observed([self.get_output_embeddings()])
+    def _loss_in_chunks(
+        self, hidden: Tensor, targets: Tensor, ignored: int, count: Tensor | int | None
+    ) -> Tensor | None:
+        """Returns the loss without the full logits, or None if the head has to be called on the whole sample.
+
+        A head that is not plain is called on chunks only if the sample is long, and no hook has to see all of it.
+        """
+        if (weight := self.plain_head()) is not None:
+            return mean_loss(hidden, weight, targets, getattr(self.config, "logit_scale", 1.0), ignored, count)
+        if hidden.shape[1] > chunk_length(hidden) and not is_observed([self.get_output_embeddings()]):
+            return mean_loss_of_module(hidden, self.logits, self.config.vocab_size, targets, ignored, count)
+        return None
 
     def drafting_head(self) -> Decoder:
         """Returns the head that `use_mtp=True` drafts with, and loads it first if need be."""
@@ -222,11 +231,9 @@ class HybridForCausalLM(WithHead, HybridGenerationMixin):
         custom_loss = self.has_custom_loss
         if targets is None:
             logits = self.logits(hidden[:, wanted])
-        elif skip_logits and not custom_loss and (weight := self.plain_head()) is not None:
-            loss = mean_loss(hidden, weight, targets, getattr(config, "logit_scale", 1.0), ignored, count)
-        elif skip_logits and not custom_loss and self._chunks_head(hidden):
-            loss = mean_loss_of_module(hidden, self.logits, config.vocab_size, targets, ignored, count)
-        else:
+        elif skip_logits and not custom_loss:
+            loss = self._loss_in_chunks(hidden, targets, ignored, count)
+        if targets is not None and loss is None:
             logits, options = self.logits(hidden), {**extra, "shift_labels": targets.contiguous()}
             if count is not None or not custom_loss:
                 options["num_items_in_batch"] = divisor(targets, ignored, count)

@@ -27,7 +27,7 @@ from .cache import CACHE_NAMES
 from .config import HybridConfig
 from .heads import HybridForCausalLM, Inputs
 from .inputs import document_starts, read_mask
-from .losses import IGNORED, divisor, mean_loss, mean_loss_of_module
+from .losses import IGNORED, divisor
 from .model import HybridModel
 from .outputs import HybridModelOutput
 
@@ -209,10 +209,8 @@ class WithDraftingHead(HybridForCausalLM):
         return self.config.mtp_loss_coef * torch.stack(losses).mean()
 
     def _token_loss(self, hidden: Tensor, targets: Tensor, ignored: int, count: Tensor) -> Tensor:
-        if (weight := self.plain_head()) is not None:
-            return mean_loss(hidden, weight, targets, getattr(self.config, "logit_scale", 1.0), ignored, count)
-        if self._chunks_head(hidden):
-            return mean_loss_of_module(hidden, self.logits, self.config.vocab_size, targets, ignored, count)
+        if (loss := self._loss_in_chunks(hidden, targets, ignored, count)) is not None:
+            return loss
         logits = self.logits(hidden).flatten(0, 1).float()
         total = F.cross_entropy(logits, targets.flatten().to(logits.device), ignore_index=ignored, reduction="sum")
         return total / count.to(total.device)

@@ -45,7 +45,7 @@ class Selection(NamedTuple):
         if isinstance(self.dt_proj, MixedLinear) and (base := resolve_dense(self.dt_proj.base)):
             from .linear.mixed import add_adapters
 
-            return add_adapters(r, [self.dt_proj.factors], lambda: [F.linear(r, base.data)])[0], base.bias, B, C
+            return add_adapters(r, [self.dt_proj.factors], [F.linear(r, base.data)])[0], base.bias, B, C
         weight = resolve_dense(self.dt_proj)
         if weight is None:
             return project(r, self.dt_proj), None, B, C

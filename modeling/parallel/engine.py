@@ -44,9 +44,9 @@ class _Sampler(Sampler):
     errors: in the first process, what each such request has failed with.
     """
 
-    def __init__(self, requests: int, vocabulary: int, device: torch.device, peers: Peers) -> None:
+    def __init__(self, requests: int, vocabulary: int, device: torch.device, peers: Peers, graphs: bool) -> None:
         errors = self.errors = dict[Request, str]()
-        super().__init__(requests, vocabulary, device, lambda own, error: _note(errors, own, error))
+        super().__init__(requests, vocabulary, device, lambda own, error: _note(errors, own, error), graphs=graphs)
         self._peers, self._leads = peers, peers.link.rank == 0
 
     def add(self, request: Request) -> None:
@@ -99,8 +99,7 @@ class SharedEngine(OnlineEngine):
         pool.tables.update({window: PageTable(window) for window in windows if window not in pool.tables})
         pool.resize(pool.capacity, 1, budget.pages)
         self.budget, self.scheduler = budget, _Scheduler(pool, budget, self._shares)
-        self.sampler = _Sampler(budget.requests, self._vocabulary, self.sampler.device, self._peers)
-        self.sampler.uses_graphs &= self._graphs
+        self.sampler = _Sampler(budget.requests, self._vocabulary, self.sampler.device, self._peers, self._graphs)
 
     def adjust(self, drafts: Tensor) -> Tensor:
         """Each process drafts, but two GPUs need not round alike."""

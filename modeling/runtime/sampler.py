@@ -51,10 +51,11 @@ class Sampler:
     """
 
     def __init__(
-        self, requests: int, vocabulary: int, device: torch.device, on_error: OnError, torch_noise: bool = False
-    ) -> None:
+        self, requests: int, vocabulary: int, device: torch.device, on_error: OnError, torch_noise: bool = False,
+        graphs: bool = True,
+    ) -> None:  # fmt: skip
         self._requests, self.device, self._on_error, self._torch_noise = requests, device, on_error, torch_noise
-        self.uses_graphs = device.type == "cuda"
+        self._graphs = graphs and device.type == "cuda"
         self._edits = Edits(requests, vocabulary, device, on_error)
         # A row for each request index. Stop tokens are padded with NO_TOKEN, which also ends a text.
         self._settings = np.full((requests, _STOPS + 4), NO_TOKEN, dtype=np.int32)
@@ -100,7 +101,7 @@ class Sampler:
         key = (needs, width, scores.dtype, self.device, *(tensor.shape for tensor in arguments))
         recurs = rows * width <= _MAX_GRAPH_ROWS or (rows == self._requests and scores.numel() <= _MAX_GRAPH_SCORES)
         choose = partial(_choose, needs, width)
-        results, *logprobs = _GRAPHS.run(key if self.uses_graphs and recurs else None, choose, *arguments)
+        results, *logprobs = _GRAPHS.run(key if self._graphs and recurs else None, choose, *arguments)
         if groups:
             self._call(groups, requests, partial(_accept, results, width))
         for row in special if width > 1 else ():

@@ -5,6 +5,7 @@ from timeit import timeit
 import pytest
 
 from benchmarks import agents, counting, drafting, models
+from benchmarks.workload import LIGHTNING_SHAPE
 
 from ..tiny import TINY, tiny_model
 from .helpers import CONSTANT
@@ -31,13 +32,13 @@ def test_the_head_in_nvfp4(rounds):
 def test_the_agents_rows(monkeypatch):
     """The call at batch 1 is a little longer than a period of the failures."""
     widths = {"moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 32, "moe_latent_size": None}
-    monkeypatch.setitem(models.SHAPES, agents.SHAPE, {**TINY["nemotron_h-moe"], **SIZES, **widths})
+    monkeypatch.setitem(models.SHAPES, LIGHTNING_SHAPE, {**TINY["nemotron_h-moe"], **SIZES, **widths})
     for name, size in {"USERS": 4, "CACHED": 80, "NEW": 20, "OUT": 12}.items():
         monkeypatch.setattr(agents, name, size)
     small = {"num_hidden_layers": 1, "intermediate_size": 32, "num_attention_heads": 2, "markov_rank": 128}
     monkeypatch.setattr(agents, "DSPARK", {**agents.DSPARK, **small})
     monkeypatch.setattr(agents, "seconds", lambda call, _: timeit(call, number=1))
-    model = agents.build(agents.SHAPE, "cpu")
+    model = agents.build(LIGHTNING_SHAPE, "cpu")
     assert not any(measure(model, True) for measure in agents.WORK.values())
     rows = {name: measure(model, False) for name, measure in agents.WORK.items() if name.startswith("agents")}
     seven = {"num_assistant_tokens": 7, **CONSTANT}

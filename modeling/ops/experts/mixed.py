@@ -38,13 +38,11 @@ def mixed_experts(
     gated = sum(up.N for up in ups) > down.K
 
     def product(rows: Tensor, parts: Sequence[Weight], factors: Factors | None, fused: bool = False) -> Tensor:
-        def bases() -> list[Tensor]:
-            outputs = [stack_product(rows, part, ends, rounding) for part in parts]
-            return [torch.cat(outputs, 1)] if len(outputs) > 1 else outputs
-
+        outputs = [stack_product(rows, part, ends, rounding) for part in parts]
+        base = torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
         if factors is None:
-            return bases()[0]
-        return add_adapters(rows, [factors], bases, activation if fused else None, fused and gated)[0]
+            return base
+        return add_adapters(rows, [factors], [base], activation if fused else None, fused and gated)[0]
 
     with using_tiles(_tiles(chosen, places, down.experts, adapters)):
         rows = x.flatten(0, -2).index_select(0, tokens)  # it also parts the tiles from kernels that read them early

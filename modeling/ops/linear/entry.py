@@ -38,7 +38,7 @@ def _project_mixed(
     from .mixed import add_adapters
 
     bases, factors = zip(*[(m.base, m.factors) if isinstance(m, MixedLinear) else (m, None) for m in linears])
-    return add_adapters(x, factors, lambda: project_all(x, *bases), activation, gated)
+    return add_adapters(x, factors, project_all(x, *bases), activation, gated)
 
 
 def _has_few_rows(x: Tensor) -> bool:

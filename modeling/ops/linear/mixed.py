@@ -2,9 +2,10 @@
 
 Both work on tiles of tokens with one adapter (tiles.py), so their cost hardly depends on the number of adapters. The
 first multiplies by A, in splits of K. The second sums those, multiplies by B, and applies any activation.
+Both follow the bases' products, so that the second can load its B while the first runs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -146,7 +147,7 @@ def _lora_expand(
 
 
 def add_adapters(
-    x: Tensor, factors: Sequence[Factors | None], products: Callable[[], Sequence[Tensor]],
+    x: Tensor, factors: Sequence[Factors | None], products: Sequence[Tensor],
     activation: Activation | None = None, gated: bool = False,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """Returns the bases' `products` of x with their adapters added, or their activation as `feed_forward` takes it.
@@ -159,8 +160,7 @@ def add_adapters(
     shared: dict[str, object] = {"RANK": rank, "RANK_UNIT": min(each.rank_unit for each in adapted)}
     shared |= {"BLOCK_R": BLOCK_R, "overlap": True}
     shared |= {"EXPERTS": (experts := adapted[0].experts), "PRECISION": "ieee" if x.itemsize == 4 else "tf32"}
-    # The products come first. The second kernel can then load its B while the first runs.
-    lows, outputs = [], tuple(products())
+    lows, outputs = [], tuple(products)
     for config in CONFIGS if PRECOMPILER.get() else [own]:
         block_k = min(config.BLOCK_K * 2 // max(x.itemsize, like.itemsize), max(16, power_of_two(K)))
         split_size = ceil_div(K, block_k * (config.splits if experts == 1 else EXPERT_SPLITS)) * block_k

@@ -212,9 +212,8 @@ class OnlineEngine(Engine):
         pool.free(batch.sequences)
 
     def _new_sampler(self) -> Sampler:
-        sampler = Sampler(self.budget.requests, self._model.config.vocab_size, self._device, self._fail)
-        sampler.uses_graphs &= self._graphs
-        return sampler
+        vocabulary = self._model.config.vocab_size
+        return Sampler(self.budget.requests, vocabulary, self._device, self._fail, graphs=self._graphs)
 
     def _set_speculator(self, method: Method | None) -> None:
         def pad(shape: BatchShape) -> BatchShape | None:  # a drafter catches up on any number of prompts at once
