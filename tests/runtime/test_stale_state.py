@@ -354,3 +354,14 @@ def test_under_graphs_a_slow_look_at_the_modules_comes_less_often_but_for_each_n
         clock.now = 100 + share * period
         assert own.change(0, newest) is None
     assert looks == [100 + share * period for share in (0, 1.1, 1.3)]
+
+
+def test_a_look_at_the_modules_that_was_held_up_does_not_delay_the_next(monkeypatch):
+    clock, durations = SimpleNamespace(now=100.0), [0.001, 2.0, 0.001]
+    monkeypatch.setattr(guard, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    own = guard.Guard(tiny_model("jamba"), False)
+    monkeypatch.setattr(own._watch, "changed", lambda _: setattr(clock, "now", clock.now + durations.pop(0)))
+    for _ in range(3):
+        own.change(0, 0)
+        clock.now += 0.3
+    assert not durations

@@ -1,5 +1,6 @@
 """Notices the changes to a model that make the states of running requests, and the snapshots, stale."""
 
+import math
 import time
 
 import torch
@@ -28,7 +29,7 @@ class Guard:
         self._watch, self._watched = Watch(self._roots, into_experts=False), tensors(walk(self._roots, False))
         self._watched = [tensor for tensor in self._watched if not tensor.is_inference()]
         self._versions, self._model, self._misses, self._walked = versions(self._watched), model, -1, 0.0
-        self._period = _WALK_PERIOD
+        self._period = math.inf  # the quickest walk sets it, since any may be held up
         parts = walk([model])[1:]  # the model's own forward is not called
         self.observed, self.compared = any_observed(parts) or any(map(is_foreign, parts)), time.perf_counter()
         self._values = weight_checksums(model) if compares_values else None
@@ -44,7 +45,7 @@ class Guard:
             self._misses, self._walked = misses, now
             if changed := self._watch.changed(self._roots):
                 return changed
-            self._period = max(_WALK_PERIOD, (time.perf_counter() - now) / _WALK_SHARE)
+            self._period = max(_WALK_PERIOD, min(self._period, (time.perf_counter() - now) / _WALK_SHARE))
         return "a weight" if versions(self._watched) != self._versions else None
 
     def values_changed(self) -> bool:
