@@ -50,9 +50,11 @@ def scaled_product(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, dty
     return torch._scaled_mm(a, b, a_scales, b_scales, out_dtype=dtype, use_fast_accum=True)
 
 
-def cudnn_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, for_backward: bool) -> Tensor:
-    """Causal attention on (rows, heads, time, size)."""
-    return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, for_backward, 0.0, True, scale=scale)[0]
+def cudnn_attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, *, causal: bool, log_sums: bool
+) -> tuple[Tensor, Tensor]:
+    """Attends on (rows, heads, time, size). The second result needs `log_sums`, and so does a backward pass."""
+    return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, log_sums, 0.0, causal, scale=scale)[:2]
 
 
 def flash_attention(

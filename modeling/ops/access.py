@@ -5,7 +5,7 @@
 pool and written back, so that gradients pass through it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -43,6 +43,14 @@ class Drafts(NamedTuple):
     width: int
 
 
+class Chunk(NamedTuple):
+    """A prefill as the host knows it: where its new tokens start in the pass, their count, and the tokens before."""
+
+    start: int
+    tokens: int
+    past: int
+
+
 class Slots(NamedTuple):
     """One layer's state, as the kernels see it. A record whose count is 0 is padding and changes nothing.
 
@@ -53,6 +61,7 @@ class Slots(NamedTuple):
     writes: false for a layer that attends on another layer's entries.
     gather: returns the stored entries of the prefills, end to end. It is None where the pass may become a graph, or
         has too few queries to repay that copy.
+    chunks: the prefills whose entries `gather` returns.
     narrow: the state is float16, or the entries are e4m3.
     rows: if it is not 0, the layer has a hook, and so holds its tokens as (rows, time). The operation flattens them.
     """
@@ -66,6 +75,7 @@ class Slots(NamedTuple):
     drafts: Drafts | None = None
     rows: int = 0
     narrow: bool = False
+    chunks: Sequence[Chunk] = ()
 
     def flattened(self, operation: Callable[..., Tensor], *arguments: object) -> Tensor:
         """Calls `operation` on each tensor as (1, tokens, ...) and the flat slots. Returns (rows, time, ...)."""

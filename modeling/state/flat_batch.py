@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..ops.access import ADDRESSES, COLUMNS, COUNT, EARLIER, ENTRIES, LOGGED, PAST, SLOT, START, Drafts, Slots
+from ..ops.access import ADDRESSES, COLUMNS, COUNT, EARLIER, ENTRIES, LOGGED, PAST, SLOT, START, Chunk, Drafts, Slots
 from ..ops.linear.tiles import TILES, Tiles, read_tiles, write_tiles
 from ..ops.narrow import from_codes
 from ..ops.transfer import upload
@@ -150,8 +150,9 @@ class Gatherer:
 
     def __init__(self, batch: ForwardBatch, like: Tensor) -> None:
         self._pool, self._device, self._dtype = batch.pool, like.device, like.dtype
-        ends = [(sequence.slot, sequence.length + count) for sequence, count in zip(batch.sequences, batch.counts)]
-        self._slots, self._lengths = np.array(ends[batch.decodes :], dtype=np.int64).T
+        records = sequence_records(*batch[1:4], batch.shape)[batch.decodes :]
+        self._slots, self._lengths = records[:, SLOT], records[:, PAST] + records[:, COUNT]
+        self.chunks = [Chunk(*row) for row in records[:, [START, COUNT, PAST]].tolist()]
 
     @functools.cached_property
     def _cells(self) -> Tensor:
@@ -215,9 +216,10 @@ class FlatBatch:
 
     def key_value(self, layer: int, spec: KeyValueSpec) -> Slots:
         owner = layer if spec.source is None else spec.source
-        gather = None if self._gather is None else functools.partial(self._gather, owner)
         slots = self.recurrent(layer, spec)  # type: ignore[arg-type]
-        return slots._replace(window=spec.window, writes=spec.source is None, gather=gather)
+        if self._gather is not None:
+            slots = slots._replace(gather=functools.partial(self._gather, owner), chunks=self._gather.chunks)
+        return slots._replace(window=spec.window, writes=spec.source is None)
 
     def tail(self) -> Tail | None:
         """Returns the tokens whose outputs are kept, unless that is all of them."""

@@ -8,6 +8,7 @@ from modeling.layers.conv import CausalConv
 from modeling.layers.norm import Norm
 from modeling.ops.access import LOG_PERIOD
 from modeling.ops.attention import entry as attention
+from modeling.ops.attention import past as past_module
 from modeling.ops.attention import prefill as prefill_module
 from modeling.ops.conv.entry import causal_conv
 from modeling.ops.kda.entry import kda
@@ -181,6 +182,44 @@ def test_attention(window, passes, dtype, monkeypatch):
 
     shapes = [(heads, size), (kv_heads, size), (kv_heads, size)]
     check(KeyValueSpec(2 * kv_heads * size, window), shapes, call, dtype, passes=passes)
+
+
+def attend_in_torch(q, k, v, scale, *, causal, log_sums):
+    assert log_sums and not causal
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = q @ k.mT * scale
+    return scores.softmax(-1) @ v, scores.logsumexp(-1, keepdim=True)
+
+
+@each_dtype
+@pytest.mark.parametrize("kv_heads", [1, 2])
+def test_a_long_past_is_attended_in_calls_of_few_shapes(kv_heads, dtype, monkeypatch):
+    """The first sequence's past is too short, and the last one's second chunk would repeat too many queries."""
+    heads, size, tile = (32, 128, 128) if WIDE else (4, 16, 4)
+    shapes, attend = [], past_module.cudnn_attention
+    if not WIDE or dtype == torch.float32 or torch.cuda.get_device_capability() < (9, 0):
+        attend = attend_in_torch
+        monkeypatch.setattr(past_module, "cudnn_serves", lambda *_, causal: True)
+
+    def noted(q, k, *arguments, **options):
+        shapes.append((q.shape[2], k.shape[2]))
+        return attend(q, k, *arguments, **options)
+
+    def call(w, state, q, k, v):
+        settings = attention.Settings(size**-0.5, 0.0, "sdpa")
+        return attention.attention(3 * q, *attention.visible(k, v, state), state, settings)
+
+    patches = {"LEAST_PAST": 8 * tile, "TILE": tile, "processors": lambda _: 2 * heads, "cudnn_attention": noted}
+    for name, value in patches.items():
+        monkeypatch.setattr(past_module, name, value)
+    passes = [
+        ([], {0: 5, 1: 9 * tile + 3, 2: 8 * tile}, False),
+        ([], {0: 4 * tile, 1: 4 * tile - 1, 2: 2 * tile}, False),
+        ([0], {2: 2 * tile + 1, 1: 2 * tile}, False),
+    ]
+    inputs = [(heads, size), (kv_heads, size), (kv_heads, size)]
+    check(KeyValueSpec(2 * kv_heads * size), inputs, call, dtype, passes=passes)
+    assert shapes == [(2 * tile, keys * tile) for keys in (9, 9, 8, 13)]
 
 
 @each_dtype

@@ -47,10 +47,12 @@ def attention_flash(
     package: bool,
 ) -> Tensor:
     rows, time, size = q.shape[0], q.shape[1], v.shape[-1]
-    q, k, v = _aligned(q), _aligned(k), _aligned(v)
+    q, k, v = aligned(q), aligned(k), aligned(v)
     plain = segments.documents is None and window is None and max(past) == 0 and not dropout
-    if plain and not package and time >= CUDNN_FROM_TOKENS and (out := _cudnn(q, k, v, scale)) is not None:
-        return out
+    if plain and not package and time >= CUDNN_FROM_TOKENS:
+        by_head = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        if cudnn_serves(*by_head, causal=True):
+            return cudnn_attention(*by_head, scale, causal=True, log_sums=needs_grad(q, k, v))[0].transpose(1, 2)
     q, k, v = equal_heads(q, k, v)
     kernel = _package if package else flash_attention
     if segments.documents is not None:
@@ -70,7 +72,7 @@ def attention_flash(
     return out if out.shape[-1] == size else out[..., :size]
 
 
-def _aligned(x: Tensor) -> Tensor:
+def aligned(x: Tensor) -> Tensor:
     """The kernels load 16 bytes at a time without checking the alignment, so a misaligned tensor is copied."""
     *strides, last = x.stride()
     if last == 1 and x.storage_offset() % 8 == 0 and all(stride > 0 and stride % 8 == 0 for stride in strides):
@@ -78,15 +80,12 @@ def _aligned(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _cudnn(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor | None:
-    """Plain causal attention, or None where cuDNN cannot serve it or is no faster."""
+def cudnn_serves(q: Tensor, k: Tensor, v: Tensor, *, causal: bool) -> bool:
+    """Whether cuDNN takes these (rows, heads, time, size). Before Hopper it is no faster than the other kernels."""
     if not q.is_cuda or torch.cuda.get_device_capability(q.device) < (9, 0):
-        return None
-    q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-    call = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, True, q.shape[1] != k.shape[1])
-    if not torch.backends.cuda.can_use_cudnn_attention(call):
-        return None
-    return cudnn_attention(q, k, v, scale, needs_grad(q, k, v)).transpose(1, 2)
+        return False
+    call = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, causal, q.shape[1] != k.shape[1])
+    return torch.backends.cuda.can_use_cudnn_attention(call)
 
 
 def _package(

@@ -13,7 +13,10 @@ from ..access import Slots, page_size
 from ..access_triton import earlier_tokens, find_chunk, record
 from ..launch import launch, processors, shared_memory
 from ..numerics import ceil_div, most_chunks
+from ..recurrence_triton import LOG2_E
+from ..transfer import upload
 from .pages import LOWEST, Operands, accumulate, cells, entry_parts, load_queries, sequence_pages, tile_scores
+from .past import attend_past
 
 try:
     import triton
@@ -84,14 +87,16 @@ def _attend_span(
 @triton.jit(do_not_specialize=["sequences"])
 def _attend_prompts(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, Q_ROPE: tl.tensor, K_ROPE: tl.tensor, strides: tl.tuple,
-    table: tl.tensor, records: tl.tensor, OUT: tl.tensor, PARTS: tl.tensor, LOG_SUMS: tl.tensor, sequences: int,
-    scale: float, size: tl.constexpr, value: tl.constexpr, rope: tl.constexpr, SIZE: tl.constexpr, VALUE: tl.constexpr,
-    ROPE: tl.constexpr, kv_heads: tl.constexpr, group: tl.constexpr, PAIRED: tl.constexpr, WINDOW: tl.constexpr,
-    PAGE: tl.constexpr, NARROW: tl.constexpr, STORED: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    table: tl.tensor, records: tl.tensor, TAKEN: tl.tensor, OUT: tl.tensor, PARTS: tl.tensor, LOG_SUMS: tl.tensor,
+    sequences: int, scale: float, size: tl.constexpr, value: tl.constexpr, rope: tl.constexpr, SIZE: tl.constexpr,
+    VALUE: tl.constexpr, ROPE: tl.constexpr, kv_heads: tl.constexpr, group: tl.constexpr, PAIRED: tl.constexpr,
+    WINDOW: tl.constexpr, PAGE: tl.constexpr, NARROW: tl.constexpr, STORED: tl.constexpr, QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A tile's queries are consecutive pairs of a token and a head of the group.
 
     Without `table`, K and V hold every sequence's earlier tokens too. With STORED, the pages hold the new ones too.
+    TAKEN: for each sequence, the first keys whose result `attend_past` has left in OUT and LOG_SUMS.
     The grid's second axis divides the stored keys into parts, of which the first also takes the pass's own keys.
     """
     # A head's programs run together, so that its keys stay in the cache. The last tiles see the most, and go first.
@@ -107,6 +112,8 @@ def _attend_prompts(
     position, earliest = (past + pair // group)[:, None], past + first // group
     end = past + tl.minimum((first + QUERIES - 1) // group + 1, count)
     begin = tl.maximum(earliest - WINDOW + 1, 0) if WINDOW else earliest * 0
+    if TAKEN is not None:
+        begin = tl.load(TAKEN + sequence).to(tl.int32)
     seen_by_all = (end - WINDOW, earliest + 1)
     top, total = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
     sums = (top, total, tl.zeros((QUERIES, VALUE), tl.float32))
@@ -134,6 +141,11 @@ def _attend_prompts(
     top, total, mixed = sums
     d, place, met = tl.arange(0, VALUE)[None, :], token * kv_heads * group + head, asking & (total != 0)
     mixed /= tl.where(met, total, 1.0)[:, None]
+    if TAKEN is not None:
+        if begin > 0:
+            earlier = tl.load(OUT + place[:, None] * value + d, asking[:, None] & (d < value), 0.0).to(tl.float32)
+            share = 1 / (1 + total * tl.exp2(top - tl.load(LOG_SUMS + place, asking, 0.0) * LOG2_E))
+            mixed += (earlier - mixed) * share[:, None]
     if parts == 1:
         tl.store(OUT + place[:, None] * value + d, mixed, asking[:, None] & (d < value))
     else:
@@ -210,13 +222,16 @@ def _run(operands: Operands, slots: Slots, scale: float, gathered: bool) -> Tens
     if table is not None:
         busy = ceil_div(pairs, queries) * constants["kv_heads"]
         parts = min(max(1, processors(out.device) // busy), _MOST_PARTS.value)
-    log_sums = out.new_empty(tokens * heads * parts if parts > 1 else 1, dtype=torch.float32)
-    outputs = log_sums.new_empty(len(log_sums), value)
+    log_sums, taken = out.new_empty(tokens, heads * parts, dtype=torch.float32), None
+    outputs = log_sums.new_empty(log_sums.numel() if parts > 1 else 1, value)
+    if gathered and operands.v is not None and not (operands.rotary or operands.paired):
+        lengths = attend_past(operands.q[0], operands.k[0], operands.v[0], slots.chunks, scale, out[0], log_sums)
+        taken = upload(lengths, out.device)
     launch(
         _attend_prompts, (most_chunks(pairs, len(records), queries) * constants["kv_heads"], parts),
-        *operands.arguments(), table, records, out, outputs, log_sums, len(records), scale / math.log(2), **constants,
-        NARROW=slots.narrow and not gathered, STORED=not (gathered or slots.writes), QUERIES=queries, KEYS=keys,
-        num_warps=warps, num_stages=stages,
+        *operands.arguments(), table, records, taken, out, outputs, log_sums, len(records), scale / math.log(2),
+        **constants, NARROW=slots.narrow and not gathered, STORED=not (gathered or slots.writes), QUERIES=queries,
+        KEYS=keys, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     if parts > 1:
         block = min(128, constants["VALUE"])
