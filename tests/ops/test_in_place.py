@@ -1,12 +1,13 @@
 """Each in-place kernel against its float64 reference, over several mixed passes on a pool that is full of NaN."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from modeling.layers.conv import CausalConv
 from modeling.layers.norm import Norm
-from modeling.ops.access import LOG_PERIOD
+from modeling.ops.access import LOG_PERIOD, MAX_VERIFIED
 from modeling.ops.attention import entry as attention
 from modeling.ops.attention import past as past_module
 from modeling.ops.attention import prefill as prefill_module
@@ -46,8 +47,9 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
 @torch.no_grad()
-def check(spec, shapes, call, dtype, weights=None, passes=PASSES):
-    """`call(weights, state, *inputs)` takes inputs of (1, tokens, *shape)."""
+def check(spec, shapes, call, dtype, weights=None, passes=PASSES, drafts=0):
+    """`call(weights, state, *inputs)` takes inputs of (1, tokens, *shape). A last pass verifies `drafts` tokens."""
+    passes = [*passes, *[([], dict.fromkeys(range(3), drafts), None)] * bool(drafts)]
     weights = (nn.Module() if weights is None else weights).to(DEVICE, dtype)
     lengths = [sum((i in steps) + prompts.get(i, 0) for steps, prompts, _ in passes) for i in range(3)]
     inputs = [[torch.randn(1, length, *shape, device=DEVICE).to(dtype) for shape in shapes] for length in lengths]
@@ -66,13 +68,16 @@ def check(spec, shapes, call, dtype, weights=None, passes=PASSES):
     for steps, prompts, bucket in passes:
         order, counts = [*steps, *prompts], [1] * len(steps) + list(prompts.values())
         chosen, device = [sequences[i] for i in order], inputs[0][0].device
-        forward = ForwardBatch(pool, chosen, counts, len(steps))
+        forward = ForwardBatch(pool, chosen, counts, len(order if bucket is None else steps), verifies=bucket is None)
         shape = padded(forward.shape, 3) if bucket else forward.shape
         pieces = [[x[:, sequences[i].length :][:, :count] for x in inputs[i]] for i, count in zip(order, counts)]
         spare = [x.new_full((1, shape.tokens - sum(counts), *x.shape[2:]), torch.nan) for x in inputs[0]]
         pool.reserve(chosen, counts)
-        plan = upload(write_metadata(shape, pool.addresses(dtype, device, {}), forward), device)
-        gather = None if bucket or not prompts else Gatherer(forward, inputs[0][0])
+        tables = pool.addresses(dtype, device, {})
+        if forward.verifies:
+            tables = np.stack([tables, pool.pending.addresses(shape.tokens, inputs[0][0], {})])
+        plan = upload(write_metadata(shape, tables, forward), device)
+        gather = None if bucket or not shape.prefills else Gatherer(forward, inputs[0][0])
         batch = FlatBatch(plan, shape, 1, dtype, gather)
         with using("triton"):
             y = call(weights, state(batch), *(torch.cat(parts, 1) for parts in zip(*pieces, spare)))
@@ -118,7 +123,7 @@ def test_scan(normed, dtype):
         return selective_scan(x, selection, w.A_log, w.D, state, z if normed else None)
 
     shapes = [(channels,), (rank + 2 * size,), (channels,)]
-    check(RecurrentSpec((channels, size), 4, 2), shapes, call, dtype, weights)
+    check(RecurrentSpec((channels, size), 4, 2), shapes, call, dtype, weights, drafts=3)
 
 
 @each_dtype
@@ -131,7 +136,24 @@ def test_ssd_across_a_fold_of_its_log(dtype):
 
     shapes = [(heads, head_dim), (heads,), (groups, size), (groups, size)]
     passes = [*PASSES[:3], *LONG_DECODE, *PASSES[3:]]
-    check(RecurrentSpec((heads, head_dim, size), 4, 2, groups=groups), shapes, call, dtype, weights, passes)
+    check(RecurrentSpec((heads, head_dim, size), 4, 2, groups=groups), shapes, call, dtype, weights, passes, drafts=5)
+
+
+@each_dtype
+def test_ssd_over_drafts_keeps_a_slow_decay_that_follows_a_strong_one(dtype):
+    """A step is either about 1e-3 or about 1e4, and the input is the smaller for it."""
+    heads, head_dim, size = 2, 40, 16
+
+    def call(w, state, x, dt, B, C):
+        strong = dt > 1
+        x = x * torch.where(strong, 2.0**-13, 2.0**10).to(x)[..., None]
+        return ssd(x, (torch.where(strong, 8192.0, -7.0).to(x), B, C), w.A_log + 2, w.D / 2**10, w.dt_bias, state)
+
+    shapes, weights = (
+        [(heads, head_dim), (heads,), (1, size), (1, size)],
+        parameters(A_log=heads, D=heads, dt_bias=heads),
+    )
+    check(RecurrentSpec((heads, head_dim, size), 4, 2, groups=1), shapes, call, dtype, weights, [], MAX_VERIFIED)
 
 
 @each_dtype
@@ -145,7 +167,7 @@ def test_ssd_that_derives_its_selection(dtype):
         return ssd(x, selection, w.A_log, w.D, w.dt_bias, state, z=z[..., :head_dim])
 
     shapes = [(heads, head_dim), (2 * size + rank,), (heads, 2 * head_dim)]
-    check(RecurrentSpec((heads, head_dim, size), 4, 2, groups=1), shapes, call, dtype, weights)
+    check(RecurrentSpec((heads, head_dim, size), 4, 2, groups=1), shapes, call, dtype, weights, drafts=2)
 
 
 @each_dtype

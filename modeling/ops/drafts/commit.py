@@ -12,7 +12,7 @@ from ..attention.pages import ENTRIES_AT, cells, sequence_pages
 from ..launch import launch
 from ..narrow_triton import store_state
 from ..numerics import ceil_div, power_of_two
-from .updates import TILE, load_state, tile_rows, update_parts
+from .updates import load_state, update_parts
 
 try:
     import triton
@@ -21,6 +21,7 @@ except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
 _ADDRESSES, _TOKENS = tl.constexpr(ADDRESSES), tl.constexpr(MAX_VERIFIED)
+STATE_TILE, WARPS = 2048, 4
 _CHANNELS, _VALUES = 1024, 256  # that a program takes, of a convolution and of an entry
 
 
@@ -41,8 +42,9 @@ def _commit_states(
     if count == 0:
         return
     _, first, _, past = record(records, tl.program_id(2))
-    group, row, inside, _ = tile_rows(R, G, BLOCK)
-    n = tl.arange(0, SIZE)
+    blocks: tl.constexpr = (R // G + BLOCK - 1) // BLOCK
+    group, member = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    row, inside, n = group * (R // G) + member, member < R // G, tl.arange(0, SIZE)
     within = inside[:, None] & (n < N)[None, :]
     states, state = load_state(table, records, tl.program_id(2), group, row, inside, n, R, G, N, P, NARROW)
     if RATES:
@@ -96,11 +98,11 @@ def commit_states(
     rates: bool, narrow: bool = False,
 ) -> None:  # fmt: skip
     """`head_dim` is 0 unless the states have a log, which is folded in too."""
-    block = min(max(1, TILE // power_of_two(size)), power_of_two(rows // groups))
+    block = min(max(1, STATE_TILE // power_of_two(size)), power_of_two(rows // groups))
     launch(
         _commit_states, (groups * ceil_div(rows // groups, block), len(tables), len(records)), tables, pendings,
         records, counts, R=rows, G=groups, N=size, P=head_dim, RATES=rates, SIZE=power_of_two(size), BLOCK=block,
-        NARROW=narrow,
+        NARROW=narrow, num_warps=WARPS,
     )  # fmt: skip
 
 

@@ -19,15 +19,6 @@ TILE = 2048  # the values of a state that a program holds
 
 
 @triton.jit
-def tile_rows(R: tl.constexpr, G: tl.constexpr, BLOCK: tl.constexpr) -> tuple:
-    """This program's group and rows, which of those exist, and whether they are the group's first."""
-    blocks: tl.constexpr = (R // G + BLOCK - 1) // BLOCK
-    group, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    member = block * BLOCK + tl.arange(0, BLOCK)
-    return group, group * (R // G) + member, member < R // G, block == 0
-
-
-@triton.jit
 def load_state(
     table: tl.tensor, records: tl.tensor, index: int, group: int, row: tl.tensor, inside: tl.tensor, n: tl.tensor,
     R: tl.constexpr, G: tl.constexpr, N: tl.constexpr, P: tl.constexpr, NARROW: tl.constexpr,

@@ -39,9 +39,9 @@ def ssd(
 
         return scan_on_cpu(x, dt, dt_bias, B, C, A_log, D, state, z, dt_limit)
     if isinstance(state, Slots):
-        from ..drafts.scan import scan_drafts
+        from ..drafts.ssd import ssd_drafts
 
-        return scan_drafts(x, dt, dt_bias, B, C, A_log, D, state, z, dt_limit)
+        return ssd_drafts(x, dt, dt_bias, B, C, A_log, D, state, z, dt_limit)
     x, dt, B, C = map(state.compact, (x, dt, B, C))
     z = None if z is None else state.compact(z)
     scan = partial(ssd_dense, x, dt, A_log, B, C, D, dt_bias, dt_limit=dt_limit, z=z, keep_state=state.caching)
