@@ -24,11 +24,10 @@ from modeling.runtime.drafting.policy import DraftPolicy
 from . import counting, models, workload
 from .batching import Figures
 from .work import seconds
-from .workload import AT_ONCE, CACHED, DSPARK, NEW, OUT, RUNS, TURNS, USERS
+from .workload import AT_ONCE, CACHED, NEW, OUT, RUNS, TURNS, USERS
 
 _IN_NVFP4 = ("fc", "gate_proj", "up_proj", "down_proj", "markov_w2")
 _LOUD = 30.0  # a Markov term this large drowns the rest of the logits
-_FEW = 21  # the tokens of the shorter call at batch 1
 _TIMED, _WARMING = {"max_requests_per_batch": AT_ONCE}, {"max_requests_per_batch": 2, "use_cuda_graph": False}
 
 
@@ -43,8 +42,7 @@ def failures(vocabulary: int) -> list[int]:
 def dspark(model: PreTrainedModel, wrong: list[int]) -> BlockDrafter:
     """It drafts the count, except for the tokens `wrong`."""
     config = model.config
-    keys = {**DSPARK, "hidden_size": config.hidden_size, "vocab_size": config.vocab_size}
-    keys["target_layer_ids"] = sorted({min(i, config.num_hidden_layers - 1) for i in keys["target_layer_ids"]})
+    keys = workload.dspark_keys(config.hidden_size, config.vocab_size, config.num_hidden_layers)
     with torch.device(model.device):
         donor = BlockDrafter(BlockDrafter.config_class(**keys)).to(model.dtype)
     codes, following = donor.markov_head.markov_w1.weight, donor.markov_head.markov_w2.weight
@@ -123,13 +121,13 @@ def batch_1(model: PreTrainedModel, warming: bool, drafter: str | None = None, *
     settings |= {"assistant_model": _DRAFTERS[drafter](model)} if drafter else {}
 
     def token_ms(**options: object) -> float:
-        few, many = (partial(counting.count, model, _FEW + more, **options) for more in (0, period))
+        few, many = (partial(counting.count, model, counting.FEW + more, **options) for more in (0, period))
         with counted_rounds(figures):
             many()
         return 1e3 * (seconds(many, 2) - seconds(few, 2)) / period
 
     if warming:
-        counting.count(model, _FEW, **settings)
+        counting.count(model, counting.FEW, **settings)
         return {}
     plain = token_ms()
     return {"speed": plain / token_ms(**settings), "plain_ms": plain, **figures}

@@ -10,7 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from modeling.loading.quantised.rounding import to_fp8, to_nvfp4
 
-FIRST, LONG = 100, 512  # the token that the count starts from, and the length of the longest call
+FIRST = 100  # the token that the count starts from
+FEW, LONG = 21, 512  # the lengths of the shortest and of the longest call
 TOKENS_A_ROUND = 2.87  # published for Lightning with three drafts
 _LOUD = 100.0  # an embedding this large drowns what the layers add to it
 

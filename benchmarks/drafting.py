@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from . import models
 from .batching import Figures
-from .counting import LONG, count, lightning, make_count
+from .counting import FEW, LONG, count, lightning, make_count
 from .run import parser_for, record, run_waves
 from .work import seconds
 from .workload import LIGHTNING_SHAPE
@@ -19,7 +19,7 @@ LIGHTNING = "Nemotron-3.5-Lightning-NVFP4"  # it has the shape of Nemotron-3-Nan
 DENSE = ("Jamba-Reasoning-3B", "Phi-4-mini-flash", "Nemotron-H-4B", "Nemotron-Nano-9B-v2", "plamo-2-translate")
 MODELS = (*DENSE, LIGHTNING, "Kimi-Linear-48B-A3B")  # the last needs an H200
 _AS_LIGHTNING = "@lightning"
-FEW, MANY = 21, 221  # the lengths of calls
+MANY = 221  # the length of the longer call
 _CONSTANT = {"num_assistant_tokens_schedule": "constant"}
 LOOKUP, HEAD = {"prompt_lookup_num_tokens": 4}, {"use_mtp": True, "num_assistant_tokens": 3}
 

@@ -21,7 +21,7 @@ from .models import build, outline
 from .quantised import int4_group, left_out, projections
 from .vllm_peer import DRAFTER, EXPECTED, LONGEST, LONGEST_CONVERSATION, dummy_config
 from .work import random_ids
-from .workload import DSPARK
+from .workload import dspark_keys
 
 COMPARED_TOKENS = 512
 
@@ -61,13 +61,11 @@ def _as_lightning(model: PreTrainedModel) -> Settings:
 def _dspark(target: PreTrainedConfig) -> Settings:
     """vLLM numbers its layers on from the target's, and has no quantised Markov head."""
     first = target.num_hidden_layers
-    keys = {**DSPARK, "target_layer_ids": sorted({min(layer, first - 1) for layer in DSPARK["target_layer_ids"]})}
+    keys = dspark_keys(target.hidden_size, target.vocab_size, first)
     mlps = [f"model.layers.{first + layer}.mlp" for layer in range(keys["num_hidden_layers"])]
     nested = ("target_layer_ids", "mask_token_id", "causal", "use_swa", "swa_window_size", "attention_sink_bias")
     return {
         **keys,
-        "hidden_size": target.hidden_size,
-        "vocab_size": target.vocab_size,
         "max_position_embeddings": LONGEST_CONVERSATION,
         "model_type": "qwen3",
         "dflash_config": {key: keys[key] for key in nested},

@@ -21,6 +21,12 @@ DSPARK = {
 }  # fmt: skip
 
 
+def dspark_keys(hidden_size: int, vocab_size: int, layers: int) -> dict[str, object]:
+    """DSpark's config for a target of these sizes, which may be cut to its first layers."""
+    tapped = sorted({min(layer, layers - 1) for layer in DSPARK["target_layer_ids"]})
+    return {**DSPARK, "hidden_size": hidden_size, "vocab_size": vocab_size, "target_layer_ids": tapped}
+
+
 def mixed(count: int = 256) -> list[tuple[int, int]]:
     """Each request's length of prompt and of output."""
     lengths = random.Random(0)

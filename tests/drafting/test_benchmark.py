@@ -4,7 +4,7 @@ from timeit import timeit
 
 import pytest
 
-from benchmarks import agents, counting, drafting, models
+from benchmarks import agents, counting, drafting, models, workload
 from benchmarks.workload import LIGHTNING_SHAPE
 
 from ..tiny import TINY, tiny_model
@@ -36,7 +36,7 @@ def test_the_agents_rows(monkeypatch):
     for name, size in {"USERS": 4, "CACHED": 80, "NEW": 20, "OUT": 12}.items():
         monkeypatch.setattr(agents, name, size)
     small = {"num_hidden_layers": 1, "intermediate_size": 32, "num_attention_heads": 2, "markov_rank": 128}
-    monkeypatch.setattr(agents, "DSPARK", {**agents.DSPARK, **small})
+    monkeypatch.setattr(workload, "DSPARK", {**workload.DSPARK, **small})
     monkeypatch.setattr(agents, "seconds", lambda call, _: timeit(call, number=1))
     model = agents.build(LIGHTNING_SHAPE, "cpu")
     assert not any(measure(model, True) for measure in agents.WORK.values())

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import ContinuousBatchingConfig
 
-from benchmarks import agents
+from benchmarks import agents, workload
 from benchmarks.models import build
 from benchmarks.workload import LIGHTNING_SHAPE
 from modeling.core.cache import CACHE_KEY, rows_of
@@ -82,7 +82,7 @@ def test_a_block_drafters_graphs_draft_what_torch_does_after_a_snapshot_too(kind
 @pytest.mark.parametrize("changes", [{}, {"use_swa": False, "causal": False}], ids=["a window", "both ways"])
 def test_a_block_at_the_published_widths_in_nvfp4(changes, monkeypatch):
     """Without the benchmark's loud Markov head, the logits are those of the layers."""
-    monkeypatch.setattr(agents, "DSPARK", {**agents.DSPARK, **changes, "target_layer_ids": [0]})
+    monkeypatch.setattr(workload, "DSPARK", {**workload.DSPARK, **changes, "target_layer_ids": [0]})
     model, ids = build(f"{LIGHTNING_SHAPE}:1", "cuda"), torch.randint(1000, 60000, (3, 3000), device="cuda")
     drafter = agents.dspark(model, [])
     drafter.markov_head = None
