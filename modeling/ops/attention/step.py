@@ -38,7 +38,7 @@ STAGES = 3
 # A decode's warps, and the programs for each multiprocessor, by whether the entries have to be widened.
 WARPS, PROGRAMS = {False: 4, True: 2}, {False: 2, True: 8}
 MAX_DRAFT_QUERIES = 128  # of a tile. That holds 8 tokens of 16 heads, so that one read of the keys verifies them all
-DRAFT_TILE = 64, 4, 4, 3  # with that many queries: its keys, programs for each multiprocessor, warps and stages
+DRAFT_TILE = 64, 4, 4, 2  # with that many queries: its keys, programs for each multiprocessor, warps and stages
 _PARTS_BESIDE_PREFILLS = 8  # a graph of such a pass has room for all requests, so most of its records may be padding
 MAX_PARTS = tl.constexpr(64)
 _MERGED = tl.constexpr(16)  # parts that a merge loads together

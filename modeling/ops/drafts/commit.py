@@ -21,7 +21,7 @@ except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
 _ADDRESSES, _TOKENS = tl.constexpr(ADDRESSES), tl.constexpr(MAX_VERIFIED)
-STATE_TILE, WARPS = 2048, 4
+STATE_TILE, WARPS = 2048, 2
 _CHANNELS, _VALUES = 1024, 256  # that a program takes, of a convolution and of an entry
 
 
