@@ -231,8 +231,8 @@ def test_a_long_past_is_attended_in_calls_of_few_shapes(kv_heads, dtype, monkeyp
         settings = attention.Settings(size**-0.5, 0.0, "sdpa")
         return attention.attention(3 * q, *attention.visible(k, v, state), state, settings)
 
-    patches = {"LEAST_PAST": 8 * tile, "TILE": tile, "processors": lambda _: 2 * heads, "cudnn_attention": noted}
-    for name, value in patches.items():
+    sizes = {"LEAST_PAST": 8 * tile, "LEAST_CHUNK": tile, "TILE": tile, "processors": lambda _: 2 * heads}
+    for name, value in {**sizes, "cudnn_attention": noted}.items():
         monkeypatch.setattr(past_module, name, value)
     passes = [
         ([], {0: 5, 1: 9 * tile + 3, 2: 8 * tile}, False),

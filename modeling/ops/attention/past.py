@@ -1,7 +1,7 @@
 """Attention of a prompt's chunk on the bulk of a long past. That needs no mask, and cuDNN is the fastest at it.
 
-cuDNN makes a plan for each new shape. So a call takes a fixed number of queries, which fill the GPU once, and the keys
-are rounded down to a few lengths. Our own kernel takes the other keys, and merges the two results.
+cuDNN takes 60 to 120 ms to plan a shape that is new to a thread. So a call takes a fixed number of queries, which fill
+the GPU once, and the keys are rounded down to a few lengths. Our own kernel takes the other keys, and merges both.
 """
 
 from collections.abc import Sequence
@@ -11,10 +11,9 @@ from torch import Tensor
 from ...compat.torch_ops import cudnn_attention
 from ..access import Chunk
 from ..launch import processors
-from ..numerics import ceil_div
 from .flash import aligned, cudnn_serves
 
-LEAST_PAST = 16384  # tokens
+LEAST_PAST, LEAST_CHUNK = 16384, 2048  # tokens. A paced pass has fewer, and a plan would hold up its streams
 LENGTH_BITS = 4  # the leading bits that a length of keys keeps
 TILE = 128  # the queries of one head that a multiprocessor takes
 _MOST_REPEATED = 0.2  # of a chunk's queries: its last call overlaps the one before
@@ -34,7 +33,7 @@ def attend_past(
     """
     block, taken, origin = max(1, processors(q.device) // q.shape[1]) * TILE, [0] * len(chunks), 0
     for number, (start, count, past) in enumerate(chunks):
-        if past >= LEAST_PAST and count >= block and ceil_div(count, block) * block <= (1 + _MOST_REPEATED) * count:
+        if past >= LEAST_PAST and count >= max(block, LEAST_CHUNK) and -count % block <= _MOST_REPEATED * count:
             dropped = max(0, past.bit_length() - LENGTH_BITS)
             length = past >> dropped << dropped
             keys, values = (_by_head(x[origin : origin + length]) for x in (k, v))

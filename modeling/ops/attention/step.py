@@ -38,7 +38,7 @@ STAGES = 3
 # A decode's warps, and the programs for each multiprocessor, by whether the entries have to be widened.
 WARPS, PROGRAMS = {False: 4, True: 2}, {False: 2, True: 8}
 MAX_DRAFT_QUERIES = 128  # of a tile. That holds 8 tokens of 16 heads, so that one read of the keys verifies them all
-DRAFT_TILE = 64, 4, 4, 2  # with that many queries: its keys, programs for each multiprocessor, warps and stages
+DRAFT_TILE = 4, 2  # with that many queries: the programs for each multiprocessor, and the stages
 _PARTS_BESIDE_PREFILLS = 8  # a graph of such a pass has room for all requests, so most of its records may be padding
 MAX_PARTS = tl.constexpr(64)
 _MERGED = tl.constexpr(16)  # parts that a merge loads together
@@ -168,11 +168,7 @@ def _attend_decodes(
     sequences, blocks = len(records) // width, constants["kv_heads"] * ceil_div(width * group, members)
     narrow = slots.narrow and slots.drafts is None and padded <= 128
     keys = min(64, max(16, 32768 // (padded * q.itemsize * (1 if operands.v is None else 2))))  # 32 KB a stage
-    wide, each, warps, stages = keys, PROGRAMS[narrow], WARPS[narrow], 1 if q.itemsize == 4 else STAGES
-    if members == MAX_DRAFT_QUERIES:
-        wide, each, warps, stages = DRAFT_TILE
-    if slots.drafts is not None:
-        constants["WIDE"] = wide
+    each, stages = DRAFT_TILE if members == MAX_DRAFT_QUERIES else (PROGRAMS[narrow], 1 if q.itemsize == 4 else STAGES)
     programs = each * processors(q.device)
     # More programs than fit at once would leave the second wave half empty, which smaller ones make up for.
     parts = programs // (sequences * blocks) or ceil_div(3 * programs, sequences * blocks)
@@ -182,7 +178,7 @@ def _attend_decodes(
     launch(
         kernel, (blocks, parts, sequences), *operands.arguments(), slots.table, records, outputs, log_sums, parts,
         scale / math.log(2), *(slots.drafts or ()), **constants, NARROW=slots.narrow, WRITES=slots.writes,
-        GROUP=members, KEYS=keys, num_warps=warps, num_stages=stages, overlap=True,
+        GROUP=members, KEYS=keys, num_warps=WARPS[narrow], num_stages=stages, overlap=True,
     )  # fmt: skip
     return outputs, log_sums
 

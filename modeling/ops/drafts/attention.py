@@ -42,7 +42,7 @@ def attend_drafts(
     pending: tl.tensor, width: int, size: tl.constexpr, value: tl.constexpr, rope: tl.constexpr, SIZE: tl.constexpr,
     VALUE: tl.constexpr, ROPE: tl.constexpr, kv_heads: tl.constexpr, group: tl.constexpr, PAIRED: tl.constexpr,
     WINDOW: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr, NARROW: tl.constexpr, WRITES: tl.constexpr,
-    GROUP: tl.constexpr, KEYS: tl.constexpr, WIDE: tl.constexpr, OVERLAP: tl.constexpr,
+    GROUP: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A tile's queries are pairs of a token and a head of the group. Part 0 also takes the pass's own keys."""
     pdl_launch(OVERLAP)
@@ -60,10 +60,10 @@ def attend_drafts(
         mixed = tl.zeros((GROUP, VALUE), tl.float32)
         begin, end = part * span, tl.minimum(part * span + span, stored)
         if not WINDOW:  # whole tiles need no mask
-            edge = begin + tl.maximum(end - begin, 0) // WIDE * WIDE
+            edge = begin + tl.maximum(end - begin, 0) // KEYS * KEYS
             top, total, mixed = attend_tiles(
                 (top, total, mixed), queries, (entries, pages, kv_head), None, strides, begin, edge, edge, None, scale,
-                size, value, rope, kv_heads, V is None, WINDOW, PAGE, WIDE, False,
+                size, value, rope, kv_heads, V is None, WINDOW, PAGE, KEYS, False,
             )  # fmt: skip
             begin = edge
         for lowest in range(begin, end, KEYS):

@@ -12,7 +12,7 @@ from ..attention.pages import ENTRIES_AT, cells, sequence_pages
 from ..launch import launch
 from ..narrow_triton import store_state
 from ..numerics import ceil_div, power_of_two
-from .updates import load_state, update_parts
+from .updates import TILE, load_state, update_parts
 
 try:
     import triton
@@ -21,7 +21,6 @@ except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
 _ADDRESSES, _TOKENS = tl.constexpr(ADDRESSES), tl.constexpr(MAX_VERIFIED)
-STATE_TILE, WARPS = 2048, 2
 _CHANNELS, _VALUES = 1024, 256  # that a program takes, of a convolution and of an entry
 
 
@@ -98,11 +97,11 @@ def commit_states(
     rates: bool, narrow: bool = False,
 ) -> None:  # fmt: skip
     """`head_dim` is 0 unless the states have a log, which is folded in too."""
-    block = min(max(1, STATE_TILE // power_of_two(size)), power_of_two(rows // groups))
+    block = min(max(1, TILE // power_of_two(size)), power_of_two(rows // groups))
     launch(
         _commit_states, (groups * ceil_div(rows // groups, block), len(tables), len(records)), tables, pendings,
         records, counts, R=rows, G=groups, N=size, P=head_dim, RATES=rates, SIZE=power_of_two(size), BLOCK=block,
-        NARROW=narrow, num_warps=WARPS,
+        NARROW=narrow, num_warps=2,
     )  # fmt: skip
 
 

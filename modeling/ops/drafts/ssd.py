@@ -16,7 +16,6 @@ except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
 ROWS, WARPS = 32, 2  # of a program, whose rows lie within one head
-LEFT = 0
 _TOKENS = tl.constexpr(MAX_VERIFIED)
 
 
@@ -25,8 +24,7 @@ def _ssd_drafts(
     X: tl.tensor, Z: tl.tensor, DT: tl.tensor, DT_BIAS: tl.tensor, B_IN: tl.tensor, C_IN: tl.tensor, A_LOG: tl.tensor,
     D: tl.tensor, table: tl.tensor, pending: tl.tensor, records: tl.tensor, Y: tl.tensor, strides: tl.tuple,
     z_head_stride: int, width: int, low: float, high: float, H: tl.constexpr, P: tl.constexpr, G: tl.constexpr,
-    N: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, NARROW: tl.constexpr, LEFT: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    N: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, NARROW: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Tiles are (tokens, rows), (tokens, N) or (tokens, tokens). Three products in TF32 are as exact as float32."""
     pdl_launch(OVERLAP)
@@ -53,10 +51,7 @@ def _ssd_drafts(
     spans = tl.dot(seen.to(tl.float32), tl.where(t[:, None] > t[None, :], decay, 0.0), input_precision="tf32x3")
     mixing = tl.where(seen, tl.exp(spans) * tl.dot(C, tl.trans(B), input_precision="ieee"), 0.0)
     fade = tl.exp(tl.sum(tl.where(seen, tl.trans(decay), 0.0), 1, keep_dims=True))
-    if LEFT:
-        y = fade * tl.trans(tl.dot(state, tl.trans(C).to(tl.float32), input_precision="tf32x3"))
-    else:
-        y = fade * tl.dot(C.to(tl.float32), tl.trans(state), input_precision="tf32x3")
+    y = fade * tl.dot(C.to(tl.float32), tl.trans(state), input_precision="tf32x3")
     y += tl.dot(mixing, added, input_precision="tf32x3") + skip * x
     if Z is not None:
         z = load_float(Z + token * strides[4] + head * z_head_stride + p[None, :], rows)
@@ -87,6 +82,6 @@ def ssd_drafts(
         _ssd_drafts, (ceil_div(head_dim, block), heads, len(slots.decodes) // width), x, z, dt, dt_bias, B, C, A_log, D,
         slots.table, pending, slots.decodes, y, strides, 0 if z is None else z.stride(2), width, float(dt_limit[0]),
         min(dt_limit[1], 3e38), H=heads, P=head_dim, G=groups, N=size, SIZE=max(16, power_of_two(size)), BLOCK=block,
-        NARROW=slots.narrow, LEFT=LEFT, num_warps=WARPS, overlap=True,
+        NARROW=slots.narrow, num_warps=WARPS, overlap=True,
     )  # fmt: skip
     return y

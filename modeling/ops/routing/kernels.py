@@ -18,33 +18,35 @@ try:
 except ImportError as error:
     raise ImportError("The triton back end needs Triton.") from error
 
-MANY_TOKENS = 512  # fewer need small tiles to occupy the GPU, and those are slow for a float32 weight
-FEW_TILE = {"M": 16, "N": 16, "BLOCK_K": 256, "num_warps": 2, "num_stages": 3}
+MANY_TOKENS = 512  # fewer occupy the GPU only with small tiles, and with each sum divided into parts
+MOST_PARTS = 8
+FEW_TILE = {"M": 16, "N": 16, "BLOCK_K": 128, "num_warps": 2, "num_stages": 3}
 MANY_TILE = {"M": 64, "N": 64, "BLOCK_K": 64, "num_warps": 4, "num_stages": 3}
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _wide_logits(
-    X: tl.tensor, W: tl.tensor, LOGITS: tl.tensor, tokens: int, experts: int, K: int, M: tl.constexpr,
+    X: tl.tensor, W: tl.tensor, LOGITS: tl.tensor, tokens: int, experts: int, K: int, span: int, M: tl.constexpr,
     N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """float32 products of 16-bit inputs. Three TF32 products keep 22 bits of a float32 weight."""
+    """float32 products of 16-bit inputs, in parts of `span` terms. Three TF32 products keep 22 bits of a weight."""
     pdl_launch(OVERLAP)
     pdl_wait(OVERLAP)
     row = tl.program_id(0).to(tl.int64) * M + tl.arange(0, M)[:, None]
     expert, term = tl.program_id(1) * N + tl.arange(0, N)[None, :], tl.arange(0, BLOCK_K)
-    total = tl.zeros((M, N), tl.float32)
-    for first in range(0, K, BLOCK_K):
+    total, part = tl.zeros((M, N), tl.float32), tl.program_id(2)
+    for first in range(part * span, tl.minimum(part * span + span, K), BLOCK_K):
+        first = tl.multiple_of(first, BLOCK_K)
         inside = term < K - first
         x = tl.load(X + row * K + first + term[None, :], (row < tokens) & inside[None, :], 0.0)
         w = tl.load(W + expert * K + first + term[:, None], (expert < experts) & inside[:, None], 0.0)
         total += tl.dot(x.to(w.dtype), w, input_precision="tf32x3")
-    tl.store(LOGITS + row * experts + expert, total, (row < tokens) & (expert < experts))
+    tl.store(LOGITS + (row * tl.num_programs(2) + part) * experts + expert, total, (row < tokens) & (expert < experts))
 
 
 @triton.jit
 def _scores(logits: tl.tensor, exists: tl.tensor, SIGMOID: tl.constexpr) -> tl.tensor:
-    values = tl.load(logits, exists, -float("inf")).to(tl.float32)
+    values = tl.where(exists, logits.to(tl.float32), -float("inf"))
     if SIGMOID:
         scores = tl.sigmoid(values)
     else:
@@ -55,17 +57,23 @@ def _scores(logits: tl.tensor, exists: tl.tensor, SIGMOID: tl.constexpr) -> tl.t
 
 @triton.jit
 def _route(
-    LOGITS: tl.tensor, BIAS: tl.tensor, CHOSEN: tl.tensor, WEIGHTS: tl.tensor, experts: int, scale: float,
-    TOP_K: tl.constexpr, SIGMOID: tl.constexpr, RENORMALISE: tl.constexpr, SLOTS: tl.constexpr,
-    EXPERTS: tl.constexpr, OVERLAP: tl.constexpr,
+    PARTS: tl.tensor, LOGITS: tl.tensor, BIAS: tl.tensor, CHOSEN: tl.tensor, WEIGHTS: tl.tensor, experts: int,
+    scale: float, parts: tl.constexpr, TOP_K: tl.constexpr, SIGMOID: tl.constexpr, RENORMALISE: tl.constexpr,
+    SLOTS: tl.constexpr, EXPERTS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    """If a token's logits come in several parts, it stores their sum too."""
     pdl_launch(OVERLAP)
     row, expert, slot = tl.program_id(0), tl.arange(0, EXPERTS), tl.arange(0, SLOTS)
     bias = tl.zeros((EXPERTS,), tl.float32)
     if BIAS is not None:
         bias = tl.load(BIAS + expert, expert < experts, 0.0).to(tl.float32)
     pdl_wait(OVERLAP)
-    scores = _scores(LOGITS + row * experts + expert, expert < experts, SIGMOID)
+    logits = tl.load(PARTS + row * parts * experts + expert, expert < experts, 0.0)
+    for part in tl.static_range(1, parts):
+        logits += tl.load(PARTS + (row * parts + part) * experts + expert, expert < experts, 0.0)
+    if parts > 1:
+        tl.store(LOGITS + row * experts + expert, logits, expert < experts)
+    scores = _scores(logits, expert < experts, SIGMOID)
     merit = tl.where(expert < experts, scores + bias, -float("inf"))
     chosen, weights = tl.zeros((SLOTS,), tl.int32), tl.zeros((SLOTS,), tl.float32)
     for turn in range(TOP_K):
@@ -88,7 +96,7 @@ def _route_backward(
     """OUT gets the logits' whole gradient: what the weights give them, and DLOGITS."""
     row, expert = tl.program_id(0).to(tl.int64), tl.arange(0, EXPERTS)
     at, exists = row * experts + expert, expert < experts
-    scores = _scores(LOGITS + at, exists, SIGMOID)
+    scores = _scores(tl.load(LOGITS + at, exists, 0.0), exists, SIGMOID)
     taken, grad = tl.zeros((EXPERTS,), tl.float32), tl.zeros((EXPERTS,), tl.float32)
     for turn in range(TOP_K):
         is_chosen = expert == tl.load(CHOSEN + row * TOP_K + turn)
@@ -118,24 +126,32 @@ def _settings(routing: Routing, experts: int) -> dict[str, float]:
     }
 
 
+def _logits_in_parts(x: Tensor, weight: Tensor) -> Tensor:
+    """Returns for each token the parts of its logits, end to end."""
+    tokens, (experts, K) = x.shape[:-1].numel(), weight.shape
+    tile, most = (MANY_TILE, 1) if tokens >= MANY_TOKENS else (FEW_TILE, MOST_PARTS)
+    span = ceil_div(K, most * tile["BLOCK_K"]) * tile["BLOCK_K"]
+    grid = ceil_div(tokens, tile["M"]), ceil_div(experts, tile["N"]), ceil_div(K, span)
+    parts = x.new_empty(*x.shape[:-1], grid[2] * experts, dtype=torch.float32)
+    launch(
+        _wide_logits, grid, x.contiguous(), weight.contiguous(), parts, tokens, experts, K, span, **tile, overlap=True
+    )
+    return parts
+
+
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor, Tensor]:
     tokens, experts, top_k = x.shape[:-1], len(weight), routing.top_k
-    many = tokens.numel() >= MANY_TOKENS
-    narrow = x.itemsize == 2 and (weight.dtype == x.dtype or (weight.dtype == torch.float32 and many))
     if goes_row_by_row(x, [weight]):
-        (logits,) = linear_step(x, [dense_weight(weight.contiguous())], torch.float32 if routing.corrected else x.dtype)
-    elif routing.corrected and narrow:
-        logits = x.new_empty(*tokens, experts, dtype=torch.float32)
-        tile = MANY_TILE if many else FEW_TILE
-        grid = ceil_div(tokens.numel(), tile["M"]), ceil_div(experts, tile["N"])
-        arguments = x.contiguous(), weight.contiguous(), logits, tokens.numel(), experts, x.shape[-1]
-        launch(_wide_logits, grid, *arguments, **tile, overlap=True)
+        (parts,) = linear_step(x, [dense_weight(weight.contiguous())], torch.float32 if routing.corrected else x.dtype)
+    elif routing.corrected and x.itemsize == 2 and weight.dtype in (x.dtype, torch.float32):
+        parts = _logits_in_parts(x, weight)
     else:
-        logits = router_logits(x, weight, routing)
+        parts = router_logits(x, weight, routing)
+    logits = parts if parts.shape[-1] == experts else parts.new_empty(*tokens, experts)
     chosen, weights = (x.new_empty(*tokens, top_k, dtype=kind) for kind in (torch.long, torch.float32))
     launch(
-        _route, (tokens.numel(),), logits, bias, chosen, weights, experts, SLOTS=power_of_two(top_k),
-        **_settings(routing, experts), overlap=True,
+        _route, (tokens.numel(),), parts, logits, bias, chosen, weights, experts, parts=parts.shape[-1] // experts,
+        SLOTS=power_of_two(top_k), **_settings(routing, experts), overlap=True,
     )  # fmt: skip
     return chosen, weights, logits
 
