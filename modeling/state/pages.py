@@ -20,7 +20,7 @@ class PageTable:
         self.window, self.size = window, page_size(window)
         self.rows = np.full((0, 1), _NONE, dtype=np.int32)  # (slots, columns)
         self.most = sys.maxsize  # pages, beyond which it keeps no room to grow
-        self.version = 0  # rises when `rows` grows or a slot gains a page
+        self.changed: set[int] = set()  # the slots that have gained a page since the pool last uploaded `rows`
         self._users = np.zeros(0, dtype=np.int64)
         self._free: list[int] = []  # a heap, so that a lone sequence gets consecutive pages
 
@@ -40,7 +40,7 @@ class PageTable:
         if slots > len(self.rows) or columns > self.rows.shape[1]:
             old, (height, width) = self.rows, self.rows.shape
             self.rows = np.full((max(slots, height), max(columns, width)), _NONE, old.dtype)  # np.pad is far slower
-            self.rows[:height, :width], self.version = old, self.version + 1
+            self.rows[:height, :width] = old
         if pages > self.capacity:
             self._free.extend(range(self.capacity, pages))
             self._users = np.append(self._users, np.zeros(pages - self.capacity, self._users.dtype))
@@ -52,7 +52,7 @@ class PageTable:
         """Lets an empty slot share pages that are in use."""
         self.rows[slot, : len(pages)] = pages
         self._users[pages] += 1
-        self.version += 1
+        self.changed.add(slot)
 
     def release(self, slot: int) -> None:
         pages = self.held(slot)
@@ -77,7 +77,8 @@ class PageTable:
         sources, targets = [], []
         for slot, column, shared in wanted:
             page = self.rows[slot, column] = heapq.heappop(self._free)
-            self._users[page], self.version = 1, self.version + 1
+            self._users[page] = 1
+            self.changed.add(slot)
             if shared != _NONE:
                 sources.append(shared)
                 targets.append(page)

@@ -21,6 +21,8 @@ from .specs import Homes, KeyValueSpec, Specs, adopted
 
 Part = tuple[int, int]  # a layer, and a column of its row in the address table
 
+_SENT_WHOLE = 2**15  # entries of a page table. Of a larger one, only the rows that have changed go to the device
+
 
 class Follower(Protocol):
     """Keeps more for each sequence of a pool, such as a drafter's cache, which is forked and freed along with it."""
@@ -47,7 +49,7 @@ class StatePool:
         self._free: list[int] = []  # a heap
         self._addresses: tuple[NDArray[np.int64], torch.dtype, torch.device, Homes] | None = None
         self._readers: dict[tuple[int | None, torch.device], list[int]] = {}  # the layers, by window and device
-        self._uploaded: dict[tuple[int | None, torch.device], tuple[int, Tensor]] = {}  # page tables and versions
+        self._uploaded: dict[tuple[int | None, torch.device], Tensor] = {}  # the page tables, likewise
         self._copiers: dict[PageTable | None, Copier] = {}  # of each table's pages, and of the slots
         self._has_gradients = False
         self.pending = Pending(self.specs)
@@ -188,11 +190,15 @@ class StatePool:
             self._addresses, self._readers, self._uploaded = (addresses, dtype, device, homes), readers, {}
         addresses = self._addresses[0]
         for (window, home), layers in self._readers.items():
-            table, (version, _) = self.tables[window], self._uploaded.get((window, home), (None, None))
-            if version != table.version:
-                fresh = upload(table.rows, home, np.int32)
-                self._uploaded[window, home] = table.version, fresh
+            table, known = self.tables[window], self._uploaded.get((window, home))
+            if known is None or known.shape != table.rows.shape or (table.changed and table.rows.size <= _SENT_WHOLE):
+                with _outside_inference_mode():
+                    fresh = self._uploaded[window, home] = upload(table.rows, home, np.int32)
                 addresses[layers, PAGE_TABLE], addresses[layers, PAGE_COLUMNS] = fresh.data_ptr(), fresh.shape[1]
+            elif slots := list(table.changed):
+                known.index_copy_(0, upload(slots, home), upload(table.rows[slots], home, np.int32))
+        for table in self.tables.values():
+            table.changed.clear()
         return addresses
 
     def _forget_addresses(self) -> None:

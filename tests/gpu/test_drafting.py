@@ -55,6 +55,7 @@ def test_every_drafter_gives_the_plain_tokens_and_cache(name, rounds):  # noqa: 
 @pytest.mark.parametrize("name", ["nemotron_h-moe", "plamo2"])
 def test_continuous_batching(name, monkeypatch, passes):
     monkeypatch.setattr(costs, "GRAPHS", costs.GRAPHS._replace(least_prefill=30))
+    monkeypatch.setattr("modeling.state.pool._SENT_WHOLE", 0)
     model, prompts = tiny(name), [prompt(5 + 13 * index, index) for index in range(7)]
     config = ContinuousBatchingConfig(max_requests_per_batch=3, num_blocks=8, max_batch_tokens=64)
     for options in drafters(model).values():

@@ -7,8 +7,11 @@ import torch
 
 from modeling import HybridCache
 from modeling.core.cache import rows_of
+from modeling.ops.access import PAGE_TABLE
 from modeling.state import pool as pool_module
 from modeling.state.journal import Call, Journal
+from modeling.state.sequence import Progress
+from modeling.state.specs import KeyValueSpec
 
 from ..tiny import close, random_ids, tiny_model
 
@@ -42,6 +45,24 @@ def test_only_a_fork_copies_state_and_it_shares_the_full_pages(copied):
 
 
 @torch.no_grad()
+def test_a_large_page_table_goes_to_the_device_by_its_changed_rows(monkeypatch):
+    """The table is first sent in inference mode, and then changed outside it."""
+    pool, sent, upload = pool_module.StatePool({0: KeyValueSpec(2)}), [], pool_module.upload
+    monkeypatch.setattr(pool_module, "upload", lambda *arguments: sent.append(upload(*arguments)) or sent[-1])
+    pool.resize(64)
+    (first,), table = pool.add(1), pool.tables[None]
+    pool.reserve([first], [2**16 - 1])
+    first.progress = Progress(2**16 - 1)
+    with torch.inference_mode():
+        pool.addresses(torch.float32, torch.device("cpu"), {})
+    (second,) = pool.fork([first])
+    pool.reserve([first], [2])
+    for _ in range(2):
+        addresses = pool.addresses(torch.float32, torch.device("cpu"), {})
+    assert [len(tensor) for tensor in sent] == [64, 2, 2] and addresses[0, PAGE_TABLE] == sent[0].data_ptr()
+    assert sent[0].tolist() == table.rows.tolist() and len(table.held(second.slot)) == 1024
+
+
 def test_a_copy_holds_only_the_rows_that_are_left():
     model, ids = tiny_model("plamo2"), random_ids(4, 70)
     cache = model(ids, use_cache=True).past_key_values
