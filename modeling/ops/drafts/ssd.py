@@ -26,7 +26,7 @@ def _ssd_drafts(
     z_head_stride: int, width: int, low: float, high: float, H: tl.constexpr, P: tl.constexpr, G: tl.constexpr,
     N: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, NARROW: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Tiles are (tokens, rows), (tokens, N) or (tokens, tokens). Three products in TF32 are as exact as float32."""
+    """Tiles are (tokens, rows), (tokens, N) or (tokens, tokens). Three products in TF32 keep 22 bits of a float32."""
     pdl_launch(OVERLAP)
     head, index = tl.program_id(1), tl.program_id(2) * width
     _, first, count, _ = record(records, index)
