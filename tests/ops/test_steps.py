@@ -172,7 +172,7 @@ def test_routing_gradients(used, dtype, routing):
 @pytest.mark.parametrize("many", [2, 99])
 def test_the_router_logits_of_several_tokens_keep_float32(many, wide_weight, dtype, monkeypatch):
     monkeypatch.setattr(routing_kernels, "MANY_TOKENS", many)
-    x, weight = random(2, 9, 1100, dtype=dtype), nn.Parameter(matrix(20, 1100, torch.float32 if wide_weight else dtype))
+    x, weight = random(2, 9, 1100, dtype=dtype), nn.Parameter(matrix(70, 1100, torch.float32 if wide_weight else dtype))
     chosen, _, logits = route(x, weight, None, Routing(1, True, True, 1, 1, True, 1.0))
     assert_close("logits", logits, x.double() @ weight.double().T, 3e-6)
     assert torch.equal(chosen[..., 0], logits.sigmoid().argmax(-1))

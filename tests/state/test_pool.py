@@ -63,6 +63,7 @@ def test_a_large_page_table_goes_to_the_device_by_its_changed_rows(monkeypatch):
     assert sent[0].tolist() == table.rows.tolist() and len(table.held(second.slot)) == 1024
 
 
+@torch.no_grad()
 def test_a_copy_holds_only_the_rows_that_are_left():
     model, ids = tiny_model("plamo2"), random_ids(4, 70)
     cache = model(ids, use_cache=True).past_key_values
