@@ -113,7 +113,8 @@ def main() -> None:
     torch.cuda.empty_cache()
     with tempfile.TemporaryDirectory() as scratch:
         model.save_pretrained(Path(scratch, "source"))
-        quantize(f"{scratch}/source", Path(scratch, "fp8"), "fp8")
+        if not on_cpu:
+            quantize(f"{scratch}/source", Path(scratch, "fp8"), "fp8")
         arguments, found = (Path(scratch), held_out, args.device), dict[str, Tensor]()
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             nearest = pool.submit(losses, NEAREST, *arguments)

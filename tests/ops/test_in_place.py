@@ -149,10 +149,8 @@ def test_ssd_over_drafts_keeps_a_slow_decay_that_follows_a_strong_one(dtype):
         x = x * torch.where(strong, 2.0**-13, 2.0**10).to(x)[..., None]
         return ssd(x, (torch.where(strong, 8192.0, -7.0).to(x), B, C), w.A_log + 2, w.D / 2**10, w.dt_bias, state)
 
-    shapes, weights = (
-        [(heads, head_dim), (heads,), (1, size), (1, size)],
-        parameters(A_log=heads, D=heads, dt_bias=heads),
-    )
+    shapes = [(heads, head_dim), (heads,), (1, size), (1, size)]
+    weights = parameters(A_log=heads, D=heads, dt_bias=heads)
     check(RecurrentSpec((heads, head_dim, size), 4, 2, groups=1), shapes, call, dtype, weights, [], MAX_VERIFIED)
 
 

@@ -226,7 +226,7 @@ def _run(operands: Operands, slots: Slots, scale: float, gathered: bool) -> Tens
     outputs = log_sums.new_empty(log_sums.numel() if parts > 1 else 1, value)
     if gathered and operands.v is not None and not (operands.rotary or operands.paired):
         lengths = attend_past(operands.q[0], operands.k[0], operands.v[0], slots.chunks, scale, out[0], log_sums)
-        taken = upload(lengths, out.device)
+        taken = upload(lengths, out.device)  # zeros too, or the first long past would compile another kernel
     launch(
         _attend_prompts, (most_chunks(pairs, len(records), queries) * constants["kv_heads"], parts),
         *operands.arguments(), table, records, taken, out, outputs, log_sums, len(records), scale / math.log(2),

@@ -70,12 +70,8 @@ def ssd_drafts(
 ) -> Tensor:  # fmt: skip
     """The arguments have the shapes that `ssd_dense` takes."""
     assert slots.decodes is not None and slots.drafts is not None
-    y, (pending, width), (heads, head_dim), (groups, size) = (
-        x.new_empty(x.shape),
-        slots.drafts,
-        x.shape[2:],
-        B.shape[2:],
-    )
+    y, (pending, width) = x.new_empty(x.shape), slots.drafts
+    (heads, head_dim), (groups, size) = x.shape[2:], B.shape[2:]
     block = min(ROWS, max(16, power_of_two(head_dim)))
     strides = tuple(0 if t is None else t.stride(1) for t in (x, dt, B, C, z))
     launch(

@@ -92,8 +92,8 @@ class BlockProposer:
     def read(self, slots: list[int], counts: list[int], tokens: Tensor, states: Tensor) -> None:
         """An entry depends on its own token's states alone, so none is computed that no window would keep."""
         self._resolve()
-        windows = [window or max(counts) for window in self.cache.pool.tables]
-        if (kept := [min(count, max(windows)) for count in counts]) != counts:
+        widest = max(window or max(counts) for window in self.cache.pool.tables)
+        if (kept := [min(count, widest) for count in counts]) != counts:
             for sequence, count, own in zip(self.cache.settled(slots), counts, kept):
                 sequence.progress = Progress(sequence.length + count - own)
             states, counts = torch.cat([part[-own:] for part, own in zip(states.split(counts), kept)]), kept
