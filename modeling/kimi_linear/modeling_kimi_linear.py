@@ -1,5 +1,7 @@
 """Kimi-Linear and Kimi-K3's text model: KDA or latent attention, then a dense or expert block, in every layer."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from transformers import initialization as init
@@ -8,7 +10,7 @@ from ..compat.layer_names import also_named
 from ..core.heads import HybridForCausalLM, HybridForSequenceClassification, HybridForTokenClassification
 from ..core.model import HybridModel
 from ..core.text_only import TextOnly, TextOnlyGeneration, TextOnlyModel
-from ..layers.experts import Experts, call_experts
+from ..layers.experts import Experts, add_shared, call_experts
 from ..layers.kda import KDA
 from ..layers.layer import Layer
 from ..layers.mla import MLA
@@ -61,11 +63,13 @@ class KimiMoE(nn.Module):
             self.routed_expert_up_proj = nn.Linear(latent, hidden, bias=False)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        routed = partial(self._routed, x, batch)
+        return routed() if self.shared_experts is None else add_shared(routed, self.shared_experts, x)
+
+    def _routed(self, x: Tensor, batch: Batch) -> Tensor:
         routed = project(x, self.routed_expert_down_proj) if self.latent else x
         y = call_experts(self.experts, routed, *self.gate(x, batch))
-        if self.latent:
-            y = project(self.routed_expert_norm(y), self.routed_expert_up_proj)
-        return y if self.shared_experts is None else y + self.shared_experts(x)
+        return project(self.routed_expert_norm(y), self.routed_expert_up_proj) if self.latent else y
 
 
 class DepthQuery(nn.Module):

@@ -1,7 +1,8 @@
 """The routed experts of a layer, held stacked and stored one by one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from functools import partial
 from typing import cast
 
 import torch
@@ -14,6 +15,8 @@ from ..compat.torch_modules import all_plain, child_of_each, hooked, linear_para
 from ..ops.activation.entry import Activation
 from ..ops.experts.entry import experts, experts_of_stacks, one_by_one, readable_stacks, takes_stacks
 from ..ops.experts.stacks import resolve_separate, resolve_stacked
+from ..ops.graphs import can_branch, side_by_side
+from ..ops.linear.resolve import resolve_weight
 from ..ops.linear.weight import Weight
 from .division import Division
 from .mlp import MLP
@@ -173,6 +176,16 @@ def call_experts(module: nn.Module, x: Tensor, chosen: Tensor, weights: Tensor) 
         if all(stacks):
             return experts_of_stacks(x, chosen, weights, list(filter(None, stacks)), base.activation)
     return module(x, chosen, weights)
+
+
+def add_shared(routed: Callable[[], Tensor], shared: nn.Module, x: Tensor) -> Tensor:
+    """Returns routed() + shared(x). In a graph, the shared expert fills the GPU that the router leaves idle.
+
+    Only our own kernels run there. A collective has to keep its order, and a library may have one workspace for all.
+    """
+    if can_branch(x) and type(shared) is MLP and not hooked(shared) and all(map(resolve_weight, shared.children())):
+        return torch.add(*side_by_side(routed, partial(shared, x), x))
+    return routed() + shared(x)
 
 
 def stacked_up_name(names: tuple[str, ...]) -> str:

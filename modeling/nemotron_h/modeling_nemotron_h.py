@@ -10,7 +10,7 @@ from ..compat.layer_names import also_named
 from ..core.heads import HybridForSequenceClassification, HybridForTokenClassification
 from ..core.mtp import BeforeDraftingHead, DraftingHead, HeadLoader, WithDraftingHead
 from ..layers.attention import GroupedAttention
-from ..layers.experts import call_experts, routed_experts
+from ..layers.experts import add_shared, call_experts, routed_experts
 from ..layers.layer import Layer
 from ..layers.mamba2 import Mamba2
 from ..layers.mlp import MLP, UNGATED
@@ -52,9 +52,12 @@ class NemotronHMoE(nn.Module):
             self.fc2_latent_proj = nn.Linear(latent, hidden, bias=bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return add_shared(partial(self._routed, x, batch), self.shared_experts, x)
+
+    def _routed(self, x: Tensor, batch: Batch) -> Tensor:
         routed = project(x, self.fc1_latent_proj) if self.latent else x
         y = call_experts(self.experts, routed, *self.gate(x, batch))
-        return (project(y, self.fc2_latent_proj) if self.latent else y) + self.shared_experts(x)
+        return project(y, self.fc2_latent_proj) if self.latent else y
 
 
 def _initialise_rescaled(linear: nn.Linear, layers: int) -> None:

@@ -1,5 +1,6 @@
 """Captures and replays CUDA graphs."""
 
+import functools
 import gc
 import os
 import threading
@@ -80,7 +81,31 @@ class CaptureLock:
 
 
 CAPTURE_LOCK = one_per_process("turnstile", CaptureLock())  # exports of every version share it by this name
-_CAPTURE_STREAMS: dict[torch.device, torch.cuda.Stream] = {}  # one each, as cuBLAS keeps a workspace for every stream
+
+
+@functools.cache
+def _streams(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
+    """The streams of a capture and of its branch. They are kept, as cuBLAS has a workspace for every stream."""
+    return torch.cuda.Stream(device), torch.cuda.Stream(device)
+
+
+def can_branch(x: Tensor) -> bool:
+    """Whether a `Graph` is being captured. Outside one, a second stream would cost the host more than it saves."""
+    if torch.compiler.is_compiling() or not x.is_cuda or not torch.cuda.is_current_stream_capturing():
+        return False
+    return torch.cuda.current_stream() == _streams(x.device)[0]
+
+
+def side_by_side(main: Callable[[], Tensor], branch: Callable[[], Tensor], like: Tensor) -> tuple[Tensor, Tensor]:
+    """Captures two functions so that they run at the same time. Neither may write what the other reads."""
+    own, other = _streams(like.device)
+    other.wait_stream(own)
+    try:
+        with torch.cuda.stream(other):
+            second = branch()
+        return main(), second
+    finally:
+        own.wait_stream(other)
 
 
 class GraphPool:
@@ -117,12 +142,11 @@ class Graph(Generic[Result]):
 
     def __init__(self, function: Callable[..., Result], examples: Sequence[Tensor], pool: GraphPool) -> None:
         self._pool, self._graph, device = pool, torch.cuda.CUDAGraph(), pool.device
-        if device not in _CAPTURE_STREAMS:
-            _CAPTURE_STREAMS[device] = torch.cuda.Stream(device)
+        stream = _streams(device)[0]
         with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(device):
             self._inputs = [torch.zeros(example.shape, dtype=example.dtype, device=device) for example in examples]
-            _CAPTURE_STREAMS[device].wait_stream(torch.cuda.current_stream(device))
-            with torch.cuda.stream(_CAPTURE_STREAMS[device]), _without_collection():
+            stream.wait_stream(torch.cuda.current_stream(device))
+            with torch.cuda.stream(stream), _without_collection():
                 torch.cuda.current_blas_handle()  # a thread's first product creates it, which a capture forbids
                 # Not torch.cuda.graph, which waits for the device, collects garbage and empties the allocator's cache.
                 self._graph.capture_begin(pool.handle, capture_error_mode="thread_local")
@@ -132,7 +156,7 @@ class Graph(Generic[Result]):
                 except BaseException:
                     self._abandon()
                     raise
-            torch.cuda.current_stream(device).wait_stream(_CAPTURE_STREAMS[device])
+            torch.cuda.current_stream(device).wait_stream(stream)
 
     def _abandon(self) -> None:
         """Ends a capture that failed. torch would leave its allocator and random generator believing it goes on."""
