@@ -4,6 +4,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from modeling.layers import experts
 from modeling.runtime import graphs
 from modeling.runtime.buckets import MAX_DECODES, MAX_GRAPH_TOKENS, padded
 from modeling.runtime.resolved import resolve_model
@@ -83,3 +84,23 @@ def test_every_change_that_a_graph_would_miss_drops_the_graphs():
         assert resolve_model(inner) is stage
         change()
         assert resolve_model(inner) is not stage, name
+
+
+@pytest.mark.parametrize("name", ["nemotron_h-moe", "kimi_k3"])
+@torch.no_grad()
+def test_a_shared_expert_gets_a_branch_of_the_graph_unless_it_runs_foreign_code(name, monkeypatch):
+    model, ids, branches = tiny_model(name), random_ids(2, 5), []
+    shared = [module for path, module in model.named_modules() if path.endswith(".shared_experts")]
+    expected = model(ids, use_cache=False).logits
+
+    def side_by_side(main, branch, like):
+        branches.append(branch())
+        return main(), branches[-1]
+
+    monkeypatch.setattr(experts, "can_branch", lambda x: True)
+    monkeypatch.setattr(experts, "side_by_side", side_by_side)
+    assert torch.equal(model(ids, use_cache=False).logits, expected) and len(branches) == len(shared) > 0
+    for module in (shared[0], shared[0].down_proj):
+        branches.clear()
+        with module.register_forward_hook(lambda *_: None):
+            assert torch.equal(model(ids, use_cache=False).logits, expected) and len(branches) == len(shared) - 1
