@@ -48,8 +48,8 @@ def batched(shape: BatchShape, requests: int, chunks: int, kept: int) -> BatchSh
     if requests > MAX_DECODES or shape.tokens > (_MAX_BATCHED_TOKENS if kept else MAX_GRAPH_TOKENS):
         return None
     if not shape.prefills:
-        few, rows = 8 if shape.width else 32, shape.decodes  # a padding row of a round costs several tokens
-        return _with_decodes(shape, power_of_two(rows) if rows <= few else _rounded(rows, few // 2, 2))
+        rows = shape.decodes  # among few rows, one of padding is costly: it reads experts that no other does
+        return _with_decodes(shape, power_of_two(rows) if rows <= 8 else _rounded(rows, 4, 4 if rows <= 32 else 2))
     decodes = power_of_two(requests)
     least = _LARGE_STEP if shape.tokens > MAX_GRAPH_TOKENS else 32
     tokens = _rounded(max(shape.tokens, 64), least, 4 if shape.tokens <= 512 else 8)

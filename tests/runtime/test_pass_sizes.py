@@ -8,8 +8,9 @@ from modeling.ops.attention import prefill
 from modeling.runtime import runner
 from modeling.runtime.batching import budget
 from modeling.runtime.batching.scheduler import Scheduler
-from modeling.runtime.buckets import batched_shapes
+from modeling.runtime.buckets import batched, batched_shapes
 from modeling.runtime.request import Request
+from modeling.state.flat_batch import BatchShape
 from modeling.state.pool import StatePool
 from modeling.state.sequence import Progress
 from modeling.state.specs import KeyValueSpec, RecurrentSpec
@@ -86,6 +87,13 @@ def test_only_many_labels_go_without_a_snapshot_for_a_next_turn(count, most, che
     for first in range(count):
         scheduler.add(Request(str(first), [first] * 200, most))
     assert [request.checkpoints for request in scheduler.admit(lambda request: 0)] == [checkpoints] * count
+
+
+@pytest.mark.parametrize("width", [0, 8])
+def test_a_pass_of_up_to_32_requests_has_at_most_three_rows_of_padding(width):
+    buckets = [batched(BatchShape(rows, 0, rows * (width or 1), width=width), 128, 32, 1) for rows in range(1, 129)]
+    assert all(0 <= bucket.decodes - rows <= 3 for rows, bucket in enumerate(buckets[:32], 1))
+    assert len(set(buckets)) == 14
 
 
 def test_large_passes_get_few_graphs_and_only_if_those_keep_few_outputs():
