@@ -96,9 +96,18 @@ def test_the_number_follows_the_measured_costs(each, best):
     assert usual(choices([0.75] * 300, AGENTS, DSPARK, LIGHTNING, seconds)[100:]) == best
 
 
-def test_a_cost_that_was_measured_at_a_bad_time_is_measured_again():
-    counts = choices([0.75] * 4500, AGENTS, DSPARK, LIGHTNING, lambda at, count: 9 if count and at < 200 else 1)
-    assert counts[-1] >= 7 and usual(counts[50:200]) == 0
+@pytest.mark.parametrize("end", [60, 2000])
+def test_a_cost_that_was_measured_at_a_bad_time_is_measured_again_the_sooner_the_shorter_that_was(end):
+    def seconds(at, count):
+        return 9 if count and at < end else 1
+
+    counts = choices([0.75] * (2 * end + 400), AGENTS, DSPARK, LIGHTNING, seconds)
+    assert usual(counts[40:end]) == 0 and usual(counts[-200:]) >= 7
+
+
+def test_measuring_costs_again_takes_ever_fewer_passes():
+    counts = choices([0.75] * 4400, AGENTS, DSPARK, LIGHTNING, lambda _, count: 1 + 0.02 * count)
+    assert 0 < counts[2200:].count(0) < counts[:2200].count(0) < 40
 
 
 def test_only_an_unseeded_manager_in_one_process_looks_at_the_clock(spy, monkeypatch):

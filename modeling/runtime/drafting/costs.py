@@ -3,7 +3,7 @@
 import math
 import statistics
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -22,7 +22,8 @@ from ..watch import walk
 
 _GROUP = 8  # queries that a token has for each key, roughly
 _FEWEST_SAMPLES, _MOST_SAMPLES = 5, 9  # whose median is a measurement. It outvotes the two passes of a capture
-_LIFETIME = 4096  # passes, after which a cost is measured again
+# Passes after which an unused cost is measured again. It doubles each time, so one that a stall has spoilt soon goes.
+_FIRST_LIFETIME, _LONGEST_LIFETIME = 128, 4096
 
 
 class Load(NamedTuple):
@@ -129,6 +130,7 @@ class Timings:
     def __init__(self) -> None:
         self._samples: dict[tuple[int, int], deque[float]] = {}
         self._medians: dict[tuple[int, int], tuple[float, int]] = {}  # each with the pass at which it lapses
+        self._lifetimes = defaultdict[tuple[int, int], int](lambda: _FIRST_LIFETIME)
         self._last: tuple[tuple[int, int] | None, float] = None, 0.0
         self._passes = 0
 
@@ -140,10 +142,11 @@ class Timings:
             samples = self._samples.setdefault(key, deque(maxlen=_MOST_SAMPLES))
             samples.append((now - then) / estimate)
             if len(samples) >= _FEWEST_SAMPLES:
-                self._medians[key] = statistics.median(samples), self._passes + _LIFETIME
+                self._medians[key] = statistics.median(samples), self._passes + self._lifetimes[key]
 
     def factor(self, rows: int, count: int) -> float | None:
         key = power_of_two(rows), count
         if key in self._medians and self._medians[key][1] < self._passes:
             del self._medians[key], self._samples[key]
+            self._lifetimes[key] = min(2 * self._lifetimes[key], _LONGEST_LIFETIME)
         return self._medians[key][0] if key in self._medians else None
