@@ -89,6 +89,7 @@ class Request:
         self.finish_reason: str | None = None
         self.sequence: Sequence | None = None
         self.prompt_results: tuple[list[float | None], list[dict[int, float] | None]] | None = None
+        self._key: tuple[int, bytes] | None = None  # with the salt that it holds
         self.ended = self.in_flight = False
         self.reported, self.report_due = 0, 0.0  # how many tokens its outputs have held, and when the next may come
         self.index, self.cached_tokens, self.salt, self.checkpoints = -1, 0, 0, list[int]()
@@ -111,12 +112,10 @@ class Request:
 
     def key(self, length: int) -> bytes:
         """Returns the prefix cache's key for the first `length` tokens."""
-        first = key_of([token + (self.salt << 24) for token in self.tokens[: min(length, 1)]])
-        return first + prefix(self._prompt_key, max(length - 1, 0)) + key_of(self.tokens[len(self.prompt) : length])
-
-    @cached_property
-    def _prompt_key(self) -> bytes:
-        return key_of(self.prompt[1:])
+        known = max(len(self.prompt) - 1, 1)  # the scheduler asks for these most often, and then nothing is copied
+        if self._key is None or self._key[0] != self.salt:
+            self._key = self.salt, key_of([self.tokens[0] + (self.salt << 24)]) + key_of(self.tokens[1:known])
+        return prefix(self._key[1], length) + key_of(self.tokens[known:length])
 
     def end(self, error: str | None = None, reason: str | None = None) -> None:
         self.status, self.error = RequestStatus.FINISHED if error is None else RequestStatus.FAILED, error

@@ -12,6 +12,7 @@ from modeling.runtime.buckets import batched, batched_shapes
 from modeling.runtime.request import Request
 from modeling.state.flat_batch import BatchShape
 from modeling.state.pool import StatePool
+from modeling.state.prefixes import key_of
 from modeling.state.sequence import Progress
 from modeling.state.specs import KeyValueSpec, RecurrentSpec
 
@@ -87,6 +88,15 @@ def test_only_many_labels_go_without_a_snapshot_for_a_next_turn(count, most, che
     for first in range(count):
         scheduler.add(Request(str(first), [first] * 200, most))
     assert [request.checkpoints for request in scheduler.admit(lambda request: 0)] == [checkpoints] * count
+
+
+@pytest.mark.parametrize("prompt", [1, 2, 5])
+def test_a_requests_key_follows_its_tokens_and_its_salt(prompt):
+    request = Request("", list(range(1, prompt + 1)))
+    request.tokens += [20, 21]
+    for request.salt in (0, 3, 0):
+        salted = [1 + (request.salt << 24), *request.tokens[1:]]
+        assert all(request.key(length) == key_of(salted[:length]) for length in range(prompt + 3))
 
 
 @pytest.mark.parametrize("width", [0, 8])

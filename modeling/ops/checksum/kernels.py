@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,11 +35,11 @@ def _checksums(chunks: tl.tensor, sums: tl.tensor, BLOCK: tl.constexpr) -> None:
 
 
 def checksums_in_triton(tensors: Sequence[Tensor]) -> Tensor:
-    chunks = [
-        (tensor.data_ptr() + start, min(_CHUNK_BYTES, tensor.nbytes - start) // 4)
-        for tensor in tensors
-        for start in range(0, tensor.nbytes, _CHUNK_BYTES)
-    ]
+    addresses, sizes = np.array([(tensor.data_ptr(), tensor.nbytes) for tensor in tensors], np.int64).T
+    counts = -(-sizes // _CHUNK_BYTES)
+    starts = (np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)) * _CHUNK_BYTES
+    words = np.minimum(sizes.repeat(counts) - starts, _CHUNK_BYTES) // 4
+    chunks = np.stack([addresses.repeat(counts) + starts, words], axis=1)
     table = upload(chunks, tensors[0].device)
     sums = torch.empty(len(chunks), dtype=torch.int64, device=table.device)
     launch(_checksums, (len(chunks),), table, sums, BLOCK=_BLOCK, num_warps=8)

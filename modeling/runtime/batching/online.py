@@ -241,8 +241,9 @@ class OnlineEngine(Engine):
             shared = () if (mixture := vars(self).get("_mixture")) is None else (mixture.bare, mixture.mixed)
             misses = sum(runner.resolved.graphs.misses for runner in (*self._runners.values(), *shared))
             change = guard.change(misses, max((request.created for request in new), default=0.0))
+            # All their keys are made now, while the device still works. Reading the weights waits for it.
             sharing = (scheduler.finds_prefix(request, self._salt) for request in new if self.compares_values)
-            if not change and new and (not scheduler.running or any(sharing)):
+            if not change and new and (not scheduler.running or sum(sharing)):
                 stale = resolve_model(self._model.get_decoder()) is not self.runner(None).resolved
                 change = "an expert" if stale else "a weight" if guard.values_changed() else None
             if change is None:

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, replace
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -180,7 +180,8 @@ class RequestFactory:
             raise ValueError(f"`{name}` must be a flat list of token ids. Tokenize the text first.") from None
         if len(wrong := ids[(ids < lowest) | (ids > (last := self._model.config.vocab_size - 1))]):
             raise ValueError(f"`{name}` holds the token id {wrong[0]}, but the vocabulary's ids are 0 to {last}.")
-        return ids.tolist()
+        # New ints would take four times the list's own memory.
+        return cast(list[int], given) if set(map(type, given)) == {int} else ids.tolist()
 
 
 def _checked(settings: Mapping[str, object]) -> dict[str, Any]:
