@@ -79,10 +79,9 @@ def _combine_backward(
 def sort_slots(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     """Returns each sorted row's token, each slot's row, and each expert's end."""
     tokens, places, ends = (chosen.new_empty(n, dtype=torch.int32) for n in (chosen.numel(), chosen.shape, experts))
-    warps = 1 if chosen.numel() <= SORT_BLOCK // SORT_WARPS else SORT_WARPS  # a lone warp needs no barriers
     launch(
         _sort_slots, (experts,), chosen.contiguous(), tokens, places, ends, chosen.numel(), chosen.shape[1],
-        BLOCK=SORT_BLOCK // SORT_WARPS * warps, num_warps=warps, overlap=True,
+        BLOCK=SORT_BLOCK, num_warps=SORT_WARPS, overlap=True,
     )  # fmt: skip
     return tokens, places, ends
 
