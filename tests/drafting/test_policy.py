@@ -96,8 +96,13 @@ def test_the_number_follows_the_measured_costs(each, best):
     assert usual(choices([0.75] * 300, AGENTS, DSPARK, LIGHTNING, seconds)[100:]) == best
 
 
+def test_a_cost_that_was_measured_at_a_bad_time_is_measured_again():
+    counts = choices([0.75] * 4500, AGENTS, DSPARK, LIGHTNING, lambda at, count: 9 if count and at < 200 else 1)
+    assert counts[-1] >= 7 and usual(counts[50:200]) == 0
+
+
 @pytest.mark.parametrize("end", [60, 2000])
-def test_a_cost_that_was_measured_at_a_bad_time_is_measured_again_the_sooner_the_shorter_that_was(end):
+def test_the_shorter_a_bad_time_was_the_sooner_its_costs_are_replaced(end):
     def seconds(at, count):
         return 9 if count and at < end else 1
 
