@@ -2,7 +2,9 @@
 
 import contextlib
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 KERNEL_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -57,6 +59,14 @@ def with_row_stride(x: Tensor | None) -> tuple[Tensor | None, int]:
 def ceil_div(a: int, b: int) -> int:
     """triton.cdiv, without its microseconds of host time."""
     return -(-a // b)
+
+
+def ranges(firsts: NDArray[np.int64], counts: NDArray[np.int64], size: int = 0) -> NDArray[np.int64]:
+    """Returns range(first, first + count) for each pair, end to end, and then zeros up to `size`."""
+    values = (firsts - counts.cumsum() + counts).repeat(counts)
+    runs = np.zeros(max(size, len(values)), dtype=np.int64)
+    runs[: len(values)] = values + np.arange(len(values))
+    return runs
 
 
 def power_of_two(n: int) -> int:

@@ -15,6 +15,7 @@ from torch import Tensor
 from ..ops.access import ADDRESSES, COLUMNS, COUNT, EARLIER, ENTRIES, LOGGED, PAST, SLOT, START, Chunk, Drafts, Slots
 from ..ops.linear.tiles import TILES, Tiles, read_tiles, write_tiles
 from ..ops.narrow import from_codes
+from ..ops.numerics import ranges
 from ..ops.transfer import upload
 from .batch import Tail
 from .pool import StatePool
@@ -116,7 +117,7 @@ def write_metadata(shape: BatchShape, addresses: Integers, batch: ForwardBatch) 
     """
     records = sequence_records(batch.sequences, batch.counts, batch.decodes, shape)
     count, past = records[:, COUNT], records[:, PAST]
-    positions = _runs(past, count, shape.tokens)
+    positions = ranges(past, count, shape.tokens)
     if shape.prefills:
         total = (past + count)[shape.decodes :]
         records[shape.decodes :, EARLIER] = total.cumsum() - total
@@ -129,20 +130,12 @@ def write_metadata(shape: BatchShape, addresses: Integers, batch: ForwardBatch) 
         tail = records.copy()
         kept = tail[:, COUNT] = np.minimum(count, shape.kept)
         tail[:, START], tail[:, PAST] = kept.cumsum() - kept, past + count - kept
-        parts += [tail.ravel(), _runs(records[:, START] + count - kept, kept, shape.outputs)]
+        parts += [tail.ravel(), ranges(records[:, START] + count - kept, kept, shape.outputs)]
     if shape.adapters:
         adapters = np.array(batch.adapters or [0] * len(batch.counts), dtype=np.int64)
         spans = (batch.counts, shape.tokens), (np.minimum(batch.counts, shape.kept), shape.outputs)
         parts[:0] = [write_tiles(adapters.repeat(counts), size, shape.adapters) for counts, size in spans if size]
     return np.concatenate([*parts, positions])
-
-
-def _runs(firsts: Integers, counts: Integers, size: int = 0) -> Integers:
-    """Returns range(first, first + count) for each pair, end to end, and then zeros up to `size`."""
-    values = (firsts - counts.cumsum() + counts).repeat(counts)
-    runs = np.zeros(max(size, len(values)), dtype=np.int64)
-    runs[: len(values)] = values + np.arange(len(values))
-    return runs
 
 
 class Gatherer:
@@ -156,7 +149,7 @@ class Gatherer:
 
     @functools.cached_property
     def _cells(self) -> Tensor:
-        positions = _runs(np.zeros_like(self._lengths), self._lengths)
+        positions = ranges(np.zeros_like(self._lengths), self._lengths)
         return upload(self._pool.tables[None].cells(self._slots.repeat(self._lengths), positions), self._device)
 
     def __call__(self, layer: int) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..access_triton import address
 from ..launch import launch
+from ..numerics import ranges
 from ..sampling.kernels import mixed
 from ..transfer import upload
 
@@ -37,7 +38,7 @@ def _checksums(chunks: tl.tensor, sums: tl.tensor, BLOCK: tl.constexpr) -> None:
 def checksums_in_triton(tensors: Sequence[Tensor]) -> Tensor:
     addresses, sizes = np.array([(tensor.data_ptr(), tensor.nbytes) for tensor in tensors], np.int64).T
     counts = -(-sizes // _CHUNK_BYTES)
-    starts = (np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)) * _CHUNK_BYTES
+    starts = ranges(np.zeros_like(counts), counts) * _CHUNK_BYTES
     words = np.minimum(sizes.repeat(counts) - starts, _CHUNK_BYTES) // 4
     chunks = np.stack([addresses.repeat(counts) + starts, words], axis=1)
     table = upload(chunks, tensors[0].device)

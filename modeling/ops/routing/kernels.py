@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..autograd import Context, once_differentiable, weight_gradient
 from ..launch import launch, pdl_launch, pdl_wait
+from ..linear.split_k import sum_of_splits
 from ..linear.step import goes_row_by_row, linear_step
 from ..linear.weight import dense_weight
 from ..numerics import as_rows, cast, ceil_div, needs_grad, power_of_two, without_autocast
@@ -68,9 +69,7 @@ def _route(
     if BIAS is not None:
         bias = tl.load(BIAS + expert, expert < experts, 0.0).to(tl.float32)
     pdl_wait(OVERLAP)
-    logits = tl.load(PARTS + row * parts * experts + expert, expert < experts, 0.0)
-    for part in tl.static_range(1, parts):
-        logits += tl.load(PARTS + (row * parts + part) * experts + expert, expert < experts, 0.0)
+    logits = sum_of_splits(PARTS + row * parts * experts + expert, expert < experts, experts, parts)
     if parts > 1:
         tl.store(LOGITS + row * experts + expert, logits, expert < experts)
     scores = _scores(logits, expert < experts, SIGMOID)
