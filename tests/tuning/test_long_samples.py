@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from peft import LoraConfig, get_peft_model
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from trl.models import get_act_offloading_ctx_manager
 
 from benchmarks import models, work
 from hub_upload.quantize import quantize
@@ -262,20 +264,26 @@ def test_trainer_offloads(stream, tmp_path):
     assert "to device" in stream.events
 
 
-def test_saved_tensor_hooks_such_as_trls_get_every_chunk_and_unpack_it_once():
-    model, kept = tiny_model("phi4flash"), {}
-    expected = results(model, batch := inputs("packed"))
+@each_family
+@pytest.mark.parametrize(("rows", "layout"), [(1, "plain"), (3, "packed and padded")])
+def test_trls_offloading_gets_every_chunk_and_changes_nothing(name, rows, layout, monkeypatch):
+    """The CPU stands in for TRL's accelerator, so it copies every tensor and restores its strides, without streams."""
+    model, batch = tiny_model(name), {key: value[:rows] for key, value in inputs(layout).items()}
+    expected = results(model, batch)
     model.gradient_checkpointing_enable()
-
-    def pack(tensor):
-        kept[key := object()] = tensor.detach().clone()
-        lengths.append(tensor.shape[1:])
-        return key
-
-    lengths = []
-    with torch.autograd.graph.saved_tensors_hooks(pack, kept.pop):
-        assert_same(results(model, batch), expected)
-    assert lengths.count((CHUNK, model.config.hidden_size)) == 3 * len(model.base_model.blocks)
+    with (
+        mock.patch("torch.accelerator.current_accelerator", return_value=torch.device("cpu")),
+        mock.patch("torch.get_device_module"),
+    ):
+        offloading = get_act_offloading_ctx_manager(model, use_pin_memory=False, min_offload_size=1)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
+    with offloading:
+        loss = model(**batch).loss
+        copies = [tuple(tensor.shape) for tensor, copied, *_ in offloading.tracker.values() if copied]
+        assert_same(gradients(model, loss), expected[-1])
+        assert not offloading.tracker
+    chunked = len(model.base_model.blocks) - (name == "nemotron_h-moe")  # Its attention layer has no MLP to divide.
+    assert copies.count((rows, CHUNK, model.config.hidden_size)) == 3 * chunked
 
 
 @pytest.mark.slow
