@@ -265,9 +265,9 @@ def test_trainer_offloads(stream, tmp_path):
 
 
 @each_family
-@pytest.mark.parametrize(("rows", "layout"), [(1, "plain"), (3, "packed and padded")])
+@pytest.mark.parametrize(("rows", "layout"), [(1, "plain"), (3, "packed"), (3, "packed and padded")])
 def test_trls_offloading_gets_every_chunk_and_changes_nothing(name, rows, layout, monkeypatch):
-    """The CPU stands in for TRL's accelerator, so it copies every tensor and restores its strides, without streams."""
+    """The CPU stands in for TRL's accelerator, with mock streams. TRL copies tensors and restores their strides."""
     model, batch = tiny_model(name), {key: value[:rows] for key, value in inputs(layout).items()}
     expected = results(model, batch)
     model.gradient_checkpointing_enable()
@@ -278,9 +278,9 @@ def test_trls_offloading_gets_every_chunk_and_changes_nothing(name, rows, layout
         offloading = get_act_offloading_ctx_manager(model, use_pin_memory=False, min_offload_size=1)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
     with offloading:
-        loss = model(**batch).loss
+        output = model(**batch)
         copies = [tuple(tensor.shape) for tensor, copied, *_ in offloading.tracker.values() if copied]
-        assert_same(gradients(model, loss), expected[-1])
+        assert_same((output.loss.detach(), output.hidden_states, gradients(model, output.loss)), expected)
         assert not offloading.tracker
     chunked = len(model.base_model.blocks) - (name == "nemotron_h-moe")  # Its attention layer has no MLP to divide.
     assert copies.count((rows, CHUNK, model.config.hidden_size)) == 3 * chunked
