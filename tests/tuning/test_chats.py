@@ -18,7 +18,6 @@ from tests.tiny import tiny_config, tiny_model
 from .helpers import logged
 from .test_trl import SETTINGS
 
-pytestmark = pytest.mark.once
 # It ends a turn only when the next begins, and has a macro.
 JAMBA_1_5 = """\
 {% macro begin(role) %}<|bom|><|{{ role }}|>{% endmacro %}
@@ -36,7 +35,7 @@ JAMBA_REASONING = """\
 {{ m.reasoning_content }}
 </think>
 
-{% endif %}{{ m.content }}{% for c in m.tool_calls %}{{ "\n" }}<tool_call>
+{% endif %}{{ m.content }}{% for c in m.tool_calls or [] %}{{ "\n" }}<tool_call>
 {{ c.function | tojson }}
 </tool_call>{% endfor %}<|im_end|>
 {% endfor %}{{ "<|im_start|>assistant\n<think>\n" if add_generation_prompt }}"""
@@ -143,7 +142,7 @@ def test_grpo_runs_the_tool_that_the_model_calls_and_trains_on_its_own_tokens(na
     monkeypatch.setattr(model, "generate", generate)
     sizes = {"per_device_train_batch_size": 2, "num_generations": 2, "max_completion_length": 1000}
     records = Dataset.from_list([{"prompt": [{"role": "user", "content": "Add them."}]}])
-    settings = GRPOConfig(tmp_path, max_steps=1, **sizes, **SETTINGS)
+    settings = GRPOConfig(tmp_path, max_steps=1, pad_to_multiple_of=128, **sizes, **SETTINGS)  # as on a GPU
     trainer = GRPOTrainer(model, reward, settings, records, processing_class=tokenizer, tools=[add])
     compute_loss = trainer.compute_loss
     trainer.compute_loss = lambda model, batch, **options: seen.update(batch) or compute_loss(model, batch, **options)
@@ -156,7 +155,7 @@ def test_grpo_runs_the_tool_that_the_model_calls_and_trains_on_its_own_tokens(na
         [*records[0]["prompt"], call, result], [add], add_generation_prompt=True, tokenize=False
     )
     assert prompts[1].partition(turns[0])[2] == expected.partition("40")[2].partition(formats.end_of(name))[2]
-    own = tokenizer.decode(seen["completion_ids"][0][seen["tool_mask"][0].bool()])
+    own = tokenizer.decode(seen["completion_ids"][0][(seen["tool_mask"] * seen["completion_mask"])[0].bool()])
     assert own == "".join(turns).removeprefix(" ")
 
 
