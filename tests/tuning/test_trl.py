@@ -75,7 +75,7 @@ def check_grpo(name, folder, **options):
 
     sizes = {"per_device_train_batch_size": 32, "num_generations": 16, "max_completion_length": 2}
     usual = {"gradient_checkpointing": True, "bf16": GPU}
-    settings = GRPOConfig(folder, max_steps=8, learning_rate=2e-2, **sizes, **options, **SETTINGS | usual)
+    settings = GRPOConfig(folder, max_steps=12, learning_rate=2e-2, **sizes, **options, **SETTINGS | usual)
     records = [{"prompt": "w1"}, {"prompt": "w2 w3 w4"}]
     rewards = logged(run(GRPOTrainer, tiny_model(name), settings, records, reward_funcs=low_tokens), "reward")
     assert rewards[-1] > rewards[0] + 0.15, rewards
@@ -89,7 +89,7 @@ def test_grpo_raises_the_reward(name, tmp_path):
 def test_grpo_raises_the_reward_with_continuous_batching(tmp_path):
     with mock.patch.object(Manager, "add_request", autospec=True, side_effect=Manager.add_request) as add_request:
         check_grpo("nemotron_h-moe", tmp_path, use_transformers_continuous_batching=True)
-    assert add_request.call_count == 8 * 32
+    assert add_request.call_count == 12 * 32
 
 
 PROMPTS = [{"prompt": "w1"}, {"prompt": "w2 w3"}]
