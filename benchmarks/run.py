@@ -77,6 +77,7 @@ PLAN = [  # the waves fit an H200
     [f"ours/{_CUT_NANO}{format}@lora/train" for format in ("", "@nvfp4", "@nf4")],
     [f"ours/{_NANO}@nvfp4/train_qlora"],
     *([f"ours/{name}@lora/train_long"] for name in (_NANO_9B, _JAMBA)),
+    [f"ours/{_NANO_9B}@lora/train_long_trl"],
     [f"agents/{_NANO}@lightning/{','.join(agents.WORK)}"],
     [f"vllm/{_NANO}@lightning/{work}" for work in ("agents", "agents_dspark_narrow")],
     [f"ours/{_NANO_9B}{format}/{_DECODE},prefill" for format in ("", "@fp8", "@nvfp4")],

@@ -264,6 +264,9 @@ def long_samples(r: Results) -> str:
         "Peak GiB": lambda m: shown(r.get(m, "train_long", "peak_gib"), ".1f"),
         "Reserved by torch": lambda m: shown(r.get(m, "train_long", "reserved_gib"), ".1f"),
         "Host GiB": lambda m: shown(r.get(m, "train_long", "host_gib"), ".0f"),
+        "With TRL's offloading: tokens/s": lambda m: speed(r.get(m, "train_long_trl")),
+        "Its peak": lambda m: shown(r.get(m, "train_long_trl", "peak_gib"), ".1f"),
+        "Its reserved": lambda m: shown(r.get(m, "train_long_trl", "reserved_gib"), ".1f"),
     }
     return table(r.changed, columns)
 

@@ -6,6 +6,7 @@ import resource
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
@@ -199,19 +200,27 @@ def train(model: PreTrainedModel, warming: bool, batch: Inputs = _plain) -> Figu
         model.eval().zero_grad()
 
 
-def train_long_sample(model: PreTrainedModel, warming: bool) -> Figures:
+def train_long_sample(model: PreTrainedModel, warming: bool, by_trl: bool = False) -> Figures:
     """Forward and backward on one sample of the model's whole context, with offloaded checkpoints.
 
     The first step also pins the host's memory, so the second is the one that counts. The peaks include the weights.
+    `by_trl` takes the offloader of TRL's `activation_offloading`. Give it its own job, since reserved memory is kept.
     """
+    offloading: AbstractContextManager[object] = nullcontext()
+    if by_trl:
+        from trl.models import get_act_offloading_ctx_manager
+
+        offloading = get_act_offloading_ctx_manager(model, warn_if_no_head=False)  # our loss never calls the head
+    torch.manual_seed(0)  # both ways then get the same sample, so their losses and gradient norms can be compared
     tokens, losses = model.config.max_position_embeddings, list[Tensor]()
     ids = random_ids(model, 1, min(tokens, 1024) if warming else tokens)
 
     def step() -> None:
-        (loss := model(ids, labels=ids, use_cache=False).loss).backward()
+        with offloading:
+            (loss := model(ids, labels=ids, use_cache=False).loss).backward()
         losses.append(loss.detach())
 
-    model.train().gradient_checkpointing_enable(offload=True)
+    model.train().gradient_checkpointing_enable(offload=not by_trl)
     try:
         first = seconds(step)
         torch.cuda.reset_peak_memory_stats()
@@ -219,6 +228,7 @@ def train_long_sample(model: PreTrainedModel, warming: bool) -> Figures:
         gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
         assert all(tensor.isfinite().all() for tensor in (*losses, *gradients)), "a loss or a gradient is not finite"
         assert torch.allclose(*losses, rtol=1e-3), "the two steps have different losses"
+        figures |= {"loss": float(losses[-1]), "gradient_norm": float(torch.nn.utils.get_total_norm(gradients))}
         host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         peaks = {"peak": torch.cuda.max_memory_allocated(), "reserved": torch.cuda.max_memory_reserved(), "host": host}
         return figures | {f"{name}_gib": size / GIB for name, size in peaks.items()}
@@ -310,6 +320,7 @@ WORK: dict[str, Callable[..., Figures]] = {
     "train_packed": partial(train, batch=_packed),
     "train_padded": partial(train, batch=_padded),
     "train_long": train_long_sample,
+    "train_long_trl": partial(train_long_sample, by_trl=True),
     "train_lora": train_lora,
     "train_qlora": train_qlora,
 }

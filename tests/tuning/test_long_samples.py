@@ -264,19 +264,23 @@ def test_trainer_offloads(stream, tmp_path):
     assert "to device" in stream.events
 
 
-@each_family
-@pytest.mark.parametrize(("rows", "layout"), [(1, "plain"), (3, "packed"), (3, "packed and padded")])
-def test_trls_offloading_gets_every_chunk_and_changes_nothing(name, rows, layout, monkeypatch):
+def trls_offloading(monkeypatch, model, **options):
     """The CPU stands in for TRL's accelerator, with mock streams. TRL copies tensors and restores their strides."""
-    model, batch = tiny_model(name), {key: value[:rows] for key, value in inputs(layout).items()}
-    expected = results(model, batch)
-    model.gradient_checkpointing_enable()
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
     with (
         mock.patch("torch.accelerator.current_accelerator", return_value=torch.device("cpu")),
         mock.patch("torch.get_device_module"),
     ):
-        offloading = get_act_offloading_ctx_manager(model, use_pin_memory=False, min_offload_size=1)
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
+        return get_act_offloading_ctx_manager(model, use_pin_memory=False, min_offload_size=1, **options)
+
+
+@each_family
+@pytest.mark.parametrize(("rows", "layout"), [(1, "plain"), (3, "packed"), (3, "packed and padded")])
+def test_trls_offloading_gets_every_chunk_and_changes_nothing(name, rows, layout, monkeypatch):
+    model, batch = tiny_model(name), {key: value[:rows] for key, value in inputs(layout).items()}
+    expected = results(model, batch)
+    model.gradient_checkpointing_enable()
+    offloading = trls_offloading(monkeypatch, model)
     with offloading:
         output = model(**batch)
         copies = [tuple(tensor.shape) for tensor, copied, *_ in offloading.tracker.values() if copied]
@@ -316,6 +320,12 @@ def test_the_benchmark_times_a_whole_context_with_offloading(stream, chunks, mon
     assert (row["tokens"], row["peak_gib"]) == (20, 1) and row["tokens_a_second"] > 0
     assert set(chunks) == {CHUNK, 4, 20} and "to device" in stream.events
     assert not model.is_gradient_checkpointing and not model.training
+    stream.events.clear()
+    offloading = trls_offloading(monkeypatch, model, warn_if_no_head=False)
+    monkeypatch.setattr("trl.models.get_act_offloading_ctx_manager", lambda *_, **__: offloading)
+    trls = work.WORK["train_long_trl"](model, False)
+    assert offloading.tensor_id and not stream.events
+    assert (trls["loss"], trls["gradient_norm"]) == pytest.approx((row["loss"], row["gradient_norm"]))
     model.backbone.layers[0].mixer.in_proj.lora_A["default"].weight.register_hook(lambda grad: grad * torch.nan)
     with pytest.raises(AssertionError, match="not finite"):
         work.WORK["train_long"](model, False)
