@@ -208,8 +208,10 @@ def train_long_sample(model: PreTrainedModel, warming: bool, by_trl: bool = Fals
     """
     offloading: AbstractContextManager[object] = nullcontext()
     if by_trl:
+        from accelerate import PartialState
         from trl.models import get_act_offloading_ctx_manager
 
+        PartialState()  # TRL logs through accelerate
         offloading = get_act_offloading_ctx_manager(model, warn_if_no_head=False)  # our loss never calls the head
     torch.manual_seed(0)  # both ways then get the same sample, so their losses and gradient norms can be compared
     tokens, losses = model.config.max_position_embeddings, list[Tensor]()
