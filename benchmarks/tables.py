@@ -258,17 +258,16 @@ def adapters(r: Results) -> str:
 
 
 def long_samples(r: Results) -> str:
+    ways = {"train_long": "", "train_long_trl": ", offloaded by TRL"}
+    jobs = {model + suffix: (model, work) for model in r.changed for work, suffix in ways.items()}
     columns: Columns = {
-        "Tokens": lambda m: shown(r.get(m, "train_long", "tokens"), ",.0f"),
-        "Tokens/s": lambda m: speed(r.get(m, "train_long")),
-        "Peak GiB": lambda m: shown(r.get(m, "train_long", "peak_gib"), ".1f"),
-        "Reserved by torch": lambda m: shown(r.get(m, "train_long", "reserved_gib"), ".1f"),
-        "Host GiB": lambda m: shown(r.get(m, "train_long", "host_gib"), ".0f"),
-        "With TRL's offloading: tokens/s": lambda m: speed(r.get(m, "train_long_trl")),
-        "Its peak": lambda m: shown(r.get(m, "train_long_trl", "peak_gib"), ".1f"),
-        "Its reserved": lambda m: shown(r.get(m, "train_long_trl", "reserved_gib"), ".1f"),
+        "Tokens": lambda name: shown(r.get(*jobs[name], "tokens"), ",.0f"),
+        "Tokens/s": lambda name: speed(r.get(*jobs[name])),
+        "Peak GiB": lambda name: shown(r.get(*jobs[name], "peak_gib"), ".1f"),
+        "Reserved by torch": lambda name: shown(r.get(*jobs[name], "reserved_gib"), ".1f"),
+        "Host GiB": lambda name: shown(r.get(*jobs[name], "host_gib"), ".0f"),
     }
-    return table(r.changed, columns)
+    return table(jobs, columns)
 
 
 def _cells(rows: dict[str, Row], keys: dict[str, str]) -> Columns:

@@ -13,6 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from trl.models import get_act_offloading_ctx_manager
+from trl.models.activation_offloading import logger as trls_logger
 
 from benchmarks import models, work
 from hub_upload.quantize import quantize
@@ -325,6 +326,7 @@ def test_the_benchmark_times_a_whole_context_with_offloading(stream, chunks, mon
     monkeypatch.setattr("trl.models.get_act_offloading_ctx_manager", lambda *_, **__: offloading)
     trls = work.WORK["train_long_trl"](model, False)
     assert offloading.tensor_id and not stream.events
+    trls_logger.warning("TRL warns when pinned memory fills the host. Its logger raises unless accelerate is set up.")
     assert (trls["loss"], trls["gradient_norm"]) == pytest.approx((row["loss"], row["gradient_norm"]))
     model.backbone.layers[0].mixer.in_proj.lora_A["default"].weight.register_hook(lambda grad: grad * torch.nan)
     with pytest.raises(AssertionError, match="not finite"):
